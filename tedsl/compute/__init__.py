@@ -1,0 +1,1 @@
+"""Declarations: what to compute, with nothing yet said about how."""

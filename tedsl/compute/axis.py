@@ -1,0 +1,44 @@
+"""Axes: the loops of a declaration, and those that a schedule derives from them."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from tedsl.compute.shapes import as_bound, as_name, user_extent
+from tedsl.ir import index
+from tedsl.ir.dtypes import INT32, INT64
+from tedsl.ir.expr import UNBOUNDED, Expr, Var
+from tedsl.ir.operators import Operators
+from tedsl.ir.promote import invalid
+
+
+class IterVar(Operators):
+    """An axis over `[start, stop)`. In an expression it stands for its current value."""
+
+    def __init__(self, name: str, start: Expr, stop: Expr, is_reduce: bool = False) -> None:
+        self.name, self.start, self.stop, self.is_reduce = name, start, stop, is_reduce
+        self.index = index.counter(name, start, stop)
+        large = 2**31 <= self.index.bounds[1] < float("inf")
+        self.var = Var(name, INT64 if large else INT32, UNBOUNDED, self.index)
+        self.dtype = self.var.dtype
+
+    @property
+    def extent(self) -> Expr:
+        return index.maximum(index.sub(self.stop, self.start), 0)
+
+    @property
+    def dom(self) -> SimpleNamespace:
+        """The declared range, as `.min` and `.extent`."""
+        return SimpleNamespace(min=user_extent(self.start), extent=user_extent(self.extent))
+
+    def asobject(self) -> Expr:
+        return self.var
+
+
+def reduce_axis(dom: Any, name: str = "rv") -> IterVar:
+    """An axis to reduce over, from `(start, stop)`. Either may depend on outer axes."""
+    if not isinstance(dom, tuple | list) or len(dom) != 2:
+        raise invalid(
+            f"the range of the reduce axis `{name}` is {dom!r}", "give a pair, such as (0, n)"
+        )
+    start, stop = (as_bound(end, f"a bound of the axis `{name}`") for end in dom)
+    return IterVar(as_name(name), start, stop, is_reduce=True)

@@ -1,0 +1,148 @@
+"""The three ways to make a tensor: `placeholder`, `constant` and `compute`."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tedsl.compute.axis import IterVar
+from tedsl.compute.reducers import Reduce
+from tedsl.compute.shapes import as_extents, as_name, user_extent
+from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, PlaceholderOp, Tensor
+from tedsl.ir import builder, index
+from tedsl.ir.dtypes import SCALAR_NAMES, DType, as_dtype
+from tedsl.ir.expr import Expr, External, Load, in_order, postorder
+from tedsl.ir.promote import as_expr, invalid
+from tedsl.ir.widen import Widener
+from tedsl.limits import bounded_nesting
+
+
+def placeholder(shape: Any, dtype: object = None, name: str = "placeholder") -> Tensor:
+    """An input tensor; float32 unless told otherwise."""
+    kind = _element_type(as_dtype("float32" if dtype is None else dtype), name)
+    op = PlaceholderOp(as_name(name), as_extents(shape, name), [kind])
+    _keep_written_shape(op, shape)
+    return op.outputs[0]
+
+
+def constant(array: Any, name: str = "constant") -> Tensor:
+    """A tensor that holds a copy of `array`. It is part of the kernel, and not an argument."""
+    try:
+        contents = np.asarray(array)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise invalid(f"the constant `{name}` is not an array", str(error)) from None
+    dtype = as_dtype(contents.dtype)
+    contents = np.array(contents, dtype=dtype, order="C")
+    contents.flags.writeable = False
+    return ConstantOp(as_name(name), contents, dtype).outputs[0]
+
+
+def compute(
+    shape: Any,
+    fcompute: Callable[..., Any],
+    name: str = "compute",
+    tag: str = "",
+    attrs: Mapping[str, Any] | None = None,
+    varargs_names: Sequence[str] | None = None,
+) -> Any:
+    """A tensor whose element at the axes `i, j, ...` is `fcompute(i, j, ...)`.
+
+    If the function returns a tuple, the result is a tuple of tensors computed together.
+    """
+    extents = as_extents(shape, as_name(name))
+    names, passed = axis_names(fcompute, len(extents), name, varargs_names)
+    axes = [IterVar(each, index.ZERO, extent) for each, extent in zip(names, extents, strict=True)]
+    returned = fcompute(*(axis.var for axis in axes[:passed]))
+    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    with bounded_nesting():
+        op = _operation(name, axes, results)
+    op.tag, op.attrs = tag, dict(attrs or {})
+    _keep_written_shape(op, shape)
+    _check_definition(op)
+    return op.outputs if len(results) > 1 else op.outputs[0]
+
+
+def axis_names(
+    function: Callable[..., Any], rank: int, owner: str, given: Sequence[str] | None = None
+) -> tuple[list[str], int]:
+    """A name for each axis, after the function's parameters, and how many it is passed."""
+    if not callable(function):
+        raise invalid(f"`{owner}` needs a function of its indices", "write `lambda i: ...`")
+    parameters = inspect.signature(function).parameters.values()
+    positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    required = [each.name for each in positional if each.default is each.empty]
+    variadic = any(each.kind == each.VAR_POSITIONAL for each in parameters)
+    names = [each.name for each in positional][:rank]
+    if not positional and not variadic:
+        return [f"i{each}" for each in range(rank)], 0
+    if rank == 0 and len(required) == 1:
+        raise invalid(f"`{owner}` has rank 0, so its function takes no index", "write `lambda: ...`")
+    if len(required) > rank or (len(names) < rank and not variadic):
+        raise invalid(
+            f"`{owner}` has {rank} dimensions, but its function takes {len(required)} indices",
+            "give the function one parameter for each dimension, or `*indices`",
+        )
+    extra = list(given or [])
+    extra += [f"i{each}" for each in range(len(extra), rank)]
+    return (names + extra)[:rank], rank
+
+
+def _operation(name: str, axes: list[IterVar], results: list[Any]) -> ComputeOp:
+    if not results:
+        raise invalid(f"the function of `{name}` returns no value", "return an expression")
+    first = results[0]
+    if not any(isinstance(result, Reduce) for result in results):
+        widener = Widener()
+        return ComputeOp(name, axes, [widener.value(as_expr(result)) for result in results])
+    whole = isinstance(first, Reduce) and len(results) == len(first.values)
+    if not whole or any(
+        getattr(result, "reduction", None) is not first.reduction or result.position != position
+        for position, result in enumerate(results)
+    ):
+        raise invalid(
+            f"`{name}` returns a reduction beside other values, or only part of one",
+            "return all the results of one reducer, in order, and nothing else",
+        )
+    reduction = first.reduction
+    if reduction.axes:
+        return ComputeOp(name, axes, first.values, reduction)
+    pairs = zip(reduction.combiner(reduction.init, first.values), reduction.init, strict=True)
+    return ComputeOp(name, axes, [builder.if_then_else(reduction.where, *pair) for pair in pairs])
+
+
+def _check_definition(op: ComputeOp) -> None:
+    for value in op.body:
+        _element_type(value.dtype, op.name)
+    if any(isinstance(node, Load | External) for node in postorder(*op.expressions)):
+        raise invalid(
+            f"`{op.name}` uses a buffer or an external call",
+            "those belong in the body of te.decl_tensor_intrin",
+        )
+    known = {axis.index for axis in op.axis}
+    scopes = [(op.reduction.init if op.reduction else (), set(known))]
+    for axis in op.reduce_axis:
+        scopes.append(((axis.start, axis.stop), set(known)))
+        known.add(axis.index)
+    scopes.append(((*op.body, op.reduction.where) if op.reduction else op.body, known))
+    for expressions, allowed in scopes:
+        for variable in in_order({each for expression in expressions for each in expression.free}):
+            if not variable.is_parameter and variable not in allowed:
+                raise invalid(
+                    f"`{op.name}` uses the axis `{variable.name}` where it has no value",
+                    "list a reduce axis in the reducer's `axis=`, before any whose range uses it",
+                )
+
+
+def _element_type(dtype: DType, owner: str) -> DType:
+    if dtype not in SCALAR_NAMES:
+        raise invalid(
+            f"`{owner}` cannot have elements of type {dtype}",
+            "use a scalar type, and vectorize its loops with the schedule",
+        )
+    return dtype
+
+
+def _keep_written_shape(op: Operation, shape: Any) -> None:
+    written = shape if isinstance(shape, tuple | list) else [shape] * len(op.extents)
+    op.shape = tuple(map(user_extent, op.extents, written))

@@ -1,0 +1,151 @@
+"""The scalar functions that declarations are written with."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tedsl.ir import builder
+from tedsl.ir.dtypes import BOOL, as_dtype
+from tedsl.ir.expr import Expr
+from tedsl.ir.promote import as_condition, as_expr, as_float, convert, operate, unary, unify
+
+
+def const(value: Any, dtype: object = None) -> Expr:
+    """A constant of the given type, or of the type that a Python number takes."""
+    if dtype is None:
+        return as_expr(value)
+    return convert(value.item() if isinstance(value, np.generic) else value, dtype)
+
+
+def _extreme(dtype: object, end: int) -> Expr:
+    kind = as_dtype(dtype)
+    if kind.is_float:
+        largest = float(np.finfo(np.dtype(kind.scalar)).max)
+        return builder.const(largest if end else -largest, kind)
+    return builder.const(kind.range[end], kind)
+
+
+def min_value(dtype: object) -> Expr:
+    """The lowest finite value of a type."""
+    return _extreme(dtype, 0)
+
+
+def max_value(dtype: object) -> Expr:
+    """The highest finite value of a type."""
+    return _extreme(dtype, 1)
+
+
+def if_then_else(cond: Any, t: Any, f: Any) -> Expr:
+    """`t` where the condition holds, else `f`. Only the branch taken is evaluated."""
+    return builder.if_then_else(*_choice(cond, t, f))
+
+
+def select(condition: Any, true_value: Any, false_value: Any) -> Expr:
+    """Like `if_then_else`, but both values are evaluated, so it cannot guard a read."""
+    return builder.select(*_choice(condition, true_value, false_value))
+
+
+def _choice(condition: Any, then: Any, otherwise: Any) -> list[Expr]:
+    test = as_condition(condition)
+    values = unify(then, otherwise)
+    if test.dtype.lanes == 1:
+        return [test, *values]
+    return [test, *(convert(value, value.dtype.with_lanes(test.dtype.lanes)) for value in values)]
+
+
+def all_(*args: Any) -> Expr:
+    """Whether every condition holds. All of them are evaluated."""
+    return builder.all_of(map(as_condition, args))
+
+
+def any_(*args: Any) -> Expr:
+    """Whether some condition holds. All of them are evaluated."""
+    return builder.any_of(map(as_condition, args))
+
+
+def _binary(op: str, doc: str) -> Callable[[Any, Any], Expr]:
+    def function(a: Any, b: Any) -> Expr:
+        return operate(op, a, b)
+
+    function.__name__, function.__doc__ = op, doc
+    return function
+
+
+floordiv = _binary("floordiv", "`a // b`: rounds down, and is 0 for an integer divisor of 0.")
+floormod = _binary("floormod", "`a % b`: has the sign of `b`, and is 0 for an integer `b` of 0.")
+truncdiv = _binary("truncdiv", "Division that rounds towards zero, as in C.")
+truncmod = _binary("truncmod", "The remainder of `truncdiv`: it has the sign of `a`.")
+
+
+def power(x: Any, y: Any) -> Expr:
+    """`x` to the power `y`."""
+    return operate("power", x, y)
+
+
+def div(a: Any, b: Any) -> Expr:
+    """C's division: exact on floats, towards zero on integers."""
+    return operate("div" if unify(a, b)[0].dtype.is_float else "truncdiv", a, b)
+
+
+def popcount(x: Any) -> Expr:
+    """The number of bits set."""
+    return unary("popcount", x)
+
+
+def abs_(x: Any) -> Expr:
+    """The magnitude. That of the lowest integer wraps to itself."""
+    return unary("abs", x)
+
+
+def _math(name: str, doc: str) -> Callable[[Any], Expr]:
+    def function(x: Any) -> Expr:
+        return builder.call(name, as_float(x))
+
+    function.__name__, function.__doc__ = name, doc
+    return function
+
+
+def _rounding(name: str, doc: str) -> Callable[[Any], Expr]:
+    def function(x: Any) -> Expr:
+        value = as_expr(x)
+        return builder.call(name, value) if value.dtype.is_float else value
+
+    function.__name__, function.__doc__ = name, doc
+    return function
+
+
+exp = _math("exp", "e to the power `x`.")
+log = _math("log", "The natural logarithm.")
+sqrt = _math("sqrt", "The square root.")
+rsqrt = _math("rsqrt", "`1 / sqrt(x)`.")
+tanh = _math("tanh", "The hyperbolic tangent.")
+sigmoid = _math("sigmoid", "`1 / (1 + exp(-x))`.")
+erf = _math("erf", "The error function.")
+sin = _math("sin", "The sine of `x` radians.")
+cos = _math("cos", "The cosine of `x` radians.")
+floor = _rounding("floor", "Rounds down.")
+ceil = _rounding("ceil", "Rounds up.")
+trunc = _rounding("trunc", "Rounds towards zero.")
+round_ = _rounding("round", "Rounds to nearest, with ties away from zero.")
+nearbyint = _rounding("nearbyint", "Rounds to nearest, with ties to even.")
+
+
+def isnan(x: Any) -> Expr:
+    """Whether `x` is not a number."""
+    value = as_expr(x)
+    if not value.dtype.is_float:
+        return builder.const(False, BOOL.with_lanes(value.dtype.lanes))
+    return builder.compare("ne", value, value)
+
+
+def isinf(x: Any) -> Expr:
+    """Whether `x` is an infinity of either sign."""
+    value = as_float(x)
+    return builder.compare("eq", abs_(value), builder.const(float("inf"), value.dtype))
+
+
+def isfinite(x: Any) -> Expr:
+    """Whether `x` is neither an infinity nor NaN."""
+    value = as_float(x)
+    return builder.compare("lt", abs_(value), builder.const(float("inf"), value.dtype))

@@ -1,0 +1,105 @@
+"""Tensor intrinsics: a small declaration, and hand-chosen instructions that compute it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tedsl.compute.statements import BodyBuilder, BoundBuffer, as_statement, decl_buffer
+from tedsl.compute.tensor import ComputeOp, Tensor
+from tedsl.errors import IntrinsicError, user_location
+from tedsl.ir import index
+from tedsl.ir.expr import Var, in_order
+from tedsl.ir.rewrite import free_buffers, free_variables
+from tedsl.ir.stmt import Stmt
+
+
+@dataclass(frozen=True, eq=False)
+class Intrinsic:
+    """`body` computes `op`; `reset` starts a reduction and `update` adds to one.
+
+    `buffers` are what the statements call the inputs and then the outputs of `op`.
+    """
+
+    name: str
+    op: ComputeOp
+    buffers: Mapping[Tensor, BoundBuffer]
+    body: Stmt | None
+    reset: Stmt | None
+    update: Stmt | None
+    scalar_params: tuple[Var, ...]
+    location: str
+    scalar_values: tuple[Any, ...] = ()
+
+    def refusal(self, summary: str, *details: str) -> IntrinsicError:
+        return IntrinsicError(f"the intrinsic `{self.name}` {summary} ({self.location})", *details)
+
+
+def declare_intrinsic(
+    op: Any,
+    fcompute: Callable[..., Any],
+    name: str,
+    binds: Mapping[Tensor, BoundBuffer] | None,
+    scalar_params: Sequence[Var] | None,
+    default_buffer_params: Mapping[str, Any] | None,
+) -> dict[str, Any]:
+    """Runs `fcompute` on the buffers, checks what it returns, and gives an Intrinsic's fields."""
+    location = user_location()
+
+    def refusal(summary: str, remedy: str) -> IntrinsicError:
+        return IntrinsicError(f"the intrinsic `{name}` {summary} ({location})", remedy)
+
+    op = op.op if isinstance(op, Tensor) else op
+    if not isinstance(op, ComputeOp):
+        raise refusal(f"is declared by {op!r}", "pass the `.op` of a te.compute")
+    buffers = {}
+    for tensor in (*op.input_tensors, *op.outputs):
+        buffer = (binds or {}).get(tensor) or decl_buffer(
+            tensor.shape, tensor.dtype, tensor.name, **(default_buffer_params or {})
+        )
+        if not describes(buffer, tensor):
+            raise refusal(
+                f"binds {tensor!r} to {buffer!r}",
+                "declare the buffer as tir.decl_buffer(tensor.shape, tensor.dtype, ...)",
+            )
+        buffers[tensor] = buffer
+    ins, outs = [buffers[each] for each in op.input_tensors], [buffers[each] for each in op.outputs]
+    scalars = tuple(scalar_params or ())
+    takes_scalars = scalars and fcompute.__code__.co_argcount == 3
+    returned = fcompute(ins, outs, list(scalars)) if takes_scalars else fcompute(ins, outs)
+    parts = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if len(parts) not in (1, 3) or (parts[0] is None and parts[-1] is None):
+        raise refusal(f"has the body {returned!r}", "return a statement, or (body, reset, update)")
+    statements = [
+        None if part is None else as_statement(part.get() if isinstance(part, BodyBuilder) else part)
+        for part in (*parts, None, None)[:3]
+    ]
+    known = {variable for buffer in buffers.values() for variable in buffer.variables}
+    known |= {each.wide if each.wide is not None else each for each in scalars}
+    known |= {variable for expression in op.expressions for variable in expression.free}
+    for statement in filter(None, statements):
+        for variable in in_order(free_variables(statement) - known):
+            raise refusal(
+                f"uses `{variable.name}`, which nothing gives a value",
+                "make it a stride or an extent of a bound buffer, or list it in scalar_params",
+            )
+        for stray in set(free_buffers(statement)) - {each.storage for each in buffers.values()}:
+            raise refusal(f"uses the buffer `{stray.name}`", "use those in `ins` and `outs`")
+    return {
+        **dict(zip(("body", "reset", "update"), statements, strict=True)),
+        **{"name": name, "op": op, "buffers": buffers},
+        **{"scalar_params": scalars, "location": location},
+    }
+
+
+def describes(buffer: object, tensor: Tensor) -> bool:
+    """Whether this is a buffer with the shape and dtype of the tensor."""
+    if not isinstance(buffer, BoundBuffer):
+        return False
+    extents = buffer.storage.shape
+    return (
+        buffer.dtype == tensor.dtype
+        and len(extents) == tensor.ndim
+        and all(index.sub(a, b) is index.ZERO for a, b in zip(extents, tensor.op.extents, strict=True))
+    )

@@ -1,0 +1,123 @@
+"""Reductions: `sum`, `max`, `min`, and the `comm_reducer` that they are made with."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tedsl.compute.axis import IterVar
+from tedsl.compute.tensor import Combiner, Reduction
+from tedsl.ir import builder
+from tedsl.ir.dtypes import INT32, DType
+from tedsl.ir.expr import Expr, Var
+from tedsl.ir.index import TRUE
+from tedsl.ir.operators import Operators
+from tedsl.ir.promote import as_condition, as_expr, convert, invalid, operate
+from tedsl.ir.widen import Widener
+
+
+class Reduce(Operators):
+    """One result of a reduction. It may only be what a compute function returns."""
+
+    def __init__(self, reduction: Reduction, values: Sequence[Expr], position: int) -> None:
+        self.reduction, self.values, self.position = reduction, tuple(values), position
+        self.dtype = values[position].dtype
+
+    def asobject(self) -> Expr:
+        raise invalid(
+            f"the result of te.{self.reduction.combiner.name} is used inside a larger expression",
+            "a reduction is a whole stage: return it alone, and use it from a second te.compute",
+        )
+
+    def __repr__(self) -> str:
+        axes = ", ".join(axis.name for axis in self.reduction.axes)
+        return f"{self.reduction.combiner.name}({self.values[self.position]}, axis=[{axes}])"
+
+
+def _several(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+class Reducer:
+    """A function that reduces over axes, or combines two or more expressions elementwise."""
+
+    def __init__(self, combine: Callable[..., Any], identity: Callable[..., Any], name: str) -> None:
+        self._combine, self._identity, self.name = combine, identity, name
+
+    def __call__(self, expr: Any, axis: Any, where: Any = None, init: Any = None, *more: Any) -> Any:
+        axes = _several(axis)
+        if not isinstance(axis, tuple | list) and not getattr(axis, "is_reduce", False):
+            if isinstance(axis, IterVar) and self.name == "sum":
+                raise self._not_a_reduce_axis(axis)
+            operands = [each for each in (expr, axis, where, init, *more) if each is not None]
+            return functools.reduce(self._combine, operands)
+        for each in axes:
+            if not getattr(each, "is_reduce", False):
+                raise self._not_a_reduce_axis(each)
+        if len(set(axes)) < len(axes):
+            raise invalid(f"te.{self.name} lists an axis twice", "list each reduce axis once")
+        is_tuple = isinstance(expr, tuple | list)
+        widener = Widener()
+        values = [widener.value(self._term(each)) for each in _several(expr)]
+        combiner = self._combiner([value.dtype for value in values], is_tuple)
+        start = combiner.identities
+        if init is not None:
+            start = self._typed(init, combiner.left, "init", widener)
+        condition = TRUE if where is None else widener.value(as_condition(where))
+        ranges = tuple((each.start, each.stop) for each in axes)
+        reduction = Reduction(combiner, tuple(axes), ranges, condition, start)
+        results = [Reduce(reduction, values, position) for position in range(len(values))]
+        return tuple(results) if is_tuple else results[0]
+
+    def _term(self, value: Any) -> Expr:
+        term = as_expr(value)
+        return convert(term, INT32) if term.dtype == "bool" and self.name == "sum" else term
+
+    def _not_a_reduce_axis(self, axis: Any) -> Exception:
+        return invalid(
+            f"te.{self.name} cannot reduce over `{axis}`", "make the axis with te.reduce_axis"
+        )
+
+    def _combiner(self, dtypes: Sequence[DType], is_tuple: bool) -> Combiner:
+        left, right = (tuple(Var(name, dtype) for dtype in dtypes) for name in "xy")
+        combined = self._combine(left, right) if is_tuple else self._combine(left[0], right[0])
+        widener = Widener()
+        results = self._typed(combined, left, "combining function", widener)
+        identities = self._typed(self._identity(*dtypes), left, "identity", widener)
+        if any(each.reads_memory for each in (*results, *identities)):
+            raise invalid(
+                f"the reducer `{self.name}` reads a tensor",
+                "it may use only its two operands: read the tensor in the reduced expression",
+            )
+        return Combiner(self.name, left, right, results, identities)
+
+    def _typed(self, given: Any, like: Sequence[Expr], what: str, widener: Widener) -> tuple[Expr, ...]:
+        values = _several(given)
+        if len(values) != len(like):
+            raise invalid(
+                f"the {what} of `{self.name}` gives {len(values)} values for {len(like)} reduced",
+                "give one for each",
+            )
+        pairs = zip(values, like, strict=True)
+        return tuple(widener.value(convert(value, model.dtype)) for value, model in pairs)
+
+
+def comm_reducer(
+    fcombine: Callable[..., Any], fidentity: Callable[..., Any], name: str = "reduce"
+) -> Reducer:
+    """A reducer from `fcombine(x, y)`, trusted to associate and commute, and `fidentity(dtype)`.
+
+    For a tuple reducer such as argmax, `x` and `y` are tuples and `fidentity` takes each dtype.
+    """
+    if not callable(fcombine) or not callable(fidentity):
+        raise invalid(
+            f"the reducer `{name}` needs two functions",
+            "write for example te.comm_reducer(lambda x, y: x * y, lambda t: te.const(1, t))",
+        )
+    return Reducer(fcombine, fidentity, name)
+
+
+sum_ = Reducer(functools.partial(operate, "add"), functools.partial(builder.const, 0), "sum")
+# Converting an infinity saturates, which gives an integer type's own extreme.
+max_ = Reducer(functools.partial(operate, "max"), functools.partial(builder.const, -math.inf), "max")
+min_ = Reducer(functools.partial(operate, "min"), functools.partial(builder.const, math.inf), "min")

@@ -1,0 +1,109 @@
+"""Extents, which are constants or expressions of size variables."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tedsl.ir import index
+from tedsl.ir.dtypes import INDEX, INT32, as_dtype
+from tedsl.ir.expr import UNBOUNDED, Cast, Const, Expr, Var
+from tedsl.ir.operators import Operators
+from tedsl.ir.promote import as_expr, convert, invalid
+from tedsl.ir.widen import as_index
+
+
+def _closed(name: str) -> Callable[..., Any]:
+    def apply(self: Extent, *other: Any) -> Any:
+        result = getattr(int, name)(self, *other)
+        return Extent(result) if isinstance(result, int) else result
+
+    return apply
+
+
+class Extent(int):
+    """A constant extent: an `int` that also has what TVM's integer constants have."""
+
+    dtype = INT32
+
+    @property
+    def value(self) -> int:
+        return int(self)
+
+    def astype(self, dtype: object) -> Expr:
+        return convert(int(self), dtype)
+
+    __add__, __radd__ = _closed("__add__"), _closed("__radd__")
+    __sub__, __rsub__ = _closed("__sub__"), _closed("__rsub__")
+    __mul__, __rmul__ = _closed("__mul__"), _closed("__rmul__")
+    __floordiv__, __mod__ = _closed("__floordiv__"), _closed("__mod__")
+
+
+def as_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise invalid(f"a name is a string, not {name!r}", "check the order of the arguments")
+    return name
+
+
+def var(name: str = "tindex", dtype: object = "int32") -> Var:
+    """A size that the arrays of each call decide, or a scalar argument."""
+    kind = as_dtype(dtype)
+    if kind.lanes > 1 or kind.kind == "handle":
+        raise invalid(f"the variable `{name}` cannot have the dtype {kind}", "use a scalar type")
+    is_size = kind.is_signed and kind.bits >= 32
+    wide = Var(as_name(name), INDEX, UNBOUNDED, None, True) if is_size else None
+    return Var(as_name(name), kind, UNBOUNDED, wide, True)
+
+
+def size_var(name: str = "size", dtype: object = "int32") -> Var:
+    """A variable that is never negative."""
+    result = var(name, dtype)
+    if result.wide is not None:
+        _declare_size(result.wide)
+    return result
+
+
+def _declare_size(variable: Var) -> None:
+    """Use in a shape makes a variable a size, and calls then refuse a negative value for it.
+
+    This only narrows its bounds, so whatever was simplified before stays right.
+    """
+    variable.__dict__["bounds"] = (0, math.inf)
+
+
+def as_bound(value: Any, what: str) -> Expr:
+    """An integer, a whole float or an integer expression, as an index."""
+    if isinstance(value, Const):
+        value = value.value
+    if isinstance(value, numbers.Real) and math.isfinite(value) and value == math.floor(value):
+        return index.lift(math.floor(value))
+    if isinstance(value, Operators) and as_expr(value).dtype.is_integer:
+        return as_index(as_expr(value))
+    raise invalid(f"{what} is {value!r}, which is not an integer", "round it, or use `//`")
+
+
+def as_extents(shape: Any, owner: str) -> tuple[Expr, ...]:
+    """A user's shape as indices."""
+    listed = isinstance(shape, Iterable) and not isinstance(shape, str | Operators)
+    extents = tuple(as_bound(each, f"an extent of `{owner}`") for each in (shape if listed else [shape]))
+    for extent in extents:
+        if extent.reads_memory or not all(v.is_parameter and v.dtype == INDEX for v in extent.free):
+            raise invalid(
+                f"the extent `{extent}` of `{owner}` changes from element to element, or is not "
+                "made of sizes",
+                "build a shape from integers and int32 or int64 te.var sizes",
+            )
+        if index.interval(extent)[1] < 0:
+            raise invalid(f"`{owner}` has the negative extent {extent}", "use zero or more")
+        for variable in extent.free:
+            _declare_size(variable)
+    return extents
+
+
+def user_extent(extent: Expr, written: Any = None) -> Any:
+    """An index as users see it in a shape: what they wrote, if that was an expression."""
+    if isinstance(extent, Const):
+        return Extent(extent.value)
+    return written if isinstance(written, Expr) else Cast(INT32, extent)

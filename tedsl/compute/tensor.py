@@ -1,0 +1,239 @@
+"""Tensors, and the operations that produce them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tedsl.compute.axis import IterVar
+from tedsl.compute.shapes import user_extent
+from tedsl.errors import LimitError, user_location
+from tedsl.ir import index
+from tedsl.ir.dtypes import INT32, DType
+from tedsl.ir.expr import Const, Expr, Read, Var, postorder
+from tedsl.ir.operators import Operators
+from tedsl.ir.promote import as_expr, convert, invalid
+from tedsl.ir.rewrite import substituter
+from tedsl.limits import TENSOR_BYTES
+
+_SERIALS = itertools.count()
+
+
+class Operation:
+    """Produces one or more tensors of one shape. `extents` is that shape, as indices."""
+
+    axis: Sequence[IterVar] = ()
+    reduce_axis: Sequence[IterVar] = ()
+    tag = ""
+
+    def __init__(self, name: str, extents: Sequence[Expr], dtypes: Sequence[DType]) -> None:
+        self.name, self.extents = name, tuple(extents)
+        self.shape: tuple[Any, ...] = tuple(map(user_extent, extents))
+        self.attrs: Mapping[str, Any] = {}
+        self.location = user_location()
+        self.serial = next(_SERIALS)
+        self.outputs = tuple(Tensor(self, each, dtype) for each, dtype in enumerate(dtypes))
+        least = math.prod(max(0, index.interval(extent)[0]) for extent in extents)
+        if least * max(dtype.bytes for dtype in dtypes) > TENSOR_BYTES:
+            raise LimitError(
+                f"`{name}` has {least} elements, more than any machine can address "
+                f"({self.location})",
+                "check its shape",
+            )
+
+    @property
+    def input_tensors(self) -> list[Tensor]:
+        return []
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.outputs)
+
+    def output(self, position: int) -> Tensor:
+        if position not in range(len(self.outputs)):
+            raise invalid(f"`{self.name}` has no output {position!r}", f"it has {self.num_outputs}")
+        return self.outputs[position]
+
+    def same_as(self, other: object) -> bool:
+        return self is other
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+class PlaceholderOp(Operation):
+    """An input."""
+
+
+class ConstantOp(Operation):
+    """A tensor with fixed contents."""
+
+    def __init__(self, name: str, array: np.ndarray, dtype: DType) -> None:
+        super().__init__(name, [index.lift(extent) for extent in array.shape], [dtype])
+        self.array = array
+
+
+@dataclass(frozen=True, eq=False)
+class Combiner:
+    """A commutative, associative function: `results` in terms of `left` and `right`."""
+
+    name: str
+    left: tuple[Var, ...]
+    right: tuple[Var, ...]
+    results: tuple[Expr, ...]
+    identities: tuple[Expr, ...]
+
+    def __call__(self, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
+        bind = substituter(dict(zip((*self.left, *self.right), (*left, *right), strict=True)))
+        return [bind(result) for result in self.results]
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """How an operation's values are folded over its reduce axes, starting from `init`."""
+
+    combiner: Combiner
+    axes: tuple[IterVar, ...]
+    ranges: tuple[tuple[Expr, Expr], ...]
+    where: Expr
+    init: tuple[Expr, ...]
+
+
+class ComputeOp(Operation):
+    """Defines each element by `body`, which mentions only `index` variables."""
+
+    def __init__(
+        self,
+        name: str,
+        axis: Sequence[IterVar],
+        body: Sequence[Expr],
+        reduction: Reduction | None = None,
+    ) -> None:
+        super().__init__(name, [each.stop for each in axis], [value.dtype for value in body])
+        self.axis = list(axis)
+        self.body, self.reduction = tuple(body), reduction
+        self.reduce_axis = list(reduction.axes) if reduction else []
+
+    @property
+    def expressions(self) -> list[Expr]:
+        """Every expression in the definition."""
+        if self.reduction is None:
+            return list(self.body)
+        bounds = [end for ends in self.reduction.ranges for end in ends]
+        results = self.reduction.combiner.results
+        return [*self.body, self.reduction.where, *self.reduction.init, *bounds, *results]
+
+    def mapped(self, function: Callable[[Expr], Expr], axis: Sequence[IterVar] = ()) -> ComputeOp:
+        """A definition with `function` applied to each expression, over other axes if given."""
+        reduction = self.reduction and replace(
+            self.reduction,
+            ranges=tuple((function(a), function(b)) for a, b in self.reduction.ranges),
+            where=function(self.reduction.where),
+            init=tuple(map(function, self.reduction.init)),
+        )
+        result = ComputeOp(self.name, axis or self.axis, list(map(function, self.body)), reduction)
+        result.location, result.tag, result.attrs = self.location, self.tag, self.attrs
+        return result
+
+    @cached_property
+    def input_tensors(self) -> list[Tensor]:
+        return tensors_read(self.expressions)
+
+
+def tensors_read(expressions: Iterable[Expr]) -> list[Tensor]:
+    reads = (node.tensor for node in postorder(*expressions) if isinstance(node, Read))
+    return list(dict.fromkeys(reads))
+
+
+def ancestry(ops: Iterable[Operation]) -> list[Operation]:
+    """These operations and all that they read, producers first."""
+    found = dict.fromkeys(ops)
+    pending = list(found)
+    while pending:
+        for tensor in pending.pop().input_tensors:
+            if tensor.op not in found:
+                found[tensor.op] = None
+                pending.append(tensor.op)
+    return sorted(found, key=lambda op: op.serial)
+
+
+class Tensor(Operators):
+    """One output of an operation. Index it as `A[i, j]`, `A[i][j]` or `A(i, j)`."""
+
+    __iter__ = None
+
+    def __init__(self, op: Operation, value_index: int, dtype: DType) -> None:
+        self.op, self.value_index, self.dtype = op, value_index, dtype
+
+    @property
+    def name(self) -> str:
+        several = self.op.num_outputs > 1
+        return f"{self.op.name}.v{self.value_index}" if several else self.op.name
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.op.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.op.extents)
+
+    def __call__(self, *indices: Any) -> Expr:
+        if len(indices) != self.ndim:
+            raise invalid(
+                f"`{self.name}` has {self.ndim} dimensions and is used with {len(indices)} indices",
+                "give one index for each dimension; work on whole tensors goes in te.compute",
+            )
+        return Read(self, tuple(self._index(each) for each in indices))
+
+    def _index(self, value: Any) -> Expr:
+        if isinstance(value, slice | type(...) | type(None)):
+            raise invalid(
+                f"`{self.name}` is indexed with {value!r}",
+                "give one integer index for each dimension; declare a slice with te.compute",
+            )
+        position = as_expr(value)
+        if position.dtype.kind == "bool" and not isinstance(position, Const):
+            return convert(position, INT32)
+        if not position.dtype.is_integer or position.dtype.lanes > 1:
+            raise invalid(
+                f"the index `{position}` of `{self.name}` is {position.dtype}",
+                'use `//` to divide, or convert it with .astype("int32")',
+            )
+        return position
+
+    def __getitem__(self, indices: Any) -> Any:
+        return TensorSlice(self, ())[indices]
+
+    def asobject(self) -> Expr:
+        return self()
+
+    def __bool__(self) -> bool:
+        return self.ndim > 0 or super().__bool__()
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype})"
+
+
+class TensorSlice(Operators):
+    """A tensor with only its leading indices given, as in the `A[i]` of `A[i][j]`."""
+
+    __iter__ = None
+
+    def __init__(self, tensor: Tensor, indices: tuple[Any, ...]) -> None:
+        self.tensor, self.indices = tensor, indices
+
+    def __getitem__(self, more: Any) -> Any:
+        indices = (*self.indices, *(more if isinstance(more, tuple | list) else [more]))
+        if len(indices) < self.tensor.ndim:
+            return TensorSlice(self.tensor, indices)
+        return self.tensor(*indices)
+
+    def asobject(self) -> Expr:
+        return self.tensor(*self.indices)

@@ -1,0 +1,1 @@
+"""The one intermediate representation: types, expressions, statements and their printer."""

@@ -1,0 +1,355 @@
+"""Expression nodes.
+
+Nodes are immutable and interned, so two expressions have the same structure exactly when they
+are the same object. Compare them with `is`: `==` builds a comparison, as users expect. Build them
+with `ir.builder` and `ir.index`, which fold constants and keep indices in canonical form.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, dataclass_transform
+
+from tedsl.ir.dtypes import BOOL, HANDLE, INDEX, DType
+from tedsl.ir.operators import Operators
+
+if TYPE_CHECKING:
+    from tedsl.ir.buffer import Buffer
+
+Interval = tuple[float, float]
+UNBOUNDED: Interval = (-math.inf, math.inf)
+
+_NODES: weakref.WeakValueDictionary[tuple[object, ...], Expr] = weakref.WeakValueDictionary()
+_NODES_LOCK = threading.RLock()
+_SERIALS = itertools.count()
+_NO_VARS: frozenset[Var] = frozenset()
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+class _Interned(type):
+    """Makes each node class a frozen dataclass with one instance for each set of fields."""
+
+    def __init__(cls, *definition: Any) -> None:
+        super().__init__(*definition)
+        if cls.__name__ != "Expr":
+            dataclass(frozen=True, eq=False, repr=False)(cls)
+
+    def __call__(cls, *fields: Any) -> Any:
+        if cls is Var:
+            return _completed(super().__call__(*fields))
+        # By repr, since 0.0 == -0.0 and nan != nan.
+        key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
+        node = _NODES.get(key)
+        if node is None:
+            node = _completed(super().__call__(*fields))
+            with _NODES_LOCK:
+                node = _NODES.setdefault(key, node)
+        return node
+
+
+def _completed(node: Expr) -> Expr:
+    operands = node.children()
+    free = _NO_VARS
+    for operand in operands:
+        if not operand.free <= free:
+            free = free | operand.free if free else operand.free
+    node.__dict__.update(
+        operands=operands,
+        free=frozenset([node]) if isinstance(node, Var) else free,
+        reads_memory=isinstance(node, Read | Load | External | Checked)
+        or any(operand.reads_memory for operand in operands),
+        serial=next(_SERIALS),
+        dtype=node.result_type(),
+    )
+    return node
+
+
+class _Facts:
+    """What every node works out when it is made."""
+
+    dtype: DType
+    operands: tuple[Expr, ...]
+    free: frozenset[Var]
+    # Whether evaluating it can fault, so that it may not move out from under its condition.
+    reads_memory: bool
+    serial: int
+
+
+class Expr(Operators, _Facts, metaclass=_Interned):
+    """Base of all expressions."""
+
+    def children(self) -> tuple[Expr, ...]:
+        return ()
+
+    def result_type(self) -> DType:
+        return self.dtype
+
+    def asobject(self) -> Expr:
+        return self
+
+
+class Const(Expr):
+    value: Any
+    dtype: DType
+
+    def __int__(self) -> int:
+        return int(self.value)
+
+    def __float__(self) -> float:
+        return float(self.value)
+
+    def __index__(self) -> int:
+        return range(self.value).stop
+
+
+class Var(Expr):
+    """A variable, distinct from every other whatever its name.
+
+    An `index` variable takes only values within `bounds`, and every expression built on it is
+    simplified under that fact. A variable that users hold has their dtype, and stands for the
+    `index` variable in `wide`.
+    """
+
+    name: str
+    dtype: DType = INDEX
+    bounds: Interval = UNBOUNDED
+    wide: Var | None = None
+    # Whether it is fixed for a whole call (a size or a scalar argument), unlike a loop's.
+    is_parameter: bool = False
+
+
+Monomial = tuple[Expr, ...]
+
+
+class Poly(Expr):
+    """An index as a sum of integer multiples of products of other indices."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+    constant: int
+
+    def children(self) -> tuple[Expr, ...]:
+        return tuple(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
+
+    def result_type(self) -> DType:
+        return INDEX
+
+
+class Binary(Expr):
+    """add sub mul div floordiv floormod truncdiv truncmod min max and or xor shl shr."""
+
+    op: str
+    a: Expr
+    b: Expr
+
+    def children(self) -> tuple[Expr, ...]:
+        return self.a, self.b
+
+    def result_type(self) -> DType:
+        return self.a.dtype
+
+
+class Compare(Expr):
+    """lt le gt ge eq ne."""
+
+    op: str
+    a: Expr
+    b: Expr
+
+    def children(self) -> tuple[Expr, ...]:
+        return self.a, self.b
+
+    def result_type(self) -> DType:
+        return BOOL.with_lanes(self.a.dtype.lanes)
+
+
+class Call(Expr):
+    """A built-in function: not, neg, abs, popcount, reinterpret, muladd and the math library."""
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: DType
+
+    def children(self) -> tuple[Expr, ...]:
+        return self.args
+
+
+class External(Expr):
+    """A call of an LLVM intrinsic or an imported function.
+
+    A call with side effects has a `token` of its own, so that it is never merged with another.
+    """
+
+    name: str
+    args: tuple[Expr, ...]
+    dtype: DType
+    token: object
+
+    def children(self) -> tuple[Expr, ...]:
+        return self.args
+
+
+class Cast(Expr):
+    dtype: DType
+    value: Expr
+
+    def children(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+
+class Choice(Expr):
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+    def children(self) -> tuple[Expr, ...]:
+        return self.condition, self.then, self.otherwise
+
+    def result_type(self) -> DType:
+        return self.then.dtype
+
+
+class Select(Choice):
+    """Evaluates both values and keeps one."""
+
+
+class IfThenElse(Choice):
+    """Evaluates only the branch taken."""
+
+
+class Readable(Protocol):
+    """What the IR needs to know of a tensor."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def dtype(self) -> DType: ...
+
+
+class Read(Expr):
+    """An element of a tensor, before it has storage."""
+
+    tensor: Any
+    indices: tuple[Expr, ...]
+
+    def children(self) -> tuple[Expr, ...]:
+        return self.indices
+
+    def result_type(self) -> DType:
+        tensor: Readable = self.tensor
+        return tensor.dtype
+
+
+class Checked(Expr):
+    """An index that could not be proved to lie in `[0, extent)`, and is tested at run time."""
+
+    index: Expr
+    extent: Expr
+    message: str
+
+    def children(self) -> tuple[Expr, ...]:
+        return self.index, self.extent
+
+    def result_type(self) -> DType:
+        return INDEX
+
+
+class Position(Expr):
+    """The offset of an element in a buffer, kept multidimensional until `flatten`."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+    def children(self) -> tuple[Expr, ...]:
+        return self.indices
+
+    def result_type(self) -> DType:
+        return INDEX
+
+
+class Load(Expr):
+    """The element at `index`, or one for each lane of a Ramp. Lanes outside `mask` give zero."""
+
+    buffer: Buffer
+    index: Expr
+    mask: Expr | None
+
+    def children(self) -> tuple[Expr, ...]:
+        return (self.index,) if self.mask is None else (self.index, self.mask)
+
+    def result_type(self) -> DType:
+        return self.buffer.dtype.with_lanes(self.index.dtype.lanes)
+
+
+class Address(Expr):
+    """A pointer to an element."""
+
+    buffer: Buffer
+    index: Expr
+
+    def children(self) -> tuple[Expr, ...]:
+        return (self.index,)
+
+    def result_type(self) -> DType:
+        return HANDLE
+
+
+class Ramp(Expr):
+    """The vector `base, base + stride, ...`."""
+
+    base: Expr
+    stride: Expr
+    lanes: int
+
+    def children(self) -> tuple[Expr, ...]:
+        return self.base, self.stride
+
+    def result_type(self) -> DType:
+        return self.base.dtype.with_lanes(self.lanes)
+
+
+class Broadcast(Expr):
+    value: Expr
+    lanes: int
+
+    def children(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def result_type(self) -> DType:
+        return self.value.dtype.with_lanes(self.lanes)
+
+
+class Shuffle(Expr):
+    """Picks lanes from `vectors` laid end to end. A scalar counts as a vector of one lane."""
+
+    vectors: tuple[Expr, ...]
+    picks: tuple[int, ...]
+
+    def children(self) -> tuple[Expr, ...]:
+        return self.vectors
+
+    def result_type(self) -> DType:
+        return self.vectors[0].dtype.with_lanes(len(self.picks))
+
+
+def postorder(*roots: Expr) -> Iterator[Expr]:
+    """Every node once, operands first. Iterative, since a chain may be thousands deep."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend([(operand, False) for operand in reversed(node.operands)])
+
+
+def in_order(variables: frozenset[Var] | set[Var]) -> list[Var]:
+    """Variables in the order of their creation, so that output does not depend on hashing."""
+    return sorted(variables, key=lambda variable: variable.serial)

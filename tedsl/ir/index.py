@@ -1,0 +1,330 @@
+"""Index arithmetic, simplified as it is built.
+
+An index is a polynomial over atoms: variables, and whatever is not a sum or a product. Each
+variable carries its bounds, so `(8*io + ii) // 8` is `io` wherever it is written, and no pass
+needs to track a context in order to simplify.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+
+from tedsl.ir import scalars
+from tedsl.ir.dtypes import BOOL, INDEX
+from tedsl.ir.expr import (
+    UNBOUNDED,
+    Binary,
+    Cast,
+    Checked,
+    Choice,
+    Compare,
+    Const,
+    Expr,
+    Interval,
+    Monomial,
+    Poly,
+    Var,
+)
+
+Index = Expr | int
+# The constant term has the empty monomial.
+Terms = dict[Monomial, int]
+
+TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+ZERO, ONE = Const(0, INDEX), Const(1, INDEX)
+NEGATED = {"lt": "ge", "ge": "lt", "le": "gt", "gt": "le", "eq": "ne", "ne": "eq"}
+
+
+def lift(value: Index) -> Expr:
+    return value if isinstance(value, Expr) else Const(int(value), INDEX)
+
+
+def constant(value: Index) -> int | None:
+    """The integer that `value` always is, if there is one."""
+    if isinstance(value, Const):
+        return int(value.value)
+    return None if isinstance(value, Expr) else value
+
+
+def counter(name: str, start: Index, stop: Index) -> Var:
+    """A fresh variable that stays in `[start, stop)`."""
+    low = interval(start)[0]
+    return Var(name, INDEX, (low, max(low, interval(stop)[1] - 1)))
+
+
+def terms(value: Index) -> Terms:
+    if isinstance(value, Poly):
+        return {**dict(value.terms), (): value.constant}
+    if isinstance(value, Const):
+        return {(): value.value}
+    return {(value,): 1} if isinstance(value, Expr) else {(): int(value)}
+
+
+def from_terms(parts: Terms) -> Expr:
+    kept = [(monomial, factor) for monomial, factor in parts.items() if factor and monomial]
+    if any(_is_remainder(atom) for monomial, _ in kept for atom in monomial):
+        rejoined = _rejoin_division(parts)
+        if rejoined is not None:
+            return rejoined
+    offset = parts.get((), 0)
+    if not kept:
+        return Const(offset, INDEX)
+    if len(kept) == 1 and not offset and kept[0][1] == 1 and len(kept[0][0]) == 1:
+        return kept[0][0][0]
+    if len(kept) > 1:
+        kept.sort(key=_term_order)
+    return Poly(tuple(kept), offset)
+
+
+def _term_order(term: tuple[Monomial, int]) -> tuple[object, ...]:
+    monomial, factor = term
+    ranks = [_atom_order(atom) for atom in monomial]
+    return ranks[0][0], -len(monomial), -abs(factor), ranks
+
+
+def _atom_order(atom: Expr) -> tuple[bool, int, int]:
+    """Loop variables before sizes, outer before inner: the order in which people write them."""
+    if isinstance(atom, Var):
+        return atom.is_parameter, atom.serial, 0
+    fixed = all(variable.is_parameter for variable in atom.free)
+    return fixed, max((variable.serial for variable in atom.free), default=0), atom.serial
+
+
+def _is_remainder(atom: Expr) -> bool:
+    return isinstance(atom, Binary) and atom.op == "floormod"
+
+
+def _rejoin_division(parts: Terms) -> Expr | None:
+    """Turns `k*(x//d)*d + k*(x%d)` into `k*x`, which undoes a fuse or a reshape."""
+    for monomial, factor in parts.items():
+        for position, atom in enumerate(monomial):
+            if not (factor and isinstance(atom, Binary) and _is_remainder(atom)):
+                continue
+            scale = {monomial[:position] + monomial[position + 1 :]: factor}
+            whole = _product(_product(scale, terms(floordiv(atom.a, atom.b))), terms(atom.b))
+            if all(parts.get(each) == count for each, count in whole.items() if each and count):
+                rest = {**parts, monomial: 0}
+                _accumulate(rest, whole, -1)
+                _accumulate(rest, _product(scale, terms(atom.a)), 1)
+                return from_terms(rest)
+    return None
+
+
+def _accumulate(total: Terms, parts: Terms, scale: int) -> None:
+    for monomial, factor in parts.items():
+        total[monomial] = total.get(monomial, 0) + factor * scale
+
+
+def _product(left: Terms, right: Terms) -> Terms:
+    result: Terms = {}
+    for first, a in left.items():
+        for second, b in right.items():
+            if a and b:
+                both = first + second
+                both = tuple(sorted(both, key=_atom_order)) if first and second else both
+                result[both] = result.get(both, 0) + a * b
+    return result
+
+
+def add(*values: Index) -> Expr:
+    total: Terms = {}
+    for value in values:
+        _accumulate(total, terms(value), 1)
+    return from_terms(total)
+
+
+def sub(a: Index, b: Index) -> Expr:
+    total = terms(a)
+    _accumulate(total, terms(b), -1)
+    return from_terms(total)
+
+
+def mul(*values: Index) -> Expr:
+    total: Terms = {(): 1}
+    for value in values:
+        total = _product(total, terms(value))
+    return from_terms(total)
+
+
+def dot(values: Iterable[Index], weights: Iterable[Index]) -> Expr:
+    total: Terms = {}
+    for value, weight in zip(values, weights, strict=True):
+        _accumulate(total, _product(terms(value), terms(weight)), 1)
+    return from_terms(total)
+
+
+def map_atoms(poly: Poly, replacement: Callable[[Expr], Expr]) -> Expr:
+    total: Terms = {(): poly.constant}
+    for monomial, factor in poly.terms:
+        product = terms(replacement(monomial[0]))
+        for atom in monomial[1:]:
+            product = _product(product, terms(replacement(atom)))
+        _accumulate(total, product, factor)
+    return from_terms(total)
+
+
+def linear_in(value: Expr, variable: Var) -> tuple[Expr, Expr] | None:
+    """`(slope, rest)` with `value == slope*variable + rest`, where neither mentions it."""
+    slope: Terms = {}
+    rest: Terms = {}
+    for monomial, factor in terms(value).items():
+        others = tuple(atom for atom in monomial if atom is not variable)
+        if len(monomial) - len(others) > 1 or any(variable in atom.free for atom in others):
+            return None
+        (rest if len(others) == len(monomial) else slope)[others] = factor
+    return from_terms(slope), from_terms(rest)
+
+
+def _split_multiples(value: Expr, divisor: int) -> tuple[Expr, Expr]:
+    """`(q, r)` with `value == q*divisor + r`, and every term that divides evenly in `q`."""
+    quotient: Terms = {}
+    remainder: Terms = {}
+    for monomial, factor in terms(value).items():
+        if not monomial:
+            quotient[()], remainder[()] = divmod(factor, divisor)
+        elif factor % divisor == 0:
+            quotient[monomial] = factor // divisor
+        else:
+            remainder[monomial] = factor
+    return from_terms(quotient), from_terms(remainder)
+
+
+def _split_small(value: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:
+    """`(g, q, r)` with `value == g*q + r` and `0 <= r < g`, for a factor `g` of the divisor."""
+    factors = {math.gcd(divisor, factor) for monomial, factor in terms(value).items() if monomial}
+    for common in sorted(factors - {1}, reverse=True):
+        quotient, remainder = _split_multiples(value, common)
+        band = _single_quotient(remainder, common)
+        if band is not None:
+            return common, add(quotient, band), sub(remainder, band * common)
+    return None
+
+
+def _single_quotient(value: Expr, divisor: int) -> int | None:
+    low, high = interval(value)
+    if math.isinf(low) or math.isinf(high) or low // divisor != high // divisor:
+        return None
+    return int(low // divisor)
+
+
+def floordiv(a: Index, b: Index) -> Expr:
+    a, divisor = lift(a), constant(b)
+    if divisor is None:
+        return ZERO if a is ZERO else Binary("floordiv", a, lift(b))
+    if divisor <= 0:
+        return floordiv(mul(a, -1), -divisor) if divisor else ZERO
+    quotient, rest = _split_multiples(a, divisor)
+    if (band := _single_quotient(rest, divisor)) is not None:
+        return add(quotient, band)
+    if small := _split_small(rest, divisor):
+        return add(quotient, floordiv(small[1], divisor // small[0]))
+    if isinstance(rest, Binary) and rest.op == "floordiv" and isinstance(rest.b, Const):
+        return add(quotient, floordiv(rest.a, rest.b.value * divisor))
+    return add(quotient, Binary("floordiv", rest, lift(divisor)))
+
+
+def floormod(a: Index, b: Index) -> Expr:
+    a, divisor = lift(a), constant(b)
+    if divisor is None:
+        return ZERO if a is ZERO else Binary("floormod", a, lift(b))
+    if divisor <= 0:
+        return mul(floormod(mul(a, -1), -divisor), -1) if divisor else ZERO
+    _, rest = _split_multiples(a, divisor)
+    if (band := _single_quotient(rest, divisor)) is not None:
+        return sub(rest, band * divisor)
+    if small := _split_small(rest, divisor):
+        common, quotient, remainder = small
+        return add(mul(floormod(quotient, divisor // common), common), remainder)
+    if isinstance(rest, Binary) and _is_remainder(rest) and (constant(rest.b) or 1) % divisor == 0:
+        return floormod(rest.a, divisor)
+    return Binary("floormod", rest, lift(divisor))
+
+
+def ceildiv(a: Index, b: Index) -> Expr:
+    return floordiv(add(a, b, -1), b)
+
+
+def minimum(a: Index, b: Index) -> Expr:
+    low, high = interval(sub(a, b))
+    return lift(a) if high <= 0 else lift(b) if low >= 0 else Binary("min", lift(a), lift(b))
+
+
+def maximum(a: Index, b: Index) -> Expr:
+    low, high = interval(sub(a, b))
+    return lift(b) if high <= 0 else lift(a) if low >= 0 else Binary("max", lift(a), lift(b))
+
+
+def compare(op: str, a: Index, b: Index) -> Expr:
+    """A comparison in the canonical form `terms OP constant`, with OP one of lt, ge, eq, ne."""
+    difference = sub(a, b)
+    if op in ("le", "gt"):
+        op, difference = ("lt" if op == "le" else "ge"), sub(difference, 1)
+    low, high = interval(difference)
+    if low == high or high < 0 or low > 0 or (low == 0 and op in ("lt", "ge")):
+        return TRUE if scalars.COMPARISONS[op](low, 0) else FALSE
+    parts = terms(difference)
+    bound = -parts.pop((), 0)
+    common = math.gcd(*parts.values())
+    if op in ("eq", "ne") and bound % common:
+        return FALSE if op == "eq" else TRUE
+    bound = -(-bound // common)
+    if min(parts.items(), key=_term_order)[1] < 0:
+        common = -common
+        op, bound = (op, -bound) if op in ("eq", "ne") else (NEGATED[op], 1 - bound)
+    left = from_terms({monomial: factor // common for monomial, factor in parts.items()})
+    return Compare(op, left, lift(bound))
+
+
+def interval(value: Index) -> Interval:
+    """Bounds that an index never leaves. They are integers or infinite."""
+    if not isinstance(value, Expr):
+        return value, value
+    if isinstance(value, Var):
+        return value.bounds
+    known: Interval | None = value.__dict__.get("interval")
+    if known is None:
+        known = value.__dict__["interval"] = _interval(value)
+    return known
+
+
+def _interval(value: Expr) -> Interval:
+    match value:
+        case Const(number):
+            return number, number
+        case Poly(parts, offset):
+            low: float = offset
+            high: float = offset
+            for monomial, factor in parts:
+                span: Interval = (factor, factor)
+                for atom in monomial:
+                    span = _interval_product(span, interval(atom))
+                low, high = low + span[0], high + span[1]
+            return low, high
+        case Binary(op, a, b):
+            return _binary_interval(op, interval(a), interval(b))
+        case Choice(_, then, otherwise):
+            ends = (*interval(then), *interval(otherwise))
+            return min(ends), max(ends)
+        case Checked(_, extent):
+            return 0, max(0, interval(extent)[1] - 1)
+        case Cast(_, source) if not source.dtype.is_float and source.dtype.bits < 32:
+            return source.dtype.range
+    return UNBOUNDED
+
+
+def _interval_product(a: Interval, b: Interval) -> Interval:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def _binary_interval(op: str, a: Interval, b: Interval) -> Interval:
+    if op in ("min", "max"):
+        pick = min if op == "min" else max
+        return pick(a[0], b[0]), pick(a[1], b[1])
+    if op == "floormod" and b[0] >= 0:
+        return 0, max(0, min(b[1] - 1, a[1] if a[0] >= 0 else math.inf))
+    if op == "floordiv" and 0 < b[0] == b[1]:
+        low, high = (end if math.isinf(end) else end // b[0] for end in a)
+        return low, high
+    if op == "floordiv" and b[0] >= 0:
+        return min(a[0], 0), max(a[1], 0)
+    return UNBOUNDED

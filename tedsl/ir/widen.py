@@ -1,0 +1,113 @@
+"""Moves users' integer arithmetic onto the `index` type wherever that keeps its meaning.
+
+Users' axes are int32 and wrap. isl and addresses need mathematical integers. Arithmetic on axes
+and sizes that is used as an index is pointer-wide by definition; used as a value or in a
+condition, it is widened only if it cannot overflow, so that it wraps where it would have.
+"""
+
+from collections.abc import Callable
+
+from tedsl.ir import builder, index
+from tedsl.ir import expr as e
+from tedsl.ir.dtypes import INDEX
+from tedsl.ir.expr import Expr
+from tedsl.ir.rewrite import folder, rebuild
+
+# Products of sums multiply out, so long ones stay as the user wrote them.
+_MAX_PRODUCT_TERMS = 32
+_MAX_DEGREE = 8
+_MAX_DEPTH = 48
+
+
+class Widener:
+    """Rewrites expressions so that they mention only `index` variables."""
+
+    def __init__(self) -> None:
+        self._exact: dict[Expr, Expr] = {}
+        self._may_wrap: set[Expr] = set()
+        self._depth: dict[Expr, int] = {}
+        self.value: Callable[[Expr], Expr] = folder(self._combine)
+
+    def index(self, expression: Expr) -> Expr:
+        """An integer expression as an index."""
+        value = self.value(expression)
+        exact = self._exact.get(expression)
+        return builder.cast(INDEX, value) if exact is None else exact
+
+    def _combine(self, node: Expr, operands: list[Expr]) -> Expr:
+        exact = self._as_integer(node, operands)
+        wraps = any(operand in self._may_wrap for operand in node.operands)
+        if exact is not None:
+            self._exact[node] = exact
+            if not wraps and _fits(exact, node):
+                return builder.cast(node.dtype, exact)
+            self._may_wrap.add(node)
+        match node:
+            case e.Read(tensor, indices):
+                return e.Read(tensor, tuple(map(self.index, indices)))
+            case e.Compare(op, a, b) if not wraps and a in self._exact and b in self._exact:
+                return index.compare(op, self._exact[a], self._exact[b])
+        return rebuild(node, operands)
+
+    def _as_integer(self, node: Expr, operands: list[Expr]) -> Expr | None:
+        """The value of `node` in unbounded arithmetic, if it is made of axes and sizes."""
+        if node.dtype == INDEX:
+            return rebuild(node, operands)
+        if not node.dtype.is_integer or node.dtype.lanes > 1:
+            return None
+        match node:
+            case e.Const(value):
+                return index.lift(value) if value < 2**63 else None
+            case e.Var():
+                return node.wide
+            case e.Cast(dtype, source) if source in self._exact:
+                exact = self._exact[source]
+                return exact if dtype.bits >= 32 and _fits(exact, node) else None
+            case e.Call("abs", (source,)) if source in self._exact:
+                return builder.call("abs", self._exact[source])
+        if not node.dtype.is_signed or node.dtype.bits < 32:
+            return None
+        parts = [self._exact.get(operand) for operand in node.operands[-2:]]
+        if len(parts) != 2 or parts[0] is None or parts[1] is None:
+            return None
+        if isinstance(node, e.Choice) and not operands[0].reads_memory:
+            return self._shallow(builder.select(operands[0], parts[0], parts[1]))
+        if isinstance(node, e.Binary) and _stays_simple(node.op, parts[0], parts[1]):
+            return self._shallow(builder.binary(node.op, parts[0], parts[1]))
+        return None
+
+    def _shallow(self, exact: Expr) -> Expr | None:
+        """Index simplification recurses, so a very deep chain stays ordinary arithmetic."""
+        inner = [atom for operand in exact.operands for atom in (operand, *operand.operands)]
+        depth = max((self._depth.get(atom, 0) for atom in inner), default=0)
+        self._depth[exact] = depth + (not isinstance(exact, e.Poly))
+        return exact if depth < _MAX_DEPTH else None
+
+
+def _stays_simple(op: str, a: Expr, b: Expr) -> bool:
+    count = index.constant(b)
+    if op == "mul":
+        left, right = index.terms(a), index.terms(b)
+        degree = max(map(len, left)) + max(map(len, right))
+        return degree <= _MAX_DEGREE and min(len(left), len(right)) ** 2 <= _MAX_PRODUCT_TERMS
+    if op in ("shl", "shr"):
+        return count is not None and 0 <= count < 31
+    if op == "and":
+        return count is not None and count >= 0 and count & (count + 1) == 0
+    return op not in ("or", "xor")
+
+
+def _fits(exact: Expr, node: Expr) -> bool:
+    """Whether the node's type holds the value. Sums of symbolic sizes are taken to."""
+    least, greatest = node.dtype.range
+    low, high = index.interval(exact)
+    if least <= low and high <= greatest:
+        return True
+    if not node.dtype.is_signed or node.dtype.bits < 32 or high - low != float("inf"):
+        return False
+    parts = index.terms(exact).items()
+    return all(len(monomial) < 2 and (abs(factor) < 2**12 or not monomial) for monomial, factor in parts)
+
+
+def as_index(expression: Expr) -> Expr:
+    return Widener().index(expression)

@@ -1,0 +1,24 @@
+"""Sizes past which a program is refused with a LimitError instead of compiling for hours."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tedsl.errors import LimitError
+
+EXPRESSION_NODES = 100_000
+UNROLLED_STATEMENTS = 16_384
+LOOP_DEPTH = 64
+ISL_OPERATIONS = 2_000_000
+TENSOR_BYTES = 2**56
+
+
+@contextmanager
+def bounded_nesting() -> Iterator[None]:
+    """Operator chains are walked without recursion; nested branches and loops are not."""
+    try:
+        yield
+    except RecursionError:
+        raise LimitError(
+            "conditions or attached stages are nested too deeply to compile",
+            "split the expression over several stages, or compute some stages at the root",
+        ) from None

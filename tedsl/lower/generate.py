@@ -1,0 +1,217 @@
+"""Generates each nest's loops with isl, a band of loops at a time.
+
+Between bands come the things that isl does not write: the indices of a fused loop, attached
+stages, a reduction's initial value, an intrinsic, and the test for a full tile. Each band is
+generated in the context of all that is known where it stands, so under that test isl finds
+constant bounds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tedsl.compute.tensor import Operation
+from tedsl.ir import builder, index
+from tedsl.ir import stmt as s
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Const, Expr, Var
+from tedsl.ir.rewrite import substitute, substitute_in, substituter
+from tedsl.ir.stmt import NOTHING, Stmt
+from tedsl.lower.prefetch import prefetches
+from tedsl.lower.program import Nest, Program
+from tedsl.lower.statements import Shortcut, Statement, loader, stage_code, vector_loop
+from tedsl.lower.tiles import TileTest, tile_tests
+from tedsl.schedule import polyhedra as poly
+from tedsl.schedule import syntax
+from tedsl.schedule.loop_map import Definition, Loop
+from tedsl.schedule.model import StageModel, reached
+from tedsl.schedule.polyhedra import Set
+from tedsl.schedule.storage import Storage
+
+# How many failed tile tests may lead to code that is tested again. Each doubles the edge code.
+_EDGE_DEPTH = 2
+# isl repeats the body for each convex piece, so a set of more is covered by its hull and a test.
+_MAX_PIECES = 4
+
+
+def generate_loops(program: Program) -> Program:
+    def generated(nest: Nest, use_intrinsics: bool) -> Nest:
+        if nest.model is None:
+            return nest
+        with poly.budget(f"`{nest.name}` ({nest.model.op.location})"):
+            generator = _Generator(nest.model, program.storage, use_intrinsics)
+            return replace(nest, body=generator.run(_Scope(poly.sizes_of(nest.model.domain), {})))
+
+    # The set-up runs on this machine, which may lack the target's instructions.
+    setup = tuple(generated(nest, use_intrinsics=False) for nest in program.setup)
+    nests = tuple(generated(nest, use_intrinsics=True) for nest in program.nests)
+    return replace(program, nests=nests, setup=setup).map_bodies(lambda body: body)
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What holds at a place in the generated code, and what the model's variables are there."""
+
+    known: Set
+    names: Mapping[Var, Expr]
+    tested: frozenset[TileTest] = frozenset()
+    edges: int = 0
+    in_parallel: bool = False
+
+    def given(self, fact: Set) -> _Scope:
+        return replace(self, known=(self.known & fact).coalesce())
+
+    def test(self, points: Set) -> Expr:
+        return substitute(syntax.condition(points, self.known), self.names)
+
+
+class _Generator:
+    """Generates one stage, wherever and however many times it is asked to."""
+
+    def __init__(self, model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool) -> None:
+        self.model = model
+        self.buffers = storage[model.stage.key].buffers
+        self._load = loader(storage)
+        self._code = stage_code(model, storage, use_intrinsics)
+        self._prefetches = prefetches(model, storage)
+        self._attached: dict[int, list[_Generator]] = {}
+        # A rolling buffer outlives an iteration, so it is allocated outside its loop.
+        self._hoisted: dict[int, list[Buffer]] = {}
+        self.tests = tile_tests(model)
+        for inner in model.attached:
+            assert inner.site is not None
+            depth, generator = inner.site.depth, _Generator(inner, storage, use_intrinsics)
+            self._attached.setdefault(depth, []).append(generator)
+            # Tested outside the allocation, so that a full tile has an accumulator of its own,
+            # with constant indices, which can then live in registers.
+            self.tests += [replace(test, depth=depth) for test in generator.tests if test.depth == 0]
+            if inner.stage.rolling:
+                loop = max(at for at, step in enumerate(model.steps[:depth]) if isinstance(step, Loop))
+                self._hoisted.setdefault(loop, []).extend(generator.buffers)
+        self._fork = model.reduce_depth if self._code.before else None
+
+    def run(self, scope: _Scope) -> Stmt:
+        return self._at(self._code.main, 0, scope)
+
+    def _at(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
+        """All that runs inside the first `depth` steps."""
+        if statement is not self._code.main:
+            return self._steps(statement, depth, scope)
+        for test in self.tests:
+            if test.depth <= depth and test not in scope.tested and scope.edges < _EDGE_DEPTH:
+                scope = replace(scope, tested=scope.tested | {test})
+                full, edge = scope.given(test.holds), scope.given(test.holds.complement())
+                if not full.known.is_empty() and not edge.known.is_empty():
+                    edge = replace(edge, edges=scope.edges + 1)
+                    versions = (self._at(statement, depth, each) for each in (full, edge))
+                    return s.branch(scope.test(test.holds), *versions)
+        inner = self._attached.get(depth, [])
+        code = [substitute_in(self._prefetches.get(depth, NOTHING), scope.names)]
+        code += [generator.run(scope) for generator in inner]
+        whole = self._code.whole
+        if whole is not None and whole.depth == depth:
+            code.append(self._shortcut(whole, scope, lambda rest: self._own(depth, rest)))
+        else:
+            code.append(self._own(depth, scope))
+        local = [each for generator in inner if not generator.model.stage.rolling for each in generator.buffers]
+        return _allocating(local, s.block(code))
+
+    def _own(self, depth: int, scope: _Scope) -> Stmt:
+        code = self._code
+        if depth != self._fork:
+            return self._steps(code.main, depth, scope)
+        parts = (self._steps(each, depth, scope) for each in (code.before, code.main, code.after) if each)
+        return _allocating([each.buffer for each in code.scratch], s.block(parts))
+
+    def _shortcut(self, shortcut: Shortcut, scope: _Scope, otherwise: Callable[[_Scope], Stmt]) -> Stmt:
+        partial = scope.test(shortcut.partial)
+        fast = substitute_in(shortcut.code, scope.names)
+        slow = NOTHING if partial is index.FALSE else otherwise(scope.given(shortcut.partial))
+        return s.branch(builder.negate(partial), fast, slow)
+
+    def _steps(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
+        if statement.shortcut is not None and statement.shortcut.depth == depth:
+            return self._shortcut(statement.shortcut, scope, lambda rest: self._step(statement, depth, rest))
+        return self._step(statement, depth, scope)
+
+    def _step(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
+        if depth == len(statement.steps):
+            return s.branch(scope.test(statement.domain), substitute_in(statement.code, scope.names))
+        step = statement.steps[depth]
+        if isinstance(step, Definition):
+            return self._define(statement, depth, step, scope)
+        hoisted = self._hoisted.get(depth, []) if statement is self._code.main else []
+        return _allocating(hoisted, self._band(statement, depth, scope))
+
+    def _define(self, statement: Statement, depth: int, step: Definition, scope: _Scope) -> Stmt:
+        valid = poly.where(step.requires) if step.requires else reached(self.model, depth)
+        names, lets = dict(scope.names), []
+        for variable, definition in zip(step.variables, step.values, strict=True):
+            value = substitute(self._load(definition), scope.names)
+            if isinstance(value, Const) and not variable.bounds[0] <= value.value <= variable.bounds[1]:
+                return NOTHING
+            if not isinstance(value, Var | Const):
+                lets.append((Var(variable.name, variable.dtype, variable.bounds), value))
+                value = lets[-1][0]
+            names[variable] = value
+        inside = replace(scope.given(valid & poly.where(step.ensures)), names=names)
+        body = NOTHING if inside.known.is_empty() else self._at(statement, depth + 1, inside)
+        for variable, value in reversed(lets):
+            body = body if body is NOTHING else s.Let(variable, value, body)
+        return s.branch(scope.test(valid), body)
+
+    def _band(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
+        steps = statement.steps
+        cuts = {statement.shortcut.depth if statement.shortcut else None}
+        if statement is self._code.main:
+            cuts |= {*self._attached, *self._hoisted, *self._prefetches, self._fork}
+            cuts |= {self._code.whole and self._code.whole.depth, *(test.depth for test in self.tests)}
+        loops: list[Loop] = []
+        for at, step in enumerate(steps[depth:], depth):
+            if not isinstance(step, Loop) or (loops and at in cuts):
+                break
+            loops.append(step)
+        end = depth + len(loops)
+        visible = {*scope.names, *(loop.variable for loop in loops)}
+        # Outside the reduce loops, an element is visited even if its reduction is empty.
+        shared = self._fork is not None and end <= self._fork
+        points = poly.keep((self.model.elements if shared else statement.domain) & scope.known, visible)
+        has_inner = statement is self._code.main and any(at >= end for at in self._attached)
+        points = (points if end == len(steps) and poly.existentials(points) < 2 else points.remove_unknown_divs()).coalesce()
+        if points.n_basic_set() > (1 if has_inner else _MAX_PIECES):
+            points = poly.hull(points)
+        bounds = (each for each in self.model.bounds if all(v in visible or v.is_parameter for v in each.free))
+        points &= poly.where(each for each in bounds if each.free & {loop.variable for loop in loops})
+        if points.is_empty():
+            return NOTHING
+        kinds = self._kinds(loops, scope)
+        inside = replace(scope.given(points), in_parallel=scope.in_parallel or "parallel" in kinds)
+        return syntax.loops(
+            points,
+            scope.known,
+            [(loop.variable, kind) for loop, kind in zip(loops, kinds, strict=True)],
+            substituter(scope.names),
+            lambda values: self._at(statement, end, replace(inside, names={**scope.names, **values})),
+        )
+
+    def _kinds(self, loops: Sequence[Loop], scope: _Scope) -> list[s.LoopKind]:
+        """Only the outermost parallel loop uses threads, and the innermost vector loop lanes."""
+        kinds: list[s.LoopKind] = []
+        for loop in loops:
+            kind = self.model.stage.kind(loop.axis)
+            if kind == "parallel":
+                spent = scope.in_parallel or "parallel" in kinds or loop.extent is index.ONE
+                kinds.append("range" if spent else "parallel")
+            elif kind == "vectorized":
+                usable = loop is vector_loop(self.model) and (not loop.is_reduce or self._code.scratch)
+                kinds.append("vectorized" if usable else "range")
+            else:
+                kinds.append("unrolled" if kind == "unrolled" else "range")
+        return kinds
+
+
+def _allocating(buffers: Sequence[Buffer], body: Stmt) -> Stmt:
+    for buffer in reversed(buffers):
+        body = body if body is NOTHING else s.Allocate(buffer, body)
+    return body

@@ -1,0 +1,140 @@
+"""A kernel's arguments, and how a call works out the symbolic sizes from their shapes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor, ancestry
+from tedsl.ir import index
+from tedsl.ir.expr import Expr, Var, in_order
+from tedsl.ir.promote import invalid
+from tedsl.schedule.state import Split, State
+
+
+@dataclass(frozen=True)
+class Binding:
+    """`variable = (shape[dimension] - rest) / scale`, for the argument at `position`."""
+
+    variable: Var
+    position: int
+    dimension: int
+    scale: Expr
+    rest: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Interface:
+    """`arguments` in the user's order. `donated` maps an output to the input that it replaces."""
+
+    arguments: tuple[Tensor | Var, ...]
+    donated: Mapping[Tensor, Tensor]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in self.arguments if isinstance(each, Tensor)]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [each for each in self.tensors if isinstance(each.op, ComputeOp)]
+
+    @property
+    def scalars(self) -> list[Var]:
+        """The listed variables, under the names by which the program refers to them."""
+        listed = (each for each in self.arguments if isinstance(each, Var))
+        return [each if each.wide is None else each.wide for each in listed]
+
+    @property
+    def sizes(self) -> list[Var]:
+        """The variables that only shapes give a value, in the order of their first mention."""
+        extents = (extent for tensor in self.tensors for extent in tensor.op.extents)
+        found = dict.fromkeys(variable for extent in extents for variable in in_order(extent.free))
+        return [each for each in found if each not in set(self.scalars)]
+
+    def bindings(self, inputs_only: bool = False) -> list[Binding]:
+        """As many of the sizes as can be solved for, one at a time, inputs before outputs."""
+        known = set(self.scalars)
+        outputs = set(self.outputs)
+        dimensions = [
+            (argument in outputs, not isinstance(extent, Var), position, dimension, extent)
+            for position, argument in enumerate(self.arguments)
+            if isinstance(argument, Tensor) and not (inputs_only and argument in outputs)
+            for dimension, extent in enumerate(argument.op.extents)
+            if extent.free
+        ]
+        dimensions.sort(key=lambda each: (each[1], each[:4]))
+        found: list[Binding] = []
+        for _ in self.sizes:
+            for _, _, position, dimension, extent in dimensions:
+                unknown = list(extent.free - known)
+                if len(unknown) == 1 and (linear := index.linear_in(extent, unknown[0])):
+                    found.append(Binding(unknown[0], position, dimension, *linear))
+                    known.add(unknown[0])
+                    break
+        return found
+
+
+def make_interface(state: State, args: Any, donate: Any) -> Interface:
+    """Checks the argument list against the schedule."""
+    if not isinstance(args, list | tuple):
+        raise invalid(f"the arguments are given as {args!r}", "list the tensors: [A, B]")
+    arguments: list[Tensor | Var] = []
+    for each in args:
+        if isinstance(each, Tensor) and isinstance(each.op, ConstantOp):
+            raise invalid(
+                f"the constant `{each.name}` is listed as an argument",
+                "leave it out: its contents are part of the kernel",
+            )
+        if isinstance(each, Tensor) and isinstance(each.op, ComputeOp):
+            arguments.append(state.find(each).key.outputs[each.value_index])
+        elif isinstance(each, Tensor) or (isinstance(each, Var) and each.is_parameter):
+            arguments.append(each)
+        else:
+            raise invalid(f"{each!r} cannot be an argument", "list tensors and te.var scalars")
+        if arguments[-1] in set(arguments[:-1]):
+            raise invalid(f"`{each.name}` is listed twice in the arguments", "list it once")
+    interface = Interface(tuple(arguments), _donations(arguments, donate))
+    _check_complete(state, interface)
+    return interface
+
+
+def _donations(arguments: Sequence[Tensor | Var], donate: Any) -> dict[Tensor, Tensor]:
+    if donate is not None and not isinstance(donate, Mapping):
+        raise invalid(f"`donate` is {donate!r}", "give a dict: {output: input}")
+    pairs = dict(donate or {})
+    for output, source in pairs.items():
+        roles = ((output, ComputeOp), (source, PlaceholderOp))
+        if not all(isinstance(t, Tensor) and t in set(arguments) and isinstance(t.op, kind) for t, kind in roles):
+            raise invalid(
+                f"cannot donate {source!r} to {output!r}",
+                "map an output in the arguments to an input in the arguments",
+            )
+        alike = output.dtype == source.dtype and output.ndim == source.ndim
+        if not alike or any(a is not b for a, b in zip(output.op.extents, source.op.extents, strict=True)):
+            raise invalid(
+                f"cannot donate {source!r} to {output!r}", "they need the same shape and dtype"
+            )
+        if sum(each is source for each in pairs.values()) > 1:
+            raise invalid(f"`{source.name}` is donated twice", "donate it to one output")
+    return pairs
+
+
+def _check_complete(state: State, interface: Interface) -> None:
+    """Every input must be an argument, and every variable must get a value."""
+    listed = set(interface.tensors)
+    needed = ancestry(each.op for each in interface.outputs) or list(state.stages)
+    for op in needed:
+        if isinstance(op, PlaceholderOp) and op.outputs[0] not in listed:
+            raise invalid(f"the input `{op.name}` is not in the arguments", "add it to the list")
+    used = {each: "a shape" for each in interface.sizes}
+    for op in needed:
+        stage = state[op]
+        parts = [*op.extents, *(stage.op.expressions if isinstance(stage.op, ComputeOp) else ())]
+        parts += [each.inner.stop for each in stage.relations if isinstance(each, Split)]
+        parts += [each.outer.stop for each in stage.relations if isinstance(each, Split)]
+        used |= {each: f"`{op.name}`" for part in parts for each in part.free if each.is_parameter}
+    bound = {*interface.scalars, *(binding.variable for binding in interface.bindings())}
+    for variable in in_order(used.keys() - bound):
+        raise invalid(
+            f"{used[variable]} uses `{variable.name}`, which no argument's shape determines",
+            "add the variable to the arguments, and pass its value at each call",
+        )

@@ -1,0 +1,109 @@
+"""Proves that a stage may write over one of its inputs: no byte is read after it is overwritten."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tedsl.ir import index
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Expr, Var
+from tedsl.ir.rewrite import substituter
+from tedsl.lower.memory.liveness import lifetimes
+from tedsl.lower.program import Nest, Program
+from tedsl.lower.statements import vector_loop
+from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.loop_map import Definition, Loop
+from tedsl.schedule.model import Site, StageModel, Use, tile_axes
+from tedsl.schedule.storage import Storage
+
+
+def prove_in_place(program: Program) -> Program:
+    return replace(program, overwrites=permissions(program, program.nests))
+
+
+def permissions(program: Program, order: Sequence[Nest]) -> dict[Buffer, tuple[Buffer, ...]]:
+    """For each buffer, the temporaries that die in its writer and that it may overwrite."""
+    footprints = [program.footprint(nest) for nest in order]
+    live, fixed = lifetimes(footprints), program.fixed
+    found = {}
+    for position, (nest, footprint) in enumerate(zip(order, footprints, strict=True)):
+        dying = [each for each in footprint.reads if each not in fixed and live[each][1] == position]
+        for written in footprint.writes:
+            if live[written][0] == position:
+                sources = tuple(each for each in dying if can_overwrite(program, nest, written, each))
+                if sources:
+                    found[written] = sources
+    return found
+
+
+def can_overwrite(program: Program, nest: Nest, written: Buffer, source: Buffer) -> bool:
+    """Whether the nest computes the same with both buffers starting at one address."""
+    model = nest.model
+    if model is None or written is source or any(tile_axes(each.stage) for each in model.family()):
+        return False
+    own = program.storage[model.stage.key]
+    output = next(at for at in range(len(own.buffers)) if own.home(at).base is written)
+    with poly.budget(f"`{nest.name}`"):
+        for inner in model.family():
+            for use in inner.uses:
+                tensor = use.access.read.tensor
+                if program.storage[tensor.op].home(tensor.value_index).base is source:
+                    if _may_conflict(program, model, output, use):
+                        return False
+    return True
+
+
+def _may_conflict(program: Program, model: StageModel, output: int, use: Use) -> bool:
+    read = use.access.read
+    own, theirs = program.storage[model.stage.key], program.storage[read.tensor.op]
+    width, read_width = own.buffers[output].dtype.bytes, read.dtype.bytes
+    write_at, read_at = own.offset(model.element, output), theirs.offset(read.indices, read.tensor.value_index)
+    is_own_read = use.site.model is model and model.op.reduction is None
+    if is_own_read and write_at is read_at and width == read_width:
+        return False
+    # The write is described in twins of the stage's variables, and the read in the variables.
+    variables = Site(model, len(model.steps)).variables
+    twins = {each: Var(each.name) for each in variables}
+    twin = substituter(twins)
+    if poly.is_affine(write_at) and poly.is_affine(read_at):
+        distance = index.sub(index.mul(twin(write_at), width), index.mul(read_at, read_width))
+        overlap: list[Expr] = [poly.relation("gt", distance, -width), poly.relation("lt", distance, read_width)]
+    elif _same_arrangement(own, theirs) and width == read_width:
+        pairs = zip(own.place(model.element), theirs.place(read.indices), strict=True)
+        overlap = list(filter(poly.is_affine, (poly.relation("eq", twin(a), b) for a, b in pairs)))
+    else:
+        return True
+    links = [each for step in model.steps if isinstance(step, Definition) and not step.is_reduce for each in step.link]
+    writes = poly.pull_back(model.elements & poly.where(links), variables, list(twins.values()))
+    clashes = writes & use.instances & poly.where([*overlap, *use.access.guard.conditions, *links])
+    return any(not (clashes & poly.where(case)).is_empty() for case in _write_not_later(model, use, twins))
+
+
+def _same_arrangement(a: Storage, b: Storage) -> bool:
+    """Whether two elements share an address only if they have the same indices."""
+    if a.window is not None or b.window is not None:
+        return False
+    first, second = a.buffers[0].strides, b.buffers[0].strides
+    return len(first) == len(second) and all(x is y for x, y in zip(first, second, strict=True))
+
+
+def _write_not_later(model: StageModel, use: Use, twins: dict[Var, Var]) -> Iterator[list[Expr]]:
+    """Each way in which the first write of an element can come before, or beside, a read."""
+    site = use.site
+    while site.model is not model:
+        assert site.model.site is not None
+        site = site.model.site
+    # A reduction first writes an element when it stores the initial value.
+    shared = min(site.depth, model.reduce_depth)
+    loops = [step for step in model.steps[:shared] if isinstance(step, Loop)]
+    same: list[Expr] = []
+    for loop in loops:
+        kind = model.stage.kind(loop.axis)
+        # An innermost vector statement loads all its lanes before it stores any, so it keeps
+        # the order that matters here. Lanes that run through inner loops do not.
+        in_order = loop is vector_loop(model) and loop is model.loops[-1] and not model.attached
+        unordered = kind == "parallel" or (kind == "vectorized" and not in_order)
+        yield [*same, poly.relation("ne" if unordered else "lt", twins[loop.variable], loop.variable)]
+        same.append(poly.relation("eq", twins[loop.variable], loop.variable))
+    is_init = use.site.model is model and site.depth == model.reduce_depth
+    if model.op.reduction is not None and (site.depth > model.reduce_depth or is_init):
+        yield same

@@ -1,0 +1,167 @@
+"""Packs blocks by offset, so that two which are live at once never overlap."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tedsl.ir import index
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Expr
+from tedsl.ir.rewrite import substitute
+
+ALIGNMENT = 64
+# Where a choice depends on symbolic sizes, it is made as if each were this.
+_TYPICAL_EXTENT = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A buffer's bytes, from the position `first` to `last`."""
+
+    buffer: Buffer
+    size: Expr
+    first: int
+    last: int
+
+
+# Blocks that each overwrite the one before in place, and so share an offset.
+Chain = Sequence[Block]
+
+
+def typical_size(size: Expr) -> int:
+    typical = substitute(size, dict.fromkeys(size.free, index.lift(_TYPICAL_EXTENT))) if size.free else size
+    return index.constant(typical) or 0
+
+
+def aligned(size: index.Index) -> Expr:
+    return index.mul(index.ceildiv(size, ALIGNMENT), ALIGNMENT)
+
+
+def is_at_most(a: Expr, b: Expr) -> bool:
+    return index.interval(index.sub(b, a))[0] >= 0
+
+
+@dataclass
+class Home:
+    """A range of bytes. `residents` are (start, end, first, last); a symbolic end is infinite."""
+
+    capacity: Expr | None
+    # Its alignment is only that of its own elements, so it takes no wider ones.
+    element_bytes: int = ALIGNMENT
+    residents: list[tuple[int, float, int, int]] = field(default_factory=list)
+
+    def admit(self, chain: Chain, offset: int) -> None:
+        for block in chain:
+            self.residents.append((offset, offset + _extent(block), block.first, block.last))
+
+    def room_for(self, chain: Chain, tightest: bool = False) -> int | None:
+        """The lowest offset at which a chain fits, or the start of the smallest gap that holds it."""
+        if any(block.buffer.dtype.bytes > self.element_bytes for block in chain):
+            return None
+        begin, end = chain[0].first, chain[-1].last
+        near = [each for each in self.residents if each[2] <= end and begin <= each[3]]
+        # Open ranges of offsets at which some block of the chain would meet a resident.
+        barred = sorted(
+            (start - _extent(block), stop)
+            for block in chain
+            for start, stop, first, last in near
+            if first <= block.last and block.first <= last
+        )
+        gaps: list[tuple[float, int]] = []
+        offset = 0
+        for low, high in barred:
+            if offset <= low:
+                gaps.append((low - offset, offset))
+            if high == math.inf:
+                break
+            offset = max(offset, -(-int(high) // ALIGNMENT) * ALIGNMENT)
+        else:
+            gaps.append((math.inf, offset))
+        if not gaps:
+            return None
+        _, offset = min(gaps) if tightest else gaps[0]
+        capacity = self.capacity
+        fits = capacity is None or all(is_at_most(index.add(block.size, offset), capacity) for block in chain)
+        return offset if fits else None
+
+
+def _extent(block: Block) -> float:
+    return index.interval(block.size)[1]
+
+
+def pack_arena(chains: Sequence[Chain]) -> tuple[dict[Buffer, Expr], Expr]:
+    """Each buffer's offset, and the arena's size. Symbolic sizes go after the constant ones."""
+    fixed = [chain for chain in chains if all(_extent(block) < math.inf for block in chain)]
+    floor = typical_size(largest(live_bytes(fixed, lambda block: aligned(int(_extent(block))))))
+    offsets: dict[Buffer, Expr] = {}
+    best = math.inf
+    for tightest, key in ((tightest, key) for key in _ORDERS for tightest in (False, True)):
+        home, trial = Home(None), {}
+        for chain in sorted(fixed, key=key):
+            offset = home.room_for(chain, tightest) or 0
+            home.admit(chain, offset)
+            trial.update({block.buffer: index.lift(offset) for block in chain})
+        size = max((each[1] for each in home.residents), default=0)
+        if size < best:
+            offsets, best = trial, size
+        if best <= floor:
+            break
+    total = index.lift(int(best))
+    for slot in _slots([chain for chain in chains if chain[0].buffer not in offsets]):
+        total = aligned(total)
+        offsets |= {block.buffer: total for block in slot}
+        total = index.add(total, largest(block.size for block in slot))
+    return offsets, total
+
+
+def _size(chain: Chain) -> float:
+    return max(map(_extent, chain))
+
+
+def _length(chain: Chain) -> int:
+    return chain[-1].last - chain[0].first + 1
+
+
+_ORDERS: tuple[Callable[[Chain], tuple[float, ...]], ...] = (
+    lambda chain: (-_size(chain), chain[0].first),
+    lambda chain: (-_length(chain), -_size(chain)),
+    lambda chain: (-_size(chain) * _length(chain),),
+    lambda chain: (chain[0].first, -_size(chain)),
+    lambda chain: (-chain[-1].last, -_size(chain)),
+)
+
+
+def _slots(chains: Sequence[Chain]) -> list[list[Block]]:
+    """Groups chains that are never live together; each group is as large as its largest."""
+    slots: list[list[Block]] = []
+    for chain in sorted(chains, key=lambda each: -max(typical_size(block.size) for block in each)):
+        begin, end = chain[0].first, chain[-1].last
+        free = (slot for slot in slots if all(each.last < begin or end < each.first for each in slot))
+        slot = next(free, None)
+        if slot is None:
+            slots.append(list(chain))
+        else:
+            slot += chain
+    return slots
+
+
+def largest(sizes: Iterable[Expr]) -> Expr:
+    result: Expr = index.ZERO
+    for size in dict.fromkeys(sizes):
+        result = index.maximum(result, size)
+    return result
+
+
+def live_bytes(chains: Sequence[Chain], size: Callable[[Block], index.Index]) -> list[Expr]:
+    """The bytes live at each position. Where one block overwrites another, the larger counts."""
+    changes: dict[int, list[index.Index]] = {}
+    for chain in chains:
+        spans = [(block.first, block.last, size(block)) for block in chain]
+        spans += [(b.first, b.first, index.mul(index.minimum(size(a), size(b)), -1)) for a, b in zip(chain, chain[1:], strict=False)]
+        for first, last, amount in spans:
+            changes.setdefault(first, []).append(amount)
+            changes.setdefault(last + 1, []).append(index.mul(amount, -1))
+    totals: list[Expr] = []
+    for position in range(max(changes, default=0)):
+        totals.append(index.add(totals[-1] if totals else 0, *changes.get(position, ())))
+    return totals

@@ -1,0 +1,157 @@
+"""Gives every intermediate a home and an offset: in an output not yet written, or in the arena."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from tedsl.ir import index
+from tedsl.ir import stmt as s
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Expr
+from tedsl.ir.rewrite import bodies, free_buffers
+from tedsl.ir.stmt import Stmt
+from tedsl.lower.memory.check import check_plan
+from tedsl.lower.memory.liveness import lifetimes, shared_arrays
+from tedsl.lower.memory.packing import (
+    Block,
+    Chain,
+    Home,
+    aligned,
+    is_at_most,
+    largest,
+    live_bytes,
+    pack_arena,
+    typical_size,
+)
+from tedsl.lower.memory.report import MemoryPlan, Placement
+from tedsl.lower.program import Program
+
+# The most stack that one buffer may take, and all the buffers of a nest together.
+_STACK_BUFFER_BYTES = 8 * 1024
+_STACK_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Temporaries:
+    placements: list[Placement]
+    arena: Expr
+    in_arena: list[Chain]
+
+
+def plan_memory(program: Program) -> Program:
+    scratch: list[Placement] = []
+    inner: dict[Buffer, int] = {}
+    per_worker: list[Expr] = []
+    per_thread: list[Expr] = []
+    for position, nest in enumerate(program.nests):
+        stack, heap = 0, index.lift(0)
+        allocations = list(_allocations(nest.code, in_parallel=False))
+        copies = Counter(buffer for buffer, _ in allocations)
+        threaded = {buffer for buffer, in_parallel in allocations if in_parallel}
+        stacked = 0
+        for buffer in sorted(copies, key=lambda each: typical_size(each.bytes)):
+            size = index.constant(buffer.bytes)
+            if size is not None and size <= _STACK_BUFFER_BYTES and stack + size * copies[buffer] <= _STACK_BYTES:
+                scratch.append(Placement(buffer, "stack", index.lift(stacked), position, position))
+                stack, stacked = stack + size * copies[buffer], stacked + size
+            elif buffer in threaded:
+                scratch.append(Placement(buffer, "worker", heap, position, position))
+                heap = aligned(index.add(heap, buffer.bytes))
+            else:
+                inner[buffer] = position
+        per_worker.append(heap)
+        per_thread.append(index.add(heap, stacked))
+    temporaries = place_temporaries(program, inner)
+    placements = [*temporaries.placements, *scratch]
+    read = {each for nest in program.nests for each in free_buffers(nest.code)}
+    views = [each for each in program.storage.values() if each.window is not None]
+    shared = shared_arrays(program)
+    plan = MemoryPlan(
+        buffers=tuple(placements),
+        stage_names=tuple(nest.name for nest in program.nests),
+        views=tuple((each.buffers[0], each.home().base) for each in views),
+        arguments=tuple(each for each in program.arguments.values() if each not in shared),
+        constants=tuple(each for each in (*program.constants, *program.precomputed) if each in read),
+        arena=temporaries.arena,
+        worker=largest(per_worker),
+        thread=largest(per_thread),
+        live=tuple(live_bytes(temporaries.in_arena, lambda block: block.size)),
+    )
+    planned = replace(program, plan=plan)
+    check_plan(planned)
+    return planned
+
+
+def _allocations(statement: Stmt, in_parallel: bool) -> Iterator[tuple[Buffer, bool]]:
+    if isinstance(statement, s.Allocate):
+        yield statement.buffer, in_parallel
+    in_parallel = in_parallel or (isinstance(statement, s.For) and statement.kind == "parallel")
+    for body in bodies(statement):
+        yield from _allocations(body, in_parallel)
+
+
+def place_temporaries(program: Program, inner: Mapping[Buffer, int]) -> Temporaries:
+    """Places the buffers that nests share, and those in `inner` that live within one nest."""
+    live = lifetimes([program.footprint(nest) for nest in program.nests])
+    live |= {buffer: (position, position) for buffer, position in inner.items()}
+    end, shared = len(program.nests), shared_arrays(program)
+    outputs = [each for each in map(program.arguments.get, program.interface.outputs) if each and each in live]
+    fixed = program.fixed
+    blocks = {each: Block(each, each.bytes, *live[each]) for each in live if each not in fixed}
+    homes = {each: Home(each.bytes, each.dtype.bytes) for each in outputs}
+    for output in outputs:
+        if output in shared:
+            homes[output].admit([Block(output, output.bytes, -1, live.get(shared[output], (0, -1))[1])], 0)
+        blocks[output] = Block(output, output.bytes, live[output][0], end)
+
+    placements: list[Placement] = []
+
+    def settle(chain: Chain, home: Buffer, offset: int) -> None:
+        homes[home].admit(chain, offset)
+        moved = (block for block in chain if block.buffer is not home)
+        placements.extend(Placement(each.buffer, home, index.lift(offset), each.first, each.last) for each in moved)
+
+    free: list[Chain] = []
+    for chain in _chains(blocks, program.overwrites):
+        if chain[-1].buffer in homes:
+            # As much of the chain as fits runs in the output itself.
+            home, count = chain[-1].buffer, 1
+            while count < len(chain) and homes[home].room_for([chain[-count - 1]]) == 0:
+                count += 1
+            settle(chain[-count:], home, 0)
+            chain = chain[:-count]
+        if chain:
+            free.append(chain)
+    in_arena = []
+    smallest_first = sorted(outputs, key=lambda each: typical_size(each.bytes))
+    for chain in sorted(free, key=lambda each: -max(typical_size(block.size) for block in each)):
+        early = (each for each in smallest_first if chain[-1].last < live[each][0])
+        rooms = ((home, homes[home].room_for(chain)) for home in early)
+        home_and_offset = next(((home, offset) for home, offset in rooms if offset is not None), None)
+        if home_and_offset is None:
+            in_arena.append(chain)
+        else:
+            settle(chain, *home_and_offset)
+    offsets, arena = pack_arena(in_arena)
+    placements += [
+        Placement(block.buffer, "workspace", offsets[block.buffer], block.first, block.last)
+        for chain in in_arena
+        for block in chain
+    ]
+    return Temporaries(placements, arena, in_arena)
+
+
+def _chains(blocks: Mapping[Buffer, Block], overwrites: Mapping[Buffer, tuple[Buffer, ...]]) -> list[list[Block]]:
+    """Links each block to one that it may overwrite: one of its own size if there is one."""
+    ending_in: dict[Buffer, list[Block]] = {}
+    for block in sorted(blocks.values(), key=lambda each: each.first):
+        sources = [
+            each
+            for each in overwrites.get(block.buffer, ())
+            if each in ending_in and blocks[each].first < blocks[each].last == block.first
+        ]
+        sources.sort(key=lambda each: (not is_at_most(each.bytes, block.size), -typical_size(each.bytes)))
+        chain = ending_in.pop(sources[0]) if sources else []
+        chain.append(block)
+        ending_in[block.buffer] = chain
+    return list(ending_in.values())

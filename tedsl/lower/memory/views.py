@@ -1,0 +1,132 @@
+"""Removes copies: a stage's buffer becomes a window on the buffer that it was copied from or to."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tedsl.compute.tensor import Operation
+from tedsl.ir import builder, index
+from tedsl.ir.expr import Expr, IfThenElse, Read
+from tedsl.lower.program import Nest, Program
+from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.model import StageModel, model_stage, tile_axes
+from tedsl.schedule.polyhedra import Set
+from tedsl.schedule.storage import Storage, Window
+
+
+def _is_simple(model: StageModel | None) -> bool:
+    """Whether a stage is one value with no reduction, and nothing else lives in its loops."""
+    return (
+        model is not None
+        and model.op.reduction is None
+        and len(model.values) == 1
+        and not model.attached
+        and not tile_axes(model.stage)
+    )
+
+
+def _fixed_gap(gap: Expr, points: Set) -> Expr | None:
+    """The value of an index, if it is the same at all these points."""
+    if poly.is_size(gap):
+        return gap
+    if not poly.is_affine(gap):
+        return None
+    low, high = poly.extremes(points, gap)
+    return index.lift(int(low)) if low == high else None
+
+
+def _pieces(value: Expr, points: Set) -> Iterator[tuple[Read, Set]]:
+    """The parts of a stage that are plain copies, each with the read that it copies."""
+    pending = [(value, points)]
+    while pending:
+        value, points = pending.pop()
+        if isinstance(value, IfThenElse) and poly.is_affine(value.condition):
+            taken = poly.where([value.condition])
+            pending += [(value.otherwise, (points - taken).coalesce()), (value.then, points & taken)]
+        elif isinstance(value, Read) and not points.is_empty():
+            yield value, points
+
+
+def write_into_consumers(program: Program) -> Program:
+    """Producers of a concatenation, a padding or a reshaped output write straight into it."""
+    storage = dict(program.storage)
+    fixed = program.fixed
+    producers = {nest.model.stage.key: nest.model for nest in program.nests if nest.model}
+    nests: list[Nest] = []
+    for nest in reversed(program.nests):
+        model = nest.model
+        if model is None or not _is_simple(model):
+            nests.append(nest)
+            continue
+        remaining = model.needed
+        with poly.budget(f"`{nest.name}`"):
+            for read, points in _pieces(model.op.body[0], model.needed):
+                source = storage[read.tensor.op]
+                movable = source.window is None and len(source.buffers) == 1 and source.buffers[0] not in fixed
+                if movable and read.tensor.op in producers:
+                    window = _window_in(model, storage[model.stage.key], read, points, producers[read.tensor.op], source)
+                    if window is not None:
+                        storage[read.tensor.op] = replace(source, window=window)
+                        remaining = (remaining - points).coalesce()
+            if remaining is model.needed:
+                nests.append(nest)
+            elif not remaining.is_empty():
+                nests.append(replace(nest, model=_remainder(model, remaining)))
+    return replace(program, nests=tuple(reversed(nests)), storage=storage)
+
+
+def _remainder(model: StageModel, remaining: Set) -> StageModel:
+    """The stage on just what is left for it to do, without the branches that are never taken."""
+
+    def pruned(value: Expr, points: Set) -> Expr:
+        if not isinstance(value, IfThenElse) or not poly.is_affine(value.condition):
+            return value
+        taken = poly.where([value.condition])
+        inside, outside = points & taken, points - taken
+        if inside.is_empty() or outside.is_empty():
+            return pruned(value.otherwise if inside.is_empty() else value.then, points)
+        return builder.if_then_else(value.condition, pruned(value.then, inside), pruned(value.otherwise, outside))
+
+    stage = replace(model.stage, op=model.op.mapped(lambda value: pruned(value, remaining)))
+    return model_stage(stage, None, remaining, model.spans)
+
+
+def _window_in(
+    model: StageModel, own: Storage, read: Read, points: Set, producer: StageModel, source: Storage
+) -> Window | None:
+    """Where the producer would have to live for this copy to have nothing to do."""
+    if not all(map(poly.is_affine, read.indices)):
+        return None
+    axes = [axis.index for axis in producer.op.axis]
+    if not producer.needed.is_subset(poly.keep(poly.image(points, axes, read.indices), axes)):
+        return None
+    home = own.home()
+    address = own.offset([axis.index for axis in model.op.axis])
+    stored = source.place(read.indices)
+    for strides in (source.buffers[0].strides, home.strides):
+        if len(strides) == len(stored):
+            offset = _fixed_gap(index.sub(address, index.dot(stored, strides)), points)
+            if offset is not None:
+                return Window(home.base, offset, strides)
+    return None
+
+
+def copies_to_views(program: Program) -> Program:
+    """A copy, a reshape or a contiguous slice becomes another name for its source."""
+    storage: dict[Operation, Storage] = dict(program.storage)
+    pinned = program.fixed | {each.window.base for each in storage.values() if each.window}
+    nests = []
+    for nest in program.nests:
+        model = nest.model
+        if model is not None and _is_simple(model) and isinstance(read := model.op.body[0], Read):
+            own, source = storage[model.stage.key], storage[read.tensor.op]
+            if own.window is None and own.buffers[0] not in pinned and not model.needed.is_empty():
+                output = read.tensor.value_index
+                gap = index.sub(source.offset(read.indices, output), own.offset([axis.index for axis in model.op.axis]))
+                with poly.budget(f"`{nest.name}`"):
+                    offset = _fixed_gap(gap, model.needed)
+                if offset is not None:
+                    window = Window(source.home(output).base, offset, own.buffers[0].strides)
+                    storage[model.stage.key] = replace(own, window=window)
+                    continue
+        nests.append(nest)
+    return replace(program, nests=tuple(nests), storage=storage)

@@ -1,0 +1,1 @@
+"""Passes on the loop IR: each a pure function from one program to the next."""

@@ -1,0 +1,230 @@
+"""Widens scalar code over one variable into code that runs all its values in vector lanes.
+
+Conditions travel as scalar expressions of that variable, named `active`. Whatever has no vector
+form, such as a gather, can then be written lane by lane under each lane's own condition.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tedsl.ir import builder, index
+from tedsl.ir import expr as e
+from tedsl.ir import stmt as s
+from tedsl.ir.branches import shared_by_branches
+from tedsl.ir.buffer import compact
+from tedsl.ir.dtypes import INDEX, INT32
+from tedsl.ir.expr import Expr, Var
+from tedsl.ir.index import FALSE, TRUE
+from tedsl.ir.rewrite import (
+    map_expressions,
+    map_statements,
+    rebuild,
+    rewriter,
+    statements,
+    substitute_in,
+    substituter,
+)
+from tedsl.ir.stmt import Stmt
+
+_MASK_RANGE = 2**30
+
+
+class NotVectorizableError(Exception):
+    """The loop must run one iteration at a time."""
+
+
+def _both(active: Expr, condition: Expr) -> Expr:
+    if condition.reads_memory and active is not TRUE:
+        return builder.if_then_else(active, condition, FALSE)
+    return builder.all_of([active, condition])
+
+
+class Lanes:
+    """`lane` runs over `count` lanes. At least one lane is known to satisfy `occupied`."""
+
+    def __init__(self, lane: Var, count: int, occupied: Expr = TRUE) -> None:
+        self._lane, self._count, self._occupied = lane, count, occupied
+        self._each = [substituter({lane: index.lift(at)}) for at in range(count)]
+        self._done: dict[Expr, dict[Expr, Expr]] = {}
+
+    def statement(self, statement: Stmt, active: Expr) -> Stmt:
+        match statement:
+            case s.Store() | s.Together():
+                stores = statement.stores if isinstance(statement, s.Together) else [statement]
+                return s.together(each for store in stores for each in self._store(store, active))
+            case s.Block(inner):
+                return s.block(self.statement(each, active) for each in inner)
+            case s.Let(var, value, body) if self._lane in value.free or value.reads_memory:
+                return self.statement(substitute_in(body, {var: value}), active)
+            case s.If(condition, then, otherwise) if not self._is_plain(condition, active):
+                writes = sum(isinstance(each, s.Store | s.For) for each in statements(statement))
+                if condition.reads_memory and writes > 1 and not isinstance(then, s.Together):
+                    raise NotVectorizableError
+                sides = (condition, then), (builder.negate(condition), otherwise)
+                return s.block(self.statement(body, _both(active, test)) for test, body in sides)
+            case s.If(condition, then, otherwise):
+                return s.branch(condition, self.statement(then, active), self.statement(otherwise, active))
+            case s.For(_, start, stop, _, body) if self._is_plain(start, active) and self._is_plain(stop, active):
+                return replace(statement, body=self.statement(body, active))
+            case s.Let(_, _, body):
+                return replace(statement, body=self.statement(body, active))
+            case s.Allocate():
+                private = self._privatised(statement)
+                return replace(private, body=self.statement(private.body, active))
+            case s.Evaluate():
+                return substitute_in(statement, {self._lane: index.ZERO})
+        raise NotVectorizableError
+
+    def _is_plain(self, value: Expr, active: Expr) -> bool:
+        """Whether a value is the same in each lane, and safe to evaluate whatever is active."""
+        return self._lane not in value.free and (not value.reads_memory or active is TRUE or active is self._occupied)
+
+    def _privatised(self, allocation: s.Allocate) -> s.Allocate:
+        """Gives each lane its own copy of a buffer, interleaved with the others."""
+        old = allocation.buffer
+        new = compact(old.name, old.dtype, [old.elements, self._count])
+
+        def spread(position: Expr) -> Expr:
+            return index.add(index.mul(position, self._count), self._lane)
+
+        def load(node: Expr) -> Expr:
+            if isinstance(node, e.Address) and node.buffer is old:
+                return e.Address(new, spread(node.index))
+            if isinstance(node, e.Load) and node.buffer is old:
+                return e.Load(new, spread(node.index), None)
+            return node
+
+        def store(each: Stmt) -> Stmt:
+            if isinstance(each, s.Store) and each.buffer is old:
+                return s.Store(new, spread(each.index), each.value)
+            return each
+
+        return s.Allocate(new, map_statements(map_expressions(allocation.body, rewriter(load)), store))
+
+    def _store(self, store: s.Store, active: Expr) -> list[s.Store]:
+        mask = self._mask(active)
+        if mask is not None and builder.uniform_value(mask) is False:
+            return []
+        if self._lane not in store.index.free or store.index.reads_memory:
+            raise NotVectorizableError
+        value = self.vector(store.value, active)
+        ramp = self._ramp(store.index)
+        if ramp is not None and (mask is None or ramp.stride is index.ONE):
+            return [s.Store(store.buffer, ramp, value, mask)]
+        if mask is not None:
+            raise NotVectorizableError
+        return [s.Store(store.buffer, at(store.index), builder.shuffle([value], [lane])) for lane, at in enumerate(self._each)]
+
+    def _mask(self, active: Expr) -> Expr | None:
+        mask = self.vector(active, TRUE)
+        return None if builder.uniform_value(mask) else mask
+
+    def _ramp(self, position: Expr) -> e.Ramp | None:
+        if linear := index.linear_in(position, self._lane):
+            return e.Ramp(linear[1], linear[0], self._count)
+        offsets = self._offsets(position)
+        if offsets is not None and offsets == [at * offsets[1] for at in range(self._count)]:
+            return e.Ramp(self._each[0](position), index.lift(offsets[1]), self._count)
+        return None
+
+    def _offsets(self, position: Expr) -> list[int] | None:
+        """Each lane's distance from the first, if they are all constant."""
+        first = self._each[0](position)
+        offsets = [index.constant(index.sub(at(position), first)) for at in self._each]
+        return None if None in offsets else [each or 0 for each in offsets]
+
+    def vector(self, root: Expr, active: Expr) -> Expr:
+        """A vector with the value in each active lane, and something harmless in the others."""
+        return builder.broadcast(self._widened(root, active), self._count)
+
+    def _widened(self, root: Expr, active: Expr) -> Expr:
+        done = self._done.setdefault(active, {})
+        stack = [root]
+        while stack:
+            node = stack[-1]
+            if node in done or self._is_plain(node, active):
+                done.setdefault(stack.pop(), node)
+                continue
+            pending = [each for each in self._needed_first(node) if each not in done]
+            if pending:
+                stack += pending
+            else:
+                done[stack.pop()] = self._node(node, active, lambda each: builder.broadcast(done[each], self._count))
+        return done[root]
+
+    def _needed_first(self, node: Expr) -> list[Expr]:
+        if isinstance(node, e.IfThenElse):
+            return [each for each in (node.condition, *shared_by_branches(node)) if each.dtype != INDEX]
+        return [] if any(each.dtype == INDEX for each in node.operands) else list(node.operands)
+
+    def _node(self, node: Expr, active: Expr, vector: Callable[[Expr], Expr]) -> Expr:
+        match node:
+            case e.Load():
+                return self._load(node, active)
+            case e.IfThenElse():
+                return self._choice(node, active)
+            case e.Compare(op, a, e.Const(bound)) if a.dtype == INDEX and not a.reads_memory:
+                return self._comparison(node, op, a, bound)
+            case e.Cast(dtype, value) if value.dtype == INDEX and dtype.is_integer and not value.reads_memory:
+                if (ramp := self._ramp(value)) is not None:
+                    return e.Ramp(builder.cast(dtype, ramp.base), builder.cast(dtype, ramp.stride), self._count)
+        if any(each.dtype == INDEX for each in node.operands):
+            return self._lane_by_lane(node, active)
+        return rebuild(node, [vector(each) for each in node.operands])
+
+    def _lane_by_lane(self, node: Expr, active: Expr) -> Expr:
+        zero = builder.const(0, node.dtype)
+        safe = builder.if_then_else(active, node, zero) if node.reads_memory else node
+        return builder.concatenate([at(safe) for at in self._each])
+
+    def _comparison(self, node: Expr, op: str, value: Expr, bound: int) -> Expr:
+        lanes = [at(node) for at in self._each]
+        ramp = self._ramp(value)
+        stride = None if ramp is None else index.constant(ramp.stride)
+        if ramp is None or stride is None or abs(stride) * self._count >= _MASK_RANGE or all(isinstance(each, e.Const) for each in lanes):
+            return builder.concatenate(lanes)
+        # In 32-bit lanes, which takes half the registers: only the distance to the bound matters.
+        distance = index.maximum(index.minimum(index.sub(bound, ramp.base), _MASK_RANGE), -_MASK_RANGE)
+        steps = e.Ramp(builder.const(0, INT32), builder.const(stride, INT32), self._count)
+        return builder.compare(op, steps, builder.broadcast(builder.cast(INT32, distance), self._count))
+
+    def _choice(self, node: e.IfThenElse, active: Expr) -> Expr:
+        parts = builder.conjuncts(node.condition)
+        plain = builder.all_of(each for each in parts if self._is_plain(each, active))
+        varying = builder.all_of(each for each in parts if not self._is_plain(each, active))
+        if varying is TRUE:
+            return builder.if_then_else(plain, self.vector(node.then, active), self.vector(node.otherwise, active))
+        if plain is not TRUE and not node.otherwise.reads_memory:
+            inner = builder.if_then_else(varying, node.then, node.otherwise)
+            return builder.if_then_else(plain, self.vector(inner, active), self.vector(node.otherwise, active))
+        mask = self.vector(node.condition, active)
+        if (decided := builder.uniform_value(mask)) is not None:
+            return self.vector(node.then if decided else node.otherwise, active)
+        sides = []
+        for test, value in ((node.condition, node.then), (builder.negate(node.condition), node.otherwise)):
+            narrower = _both(active, test)
+            # What is evaluated anyway needs no mask.
+            self._done.setdefault(narrower, dict(self._done[active]))
+            sides.append(self.vector(value, narrower))
+        return builder.select(mask, *sides)
+
+    def _load(self, node: e.Load, active: Expr) -> Expr:
+        buffer, position = node.buffer, node.index
+        low, high = index.interval(position)
+        if not position.reads_memory and low >= 0 and high < index.interval(buffer.elements)[0]:
+            active = TRUE
+        mask = self._mask(active)
+        if self._lane not in position.free:
+            used = TRUE if mask is None else builder.call("any", mask)
+            return builder.if_then_else(used, node, builder.const(0, node.dtype))
+        ramp = self._ramp(position)
+        if ramp is not None and (mask is None or (ramp.stride is index.ONE and not position.reads_memory)):
+            return e.Load(buffer, ramp, mask)
+        offsets = self._offsets(position) if mask is None else None
+        if offsets is not None:
+            least, span = min(offsets), max(offsets) - min(offsets) + 1
+            if span <= 2 * self._count:
+                start = index.add(self._each[0](position), least)
+                window = e.Load(buffer, builder.ramp(start, index.ONE, span), None)
+                return builder.shuffle([window], [each - least for each in offsets])
+        return self._lane_by_lane(node, active)

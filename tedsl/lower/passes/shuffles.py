@@ -1,0 +1,124 @@
+"""Turns strided vector loads into whole-vector loads and shuffles.
+
+Loads of neighbouring columns of one tile become a transposition, built so that they share its
+intermediate steps. Any other stride is left to the back end, which goes lane by lane.
+"""
+
+from collections import defaultdict
+
+from tedsl.ir import builder, index
+from tedsl.ir import expr as e
+from tedsl.ir import stmt as s
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Expr
+from tedsl.ir.rewrite import map_expressions, map_statements, nodes, rewriter
+from tedsl.ir.stmt import Stmt
+from tedsl.lower.program import Program
+from tedsl.target import Target
+
+_SMALL_STRIDE = 4
+# Shuffles within 128 bits are the cheap ones, on x86 and on NEON alike.
+_BLOCK_BYTES = 16
+
+
+def strides_to_shuffles(program: Program) -> Program:
+    return program.map_bodies(lambda body: _shuffled(body, program.target))
+
+
+def _stride(node: Expr) -> int | None:
+    if isinstance(node, e.Load) and isinstance(node.index, e.Ramp) and node.mask is None:
+        return index.constant(node.index.stride)
+    return None
+
+
+def _row(buffer: Buffer, start: Expr, lanes: int) -> Expr:
+    return e.Load(buffer, builder.ramp(start, index.ONE, lanes), None)
+
+
+def _column(ramp: e.Ramp) -> tuple[Expr, int]:
+    """A ramp's base as a variable part and a constant."""
+    constant = index.terms(ramp.base).get((), 0)
+    return index.sub(ramp.base, constant), constant
+
+
+def _shuffled(body: Stmt, target: Target) -> Stmt:
+    columns: dict[tuple[object, ...], set[int]] = defaultdict(set)
+    for node in nodes(body):
+        if isinstance(node, e.Load) and isinstance(node.index, e.Ramp) and node.index.stride is not index.ONE:
+            base, constant = _column(node.index)
+            columns[node.buffer, base, node.index.stride, node.index.lanes].add(constant)
+
+    def load(node: Expr) -> Expr:
+        stride = _stride(node)
+        if stride in (None, 1) or not isinstance(node, e.Load) or not isinstance(node.index, e.Ramp):
+            return node
+        assert stride is not None
+        buffer, ramp = node.buffer, node.index
+        if abs(stride) <= _SMALL_STRIDE:
+            return _deinterleaved(buffer, ramp, stride)
+        base, constant = _column(ramp)
+        siblings = columns[buffer, base, ramp.stride, ramp.lanes]
+        width = target.lanes(buffer.dtype.bits)
+        while width > 1:
+            first = constant - (constant - min(siblings, default=constant)) % width
+            start = index.add(base, first)
+            low, high = index.interval(start)
+            inside = low >= 0 and high + stride * (ramp.lanes - 1) + width <= index.interval(buffer.elements)[0]
+            if stride > 0 and inside and 2 * len(siblings.intersection(range(first, first + width))) > width:
+                rows = [_row(buffer, index.add(start, stride * at), width) for at in range(ramp.lanes)]
+                return _transposed_column(rows, constant - first)
+            width //= 2
+        return node
+
+    def store(statement: Stmt) -> Stmt:
+        match statement:
+            case s.Store(buffer, e.Ramp(base, e.Const(-1), lanes), value, None):
+                forwards = e.Ramp(index.sub(base, lanes - 1), index.ONE, lanes)
+                return s.Store(buffer, forwards, builder.shuffle([value], reversed(range(lanes))))
+        return statement
+
+    return map_statements(map_expressions(body, rewriter(load)) if columns else body, store)
+
+
+def _deinterleaved(buffer: Buffer, ramp: e.Ramp, stride: int) -> Expr:
+    """Covers the elements with vectors, the last pulled back so as to end on the last element."""
+    lanes = ramp.lanes
+    wanted = [stride * at for at in range(lanes)]
+    low, high = min(wanted), max(wanted)
+    if stride == 0:
+        return builder.broadcast(e.Load(buffer, ramp.base, None), lanes)
+    starts = [min(each, high + 1 - lanes) for each in range(low, high + 1, lanes)]
+    rows = [_row(buffer, index.add(ramp.base, start), lanes) for start in starts]
+    holders = [(each - low) // lanes for each in wanted]
+    return builder.shuffle(rows, [row * lanes + each - starts[row] for row, each in zip(holders, wanted, strict=True)])
+
+
+def _transposed_column(rows: list[Expr], column: int) -> Expr:
+    """One column of the rows. Each square of them costs `width * log2(width)` shuffles in all."""
+    width = rows[0].dtype.lanes
+    squares = [rows[at : at + width] for at in range(0, len(rows), width)]
+    parts = [_square_column(square + square[-1:] * (width - len(square)), column) for square in squares]
+    return builder.shuffle(parts, range(len(rows)))
+
+
+def _square_column(rows: list[Expr], column: int) -> Expr:
+    """Interleaves pairs of vectors in ever longer runs, keeping the half that has the column."""
+    width = len(rows)
+    block = min(width, max(2, _BLOCK_BYTES // rows[0].dtype.scalar.bytes))
+    # Which column each lane holds; it is the same in every vector of a level.
+    held = list(range(width))
+    run = 1
+    while len(rows) > 1:
+        span = max(block, 2 * run)
+        upper = held.index(column) % span >= span // 2
+        picks = [
+            side * width + start + upper * span // 2 + offset + lane
+            for start in range(0, width, span)
+            for offset in range(0, span // 2, run)
+            for side in (0, 1)
+            for lane in range(run)
+        ]
+        rows = [builder.shuffle(pair, picks) for pair in zip(rows[::2], rows[1::2], strict=True)]
+        held = [held[pick % width] for pick in picks]
+        run *= 2
+    return rows[0]

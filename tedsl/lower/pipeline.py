@@ -1,0 +1,121 @@
+"""The one ordered list of passes, which `lower`, `build` and `visualize_ir` all run."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from tedsl.compute.intrinsic import describes
+from tedsl.compute.tensor import ConstantOp
+from tedsl.ir.promote import invalid
+from tedsl.limits import bounded_nesting
+from tedsl.lower import stages
+from tedsl.lower.constants import hoist_constants
+from tedsl.lower.generate import generate_loops
+from tedsl.lower.interface import Interface, make_interface
+from tedsl.lower.memory.donation import honour_donations
+from tedsl.lower.memory.in_place import prove_in_place
+from tedsl.lower.memory.order import order_stages
+from tedsl.lower.memory.plan import plan_memory
+from tedsl.lower.memory.views import copies_to_views, write_into_consumers
+from tedsl.lower.passes.dead_stores import remove_dead_stores
+from tedsl.lower.passes.flatten import flatten
+from tedsl.lower.passes.peel import peel_padding
+from tedsl.lower.passes.shuffles import strides_to_shuffles
+from tedsl.lower.passes.unroll import unroll
+from tedsl.lower.passes.vectorize import vectorize
+from tedsl.lower.program import Nest, Program
+from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.bounds import Demand, prove_bounds
+from tedsl.schedule.handles import Schedule, current_state
+from tedsl.schedule.regions import model_schedule
+from tedsl.schedule.state import State
+from tedsl.schedule.storage import declared_storage
+from tedsl.target.target import Target, as_target
+
+PASSES: tuple[Callable[[Program], Program], ...] = (
+    hoist_constants,
+    write_into_consumers,
+    copies_to_views,
+    honour_donations,
+    order_stages,
+    prove_in_place,
+    generate_loops,
+    remove_dead_stores,
+    peel_padding,
+    flatten,
+    unroll,
+    vectorize,
+    strides_to_shuffles,
+    plan_memory,
+)
+
+# Called with each step's name and result, while the isl sets in it can still be used.
+Observer = Callable[[str, State | Program], None]
+
+
+def lower_state(
+    state: State, interface: Interface, name: str, target: Target, observe: Observer = lambda *_: None
+) -> Program:
+    wanted = {each.op for each in interface.outputs} or set(state.outputs)
+    with poly.session(), bounded_nesting():
+        state = stages.remove_dead_stages(state, wanted)
+        observe("remove_dead_stages", state)
+        demand = prove_bounds(state, wanted)
+        observe("prove_bounds", demand.state)
+        state = stages.inline(demand.state, wanted)
+        observe("inline", state)
+        state = stages.strip_mine_reductions(state, target)
+        observe("strip_mine_reductions", state)
+        program = _modelled(state, demand, interface, name, target)
+        observe("infer_regions", program)
+        for each in PASSES:
+            with poly.budget(f"the program `{name}`"):
+                program = each(program)
+            observe(each.__name__, program)
+    # isl sets must not outlive their session, which belongs to this thread.
+    nests, setup = (tuple(replace(nest, model=None) for nest in part) for part in (program.nests, program.setup))
+    return replace(program, nests=nests, setup=setup)
+
+
+def _modelled(state: State, demand: Demand, interface: Interface, name: str, target: Target) -> Program:
+    model = model_schedule(state, demand.sets, set(interface.tensors))
+    storage = {each.op: declared_storage(each.op) for each in interface.tensors} | model.storage
+    return Program(
+        name,
+        target,
+        interface,
+        nests=tuple(Nest(root.stage.name, root) for root in model.roots),
+        storage=storage,
+        arguments={each: storage[each.op].buffers[each.value_index] for each in interface.tensors},
+        constants={storage[op].buffers[0]: op.array for op in storage if isinstance(op, ConstantOp)},
+        preconditions=tuple({each.condition: each for each in demand.preconditions}.values()),
+        imports=tuple(dict.fromkeys(text for stage in state for text in stage.imports)),
+    )
+
+
+def lower(
+    inp: Schedule,
+    args: Any,
+    name: str = "main",
+    binds: Any = None,
+    simple_mode: bool = False,
+    *,
+    target: str | Target | None = None,
+    donate: Any = None,
+) -> Program:
+    """The final loop program. `str()` of it reads like Python, and `.memory` is its plan.
+
+    `simple_mode` is accepted for TVM's sake: the program is always in its simple form.
+    """
+    state = current_state(inp)
+    if not isinstance(name, str):
+        raise invalid(f"a kernel's name is a string, not {name!r}", "check the order of the arguments")
+    interface = make_interface(state, args, donate)
+    for tensor, buffer in (binds or {}).items():
+        # Strided arrays need no declaring: a call accepts them anyway.
+        if tensor not in set(interface.tensors) or not describes(buffer, tensor):
+            raise invalid(
+                f"cannot bind {tensor!r} to {buffer!r}",
+                "bind an argument to a tir.decl_buffer of its own shape and dtype",
+            )
+    return lower_state(state, interface, name, as_target(target))

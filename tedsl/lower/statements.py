@@ -1,0 +1,155 @@
+"""The statements of a stage: what one instance does, and the loops that it runs under."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tedsl.compute.tensor import Operation
+from tedsl.errors import IntrinsicError
+from tedsl.ir import builder, index
+from tedsl.ir import stmt as s
+from tedsl.ir.buffer import compact
+from tedsl.ir.expr import Expr, Load, Read
+from tedsl.ir.rewrite import relocate, rewriter, substitute, substitute_in
+from tedsl.ir.stmt import Stmt
+from tedsl.lower.tiles import partial_tiles
+from tedsl.schedule.loop_map import Loop, Step
+from tedsl.schedule.matching import Match, match_intrinsic
+from tedsl.schedule.model import StageModel
+from tedsl.schedule.polyhedra import Set
+from tedsl.schedule.storage import Storage
+
+
+@dataclass(frozen=True, eq=False)
+class Shortcut:
+    """Inside `depth` steps, `code` does the work of all the rest, except where it is `partial`."""
+
+    depth: int
+    partial: Set
+    code: Stmt
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    """`code` runs once for each point of `domain`, in the order of `steps`.
+
+    A reduction's statements share their leading steps, and part where the reduce loops begin.
+    """
+
+    steps: Sequence[Step]
+    domain: Set
+    code: Stmt
+    shortcut: Shortcut | None = None
+
+
+@dataclass(frozen=True)
+class StageCode:
+    """`main` runs under every step, and the others around its reduce loops."""
+
+    main: Statement
+    before: Statement | None = None
+    after: Statement | None = None
+    scratch: tuple[Load, ...] = ()
+    # An intrinsic that covers a whole reduction, initial value included.
+    whole: Shortcut | None = None
+
+
+def loader(storage: Mapping[Operation, Storage]) -> Callable[[Expr], Expr]:
+    """A function that turns reads of tensors into loads from their storage."""
+
+    def load(node: Expr) -> Expr:
+        if not isinstance(node, Read):
+            return node
+        return storage[node.tensor.op].load(node.indices, node.tensor.value_index)
+
+    return rewriter(load)
+
+
+def _assign(targets: Sequence[Load], values: Sequence[Expr]) -> Stmt:
+    pairs = zip(targets, values, strict=True)
+    return s.together(s.Store(target.buffer, target.index, value) for target, value in pairs)
+
+
+def stage_code(model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool) -> StageCode:
+    load = loader(storage)
+    own = storage[model.stage.key]
+    targets = [own.load(model.element, at) for at in range(len(model.values))]
+    values = [load(value) for value in model.values]
+    match = match_intrinsic(model, storage) if use_intrinsics else None
+    reduction = model.op.reduction
+    if reduction is None:
+        shortcut = match and _shortcut(model.steps, model.domain, match, match.intrinsic.body)
+        return StageCode(Statement(model.steps, model.domain, _assign(targets, values), shortcut))
+
+    def update(running: Sequence[Load]) -> Stmt:
+        return s.branch(load(model.where), _assign(running, reduction.combiner(running, values)))
+
+    init = [load(value) for value in model.init]
+    spatial = [step for step in model.steps if not step.is_reduce]
+    lane = _lane_loop(model)
+    if lane is None or match is not None:
+        before = Statement(spatial, model.elements, _assign(targets, init))
+        main = Statement(model.steps, model.domain, update(targets))
+        return _tensorized(model, match, before, main) if match else StageCode(main, before)
+
+    # Each lane keeps a partial result, for each element that the reduce loops have in progress.
+    loops = [*(step for step in model.steps[model.reduce_depth :] if isinstance(step, Loop) and not step.is_reduce), lane]
+    buffers = [compact(f"{each.name}.lanes", each.dtype, [loop.extent for loop in loops]) for each in model.stage.key.outputs]
+    lanes = [Load(each, each.at([loop.variable for loop in loops]), None) for each in buffers]
+    clear = s.For(lane.variable, index.ZERO, lane.extent, "vectorized", _assign(lanes, reduction.combiner.identities))
+    partials: list[Sequence[Expr]] = [
+        [substitute(each, {lane.variable: index.lift(at)}) for each in lanes]
+        for at in range(index.constant(lane.extent) or 0)
+    ]
+    while len(partials) > 1:
+        half = len(partials) // 2
+        partials = [*map(reduction.combiner, partials[:half], partials[half : 2 * half]), *partials[2 * half :]]
+    return StageCode(
+        Statement(model.steps, model.domain, update(lanes)),
+        Statement(spatial, model.elements, clear),
+        Statement(spatial, model.elements, _assign(targets, reduction.combiner(init, partials[0]))),
+        tuple(lanes),
+    )
+
+
+def vector_loop(model: StageModel) -> Loop | None:
+    """Of several loops marked for vector lanes, the innermost gets them."""
+    marked = [loop for loop in model.loops if model.stage.kind(loop.axis) == "vectorized"]
+    return marked[-1] if marked else None
+
+
+def _lane_loop(model: StageModel) -> Loop | None:
+    loop = vector_loop(model)
+    return loop if loop and loop.is_reduce and (index.constant(loop.extent) or 0) > 1 else None
+
+
+def _shortcut(steps: Sequence[Step], domain: Set, match: Match, body: Stmt | None) -> Shortcut | None:
+    if body is None:
+        return None
+    loops = [step for step in steps if step in match.loops and isinstance(step, Loop)]
+    code = relocate(substitute_in(body, match.values), match.moves)
+    return Shortcut(len(steps) - len(loops), partial_tiles(domain, loops), code)
+
+
+def _tensorized(model: StageModel, match: Match, before: Statement, main: Statement) -> StageCode:
+    intrinsic = match.intrinsic
+    outer = [loop for loop in model.loops if loop.is_reduce and loop not in match.loops]
+    if match.same_init and intrinsic.body is not None:
+        whole = _shortcut(main.steps, main.domain, match, intrinsic.body)
+        if not outer:
+            return StageCode(main, before, whole=whole)
+        if intrinsic.update is None and all(loop.extent is index.ONE for loop in outer):
+            return StageCode(Statement(main.steps, main.domain, main.code, whole), before)
+    if intrinsic.update is None:
+        reason = f"the reduce loop `{outer[0].axis.name}` is outside the tile" if outer else "the stage has its own `init`"
+        raise IntrinsicError(
+            f"cannot tensorize stage `{model.stage.name}` with `{intrinsic.name}` "
+            f"({model.stage.marks[match.loops[0].axis].location})",
+            f"{reason}, and the intrinsic can only start a reduction afresh",
+            "return (body, reset, update) from its function",
+        )
+    reset = _shortcut(before.steps, before.domain, match, intrinsic.reset if match.same_init else None)
+    update = _shortcut(main.steps, main.domain, match, intrinsic.update)
+    return StageCode(
+        Statement(main.steps, main.domain, main.code, update),
+        Statement(before.steps, before.domain, before.code, reset),
+    )

@@ -1,0 +1,169 @@
+"""Finds what each stage must compute, and proves every read in bounds on just that.
+
+This depends on the definitions alone, so no arrangement of loops can change its verdict.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from tedsl.compute.tensor import ComputeOp, Operation
+from tedsl.errors import BoundsError
+from tedsl.ir import builder, index
+from tedsl.ir.expr import Expr, Read, in_order
+from tedsl.ir.printer import show
+from tedsl.ir.rewrite import folder, rebuild, substitute
+from tedsl.schedule import polyhedra as poly
+from tedsl.schedule import syntax
+from tedsl.schedule.accesses import Access, definition_accesses
+from tedsl.schedule.polyhedra import Set
+from tedsl.schedule.state import State
+
+
+@dataclass(frozen=True)
+class Precondition:
+    """A condition on the sizes that each call must meet."""
+
+    condition: Expr
+    message: str
+
+
+@dataclass
+class Demand:
+    """For each stage that matters, the values of its axes that something needs.
+
+    `state` has a run-time check on each index that could not be proved.
+    """
+
+    state: State
+    sets: dict[Operation, Set] = field(default_factory=dict)
+    preconditions: list[Precondition] = field(default_factory=list)
+    is_exact: bool = True
+
+
+def declared_set(op: Operation) -> Set:
+    return poly.where(c for axis in op.axis for c in poly.within(axis.index, 0, axis.stop))
+
+
+def elements_read(instances: Set, access: Access, producer: Operation) -> Set:
+    """Adds to `instances` the producer's axes, as the element that the access reads."""
+    if access.guard.conditions:
+        instances = instances & poly.where(access.guard.conditions)
+    return poly.image(instances, [axis.index for axis in producer.axis], access.read.indices)
+
+
+def prove_bounds(state: State, wanted: Collection[Operation]) -> Demand:
+    """The demand that follows from needing all of the `wanted` stages."""
+    demand = Demand(state)
+    try:
+        _propagate(demand, wanted, may_relax=True)
+    except BoundsError:
+        if demand.is_exact:
+            raise
+    else:
+        # Computing more than is needed must not be what makes a call fail.
+        if demand.is_exact or (demand.state is state and not demand.preconditions):
+            return demand
+    demand = Demand(state)
+    _propagate(demand, wanted, may_relax=False)
+    return demand
+
+
+def _propagate(demand: Demand, wanted: Collection[Operation], may_relax: bool) -> None:
+    state = demand.state
+    requests: dict[Operation, list[Set]] = {}
+    checked = {}
+    for stage in reversed(list(state)):
+        op = stage.op
+        if not isinstance(op, ComputeOp) or not (stage.key in wanted or stage.key in requests):
+            continue
+        with poly.budget(f"`{op.name}` ({op.location})"):
+            needed = declared_set(op)
+            if stage.key not in wanted:
+                needed = _merged(demand, requests.pop(stage.key), needed, may_relax)
+            demand.sets[stage.key] = needed
+            doubtful: dict[Read, set[int]] = {}
+            reads = definition_accesses(op)
+            for access in _representatives(reads):
+                if unproved := _prove(access, needed, op, demand.preconditions):
+                    doubtful.setdefault(access.read, set()).update(unproved)
+            for access in reads:
+                key = access.read.tensor.op
+                if isinstance(producer := state[key].op, ComputeOp) and key not in wanted:
+                    axes = [axis.index for axis in producer.axis]
+                    found = poly.keep(elements_read(needed, access, producer), axes)
+                    requests.setdefault(key, []).append(found)
+        if doubtful:
+            checked[stage.key] = replace(stage, op=_with_checks(op, doubtful))
+    if checked:
+        demand.state = replace(state, stages={**state.stages, **checked})
+
+
+def _representatives(found: list[Access]) -> list[Access]:
+    """Drops each read that lies between two others that differ from it only by a constant."""
+    groups: dict[tuple[object, ...], list[Access]] = {}
+    for access in found:
+        indices = access.read.indices
+        last = index.terms(indices[-1]) if indices else {}
+        varying = index.from_terms({**last, (): 0})
+        key = (access.read.tensor, access.guard, *indices[:-1], varying)
+        groups.setdefault(key if poly.is_affine(varying) else (access,), []).append(access)
+    kept = []
+    for group in groups.values():
+        if len(group) > 2 and group[0].guard.exact and all(map(poly.is_affine, group[0].read.indices)):
+            group.sort(key=lambda access: index.terms(access.read.indices[-1]).get((), 0))
+            kept += [group[0], group[-1]]
+        else:
+            kept += group
+    return kept
+
+
+def _merged(demand: Demand, requests: list[Set], declared: Set, may_relax: bool) -> Set:
+    needed = poly.union(requests) & declared
+    if may_relax and (poly.existentials(needed) > 1 or needed.n_basic_set() > 4):
+        demand.is_exact = False
+        needed = poly.hull(needed.remove_divs()) & declared
+    return declared if declared.is_subset(needed) else needed.remove_redundancies()
+
+
+def _prove(access: Access, needed: Set, op: ComputeOp, preconditions: list[Precondition]) -> set[int]:
+    """The dimensions that must be checked at run time. Raises if a read is surely outside."""
+    read = access.read
+    pairs = list(enumerate(zip(read.indices, read.tensor.op.extents, strict=True)))
+    unproved = {at for at, (position, _) in pairs if not poly.is_affine(position)}
+    inside = {at: poly.within(position, 0, extent) for at, (position, extent) in pairs if at not in unproved}
+    instances = needed & poly.where(access.guard.conditions) if access.guard.conditions else needed
+    safe = poly.where(bound for bounds in inside.values() for bound in bounds)
+    if instances.is_subset(safe):
+        return unproved
+    if not access.guard.exact:
+        return unproved | {at for at in inside if not instances.is_subset(poly.where(inside[at]))}
+    outside = instances - safe
+    failing_sizes = poly.keep(outside, ())
+    where = f"`{op.name}` reads `{show(read)}` outside the shape {read.tensor.shape} ({op.location})"
+    if poly.keep(instances, ()).is_subset(failing_sizes):
+        point = poly.witness(outside)
+        values = {each: point.get(each, index.ZERO) for each in in_order(read.free)} | point
+        shown = ", ".join(f"{name.name}={value}" for name, value in values.items())
+        element = ", ".join(str(substitute(position, values)) for position in read.indices)
+        raise BoundsError(
+            where,
+            f"{'at ' + shown + ' ' if shown else ''}it reads {read.tensor.name}[{element}]",
+            "guard the read with te.if_then_else, or correct the index or the shapes",
+        )
+    holds = builder.negate(syntax.condition(failing_sizes, poly.sizes_of(failing_sizes)))
+    preconditions.append(Precondition(holds, f"{where} unless {holds}"))
+    return unproved
+
+
+def _with_checks(op: ComputeOp, doubtful: Mapping[Read, set[int]]) -> ComputeOp:
+    def combine(node: Expr, operands: list[Expr]) -> Expr:
+        if isinstance(node, Read):
+            for at in doubtful.get(node, ()):
+                message = (
+                    f"`{op.name}` reads `{show(node)}` outside the shape {node.tensor.shape} "
+                    f"({op.location})"
+                )
+                operands[at] = builder.checked(operands[at], node.tensor.op.extents[at], message)
+        return rebuild(node, operands)
+
+    return op.mapped(folder(combine))

@@ -1,0 +1,252 @@
+"""Schedule and Stage: mutable handles on an immutable state, with the history of its changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
+
+from tedsl.compute.axis import IterVar
+from tedsl.compute.tensor import Operation, Tensor, ancestry
+from tedsl.errors import ScheduleError, user_location
+from tedsl.schedule.primitives import annotate, attach, cache, fuse, layout, reorder, rfactor, split
+from tedsl.schedule.state import StageState, State
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Event:
+    """A scheduling call that succeeded, and the state after it."""
+
+    name: str
+    call: str
+    location: str
+    state: State
+
+
+def _written(argument: Any) -> str:
+    if isinstance(argument, StageState):
+        return f"s[{argument.name}]"
+    if isinstance(argument, list | tuple):
+        return f"[{', '.join(map(_written, argument))}]"
+    text = getattr(argument, "name", None) or getattr(argument, "__name__", None) or repr(argument)
+    return text if len(text) < 60 else "..."
+
+
+class Schedule:
+    """How to compute some operations. `s[T]` is the stage of the tensor or operation `T`."""
+
+    def __init__(self, outputs: Sequence[Operation]) -> None:
+        stages = {op: StageState.fresh(op) for op in ancestry(outputs)}
+        self._declared = State(stages, tuple(outputs))
+        self._history: list[Event] = []
+        self._handles: dict[Operation, Stage] = {}
+
+    @property
+    def _state(self) -> State:
+        return self._history[-1].state if self._history else self._declared
+
+    def _commit(self, name: str, call: str, outcome: tuple[State, Result]) -> Result:
+        self._history.append(Event(name, call, user_location(), outcome[0]))
+        return outcome[1]
+
+    def _find(self, what: Any) -> StageState:
+        if isinstance(what, Stage):
+            return self._state.find(what._key if what._schedule is self else repr(what))
+        if isinstance(what, Operation | Tensor):
+            # A definition that a later call has replaced still names its stage.
+            op = what.op if isinstance(what, Tensor) else what
+            for event in () if op in self._state.stages else reversed(self._history):
+                for stage in event.state:
+                    if stage.op is op:
+                        return self._state[stage.key]
+        return self._state.find(what)
+
+    def __getitem__(self, what: Tensor | Operation) -> Stage:
+        key = self._find(what).key
+        return self._handles.setdefault(key, Stage(self, key))
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Every stage, inputs included, producers first."""
+        return [self[key] for key in self._state.stages]
+
+    @property
+    def outputs(self) -> list[Operation]:
+        return list(self._state.outputs)
+
+    def normalize(self) -> Schedule:
+        """Returns the schedule itself: lowering needs no normal form. TVM's scripts call this."""
+        return self
+
+    def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
+        """A stage that copies `tensor`, and that `readers` now read. `scope` ends its name."""
+        stages = [self._find(each) for each in (readers if isinstance(readers, list | tuple) else [readers])]
+        source = self._find(tensor).key.outputs[getattr(tensor, "value_index", 0)]
+        call = f"s.cache_read({source.name}, {scope!r}, [{', '.join(each.name for each in stages)}])"
+        return self._commit("cache_read", call, cache.cache_read(self._state, source, scope, stages))
+
+    def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
+        """A stage that now does the work of `tensor`, which becomes a copy of it."""
+        several = isinstance(tensor, list | tuple)
+        given: list[Any] = list(tensor) if isinstance(tensor, list | tuple) else [tensor]
+        stage = self._find(given[0] if given else tensor)
+        if any(self._find(each) is not stage for each in given):
+            raise stage.refusal("cache", "the tensors belong to several stages", "cache each in turn")
+        call = f"s.cache_write({stage.name}, {scope!r})"
+        outputs = self._commit("cache_write", call, cache.cache_write(self._state, stage, scope))
+        chosen = [outputs[getattr(each, "value_index", 0)] for each in given]
+        return chosen if several else chosen[0]
+
+    def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
+        """A stage of partial results, with the reduce loop `axis` as its dimension `factor_axis`."""
+        stage = self._find(tensor)
+        call = f"s.rfactor({stage.name}, {_written(axis)}, {factor_axis})"
+        outputs = self._commit("rfactor", call, rfactor.rfactor(self._state, stage, axis, factor_axis))
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    def __repr__(self) -> str:
+        return f"Schedule({', '.join(op.name for op in self.outputs)})"
+
+
+class Stage:
+    """The loops of one operation. A call that is refused changes nothing."""
+
+    def __init__(self, schedule: Schedule, key: Operation) -> None:
+        self._schedule, self._key = schedule, key
+
+    @property
+    def _current(self) -> StageState:
+        return self._schedule._state[self._key]
+
+    def _apply(
+        self, primitive: Callable[..., tuple[State, Result]], *arguments: Any, **named: Any
+    ) -> Result:
+        schedule, name = self._schedule, primitive.__name__
+        named = {key: value for key, value in named.items() if value is not None}
+        words = [*map(_written, arguments), *(f"{key}={_written(value)}" for key, value in named.items())]
+        outcome = primitive(schedule._state, self._current, *arguments, **named)
+        return schedule._commit(name, f"s[{self._key.name}].{name}({', '.join(words)})", outcome)
+
+    @property
+    def op(self) -> Operation:
+        """The stage's present definition."""
+        return self._current.op
+
+    @property
+    def origin_op(self) -> Operation:
+        """The operation as it was declared."""
+        return self._key
+
+    @property
+    def leaf_iter_vars(self) -> list[IterVar]:
+        """The loops, outermost first."""
+        return list(self._current.leaves)
+
+    def split(self, parent: IterVar, factor: Any = None, nparts: Any = None) -> tuple[IterVar, IterVar]:
+        """Splits a loop into `outer, inner`, given the inner extent or the outer one."""
+        return self._apply(split.split, parent, factor=factor, nparts=nparts)
+
+    def tile(
+        self, x_parent: IterVar, y_parent: IterVar, x_factor: Any, y_factor: Any
+    ) -> tuple[IterVar, IterVar, IterVar, IterVar]:
+        """Splits two loops and orders them `x_outer, y_outer, x_inner, y_inner`."""
+        return self._apply(split.tile, x_parent, y_parent, x_factor, y_factor)
+
+    def fuse(self, *args: IterVar) -> IterVar:
+        """Merges adjacent loops into one."""
+        return self._apply(fuse.fuse, *args)
+
+    def reorder(self, *args: IterVar) -> None:
+        """Puts these loops in this order, in the places that they occupy."""
+        self._apply(reorder.reorder, *args)
+
+    def vectorize(self, var: IterVar) -> None:
+        """Runs a loop in vector lanes. On a reduce loop each lane keeps a partial result."""
+        self._apply(annotate.vectorize, var)
+
+    def unroll(self, var: IterVar) -> None:
+        """Writes out a loop's iterations. One of unbounded extent stays a loop."""
+        self._apply(annotate.unroll, var)
+
+    def parallel(self, var: IterVar) -> None:
+        """Shares a loop's iterations among threads."""
+        self._apply(annotate.parallel, var)
+
+    def tensorize(self, var: IterVar, tensor_intrin: Any) -> None:
+        """Replaces this loop and those inside it with an intrinsic that computes the same."""
+        self._apply(annotate.tensorize, var, tensor_intrin)
+
+    def prefetch(self, tensor: Tensor, var: IterVar, offset: int) -> None:
+        """In each iteration of `var`, prefetches what it will read of `tensor` `offset` later."""
+        self._apply(annotate.prefetch, tensor, var, offset)
+
+    def pragma(self, var: IterVar, pragma_type: str, pragma_value: Any = None) -> None:
+        """`import_llvm` links LLVM IR for `call_extern`. TVM's tuning hints have no effect."""
+        self._apply(annotate.pragma, var, pragma_type, pragma_value)
+
+    def compute_at(self, parent: Stage, scope: IterVar) -> None:
+        """Computes the stage inside a consumer's loop, just what each iteration needs."""
+        self._apply(attach.compute_at, self._schedule._find(parent), scope)
+
+    def compute_inline(self) -> None:
+        """Substitutes the definition into every reader, so that nothing is stored."""
+        self._apply(attach.compute_inline)
+
+    def compute_root(self) -> None:
+        """Computes the stage once, before its readers. This is the default."""
+        self._apply(attach.compute_root)
+
+    def rolling_buffer(self) -> None:
+        """An attached stage computes only what the last iteration did not, in circular storage."""
+        self._apply(attach.rolling_buffer)
+
+    def transform_layout(self, mapping_function: Callable[..., Any]) -> list[IterVar]:
+        """Stores the element `i, j, ...` at `mapping_function(i, j, ...)`; returns the new loops."""
+        return self._apply(layout.transform_layout, mapping_function)
+
+    def storage_align(self, axis: IterVar, factor: int, offset: int) -> None:
+        """Pads the buffer so that the stride of `axis` is `offset` modulo `factor`."""
+        self._apply(layout.storage_align, axis, factor, offset)
+
+    def bind(self, ivar: Any, thread_ivar: Any) -> NoReturn:
+        """Refused: there are no GPU threads."""
+        thread_axis()
+
+    def __repr__(self) -> str:
+        return f"Stage({self._key.name!r})"
+
+
+def thread_axis(*arguments: Any, **named: Any) -> NoReturn:
+    """Refused: there are no GPU threads."""
+    raise ScheduleError(
+        f"tedsl generates CPU code only: use `parallel`, not GPU threads ({user_location()})"
+    )
+
+
+def create_schedule(ops: Any) -> Schedule:
+    """The default schedule for an operation or a list of them: each stage whole, in turn."""
+    given = list(ops) if isinstance(ops, list | tuple) else [ops]
+    outputs = [each.op if isinstance(each, Tensor) else each for each in given]
+    if not outputs or not all(isinstance(each, Operation) for each in outputs):
+        raise ScheduleError(
+            f"cannot make a schedule for {ops!r} ({user_location()})",
+            "pass a tensor's `.op`, or a list of them",
+        )
+    return Schedule(list(dict.fromkeys(outputs)))
+
+
+def current_state(schedule: Any) -> State:
+    if not isinstance(schedule, Schedule):
+        raise ScheduleError(
+            f"{schedule!r} is not a schedule ({user_location()})",
+            "make one with te.create_schedule(tensor.op)",
+        )
+    return schedule._state
+
+
+def history(schedule: Schedule) -> tuple[State, list[Event]]:
+    """The state before any call, and every call since."""
+    current_state(schedule)
+    return schedule._declared, list(schedule._history)

@@ -1,0 +1,236 @@
+"""Matches the loops under a tensorized axis against an intrinsic, and binds its operands.
+
+The expressions must have one structure, up to the order of commutative operands, and each access
+must step through memory as the intrinsic's buffer says that it does.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tedsl.compute.axis import IterVar
+from tedsl.compute.intrinsic import Intrinsic
+from tedsl.compute.tensor import Operation
+from tedsl.errors import IntrinsicError
+from tedsl.ir import builder, index
+from tedsl.ir import expr as e
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Expr, Read, Var
+from tedsl.ir.rewrite import substitute, substituter
+from tedsl.ir.widen import Widener
+from tedsl.schedule.loop_map import Loop
+from tedsl.schedule.model import StageModel, tile_axes
+from tedsl.schedule.operands import MismatchError, bind_operands
+from tedsl.schedule.storage import Storage
+
+_MAX_ATTEMPTS = 512
+# Pairs of a leaf in the loops and the leaf of the intrinsic that it corresponds to.
+Pairs = list[tuple[Expr, Expr]]
+
+
+@dataclass(frozen=True)
+class Match:
+    """`moves` sends each of the intrinsic's buffers to a real one, at an offset."""
+
+    intrinsic: Intrinsic
+    loops: list[Loop]
+    moves: dict[Buffer, tuple[Buffer, Expr]]
+    values: dict[Var, Expr]
+    # Whether the stage starts from the intrinsic's own initial value.
+    same_init: bool
+
+
+def match_intrinsic(model: StageModel, storage: Mapping[Operation, Storage]) -> Match | None:
+    """None if the stage is not tensorized, or is too small ever to hold a whole tile."""
+    tile = tile_axes(model.stage)
+    if not tile:
+        return None
+    mark = model.stage.marks[tile[0]]
+    intrinsic = mark.intrinsic
+    assert intrinsic is not None
+    loops = [loop for loop in model.loops if loop.axis in set(tile)]
+    first: MismatchError | None = None
+    try:
+        _check_nothing_inside(model, tile)
+        if _never_full(model, loops, intrinsic):
+            return None
+        for pairing in itertools.islice(_pairings(loops, intrinsic), 24):
+            try:
+                return _match(model, storage, intrinsic, loops, pairing)
+            except MismatchError as mismatch:
+                first = first or mismatch
+    except MismatchError as mismatch:
+        first = mismatch
+    assert first is not None
+    op = intrinsic.op
+    raise IntrinsicError(
+        f"cannot tensorize `{tile[0].name}` of stage `{model.stage.name}` with `{intrinsic.name}` "
+        f"({mark.location})",
+        "the loops:     " + _summary([(each.axis, each.extent) for each in loops], model.values),
+        "the intrinsic: " + _summary([(a, a.extent) for a in (*op.axis, *op.reduce_axis)], op.body),
+        *first.args,
+    )
+
+
+def _summary(axes: Sequence[tuple[IterVar, Expr]], values: Sequence[Expr]) -> str:
+    ranges = (f"{'reduce ' * axis.is_reduce}{axis.name} < {extent}" for axis, extent in axes)
+    return f"{', '.join(map(str, values))} over {', '.join(ranges)}"
+
+
+def _check_nothing_inside(model: StageModel, tile: Sequence[IterVar]) -> None:
+    depth = model.depth_of(tile[0])
+    for inner in model.attached:
+        if inner.site is not None and inner.site.depth > depth:
+            raise MismatchError(
+                f"`{inner.stage.name}` is attached inside the loops that the intrinsic replaces",
+                "attach it at an outer loop",
+            )
+    if not all(isinstance(step, Loop) for step in model.steps[depth:]):
+        raise MismatchError("the extents of the loops vary at run time", "split by a constant")
+
+
+def _never_full(model: StageModel, loops: Sequence[Loop], intrinsic: Intrinsic) -> bool:
+    """An attached stage's loops stop at its own edge, if that comes before the tile's."""
+    if model.domain.is_empty():
+        return True
+    spatial = [loop for loop in loops if not loop.is_reduce]
+    axes = intrinsic.op.axis
+    if model.site is None or not axes or len(spatial) < len(axes):
+        return False
+    return any(
+        loop.axis in set(model.stage.spatial_roots)
+        and loop.extent is loop.axis.extent
+        and index.compare("lt", loop.extent, axis.extent) is index.TRUE
+        for loop, axis in zip(spatial[-len(axes) :], axes, strict=True)
+    )
+
+
+def _pairings(loops: Sequence[Loop], intrinsic: Intrinsic) -> Iterator[list[tuple[Loop, IterVar]]]:
+    """Each way to pair loops with axes of the same kind and extent. Loops of one trip are free."""
+    choices = []
+    for kind, axes in (("spatial", intrinsic.op.axis), ("reduce", intrinsic.op.reduce_axis)):
+        own = [loop for loop in loops if loop.is_reduce == (kind == "reduce") and loop.extent is not index.ONE]
+        wanted = [axis for axis in axes if axis.extent is not index.ONE]
+        fitting = [
+            list(zip(order, wanted, strict=True))
+            for order in itertools.islice(itertools.permutations(own), 720)
+            if len(own) == len(wanted)
+            and all(a.extent is b.extent or b.extent.free for a, b in zip(order, wanted, strict=True))
+        ]
+        if not fitting:
+            raise MismatchError(
+                f"the {kind} extents differ: {[loop.extent for loop in own]} in the loops, "
+                f"{[axis.extent for axis in wanted]} in the intrinsic",
+                "split the loops by the intrinsic's extents, and move the inner parts innermost",
+            )
+        choices.append(fitting)
+    return (spatial + reduce for spatial, reduce in itertools.product(*choices))
+
+
+def _match(
+    model: StageModel,
+    storage: Mapping[Operation, Storage],
+    intrinsic: Intrinsic,
+    loops: list[Loop],
+    pairing: list[tuple[Loop, IterVar]],
+) -> Match:
+    op = intrinsic.op
+    values: dict[Var, Expr] = {}
+    for loop, axis in pairing:
+        if axis.extent.free:
+            if not isinstance(axis.extent, Var) or values.setdefault(axis.extent, loop.extent) is not loop.extent:
+                raise MismatchError(f"`{axis.name}` cannot have the extent {loop.extent}", "split to fit")
+    given = zip(intrinsic.scalar_params, intrinsic.scalar_values, strict=False)
+    for parameter, value in given:
+        name = parameter.wide if parameter.wide is not None else parameter
+        values[name] = builder.cast(name.dtype, substitute(Widener().value(value), model.axis_values))
+    positions = {axis.index: axis.start for axis in (*op.axis, *op.reduce_axis)}
+    positions |= {axis.index: index.add(axis.start, loop.variable) for loop, axis in pairing}
+    theirs = substituter({**positions, **values})
+    ours = substituter({loop.variable: index.ZERO for loop in loops if loop.extent is index.ONE})
+    sides = _compared(model, intrinsic)
+    tile = {loop.variable for loop in loops}
+    matcher = _Matcher(tile, {each.wide if each.wide is not None else each for each in intrinsic.scalar_params})
+    written = [
+        (Read(mine, tuple(map(ours, model.element))), Read(its, tuple(positions[a.index] for a in op.axis)))
+        for mine, its in zip(model.stage.key.outputs, op.outputs, strict=True)
+    ]
+    first = None
+    candidates = matcher.match_all([ours(a) for a, _ in sides], [theirs(b) for _, b in sides])
+    for pairs in itertools.islice(candidates, _MAX_ATTEMPTS):
+        try:
+            bound = dict(values)
+            reads = [(a, b) for a, b in pairs if isinstance(a, Read) and isinstance(b, Read)]
+            for actual, parameter in pairs:
+                if isinstance(parameter, Var) and bound.setdefault(parameter, actual) is not actual:
+                    raise MismatchError(f"`{parameter.name}` would have two values", "use two")
+            moves = bind_operands(model, storage, intrinsic, loops, [*written, *reads], bound)
+        except MismatchError as mismatch:
+            first = first or mismatch
+        else:
+            init = op.reduction.init if op.reduction else ()
+            same_init = all(a is theirs(b) for a, b in zip(model.init, init, strict=True))
+            return Match(intrinsic, loops, moves, bound, same_init)
+    actual, pattern = matcher.difference or sides[0]
+    raise first or MismatchError(
+        f"first difference: `{actual}` ({actual.dtype}) against `{pattern}` ({pattern.dtype})",
+        "make the two declarations agree, casts included; an inlined stage counts as part of this one",
+    )
+
+
+def _compared(model: StageModel, intrinsic: Intrinsic) -> Pairs:
+    """The expressions that must agree: values, and a reduction's condition and combination."""
+    ours, theirs = model.op.reduction, intrinsic.op.reduction
+    if len(model.values) != len(intrinsic.op.body) or (ours is None) != (theirs is None):
+        raise MismatchError(
+            "they differ in the number of results, or in whether they are reductions",
+            "declare the intrinsic as the stage is declared",
+        )
+    sides = list(zip(model.values, intrinsic.op.body, strict=True))
+    if ours is not None and theirs is not None and all(a.dtype == b.dtype for a, b in sides):
+        left, right = ours.combiner.left, ours.combiner.right
+        sides.append((model.where, theirs.where))
+        sides += zip(ours.combiner.results, theirs.combiner(left, right), strict=True)
+    return sides
+
+
+class _Matcher:
+    """Finds each way in which two expressions have one structure."""
+
+    def __init__(self, tile: set[Var], parameters: set[Var]) -> None:
+        self._tile, self._parameters = tile, parameters
+        self.difference: tuple[Expr, Expr] | None = None
+
+    def match_all(self, actual: Sequence[Expr], pattern: Sequence[Expr]) -> Iterator[Pairs]:
+        if not actual:
+            yield []
+            return
+        for head in self._match(actual[0], pattern[0]):
+            for rest in self.match_all(actual[1:], pattern[1:]):
+                yield head + rest
+
+    def _match(self, actual: Expr, pattern: Expr) -> Iterator[Pairs]:
+        hole = pattern.value if isinstance(pattern, e.Cast) else pattern
+        if actual.dtype != pattern.dtype:
+            self.difference = self.difference or (actual, pattern)
+        elif isinstance(actual, Read) and isinstance(pattern, Read):
+            yield [(actual, pattern)]
+        elif isinstance(hole, Var) and hole in self._parameters and self._is_scalar(actual):
+            yield [(builder.cast(hole.dtype, actual), hole)]
+        elif actual is pattern:
+            yield []
+        elif type(actual) is type(pattern) and _same_operator(actual, pattern):
+            yield from self.match_all(actual.operands, pattern.operands)
+            if getattr(actual, "op", None) in builder.COMMUTATIVE:
+                yield from self.match_all(actual.operands[::-1], pattern.operands)
+        else:
+            self.difference = self.difference or (actual, pattern)
+
+    def _is_scalar(self, value: Expr) -> bool:
+        return value.free.isdisjoint(self._tile) and not value.reads_memory
+
+
+def _same_operator(a: Expr, b: Expr) -> bool:
+    if not isinstance(a, e.Binary | e.Compare | e.Call | e.Cast | e.Choice):
+        return False
+    return all(getattr(a, key, None) == getattr(b, key, None) for key in ("op", "name"))

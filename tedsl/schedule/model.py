@@ -1,0 +1,223 @@
+"""The isl model of a scheduled stage: its steps, its exact domains and its reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from tedsl.compute.axis import IterVar
+from tedsl.compute.tensor import ComputeOp
+from tedsl.ir import builder, index
+from tedsl.ir.expr import Expr, Var
+from tedsl.ir.rewrite import substituter
+from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.accesses import Access, Guard, accesses
+from tedsl.schedule.boxes import Span
+from tedsl.schedule.loop_map import Definition, Loop, Step, declared_spans, loop_map, root_values
+from tedsl.schedule.polyhedra import Set
+from tedsl.schedule.state import StageState
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A place in a stage's nest: inside its first `depth` steps."""
+
+    model: StageModel
+    depth: int
+
+    @property
+    def variables(self) -> list[Var]:
+        """Every variable that has a value here, outermost first."""
+        outer = self.model.site.variables if self.model.site else []
+        return outer + [each for step in self.model.steps[: self.depth] for each in step.variables]
+
+    def contains(self, other: Site | None) -> bool:
+        while other is not None and other.model is not self.model:
+            other = other.model.site
+        return other is not None and other.depth >= self.depth
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """A read, the instances that make it, and the site inside which they all lie."""
+
+    access: Access
+    instances: Set
+    site: Site
+
+
+@dataclass(eq=False)
+class StageModel:
+    """A stage in terms of its own steps and those around it.
+
+    `needed` is the set of declared indices to compute, and `spans` the box that the loops cover.
+    `elements` has a point for each element computed, and `domain` one for each update of one;
+    without a reduction they are the same. `bounds` are the constraints that the loops themselves
+    impose. `site` is where the stage is attached, or None at the root.
+    """
+
+    stage: StageState
+    site: Site | None
+    needed: Set
+    spans: Sequence[Span]
+    steps: list[Step]
+    bounds: list[Expr]
+    elements: Set
+    domain: Set
+    axis_values: dict[Var, Expr]
+    values: list[Expr]
+    init: list[Expr]
+    # The part of a reduction's `where` that is not affine; the rest is in the domain.
+    where: Expr
+    uses: list[Use] = field(default_factory=list)
+    attached: list[StageModel] = field(default_factory=list)
+
+    @property
+    def op(self) -> ComputeOp:
+        return self.stage.definition
+
+    @property
+    def element(self) -> list[Expr]:
+        """The declared indices of the element that an instance writes."""
+        return [self.axis_values[axis.index] for axis in self.op.axis]
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [step for step in self.steps if isinstance(step, Loop)]
+
+    @property
+    def reduce_depth(self) -> int:
+        """How many steps come before the first of the reduction: the initial value goes there."""
+        return next((at for at, step in enumerate(self.steps) if step.is_reduce), len(self.steps))
+
+    def depth_of(self, axis: IterVar) -> int:
+        """How many steps come before this loop."""
+        return next(at for at, step in enumerate(self.steps) if getattr(step, "axis", None) is axis)
+
+    def inside(self, axis: IterVar) -> Site:
+        """The start of a loop's body, after the indices that it completes."""
+        depth = self.depth_of(axis) + 1
+        while depth < len(self.steps) and isinstance(step := self.steps[depth], Definition):
+            if not step.requires:
+                break
+            depth += 1
+        return Site(self, depth)
+
+    def family(self) -> Iterator[StageModel]:
+        """This stage and every stage inside it."""
+        yield self
+        for inner in self.attached:
+            yield from inner.family()
+
+
+def tile_axes(stage: StageState) -> Sequence[IterVar]:
+    """The loops that an intrinsic replaces."""
+    for at, leaf in enumerate(stage.leaves):
+        if stage.kind(leaf) == "tensorized":
+            return stage.leaves[at:]
+    return ()
+
+
+def model_stage(
+    stage: StageState, site: Site | None, needed: Set, spatial: Sequence[Span]
+) -> StageModel:
+    """Models a stage that computes `needed`, whose loops count from the corner of `spatial`."""
+    op = stage.definition
+    spans = declared_spans(stage) | dict(zip(stage.spatial_roots, spatial, strict=True))
+    runtime_ranges = _name_runtime_ranges(op, spans)
+    loops = loop_map(stage, {axis: span.extent for axis, span in spans.items()}, tile_axes(stage))
+    values = root_values(stage, loops, spans)
+    bind = substituter(values)
+    steps = loops.steps
+    for axis, (names, ends) in runtime_ranges.items():
+        _insert_range(stage, steps, axis, names, [bind(end) for end in ends])
+    bounds = [each for _, each in loops.constraints]
+    if not all(map(poly.is_affine, bounds)):
+        raise stage.refusal(
+            "lower",
+            "it fuses loops, or splits one into parts, where the extent is known only at run time "
+            "and either varies from element to element or is tensorized",
+            "split such a loop by a constant factor instead",
+        )
+    axes = [axis.index for axis in op.axis]
+    element = [values[axis] for axis in axes]
+    in_range = [each for is_reduce, each in loops.constraints if not is_reduce]
+    if stage.layout is not None and stage.layout.axes:
+        # Padding in the layout stands for no element, whatever the inverse maps it to.
+        stored = zip(stage.layout.axes, stage.layout.indices, strict=True)
+        exact = poly.where(poly.relation("eq", axis.index, position) for axis, position in stored)
+        laid_out = [axis.index for axis in stage.layout.axes]
+        points = poly.eliminate(needed & exact, axes)
+        elements = poly.pull_back(points, laid_out, [values[each] for each in laid_out])
+    else:
+        elements = poly.pull_back(needed, axes, element)
+    elements = (elements & poly.where(in_range)).coalesce()
+    body = [bind(value) for value in op.body]
+    model = StageModel(stage, site, needed, spatial, steps, bounds, elements, elements, values, body, [], index.TRUE)
+    if op.reduction is not None:
+        ranges = zip(op.reduce_axis, op.reduction.ranges, strict=True)
+        stops = [poly.relation("lt", values[a.index], bind(r[1])) for a, r in ranges if a not in runtime_ranges]
+        filters = builder.conjuncts(bind(op.reduction.where))
+        affine = [each for each in filters if poly.is_affine(each)]
+        model.domain = elements & poly.where([*bounds, *stops, *affine])
+        model.where = builder.all_of(each for each in filters if not poly.is_affine(each))
+        model.init = [bind(value) for value in op.reduction.init]
+    model.uses = _uses(model)
+    return model
+
+
+def _name_runtime_ranges(
+    op: ComputeOp, spans: dict[IterVar, Span]
+) -> dict[IterVar, tuple[tuple[Var, Var], tuple[Expr, Expr]]]:
+    """Gives variables to the start and length of each reduce range that isl cannot follow."""
+    found = {}
+    for axis, (start, stop) in zip(op.reduce_axis, op.reduction.ranges if op.reduction else (), strict=True):
+        if not (poly.is_affine(start) and poly.is_affine(stop) and poly.is_size(spans[axis].extent)):
+            names = Var(f"{axis.name}.start"), index.counter(f"{axis.name}.count", 0, Var("any"))
+            found[axis] = names, (start, index.maximum(index.sub(stop, start), 0))
+            spans[axis] = Span(*names)
+    return found
+
+
+def _insert_range(
+    stage: StageState, steps: list[Step], axis: IterVar, names: tuple[Var, Var], ends: list[Expr]
+) -> None:
+    heirs = set(stage.heirs(axis))
+    at = next(at for at, step in enumerate(steps) if isinstance(step, Loop) and step.axis in heirs)
+    definition = Definition(names, tuple(ends), True, ensures=(poly.relation("ge", names[1], 0),))
+    if any(not step.is_reduce or definition.needs.intersection(step.variables) for step in steps[at:]):
+        raise stage.refusal(
+            f"lower `{axis.name}` of",
+            "its range is known only at run time, for each element",
+            "keep it inside the spatial loops and the loops that its range depends on",
+        )
+    steps.insert(at, definition)
+
+
+def _uses(model: StageModel) -> list[Use]:
+    innermost = Site(model, len(model.steps))
+    groups = [
+        (model.init, Guard(), model.elements, Site(model, model.reduce_depth)),
+        ([model.where], Guard(), model.domain, innermost),
+        (model.values, Guard().given(model.where), model.domain, innermost),
+    ]
+    for depth, step in enumerate(model.steps):
+        if isinstance(step, Definition) and any(value.reads_memory for value in step.values):
+            groups.append((list(step.values), Guard(), reached(model, depth), Site(model, depth)))
+    return [
+        Use(access, instances, site)
+        for expressions, guard, instances, site in groups
+        for access in accesses(expressions, guard)
+    ]
+
+
+def reached(model: StageModel, depth: int) -> Set:
+    """The points at which a range that depends on data is evaluated, before the step `depth`."""
+    return poly.keep(model.domain, Site(model, depth).variables)
+
+
+def shifted(points: Set, variable: Var, distance: int) -> Set:
+    """The points at which the set holds `distance` iterations of a loop later."""
+    later = Var("later")
+    moved = poly.pull_back(points, [variable], [index.add(later, distance)])
+    return poly.pull_back(moved, [later], [variable])

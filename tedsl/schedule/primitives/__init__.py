@@ -1,0 +1,1 @@
+"""Scheduling primitives. Each checks its arguments, checks legality, and returns a new state."""

@@ -1,0 +1,86 @@
+"""Primitives that say how a loop is to run. A later one on the same loop replaces the earlier."""
+
+from typing import Any
+
+from tedsl.compute.intrinsic import Intrinsic
+from tedsl.errors import suggestion, user_location
+from tedsl.schedule.legality import carried_dependence
+from tedsl.schedule.state import Mark, MarkKind, Prefetch, StageState, State
+
+# TVM's hints to its own passes. tedsl makes these decisions itself.
+_HINTS = (
+    "auto_unroll_max_step",
+    "auto_unroll_max_depth",
+    "auto_unroll_max_extent",
+    "unroll_explicit",
+    "loop_partition_hint",
+    "parallel_launch_point",
+    "parallel_stride_pattern",
+    "parallel_barrier_when_finish",
+)
+
+
+def _marked(
+    state: State, stage: StageState, position: int, kind: MarkKind, intrinsic: Intrinsic | None = None
+) -> tuple[State, None]:
+    mark = Mark(kind, user_location(), intrinsic)
+    return state.changed(stage, marks={**stage.marks, stage.leaves[position]: mark}), None
+
+
+def vectorize(state: State, stage: StageState, axis: Any) -> tuple[State, None]:
+    return _marked(state, stage, stage.position(axis, "vectorize"), "vectorized")
+
+
+def unroll(state: State, stage: StageState, axis: Any) -> tuple[State, None]:
+    return _marked(state, stage, stage.position(axis, "unroll"), "unrolled")
+
+
+def parallel(state: State, stage: StageState, axis: Any) -> tuple[State, None]:
+    position = stage.position(axis, "parallelize")
+    loop = stage.leaves[position]
+    if race := carried_dependence(stage, loop):
+        spatial = next((leaf for leaf in stage.leaves if not leaf.is_reduce), None)
+        instead = f"parallelize `{spatial.name}` instead, or " if spatial is not None else ""
+        raise stage.refusal(
+            f"parallelize `{loop.name}` of",
+            f"iterations {loop.name}={race.earlier} and {loop.name}={race.later} both update "
+            f"{race.element}, so they would race",
+            f"{instead}move `{loop.name}` out of the reduction with "
+            f"s.rfactor({stage.name}, {loop.name})",
+        )
+    # A reduce loop gets here only if it makes one trip, and a later reorder must not matter.
+    return (state, None) if loop.is_reduce else _marked(state, stage, position, "parallel")
+
+
+def tensorize(state: State, stage: StageState, axis: Any, intrinsic: Any) -> tuple[State, None]:
+    position = stage.position(axis, "tensorize")
+    if not isinstance(intrinsic, Intrinsic):
+        raise stage.refusal(
+            "tensorize", f"{intrinsic!r} is not an intrinsic", "make one with te.decl_tensor_intrin"
+        )
+    return _marked(state, stage, position, "tensorized", intrinsic)
+
+
+def prefetch(state: State, stage: StageState, tensor: Any, axis: Any, distance: Any) -> tuple[State, None]:
+    loop = stage.leaves[stage.position(axis, "prefetch at")]
+    source = state.find(tensor).key
+    if not isinstance(distance, int) or not 0 <= distance < 2**31:
+        raise stage.refusal(
+            "prefetch in", f"the offset is {distance!r}", "give a number of iterations to look ahead"
+        )
+    request = Prefetch(source.outputs[getattr(tensor, "value_index", 0)], loop, distance)
+    return state.changed(stage, prefetches=(*stage.prefetches, request)), None
+
+
+def pragma(state: State, stage: StageState, axis: Any, kind: Any, value: Any) -> tuple[State, None]:
+    stage.position(axis, "annotate")
+    if kind in ("unroll", "vectorize"):
+        return (unroll if kind == "unroll" else vectorize)(state, stage, axis)
+    if kind in _HINTS:
+        return state, None
+    if kind != "import_llvm":
+        known = ("import_llvm", "unroll", "vectorize", *_HINTS)
+        raise stage.refusal(f"apply the pragma {kind!r} to", suggestion(str(kind), known))
+    if not isinstance(value, str):
+        raise stage.refusal("import LLVM into", f"the value is {value!r}", "pass LLVM IR as text")
+    return state.changed(stage, imports=(*stage.imports, value)), None

@@ -1,0 +1,51 @@
+"""Primitives that say where a stage is computed."""
+
+from typing import Any
+
+from tedsl.compute.tensor import Operation
+from tedsl.errors import user_location
+from tedsl.schedule.state import Attachment, StageState, State
+
+
+def compute_at(state: State, stage: StageState, parent: StageState, axis: Any) -> tuple[State, None]:
+    stage.definition  # noqa: B018 - refuses an input
+    if not _reads(state, parent, stage.key):
+        raise stage.refusal(
+            "attach",
+            f"`{parent.name}` does not read it, directly or through other stages",
+            "attach a producer inside one of its consumers",
+        )
+    # As in TVM, an axis that has already been split or fused is accepted too.
+    heir = parent.successor(axis) if hasattr(axis, "is_reduce") else None
+    loop = parent.leaves[parent.position(axis if heir is None else heir, "attach at")]
+    attachment = Attachment(parent.key, loop, user_location())
+    return state.changed(stage, attachment=attachment, inlined=None), None
+
+
+def _reads(state: State, consumer: StageState, producer: Operation) -> bool:
+    seen, pending = set(), [consumer]
+    while pending and producer not in seen:
+        for tensor in pending.pop().op.input_tensors:
+            if tensor.op not in seen:
+                seen.add(tensor.op)
+                pending.append(state[tensor.op])
+    return producer in seen
+
+
+def compute_inline(state: State, stage: StageState) -> tuple[State, None]:
+    if stage.definition.reduction is not None:
+        raise stage.refusal(
+            "inline",
+            "it is a reduction, which needs loops and somewhere to keep its running value",
+            "put it inside its consumer with compute_at, or leave it with compute_root",
+        )
+    return state.changed(stage, attachment=None, inlined=user_location(), rolling=None), None
+
+
+def compute_root(state: State, stage: StageState) -> tuple[State, None]:
+    return state.changed(stage, attachment=None, inlined=None, rolling=None), None
+
+
+def rolling_buffer(state: State, stage: StageState) -> tuple[State, None]:
+    stage.definition  # noqa: B018 - refuses an input
+    return state.changed(stage, rolling=user_location()), None

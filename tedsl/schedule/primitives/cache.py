@@ -1,0 +1,85 @@
+"""cache_read and cache_write: a new stage that holds a copy, to be attached or laid out."""
+
+from dataclasses import replace
+from typing import Any
+
+from tedsl.compute.axis import IterVar
+from tedsl.compute.tensor import ComputeOp, Tensor
+from tedsl.ir import index
+from tedsl.ir.expr import Expr, Read
+from tedsl.ir.rewrite import rewriter, substituter
+from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.loop_map import declared_loops
+from tedsl.schedule.state import Fuse, Split, StageState, State
+
+
+def cache_read(state: State, tensor: Any, scope: Any, readers: list[StageState]) -> tuple[State, Tensor]:
+    stage = state.find(tensor)
+    source = stage.key.outputs[getattr(tensor, "value_index", 0)]
+    for reader in readers or [stage]:
+        if source not in set(reader.op.input_tensors):
+            actual = [f"`{each.name}`" for each in state.readers()[stage.key]]
+            raise stage.refusal(
+                "cache",
+                f"`{reader.name}` does not read it" if readers else "no reader is given",
+                f"its readers are {', '.join(actual) or 'none'}",
+            )
+    axes = [IterVar(f"ax{at}", index.ZERO, extent) for at, extent in enumerate(stage.key.extents)]
+    copied = Read(source, tuple(axis.index for axis in axes))
+    copy = ComputeOp(f"{source.name}.{scope}", axes, [copied])
+
+    def redirect(node: Expr) -> Expr:
+        is_source = isinstance(node, Read) and node.tensor is source
+        return Read(copy.outputs[0], node.operands) if is_source else node
+
+    for reader in readers:
+        state = state.changed(reader, op=reader.definition.mapped(rewriter(redirect)))
+    keys = {reader.key for reader in readers}
+    first = next(each.key for each in state if each.key in keys)
+    return state.inserted(StageState.fresh(copy), before=first), copy.outputs[0]
+
+
+def cache_write(state: State, stage: StageState, scope: Any) -> tuple[State, tuple[Tensor, ...]]:
+    """As in TVM, the cache has one dimension for each of the stage's spatial loops, in order."""
+    op = stage.definition
+    with poly.session():
+        loop_map, values = declared_loops(stage)
+        spatial = [loop for loop in loop_map.loops if not loop.is_reduce]
+        # Affine maps keep every bounds proof; under a symbolic factor the cache keeps the shape.
+        positions = _loop_positions(stage, loop_map.extents)
+        element = [loop_map.expanded(values[axis.index]) for axis in op.axis]
+        follows_loops = all(map(poly.is_affine, [*element, *positions.values()]))
+    if follows_loops:
+        axes = [IterVar(f"{loop.axis.name}.c", index.ZERO, loop.extent) for loop in spatial]
+        rename = substituter({loop.variable: axis.index for loop, axis in zip(spatial, axes, strict=True)})
+        element, read_at = [rename(each) for each in element], [positions[loop.axis] for loop in spatial]
+    else:
+        axes = [IterVar(f"{axis.name}.c", index.ZERO, axis.stop) for axis in op.axis]
+        element, read_at = [axis.index for axis in axes], [axis.index for axis in op.axis]
+    moved = op.mapped(substituter({axis.index: at for axis, at in zip(op.axis, element, strict=True)}))
+    cache = ComputeOp(f"{op.name}.{scope}", axes, moved.body, moved.reduction)
+    cache.location = op.location
+    copy = ComputeOp(op.name, op.axis, [Read(each, tuple(read_at)) for each in cache.outputs])
+    reduce_part = stage.restricted(is_reduce=True)
+    leaves = (*axes, *reduce_part.leaves)
+    cached = replace(StageState.fresh(cache), leaves=leaves, relations=reduce_part.relations, marks=reduce_part.marks, imports=stage.imports)
+    state = state.changed(stage.restricted(is_reduce=False), op=copy)
+    return state.inserted(cached, before=stage.key), cache.outputs
+
+
+def _loop_positions(stage: StageState, extents: dict[IterVar, Expr]) -> dict[IterVar, Expr]:
+    """The iteration of each spatial loop that computes the element at the declared axes."""
+    positions: dict[IterVar, Expr] = {axis: axis.index for axis in stage.op.axis}
+    if stage.layout is not None and stage.layout.axes:
+        pairs = zip(stage.layout.axes, stage.layout.indices, strict=True)
+        positions = {axis: index.sub(position, axis.start) for axis, position in pairs}
+    for relation in stage.restricted(is_reduce=False).relations:
+        match relation:
+            case Split(parent, outer, inner):
+                positions[outer] = index.floordiv(positions[parent], extents[inner])
+                positions[inner] = index.floormod(positions[parent], extents[inner])
+            case Fuse(outer, inner, fused) if outer is not None and inner is not None:
+                positions[fused] = index.add(index.mul(positions[outer], extents[inner]), positions[inner])
+            case Fuse(fused=fused):
+                positions[fused] = index.ZERO
+    return positions

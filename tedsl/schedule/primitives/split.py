@@ -1,0 +1,57 @@
+"""split and tile: one loop becomes an outer and an inner one."""
+
+from dataclasses import replace
+from typing import Any
+
+from tedsl.compute.axis import IterVar
+from tedsl.compute.shapes import as_bound
+from tedsl.errors import DeclarationError
+from tedsl.ir import index
+from tedsl.ir.expr import Expr
+from tedsl.schedule.loop_map import split_extents
+from tedsl.schedule.polyhedra import is_size
+from tedsl.schedule.primitives.reorder import reorder
+from tedsl.schedule.state import Split, StageState, State
+
+
+def split(
+    state: State, stage: StageState, parent: Any, factor: Any = None, nparts: Any = None
+) -> tuple[State, tuple[IterVar, IterVar]]:
+    position = stage.position(parent, "split")
+    axis = stage.leaves[position]
+    if (factor is None) == (nparts is None):
+        raise stage.refusal(
+            f"split `{axis.name}` of",
+            "give either `factor`, the inner extent, or `nparts`, the outer extent",
+        )
+    count = _count(stage, axis, nparts if factor is None else factor)
+    relation = Split(axis, axis, axis, *((None, count) if factor is None else (count, None)))
+    outer, inner = (
+        IterVar(f"{axis.name}.{part}", index.ZERO, extent, axis.is_reduce)
+        for part, extent in zip(("outer", "inner"), split_extents(relation, axis.extent, True), strict=True)
+    )
+    changed = stage.replacing(position, 1, [outer, inner], replace(relation, outer=outer, inner=inner))
+    return state.changed(changed), (outer, inner)
+
+
+def _count(stage: StageState, axis: IterVar, given: Any) -> Expr:
+    try:
+        count = as_bound(given, "the factor")
+    except DeclarationError:
+        count = index.ZERO
+    if not is_size(count) or not 0 < index.interval(count)[1] or (index.constant(count) or 0) >= 2**62:
+        raise stage.refusal(
+            f"split `{axis.name}` of",
+            f"{given!r} is not a usable number of iterations",
+            "give a positive integer, or an expression of sizes",
+        )
+    return index.maximum(count, 1)
+
+
+def tile(
+    state: State, stage: StageState, x_parent: Any, y_parent: Any, x_factor: Any, y_factor: Any
+) -> tuple[State, tuple[IterVar, IterVar, IterVar, IterVar]]:
+    state, (x_outer, x_inner) = split(state, stage, x_parent, x_factor)
+    state, (y_outer, y_inner) = split(state, state[stage.key], y_parent, y_factor)
+    axes = x_outer, y_outer, x_inner, y_inner
+    return reorder(state, state[stage.key], *axes)[0], axes

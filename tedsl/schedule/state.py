@@ -1,0 +1,242 @@
+"""The immutable state of a schedule. A primitive is a function from one state to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from tedsl.compute.axis import IterVar
+from tedsl.compute.intrinsic import Intrinsic
+from tedsl.compute.tensor import ComputeOp, Operation, Tensor
+from tedsl.errors import ScheduleError, user_location
+from tedsl.ir.expr import Expr, Var
+
+MarkKind = Literal["parallel", "vectorized", "unrolled", "tensorized"]
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """`parent = outer*factor + inner`. One of `factor` and `parts` is given."""
+
+    parent: IterVar
+    outer: IterVar
+    inner: IterVar
+    factor: Expr | None
+    parts: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Fuse:
+    """`fused = outer*extent(inner) + inner`. With neither, a new loop of one trip."""
+
+    outer: IterVar | None
+    inner: IterVar | None
+    fused: IterVar
+
+    @property
+    def parts(self) -> list[IterVar]:
+        return [axis for axis in (self.outer, self.inner) if axis is not None]
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Stores the element at `variables` at `indices`.
+
+    If `axes` is not empty the loops follow suit: they run over the stored indices, from which
+    `inverse` recovers the declared ones.
+    """
+
+    variables: tuple[Var, ...]
+    indices: tuple[Expr, ...]
+    axes: tuple[IterVar, ...]
+    inverse: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Mark:
+    kind: MarkKind
+    location: str
+    intrinsic: Intrinsic | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Attachment:
+    """Computed inside the loop `axis` of the stage `parent`."""
+
+    parent: Operation
+    axis: IterVar
+    location: str
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch:
+    tensor: Tensor
+    axis: IterVar
+    distance: int
+
+
+@dataclass(frozen=True, eq=False)
+class StageState:
+    """How one operation is computed.
+
+    `key` is the operation as first declared, which identifies the stage and which readers go on
+    naming. `op` is its present definition, after any caching or factoring.
+    """
+
+    key: Operation
+    op: Operation
+    leaves: tuple[IterVar, ...]
+    relations: tuple[Split | Fuse, ...] = ()
+    marks: Mapping[IterVar, Mark] = field(default_factory=dict)
+    attachment: Attachment | None = None
+    # Where it was inlined, and where made to roll; None if it was not.
+    inlined: str | None = None
+    rolling: str | None = None
+    layout: Layout | None = None
+    # Dimension -> (factor, offset): its stride leaves that remainder.
+    alignments: Mapping[int, tuple[int, int]] = field(default_factory=dict)
+    prefetches: tuple[Prefetch, ...] = ()
+    imports: tuple[str, ...] = ()
+
+    @staticmethod
+    def fresh(op: Operation) -> StageState:
+        return StageState(op, op, (*op.axis, *op.reduce_axis))
+
+    @property
+    def name(self) -> str:
+        return self.key.name
+
+    @property
+    def definition(self) -> ComputeOp:
+        if not isinstance(self.op, ComputeOp):
+            raise self.refusal(
+                "schedule", "it is an input, and has no loops", "schedule a s.cache_read of it"
+            )
+        return self.op
+
+    @property
+    def spatial_roots(self) -> list[IterVar]:
+        """The axes that the spatial loops were derived from."""
+        return list(self.layout.axes if self.layout and self.layout.axes else self.op.axis)
+
+    def kind(self, axis: IterVar) -> MarkKind | None:
+        return self.marks[axis].kind if axis in self.marks else None
+
+    def replacing(
+        self, position: int, count: int, loops: Sequence[IterVar], relation: Split | Fuse
+    ) -> StageState:
+        """The stage with `count` loops replaced by others. Their annotations go with them."""
+        leaves = (*self.leaves[:position], *loops, *self.leaves[position + count :])
+        marks = {axis: mark for axis, mark in self.marks.items() if axis in set(leaves)}
+        return replace(self, leaves=leaves, relations=(*self.relations, relation), marks=marks)
+
+    def restricted(self, is_reduce: bool) -> StageState:
+        """The stage with only its reduce loops, or only its spatial ones."""
+        return replace(
+            self,
+            leaves=tuple(leaf for leaf in self.leaves if leaf.is_reduce == is_reduce),
+            relations=tuple(
+                each
+                for each in self.relations
+                if (each.parent if isinstance(each, Split) else each.fused).is_reduce == is_reduce
+            ),
+            marks={axis: mark for axis, mark in self.marks.items() if axis.is_reduce == is_reduce},
+        )
+
+    def refusal(self, action: str, *details: str, location: str | None = None) -> ScheduleError:
+        """The error `cannot <action> stage ...`, at the user's line."""
+        return ScheduleError(
+            f"cannot {action} stage `{self.name}` ({location or user_location()})", *details
+        )
+
+    def position(self, axis: Any, verb: str) -> int:
+        """Where `axis` stands among the loops, which it must be one of."""
+        self.definition  # noqa: B018 - refuses an input
+        for position, leaf in enumerate(self.leaves):
+            if leaf is axis or leaf.var is axis:
+                return position
+        heirs = self.heirs(axis) if isinstance(axis, IterVar) else []
+        if heirs:
+            reason = f"it has been replaced by {names(heirs)}"
+        elif isinstance(axis, IterVar):
+            reason = "it is not an axis of this stage; s[T].op.axis gives a stage's present axes"
+        else:
+            reason = f"it is a {type(axis).__name__}, not an axis"
+        raise self.refusal(
+            f"{verb} `{getattr(axis, 'name', axis)}` of",
+            reason,
+            f"the stage's loops are {names(self.leaves) or 'none'}",
+        )
+
+    def heirs(self, axis: IterVar) -> list[IterVar]:
+        """The loops that an axis has become."""
+        found = {axis}
+        if self.layout is not None and axis in set(self.op.axis):
+            found.update(self.layout.axes)
+        for relation in self.relations:
+            if isinstance(relation, Split) and relation.parent in found:
+                found |= {relation.outer, relation.inner}
+            elif isinstance(relation, Fuse) and found.intersection(relation.parts):
+                found.add(relation.fused)
+        return [leaf for leaf in self.leaves if leaf in found]
+
+    def successor(self, axis: IterVar) -> IterVar | None:
+        """The loop that takes over what was attached at `axis`: the inner one, as in TVM."""
+        if self.layout is not None and self.layout.axes and axis in set(self.op.axis):
+            axis = self.layout.axes[-1]
+        for relation in self.relations:
+            if isinstance(relation, Split) and relation.parent is axis:
+                axis = relation.inner
+            elif isinstance(relation, Fuse) and axis in set(relation.parts):
+                axis = relation.fused
+        return axis if axis in set(self.leaves) else None
+
+
+def names(axes: Iterable[IterVar]) -> str:
+    return ", ".join(f"`{axis.name}`" for axis in axes)
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """Every stage, producers first, by the operation that identifies it."""
+
+    stages: Mapping[Operation, StageState]
+    outputs: tuple[Operation, ...]
+
+    def __getitem__(self, key: Operation) -> StageState:
+        return self.stages[key]
+
+    def __iter__(self) -> Iterator[StageState]:
+        return iter(self.stages.values())
+
+    def changed(self, stage: StageState, **changes: Any) -> State:
+        return replace(self, stages={**self.stages, stage.key: replace(stage, **changes)})
+
+    def inserted(self, stage: StageState, before: Operation) -> State:
+        stages = {}
+        for key, existing in self.stages.items():
+            if key is before:
+                stages[stage.key] = stage
+            stages[key] = existing
+        return replace(self, stages=stages)
+
+    def find(self, what: Any) -> StageState:
+        """The stage of a tensor or an operation, whether as declared or as now defined."""
+        op = what.op if isinstance(what, Tensor) else what
+        if isinstance(op, Operation):
+            found = self.stages.get(op) or next((each for each in self if each.op is op), None)
+            if found is not None:
+                return found
+        raise ScheduleError(
+            f"{what!r} is not in this schedule ({user_location()})",
+            "a schedule holds the operations given to te.create_schedule and all that they read",
+        )
+
+    def readers(self) -> dict[Operation, list[StageState]]:
+        """For each stage, those whose definitions read it."""
+        found: dict[Operation, list[StageState]] = {key: [] for key in self.stages}
+        for stage in self:
+            for producer in dict.fromkeys(tensor.op for tensor in stage.op.input_tensors):
+                found[producer].append(stage)
+        return found

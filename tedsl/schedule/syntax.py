@@ -1,0 +1,133 @@
+"""Has isl's AstBuild write loops, conditions and functions, and reads them back as IR."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import islpy as isl
+
+from tedsl.ir import builder, index
+from tedsl.ir import stmt as s
+from tedsl.ir.expr import Expr, Var
+from tedsl.ir.rewrite import loop
+from tedsl.ir.stmt import Stmt
+from tedsl.schedule import polyhedra
+from tedsl.schedule.polyhedra import Set
+
+_Op = isl.ast_expr_op_type
+_OPERATORS: dict[isl.ast_expr_op_type, Callable[..., Expr]] = {
+    _Op.add: index.add,
+    _Op.sub: index.sub,
+    _Op.mul: index.mul,
+    _Op.minus: lambda value: index.mul(value, -1),
+    **dict.fromkeys((_Op.div, _Op.fdiv_q, _Op.pdiv_q), index.floordiv),
+    # isl only ever compares a zdiv_r with zero, where it agrees with the floored remainder.
+    **dict.fromkeys((_Op.pdiv_r, _Op.zdiv_r), index.floormod),
+    _Op.min: lambda *values: functools.reduce(index.minimum, values),
+    _Op.max: lambda *values: functools.reduce(index.maximum, values),
+    **dict.fromkeys((_Op.and_, _Op.and_then), lambda *parts: builder.all_of(map(_truth, parts))),
+    **dict.fromkeys((_Op.or_, _Op.or_else), lambda *parts: builder.any_of(map(_truth, parts))),
+    **dict.fromkeys((_Op.cond, _Op.select), lambda test, a, b: builder.select(_truth(test), a, b)),
+    **{
+        getattr(_Op, name): functools.partial(index.compare, name)
+        for name in ("lt", "le", "gt", "ge", "eq")
+    },
+}
+
+Rename = Callable[[Expr], Expr]
+
+
+def _truth(value: Expr) -> Expr:
+    return value if value.dtype == "bool" else index.compare("ne", value, 0)
+
+
+def _expression(node: isl.AstExpr, lookup: Callable[[str], Expr]) -> Expr:
+    kind = node.get_type()
+    if kind == isl.ast_expr_type.int:
+        return index.lift(node.get_val().to_python())
+    if kind == isl.ast_expr_type.id:
+        return lookup(node.get_id().get_name())
+    operands = [_expression(node.get_op_arg(each), lookup) for each in range(node.get_op_n_arg())]
+    return _OPERATORS[node.get_op_type()](*operands)
+
+
+def condition(points: Set, given: Set) -> Expr:
+    """A test for membership of `points`, valid within `given`."""
+    if given.is_subset(points):
+        return index.TRUE
+    points = points.compute_divs().gist(given).coalesce()
+    build = isl.AstBuild.from_context(Set.universe(points.get_space()))
+    return _truth(_expression(build.expr_from_set(points), polyhedra.parameter_named))
+
+
+def function(value: isl.PwAff) -> Expr:
+    """A piecewise affine function of the parameters, valid wherever it is defined."""
+    if value.is_empty():
+        return index.ZERO
+    build = isl.AstBuild.from_context(value.domain().params())
+    return _expression(build.expr_from_pw_aff(value), polyhedra.parameter_named)
+
+
+def loops(
+    points: Set,
+    given: Set,
+    axes: Sequence[tuple[Var, s.LoopKind]],
+    rename: Rename,
+    body: Callable[[Mapping[Var, Expr]], Stmt],
+) -> Stmt:
+    """Loops that visit each of `points` once, in the order of `axes`, where `given` holds.
+
+    `rename` maps the other parameters to what they are called at this place in the program.
+    `body` makes the statement for one point, from the value of each axis.
+    """
+    variables = [variable for variable, _ in axes]
+    domain = polyhedra.along(points, variables).set_tuple_name("S")
+    order = domain.identity().reset_tuple_id(isl.dim_type.out)
+    iterators = isl.IdList.alloc(polyhedra.context(), len(axes))
+    for depth in range(len(axes)):
+        iterators = iterators.add(isl.Id.read_from_str(polyhedra.context(), f"c{depth}"))
+    build = isl.AstBuild.from_context(polyhedra.eliminate(given, variables))
+    tree = build.set_iterators(iterators).node_from_schedule_map(isl.UnionMap.from_map(order))
+
+    def convert(node: isl.AstNode, scope: Mapping[str, Expr]) -> Stmt:
+        def value(expression: isl.AstExpr) -> Expr:
+            return _expression(expression, lookup)
+
+        def lookup(name: str) -> Expr:
+            return scope[name] if name in scope else rename(polyhedra.parameter_named(name))
+
+        kind = node.get_type()
+        if kind == isl.ast_node_type.user:
+            call = node.user_get_expr()
+            return body({each: value(call.get_op_arg(at + 1)) for at, each in enumerate(variables)})
+        if kind == isl.ast_node_type.block:
+            children = node.block_get_children()
+            return s.block(convert(children.get_at(at), scope) for at in range(children.size()))
+        if kind == isl.ast_node_type.if_:
+            test = _truth(value(node.if_get_cond()))
+            then = s.NOTHING if test is index.FALSE else convert(node.if_get_then(), scope)
+            has_else = node.if_has_else() and test is not index.TRUE
+            return s.branch(test, then, convert(node.if_get_else(), scope) if has_else else s.NOTHING)
+        iterator = node.for_get_iterator().get_id().get_name()
+        variable, annotation = axes[int(iterator[1:])]
+        start = value(node.for_get_init())
+
+        def inside(position: Expr) -> Stmt:
+            return convert(node.for_get_body(), {**scope, iterator: position})
+
+        if node.for_is_degenerate():
+            return inside(start)
+        bound = node.for_get_cond()
+        stop = index.add(value(bound.get_op_arg(1)), bound.get_op_type() == _Op.le)
+        step = node.for_get_inc().get_val().to_python()
+        if step == 1:
+            return loop(variable.name, start, stop, annotation, inside)
+        trips = index.ceildiv(index.sub(stop, start), step)
+        return loop(
+            variable.name,
+            index.ZERO,
+            trips,
+            annotation,
+            lambda trip: inside(index.add(start, index.mul(trip, step))),
+        )
+
+    return convert(tree, {})

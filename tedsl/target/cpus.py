@@ -1,0 +1,167 @@
+"""What each processor family offers: CPU names, instruction-set features and register files.
+
+LLVM ends the process on a name that it does not know, so only the names here reach it.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A processor family. `features` maps each feature to those that it implies."""
+
+    name: str
+    triple: str
+    aliases: tuple[str, ...]
+    pointer_bits: int
+    intrinsic_prefix: str
+    baseline: str
+    features: Mapping[str, str]
+    cpus: Mapping[str, str]
+    # Accepted in -mattr, but no generated instruction needs them.
+    inert_features: tuple[str, ...]
+    # (feature, bytes in a register, registers): the first row whose feature is on applies.
+    register_files: tuple[tuple[str, int, int], ...]
+    # A capability that the compiler asks about -> features, any one of which provides it.
+    capabilities: Mapping[str, str]
+
+    def closure(self, features: Iterable[str]) -> frozenset[str]:
+        """`features` and everything that they imply."""
+        found = set(features)
+        for feature in tuple(found):
+            found |= self.closure(self.features[feature].split())
+        return frozenset(found)
+
+
+def _by_name(groups: Mapping[str, str]) -> dict[str, str]:
+    return {name: features for names, features in groups.items() for name in names.split()}
+
+
+_V2 = "sse4.2 popcnt"
+_V3 = f"{_V2} avx2 fma f16c bmi bmi2 lzcnt movbe"
+_V4 = f"{_V3} avx512bw avx512cd avx512dq avx512vl"
+_ICELAKE = f"{_V4} avx512vnni avx512vbmi avx512vbmi2 avx512bitalg avx512vpopcntdq gfni"
+
+X86_64 = Architecture(
+    name="x86_64",
+    triple="x86_64-unknown-linux-gnu",
+    aliases=("x86_64", "amd64"),
+    pointer_bits=64,
+    intrinsic_prefix="llvm.x86.",
+    baseline="sse2",
+    features={
+        **_by_name({"sse2 popcnt bmi bmi2 lzcnt movbe": "", "sse3 gfni aes pclmul sha": "sse2"}),
+        **{"ssse3": "sse3", "sse4.1": "ssse3", "sse4.2": "sse4.1", "avx": "sse4.2"},
+        **_by_name({"avx2 fma f16c": "avx", "avxvnni avxvnniint8 avxvnniint16 avxifma": "avx2"}),
+        "avx512f": "avx2 fma f16c",
+        **_by_name(
+            {
+                "avx512bw avx512cd avx512dq avx512vl avx512vnni avx512vpopcntdq avx512ifma": (
+                    "avx512f"
+                ),
+                "avx512vbmi avx512vbmi2 avx512bitalg avx512bf16": "avx512bw",
+            }
+        ),
+    },
+    cpus=_by_name(
+        {
+            "generic x86-64 k8 opteron athlon64": "",
+            "nocona amdfam10 barcelona": "sse3",
+            "core2 atom bonnell btver1": "ssse3",
+            "penryn": "sse4.1",
+            "x86-64-v2 nehalem corei7 westmere silvermont slm goldmont goldmont-plus tremont": _V2,
+            "sandybridge corei7-avx bdver1 btver2": f"{_V2} avx",
+            "ivybridge core-avx-i": f"{_V2} f16c",
+            "bdver2 bdver3": f"{_V2} f16c fma",
+            "x86-64-v3 haswell core-avx2 broadwell skylake bdver4 znver1 znver2 znver3": _V3,
+            "knl knm": f"{_V3} avx512cd",
+            "alderlake raptorlake meteorlake gracemont": f"{_V3} avxvnni gfni",
+            "arrowlake arrowlake-s lunarlake pantherlake sierraforest grandridge "
+            "clearwaterforest": f"{_V3} avxvnni avxvnniint8 gfni",
+            "x86-64-v4 skylake-avx512 skx": _V4,
+            "cannonlake": f"{_V4} avx512vbmi",
+            "cascadelake cooperlake": f"{_V4} avx512vnni",
+            "icelake-client icelake-server tigerlake rocketlake znver4": _ICELAKE,
+            "sapphirerapids emeraldrapids graniterapids diamondrapids znver5": (
+                f"{_ICELAKE} avxvnni"
+            ),
+        }
+    ),
+    inert_features=("64bit", "adx", "cmov", "cx16", "mmx", "sse", "sse4a", "avx512fp16", "vaes"),
+    register_files=(("avx512f", 64, 32), ("avx", 32, 16), ("sse2", 16, 16)),
+    capabilities={
+        "fused_multiply_add": "fma",
+        "float16_conversion": "f16c",
+        "float_rounding": "sse4.1",
+        "masked_memory": "avx",
+        "divide32": "sse2",
+        "wide_integers": "sse2",
+        "saturating_conversion": "",
+        "multiply_by_lane": "",
+    },
+)
+
+AARCH64 = Architecture(
+    name="aarch64",
+    triple="aarch64-unknown-linux-gnu",
+    aliases=("aarch64", "arm64"),
+    pointer_bits=64,
+    intrinsic_prefix="llvm.aarch64.",
+    baseline="neon",
+    features=_by_name({"neon crc": "", "dotprod i8mm rdm bf16 fullfp16 aes sha2": "neon"}),
+    cpus=_by_name(
+        {
+            "generic cortex-a34 cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73 a64fx "
+            "carmel cyclone exynos-m3 falkor kryo thunderx thunderx2t99": "",
+            "cortex-a55 cortex-a65 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a78ae "
+            "cortex-a78c cortex-x1 cortex-x1c neoverse-e1 neoverse-n1 apple-a13 apple-a14 "
+            "apple-m1 exynos-m4 exynos-m5 tsv110": "dotprod rdm",
+            "cortex-a510 cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-a725 cortex-x2 "
+            "cortex-x3 cortex-x4 cortex-x925 neoverse-n2 neoverse-n3 neoverse-v1 neoverse-v2 "
+            "neoverse-v3 grace cobalt-100 ampere1 ampere1a oryon-1 apple-a15 apple-a16 apple-a17 "
+            "apple-m2 apple-m3 apple-m4": "dotprod i8mm rdm",
+        }
+    ),
+    inert_features=(
+        *("v8a", "v8.1a", "v8.2a", "v8.3a", "v8.4a", "v8.5a", "v8.6a", "v8.7a", "v9a", "v9.2a"),
+        *("fp-armv8", "crypto", "fp16fml", "lse", "sve", "sve2", "sme"),
+    ),
+    register_files=(("neon", 16, 32),),
+    capabilities={
+        **_by_name({"fused_multiply_add float16_conversion float_rounding divide32": "neon"}),
+        **_by_name({"wide_integers saturating_conversion": "neon"}),
+        "multiply_by_lane": "neon",
+        "masked_memory": "",
+    },
+)
+
+ARMV7 = Architecture(
+    name="armv7",
+    triple="armv7l-unknown-linux-gnueabihf",
+    aliases=("armv7l", "armv7", "armv7a", "armv7hl", "armv8l", "arm"),
+    pointer_bits=32,
+    intrinsic_prefix="llvm.arm.",
+    baseline="neon",
+    features={"neon": "", "vfp4": "neon", "hwdiv-arm": ""},
+    cpus=_by_name(
+        {
+            "generic cortex-a8 cortex-a9": "",
+            "cortex-a5": "vfp4",
+            "cortex-a7 cortex-a12 cortex-a15 cortex-a17 cortex-a32 cortex-a35 cortex-a53 "
+            "cortex-a55 cortex-a57 cortex-a72 cortex-a73 cortex-a75 cortex-a76 krait": (
+                "vfp4 hwdiv-arm"
+            ),
+        }
+    ),
+    inert_features=("vfp3", "d32", "thumb2", "fp16", "hwdiv", "v7", "crc", "crypto", "fp-armv8"),
+    register_files=(("neon", 16, 16),),
+    capabilities={
+        **_by_name({"fused_multiply_add float16_conversion float_rounding masked_memory": ""}),
+        **_by_name({"wide_integers saturating_conversion": ""}),
+        "divide32": "hwdiv-arm",
+        "multiply_by_lane": "neon",
+    },
+)
+
+ARCHITECTURES = (X86_64, AARCH64, ARMV7)
