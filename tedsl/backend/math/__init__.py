@@ -1,0 +1,17 @@
+"""The math library: each function is an expression of plain arithmetic, for any lane count."""
+
+from collections.abc import Callable
+
+from tedsl.backend.math import rounding
+from tedsl.ir.expr import Expr
+
+__all__ = ["FUNCTIONS"]
+
+# Each takes the target, then float32 or float64 operands.
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    "floor": rounding.floor,
+    "ceil": rounding.ceil,
+    "trunc": rounding.trunc,
+    "round": rounding.round_,
+    "nearbyint": rounding.nearbyint,
+}
