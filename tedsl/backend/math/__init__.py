@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tedsl.backend.math import rounding
+from tedsl.backend.math import exponential, logarithm, power, remainder, rounding, trigonometric
 from tedsl.ir.expr import Expr
 
 __all__ = ["FUNCTIONS"]
@@ -14,4 +14,17 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "trunc": rounding.trunc,
     "round": rounding.round_,
     "nearbyint": rounding.nearbyint,
+    "exp": exponential.exp,
+    "sigmoid": exponential.sigmoid,
+    "tanh": exponential.tanh,
+    "erf": exponential.erf,
+    "log": logarithm.log,
+    "power": power.power,
+    "rsqrt": power.rsqrt,
+    "sin": trigonometric.sin,
+    "cos": trigonometric.cos,
+    "floordiv": remainder.floordiv,
+    "floormod": remainder.floormod,
+    "truncdiv": remainder.truncdiv,
+    "truncmod": remainder.truncmod,
 }

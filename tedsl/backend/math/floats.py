@@ -3,12 +3,15 @@
 A Python number beside an expression takes its type and lanes.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from tedsl.ir import builder
 from tedsl.ir.dtypes import make_dtype
-from tedsl.ir.expr import Expr
+from tedsl.ir.expr import Expr, IfThenElse
+from tedsl.target.target import Target
 
 Operand = Expr | float
 
@@ -72,6 +75,12 @@ def where(condition: Expr, then: Operand, otherwise: Expr) -> Expr:
     return builder.select(condition, like(otherwise, then), otherwise)
 
 
+def rarely(condition: Expr, costly: Expr, otherwise: Expr) -> Expr:
+    """`where`, with a branch around `costly` that is taken only if some lane needs it."""
+    needed = condition if condition.dtype.lanes == 1 else builder.call("any", condition)
+    return where(condition, IfThenElse(needed, costly, like(costly, 0.0)), otherwise)
+
+
 def at_most(x: Expr, limit: float) -> Expr:
     """The lesser of the two, keeping a NaN."""
     return where(x > limit, limit, x)
@@ -93,3 +102,41 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     for coefficient in reversed(coefficients[:-1]):
         result = muladd(result, x, coefficient)
     return result
+
+
+def pieces(value: Fraction, *widths: int) -> list[float]:
+    """Floats of so many significant bits each, whose sum approaches `value`."""
+    result = []
+    for width in widths:
+        unit = Fraction(2) ** (math.frexp(value)[1] - width)
+        result.append(float(round(value / unit) * unit))
+        value -= Fraction(result[-1])
+    return result
+
+
+def nearest_multiple(x: Expr, step: Fraction, offset: int = 0) -> tuple[Expr, Expr]:
+    """The whole `n` nearest to `x / step`, and an integer whose low bits hold `n + offset`.
+
+    `n` must have two bits fewer than the fraction.
+    """
+    shift = 1.5 * 2.0 ** format_of(x).fraction_bits + offset
+    shifted = muladd(x, float(1 / step), shift)
+    return shifted - shift, to_bits(shifted)
+
+
+def fast_sum(large: Expr, small: Expr) -> tuple[Expr, Expr]:
+    """The rounded sum and its exact error, if `large` is zero or has the greater exponent."""
+    total = large + small
+    return total, small - (total - large)
+
+
+def exact_product(target: Target, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """The rounded product and its exact error (Dekker, 1971)."""
+    product = a * b
+    if target.can("fused_multiply_add"):
+        return product, builder.call("fma", a, b, -product)
+    dropped = format_of(a).fraction_bits // 2 + 1
+    rounded = (to_bits(each) + (1 << dropped - 1) >> dropped << dropped for each in (a, b))
+    a_high, b_high = map(from_bits, rounded)
+    a_low, b_low = a - a_high, b - b_high
+    return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
