@@ -12,7 +12,7 @@ from tedsl.compute.shapes import as_extents, as_name, user_extent
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, PlaceholderOp, Tensor
 from tedsl.ir import builder, index
 from tedsl.ir.dtypes import SCALAR_NAMES, DType, as_dtype
-from tedsl.ir.expr import Expr, External, Load, in_order, postorder
+from tedsl.ir.expr import External, Load, in_order, postorder
 from tedsl.ir.promote import as_expr, invalid
 from tedsl.ir.widen import Widener
 from tedsl.limits import bounded_nesting
@@ -77,7 +77,9 @@ def axis_names(
     if not positional and not variadic:
         return [f"i{each}" for each in range(rank)], 0
     if rank == 0 and len(required) == 1:
-        raise invalid(f"`{owner}` has rank 0, so its function takes no index", "write `lambda: ...`")
+        raise invalid(
+            f"`{owner}` has rank 0, so its function takes no index", "write `lambda: ...`"
+        )
     if len(required) > rank or (len(names) < rank and not variadic):
         raise invalid(
             f"`{owner}` has {rank} dimensions, but its function takes {len(required)} indices",

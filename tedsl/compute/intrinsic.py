@@ -72,7 +72,9 @@ def declare_intrinsic(
     if len(parts) not in (1, 3) or (parts[0] is None and parts[-1] is None):
         raise refusal(f"has the body {returned!r}", "return a statement, or (body, reset, update)")
     statements = [
-        None if part is None else as_statement(part.get() if isinstance(part, BodyBuilder) else part)
+        None
+        if part is None
+        else as_statement(part.get() if isinstance(part, BodyBuilder) else part)
         for part in (*parts, None, None)[:3]
     ]
     known = {variable for buffer in buffers.values() for variable in buffer.variables}
@@ -101,5 +103,7 @@ def describes(buffer: object, tensor: Tensor) -> bool:
     return (
         buffer.dtype == tensor.dtype
         and len(extents) == tensor.ndim
-        and all(index.sub(a, b) is index.ZERO for a, b in zip(extents, tensor.op.extents, strict=True))
+        and all(
+            index.sub(a, b) is index.ZERO for a, b in zip(extents, tensor.op.extents, strict=True)
+        )
     )

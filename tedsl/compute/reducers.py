@@ -41,10 +41,14 @@ def _several(value: Any) -> list[Any]:
 class Reducer:
     """A function that reduces over axes, or combines two or more expressions elementwise."""
 
-    def __init__(self, combine: Callable[..., Any], identity: Callable[..., Any], name: str) -> None:
+    def __init__(
+        self, combine: Callable[..., Any], identity: Callable[..., Any], name: str
+    ) -> None:
         self._combine, self._identity, self.name = combine, identity, name
 
-    def __call__(self, expr: Any, axis: Any, where: Any = None, init: Any = None, *more: Any) -> Any:
+    def __call__(
+        self, expr: Any, axis: Any, where: Any = None, init: Any = None, *more: Any
+    ) -> Any:
         axes = _several(axis)
         if not isinstance(axis, tuple | list) and not getattr(axis, "is_reduce", False):
             if isinstance(axis, IterVar) and self.name == "sum":
@@ -91,7 +95,9 @@ class Reducer:
             )
         return Combiner(self.name, left, right, results, identities)
 
-    def _typed(self, given: Any, like: Sequence[Expr], what: str, widener: Widener) -> tuple[Expr, ...]:
+    def _typed(
+        self, given: Any, like: Sequence[Expr], what: str, widener: Widener
+    ) -> tuple[Expr, ...]:
         values = _several(given)
         if len(values) != len(like):
             raise invalid(
@@ -119,5 +125,7 @@ def comm_reducer(
 
 sum_ = Reducer(functools.partial(operate, "add"), functools.partial(builder.const, 0), "sum")
 # Converting an infinity saturates, which gives an integer type's own extreme.
-max_ = Reducer(functools.partial(operate, "max"), functools.partial(builder.const, -math.inf), "max")
+max_ = Reducer(
+    functools.partial(operate, "max"), functools.partial(builder.const, -math.inf), "max"
+)
 min_ = Reducer(functools.partial(operate, "min"), functools.partial(builder.const, math.inf), "min")

@@ -87,7 +87,9 @@ def as_bound(value: Any, what: str) -> Expr:
 def as_extents(shape: Any, owner: str) -> tuple[Expr, ...]:
     """A user's shape as indices."""
     listed = isinstance(shape, Iterable) and not isinstance(shape, str | Operators)
-    extents = tuple(as_bound(each, f"an extent of `{owner}`") for each in (shape if listed else [shape]))
+    extents = tuple(
+        as_bound(each, f"an extent of `{owner}`") for each in (shape if listed else [shape])
+    )
     for extent in extents:
         if extent.reads_memory or not all(v.is_parameter and v.dtype == INDEX for v in extent.free):
             raise invalid(

@@ -100,7 +100,9 @@ class BoundBuffer:
                 "convert the value with .astype, or reinterpret it",
             )
         position = self._position(begin, stored.dtype.lanes)
-        return s.Store(self.storage, position, convert(stored, self.dtype.with_lanes(position.dtype.lanes)))
+        return s.Store(
+            self.storage, position, convert(stored, self.dtype.with_lanes(position.dtype.lanes))
+        )
 
     def _lanes_of(self, dtype: DType) -> int:
         if dtype.bytes % self.dtype.bytes:
@@ -111,7 +113,11 @@ class BoundBuffer:
         return dtype.bytes // self.dtype.bytes
 
     def access_ptr(
-        self, access_mask: object = "r", ptr_type: str = "handle", content_lanes: int = 1, offset: Any = 0
+        self,
+        access_mask: object = "r",
+        ptr_type: str = "handle",
+        content_lanes: int = 1,
+        offset: Any = 0,
     ) -> Expr:
         """A pointer to the element at `offset`, for `call_extern`."""
         return Address(self.storage, as_bound(offset, "an offset"))
@@ -175,7 +181,9 @@ class Variable:
         return [*(indices if isinstance(indices, tuple) else [indices]), 0]
 
     def __getitem__(self, indices: Any) -> Expr:
-        return self._buffer.vload(self._begin(indices), self.dtype if self.dtype.lanes > 1 else None)
+        return self._buffer.vload(
+            self._begin(indices), self.dtype if self.dtype.lanes > 1 else None
+        )
 
     def __setitem__(self, indices: Any, value: Any) -> None:
         self._body.emit(self._buffer.vstore(self._begin(indices), convert(value, self.dtype)))

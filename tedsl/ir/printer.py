@@ -73,7 +73,11 @@ class Printer:
         for node in order:
             text, level = self._node(node, texts.__getitem__)
             lengthy = len(text) > (_SHARED_LENGTH if uses[node] > 1 else 2000)
-            if lengthy and uses[node] and not isinstance(node, e.Load | e.Position | e.Ramp | e.Read):
+            if (
+                lengthy
+                and uses[node]
+                and not isinstance(node, e.Load | e.Position | e.Ramp | e.Read)
+            ):
                 lines.append(f"%{len(lines)} = {text}")
                 text, level = f"%{len(lines) - 1}", _ATOM
             texts[node] = text, level
@@ -192,7 +196,9 @@ class Printer:
 
 def _constant(node: e.Const) -> Text:
     dtype, value = node.dtype, node.value
-    text = str(np.dtype(dtype).type(value)) if dtype.is_float and math.isfinite(value) else str(value)
+    text = (
+        str(np.dtype(dtype).type(value)) if dtype.is_float and math.isfinite(value) else str(value)
+    )
     if dtype not in ("bool", "int32", "float32", "index"):
         return f"{dtype}({text})", _ATOM
     return text, _UNARY if text.startswith("-") else _ATOM

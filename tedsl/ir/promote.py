@@ -200,7 +200,11 @@ def equality(op: str, a: Operators, b: Any) -> Any:
 def _has_identity(value: Any) -> bool:
     if isinstance(value, Var):
         return value.is_parameter
-    return isinstance(value, Operators) and not isinstance(value, Expr) and not hasattr(value, "indices")
+    return (
+        isinstance(value, Operators)
+        and not isinstance(value, Expr)
+        and not hasattr(value, "indices")
+    )
 
 
 def truth(value: Expr) -> bool:

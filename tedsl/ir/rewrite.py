@@ -221,7 +221,9 @@ def substitute_in(root: Stmt, values: Mapping[Var, Expr]) -> Stmt:
     return map_expressions(root, substituter(values))
 
 
-def loop(name: str, start: Expr, stop: Expr, kind: s.LoopKind, body: Callable[[Expr], Stmt]) -> Stmt:
+def loop(
+    name: str, start: Expr, stop: Expr, kind: s.LoopKind, body: Callable[[Expr], Stmt]
+) -> Stmt:
     """A loop over a fresh variable, or just its body if it makes one trip."""
     if index.compare("lt", start, stop) is index.FALSE:
         return NOTHING

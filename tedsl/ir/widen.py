@@ -106,7 +106,9 @@ def _fits(exact: Expr, node: Expr) -> bool:
     if not node.dtype.is_signed or node.dtype.bits < 32 or high - low != float("inf"):
         return False
     parts = index.terms(exact).items()
-    return all(len(monomial) < 2 and (abs(factor) < 2**12 or not monomial) for monomial, factor in parts)
+    return all(
+        len(monomial) < 2 and (abs(factor) < 2**12 or not monomial) for monomial, factor in parts
+    )
 
 
 def as_index(expression: Expr) -> Expr:

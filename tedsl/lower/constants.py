@@ -32,7 +32,12 @@ def hoist_constants(program: Program) -> Program:
 def _has_parameters(nest: Nest) -> bool:
     assert nest.model is not None
     for model in nest.model.family():
-        parts = (*model.op.expressions, *model.op.extents, *model.bounds, *poly.mentioned(model.domain))
+        parts = (
+            *model.op.expressions,
+            *model.op.extents,
+            *model.bounds,
+            *poly.mentioned(model.domain),
+        )
         if any(variable.is_parameter for part in parts for variable in part.free):
             return True
     return False

@@ -69,7 +69,9 @@ class _Scope:
 class _Generator:
     """Generates one stage, wherever and however many times it is asked to."""
 
-    def __init__(self, model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool) -> None:
+    def __init__(
+        self, model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool
+    ) -> None:
         self.model = model
         self.buffers = storage[model.stage.key].buffers
         self._load = loader(storage)
@@ -85,9 +87,13 @@ class _Generator:
             self._attached.setdefault(depth, []).append(generator)
             # Tested outside the allocation, so that a full tile has an accumulator of its own,
             # with constant indices, which can then live in registers.
-            self.tests += [replace(test, depth=depth) for test in generator.tests if test.depth == 0]
+            self.tests += [
+                replace(test, depth=depth) for test in generator.tests if test.depth == 0
+            ]
             if inner.stage.rolling:
-                loop = max(at for at, step in enumerate(model.steps[:depth]) if isinstance(step, Loop))
+                loop = max(
+                    at for at, step in enumerate(model.steps[:depth]) if isinstance(step, Loop)
+                )
                 self._hoisted.setdefault(loop, []).extend(generator.buffers)
         self._fork = model.reduce_depth if self._code.before else None
 
@@ -114,17 +120,26 @@ class _Generator:
             code.append(self._shortcut(whole, scope, lambda rest: self._own(depth, rest)))
         else:
             code.append(self._own(depth, scope))
-        local = [each for generator in inner if not generator.model.stage.rolling for each in generator.buffers]
+        local = [
+            each
+            for generator in inner
+            if not generator.model.stage.rolling
+            for each in generator.buffers
+        ]
         return _allocating(local, s.block(code))
 
     def _own(self, depth: int, scope: _Scope) -> Stmt:
         code = self._code
         if depth != self._fork:
             return self._steps(code.main, depth, scope)
-        parts = (self._steps(each, depth, scope) for each in (code.before, code.main, code.after) if each)
+        parts = (
+            self._steps(each, depth, scope) for each in (code.before, code.main, code.after) if each
+        )
         return _allocating([each.buffer for each in code.scratch], s.block(parts))
 
-    def _shortcut(self, shortcut: Shortcut, scope: _Scope, otherwise: Callable[[_Scope], Stmt]) -> Stmt:
+    def _shortcut(
+        self, shortcut: Shortcut, scope: _Scope, otherwise: Callable[[_Scope], Stmt]
+    ) -> Stmt:
         partial = scope.test(shortcut.partial)
         fast = substitute_in(shortcut.code, scope.names)
         slow = NOTHING if partial is index.FALSE else otherwise(scope.given(shortcut.partial))
@@ -132,12 +147,16 @@ class _Generator:
 
     def _steps(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
         if statement.shortcut is not None and statement.shortcut.depth == depth:
-            return self._shortcut(statement.shortcut, scope, lambda rest: self._step(statement, depth, rest))
+            return self._shortcut(
+                statement.shortcut, scope, lambda rest: self._step(statement, depth, rest)
+            )
         return self._step(statement, depth, scope)
 
     def _step(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
         if depth == len(statement.steps):
-            return s.branch(scope.test(statement.domain), substitute_in(statement.code, scope.names))
+            return s.branch(
+                scope.test(statement.domain), substitute_in(statement.code, scope.names)
+            )
         step = statement.steps[depth]
         if isinstance(step, Definition):
             return self._define(statement, depth, step, scope)
@@ -149,7 +168,10 @@ class _Generator:
         names, lets = dict(scope.names), []
         for variable, definition in zip(step.variables, step.values, strict=True):
             value = substitute(self._load(definition), scope.names)
-            if isinstance(value, Const) and not variable.bounds[0] <= value.value <= variable.bounds[1]:
+            if (
+                isinstance(value, Const)
+                and not variable.bounds[0] <= value.value <= variable.bounds[1]
+            ):
                 return NOTHING
             if not isinstance(value, Var | Const):
                 lets.append((Var(variable.name, variable.dtype, variable.bounds), value))
@@ -166,7 +188,10 @@ class _Generator:
         cuts = {statement.shortcut.depth if statement.shortcut else None}
         if statement is self._code.main:
             cuts |= {*self._attached, *self._hoisted, *self._prefetches, self._fork}
-            cuts |= {self._code.whole and self._code.whole.depth, *(test.depth for test in self.tests)}
+            cuts |= {
+                self._code.whole and self._code.whole.depth,
+                *(test.depth for test in self.tests),
+            }
         loops: list[Loop] = []
         for at, step in enumerate(steps[depth:], depth):
             if not isinstance(step, Loop) or (loops and at in cuts):
@@ -176,13 +201,25 @@ class _Generator:
         visible = {*scope.names, *(loop.variable for loop in loops)}
         # Outside the reduce loops, an element is visited even if its reduction is empty.
         shared = self._fork is not None and end <= self._fork
-        points = poly.keep((self.model.elements if shared else statement.domain) & scope.known, visible)
+        points = poly.keep(
+            (self.model.elements if shared else statement.domain) & scope.known, visible
+        )
         has_inner = statement is self._code.main and any(at >= end for at in self._attached)
-        points = (points if end == len(steps) and poly.existentials(points) < 2 else points.remove_unknown_divs()).coalesce()
+        points = (
+            points
+            if end == len(steps) and poly.existentials(points) < 2
+            else points.remove_unknown_divs()
+        ).coalesce()
         if points.n_basic_set() > (1 if has_inner else _MAX_PIECES):
             points = poly.hull(points)
-        bounds = (each for each in self.model.bounds if all(v in visible or v.is_parameter for v in each.free))
-        points &= poly.where(each for each in bounds if each.free & {loop.variable for loop in loops})
+        bounds = (
+            each
+            for each in self.model.bounds
+            if all(v in visible or v.is_parameter for v in each.free)
+        )
+        points &= poly.where(
+            each for each in bounds if each.free & {loop.variable for loop in loops}
+        )
         if points.is_empty():
             return NOTHING
         kinds = self._kinds(loops, scope)
@@ -192,7 +229,9 @@ class _Generator:
             scope.known,
             [(loop.variable, kind) for loop, kind in zip(loops, kinds, strict=True)],
             substituter(scope.names),
-            lambda values: self._at(statement, end, replace(inside, names={**scope.names, **values})),
+            lambda values: self._at(
+                statement, end, replace(inside, names={**scope.names, **values})
+            ),
         )
 
     def _kinds(self, loops: Sequence[Loop], scope: _Scope) -> list[s.LoopKind]:
@@ -204,7 +243,9 @@ class _Generator:
                 spent = scope.in_parallel or "parallel" in kinds or loop.extent is index.ONE
                 kinds.append("range" if spent else "parallel")
             elif kind == "vectorized":
-                usable = loop is vector_loop(self.model) and (not loop.is_reduce or self._code.scratch)
+                usable = loop is vector_loop(self.model) and (
+                    not loop.is_reduce or self._code.scratch
+                )
                 kinds.append("vectorized" if usable else "range")
             else:
                 kinds.append("unrolled" if kind == "unrolled" else "range")

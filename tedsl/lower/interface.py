@@ -103,13 +103,18 @@ def _donations(arguments: Sequence[Tensor | Var], donate: Any) -> dict[Tensor, T
     pairs = dict(donate or {})
     for output, source in pairs.items():
         roles = ((output, ComputeOp), (source, PlaceholderOp))
-        if not all(isinstance(t, Tensor) and t in set(arguments) and isinstance(t.op, kind) for t, kind in roles):
+        if not all(
+            isinstance(t, Tensor) and t in set(arguments) and isinstance(t.op, kind)
+            for t, kind in roles
+        ):
             raise invalid(
                 f"cannot donate {source!r} to {output!r}",
                 "map an output in the arguments to an input in the arguments",
             )
         alike = output.dtype == source.dtype and output.ndim == source.ndim
-        if not alike or any(a is not b for a, b in zip(output.op.extents, source.op.extents, strict=True)):
+        if not alike or any(
+            a is not b for a, b in zip(output.op.extents, source.op.extents, strict=True)
+        ):
             raise invalid(
                 f"cannot donate {source!r} to {output!r}", "they need the same shape and dtype"
             )

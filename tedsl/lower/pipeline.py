@@ -54,7 +54,11 @@ Observer = Callable[[str, State | Program], None]
 
 
 def lower_state(
-    state: State, interface: Interface, name: str, target: Target, observe: Observer = lambda *_: None
+    state: State,
+    interface: Interface,
+    name: str,
+    target: Target,
+    observe: Observer = lambda *_: None,
 ) -> Program:
     wanted = {each.op for each in interface.outputs} or set(state.outputs)
     with poly.session(), bounded_nesting():
@@ -73,11 +77,15 @@ def lower_state(
                 program = each(program)
             observe(each.__name__, program)
     # isl sets must not outlive their session, which belongs to this thread.
-    nests, setup = (tuple(replace(nest, model=None) for nest in part) for part in (program.nests, program.setup))
+    nests, setup = (
+        tuple(replace(nest, model=None) for nest in part) for part in (program.nests, program.setup)
+    )
     return replace(program, nests=nests, setup=setup)
 
 
-def _modelled(state: State, demand: Demand, interface: Interface, name: str, target: Target) -> Program:
+def _modelled(
+    state: State, demand: Demand, interface: Interface, name: str, target: Target
+) -> Program:
     model = model_schedule(state, demand.sets, set(interface.tensors))
     storage = {each.op: declared_storage(each.op) for each in interface.tensors} | model.storage
     return Program(
@@ -87,7 +95,9 @@ def _modelled(state: State, demand: Demand, interface: Interface, name: str, tar
         nests=tuple(Nest(root.stage.name, root) for root in model.roots),
         storage=storage,
         arguments={each: storage[each.op].buffers[each.value_index] for each in interface.tensors},
-        constants={storage[op].buffers[0]: op.array for op in storage if isinstance(op, ConstantOp)},
+        constants={
+            storage[op].buffers[0]: op.array for op in storage if isinstance(op, ConstantOp)
+        },
         preconditions=tuple({each.condition: each for each in demand.preconditions}.values()),
         imports=tuple(dict.fromkeys(text for stage in state for text in stage.imports)),
     )
@@ -109,7 +119,9 @@ def lower(
     """
     state = current_state(inp)
     if not isinstance(name, str):
-        raise invalid(f"a kernel's name is a string, not {name!r}", "check the order of the arguments")
+        raise invalid(
+            f"a kernel's name is a string, not {name!r}", "check the order of the arguments"
+        )
     interface = make_interface(state, args, donate)
     for tensor, buffer in (binds or {}).items():
         # Strided arrays need no declaring: a call accepts them anyway.

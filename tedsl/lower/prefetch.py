@@ -36,28 +36,48 @@ def prefetches(model: StageModel, storage: Mapping[Operation, Storage]) -> dict[
 def _prefetch(site: Site, axis: IterVar, request: Prefetch, storage: Storage) -> Stmt:
     model, tensor = site.model, request.tensor
     family = list(model.family())
-    uses = [use for each in family for use in each.uses if use.access.read.tensor is tensor and site.contains(use.site)]
+    uses = [
+        use
+        for each in family
+        for use in each.uses
+        if use.access.read.tensor is tensor and site.contains(use.site)
+    ]
     if not uses or any(each.stage.key is tensor.op for each in family):
         return s.NOTHING
     home = storage.home(tensor.value_index)
     stored = [Var("stored") for _ in home.strides]
-    regions = (poly.image(use.instances, stored, storage.place(use.access.read.indices)) for use in uses)
-    region = poly.union([poly.keep(each, [*site.variables, *stored]).remove_divs() for each in regions])
+    regions = (
+        poly.image(use.instances, stored, storage.place(use.access.read.indices)) for use in uses
+    )
+    region = poly.union(
+        [poly.keep(each, [*site.variables, *stored]).remove_divs() for each in regions]
+    )
     spans = box(poly.hull(region), stored, [Span(index.ZERO, index.ONE)] * len(stored))
     (variable,) = model.steps[model.depth_of(axis)].variables
     later = {variable: index.add(variable, request.distance)}
 
     def sweep(position: Expr, rest: Sequence[tuple[Span, Expr]]) -> Stmt:
         if not rest:
-            call = External("llvm.prefetch", (Address(home.base, position), *_HINTS), HANDLE, object())
+            call = External(
+                "llvm.prefetch", (Address(home.base, position), *_HINTS), HANDLE, object()
+            )
             return s.Evaluate(call)
         span, stride = rest[0]
         step = _CACHE_LINE // tensor.dtype.bytes if len(rest) == 1 else 1
         origin = span.origin
         for definition in reversed(model.steps[model.depth_of(axis) + 1 : site.depth]):
-            origin = substitute(origin, dict(zip(definition.variables, getattr(definition, "values", ()), strict=True)))
+            origin = substitute(
+                origin,
+                dict(zip(definition.variables, getattr(definition, "values", ()), strict=True)),
+            )
         start = index.add(position, index.mul(substitute(origin, later), stride))
         lines = index.ceildiv(span.extent, step)
-        return loop("line", index.ZERO, lines, "range", lambda at: sweep(index.add(start, index.mul(at, stride, step)), rest[1:]))
+        return loop(
+            "line",
+            index.ZERO,
+            lines,
+            "range",
+            lambda at: sweep(index.add(start, index.mul(at, stride, step)), rest[1:]),
+        )
 
     return sweep(home.offset, list(zip(spans, home.strides, strict=True)))

@@ -83,8 +83,12 @@ class Program:
             writes = list(buffers_written(nest.body))
             reads = buffers_read(nest.body)
             # An external call may write through any pointer to what the stage computes.
-            writes += [each for each in self._outputs(nest) if each in outside and each not in writes]
-            return Footprint(*([each for each in side if each in outside] for side in (reads, writes)))
+            writes += [
+                each for each in self._outputs(nest) if each in outside and each not in writes
+            ]
+            return Footprint(
+                *([each for each in side if each in outside] for side in (reads, writes))
+            )
         assert nest.model is not None
         inside = {each.stage.key for each in nest.model.family()}
         tensors = (use.access.read.tensor for each in nest.model.family() for use in each.uses)
@@ -108,7 +112,9 @@ class Program:
         return listing(self, Sketcher())
 
 
-def signature_line(name: str, interface: Interface, printer: Printer, names: Mapping[Tensor, Buffer]) -> str:
+def signature_line(
+    name: str, interface: Interface, printer: Printer, names: Mapping[Tensor, Buffer]
+) -> str:
     parts = []
     for each in interface.arguments:
         if isinstance(each, Tensor):
@@ -156,6 +162,9 @@ def listing(program: Program, sketcher: Sketcher) -> str:
                 view = f"{printer.name(window.base)}, offset={printer.text(window.offset)}, strides=[{strides}]"
                 lines.append(f"{printer.name(storage.buffers[0])} = view({view})")
     if program.setup:
-        lines += ["with once_at_build:", *(INDENT + line for nest in program.setup for line in lines_of(nest))]
+        lines += [
+            "with once_at_build:",
+            *(INDENT + line for nest in program.setup for line in lines_of(nest)),
+        ]
     lines += [line for nest in program.nests for line in lines_of(nest)]
     return "\n".join([header, *(INDENT + line for line in lines or ["pass"])])

@@ -57,7 +57,9 @@ def _expanded(stage: StageState, definitions: dict[Operation, ComputeOp]) -> Com
     def expand(node: Expr) -> Expr:
         if isinstance(node, Read) and (producer := definitions.get(node.tensor.op)):
             axes = (axis.index for axis in producer.axis)
-            node = substitute(producer.body[node.tensor.value_index], dict(zip(axes, node.indices, strict=True)))
+            node = substitute(
+                producer.body[node.tensor.value_index], dict(zip(axes, node.indices, strict=True))
+            )
             seen.update(postorder(node))
         seen.add(node)
         _check_size(stage, len(seen))
@@ -78,7 +80,9 @@ def _check_size(stage: StageState, nodes: int) -> None:
 def strip_mine_reductions(state: State, target: Target) -> State:
     """Splits each long vectorised reduce loop, whose partial results must fit in registers."""
     for stage in state:
-        if not any(axis.is_reduce and mark.kind == "vectorized" for axis, mark in stage.marks.items()):
+        if not any(
+            axis.is_reduce and mark.kind == "vectorized" for axis, mark in stage.marks.items()
+        ):
             continue
         for loop in declared_loops(stage)[0].loops:
             is_long = index.interval(loop.extent)[1] > MAX_LANES or not poly.is_size(loop.extent)

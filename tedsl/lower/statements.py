@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tedsl.compute.tensor import Operation
 from tedsl.errors import IntrinsicError
-from tedsl.ir import builder, index
+from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import compact
 from tedsl.ir.expr import Expr, Load, Read
@@ -69,7 +69,9 @@ def _assign(targets: Sequence[Load], values: Sequence[Expr]) -> Stmt:
     return s.together(s.Store(target.buffer, target.index, value) for target, value in pairs)
 
 
-def stage_code(model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool) -> StageCode:
+def stage_code(
+    model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool
+) -> StageCode:
     load = loader(storage)
     own = storage[model.stage.key]
     targets = [own.load(model.element, at) for at in range(len(model.values))]
@@ -92,17 +94,36 @@ def stage_code(model: StageModel, storage: Mapping[Operation, Storage], use_intr
         return _tensorized(model, match, before, main) if match else StageCode(main, before)
 
     # Each lane keeps a partial result, for each element that the reduce loops have in progress.
-    loops = [*(step for step in model.steps[model.reduce_depth :] if isinstance(step, Loop) and not step.is_reduce), lane]
-    buffers = [compact(f"{each.name}.lanes", each.dtype, [loop.extent for loop in loops]) for each in model.stage.key.outputs]
+    loops = [
+        *(
+            step
+            for step in model.steps[model.reduce_depth :]
+            if isinstance(step, Loop) and not step.is_reduce
+        ),
+        lane,
+    ]
+    buffers = [
+        compact(f"{each.name}.lanes", each.dtype, [loop.extent for loop in loops])
+        for each in model.stage.key.outputs
+    ]
     lanes = [Load(each, each.at([loop.variable for loop in loops]), None) for each in buffers]
-    clear = s.For(lane.variable, index.ZERO, lane.extent, "vectorized", _assign(lanes, reduction.combiner.identities))
+    clear = s.For(
+        lane.variable,
+        index.ZERO,
+        lane.extent,
+        "vectorized",
+        _assign(lanes, reduction.combiner.identities),
+    )
     partials: list[Sequence[Expr]] = [
         [substitute(each, {lane.variable: index.lift(at)}) for each in lanes]
         for at in range(index.constant(lane.extent) or 0)
     ]
     while len(partials) > 1:
         half = len(partials) // 2
-        partials = [*map(reduction.combiner, partials[:half], partials[half : 2 * half]), *partials[2 * half :]]
+        partials = [
+            *map(reduction.combiner, partials[:half], partials[half : 2 * half]),
+            *partials[2 * half :],
+        ]
     return StageCode(
         Statement(model.steps, model.domain, update(lanes)),
         Statement(spatial, model.elements, clear),
@@ -122,7 +143,9 @@ def _lane_loop(model: StageModel) -> Loop | None:
     return loop if loop and loop.is_reduce and (index.constant(loop.extent) or 0) > 1 else None
 
 
-def _shortcut(steps: Sequence[Step], domain: Set, match: Match, body: Stmt | None) -> Shortcut | None:
+def _shortcut(
+    steps: Sequence[Step], domain: Set, match: Match, body: Stmt | None
+) -> Shortcut | None:
     if body is None:
         return None
     loops = [step for step in steps if step in match.loops and isinstance(step, Loop)]
@@ -140,14 +163,20 @@ def _tensorized(model: StageModel, match: Match, before: Statement, main: Statem
         if intrinsic.update is None and all(loop.extent is index.ONE for loop in outer):
             return StageCode(Statement(main.steps, main.domain, main.code, whole), before)
     if intrinsic.update is None:
-        reason = f"the reduce loop `{outer[0].axis.name}` is outside the tile" if outer else "the stage has its own `init`"
+        reason = (
+            f"the reduce loop `{outer[0].axis.name}` is outside the tile"
+            if outer
+            else "the stage has its own `init`"
+        )
         raise IntrinsicError(
             f"cannot tensorize stage `{model.stage.name}` with `{intrinsic.name}` "
             f"({model.stage.marks[match.loops[0].axis].location})",
             f"{reason}, and the intrinsic can only start a reduction afresh",
             "return (body, reset, update) from its function",
         )
-    reset = _shortcut(before.steps, before.domain, match, intrinsic.reset if match.same_init else None)
+    reset = _shortcut(
+        before.steps, before.domain, match, intrinsic.reset if match.same_init else None
+    )
     update = _shortcut(main.steps, main.domain, match, intrinsic.update)
     return StageCode(
         Statement(main.steps, main.domain, main.code, update),

@@ -40,7 +40,10 @@ def tile_tests(model: StageModel) -> list[TileTest]:
         and (
             loop.axis in tensorized
             or model.stage.kind(loop.axis) == "unrolled"
-            or (model.stage.kind(loop.axis) == "vectorized" and index.interval(loop.extent)[1] <= MAX_LANES)
+            or (
+                model.stage.kind(loop.axis) == "vectorized"
+                and index.interval(loop.extent)[1] <= MAX_LANES
+            )
         )
     ]
     if not loops:
@@ -58,12 +61,16 @@ def tile_tests(model: StageModel) -> list[TileTest]:
     full = (started - missing).coalesce()
     if full.is_empty():
         return []
-    depths: dict[Expr, int] = {each: at + 1 for at, step in enumerate(model.steps) for each in step.variables}
+    depths: dict[Expr, int] = {
+        each: at + 1 for at, step in enumerate(model.steps) for each in step.variables
+    }
     innermost = max(depths[each] for each in moving)
     tests = []
     for piece in poly.hull(full.remove_divs()).gist(started).get_basic_sets():
         for constraint in piece.get_constraints():
-            holds = Set.from_basic_set(isl.BasicSet.universe(piece.get_space()).add_constraint(constraint))
+            holds = Set.from_basic_set(
+                isl.BasicSet.universe(piece.get_space()).add_constraint(constraint)
+            )
             depth = max((depths.get(each, 0) for each in poly.mentioned(holds)), default=0)
             if depth < innermost:
                 tests.append(TileTest(holds, depth))

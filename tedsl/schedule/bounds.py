@@ -109,7 +109,11 @@ def _representatives(found: list[Access]) -> list[Access]:
         groups.setdefault(key if poly.is_affine(varying) else (access,), []).append(access)
     kept = []
     for group in groups.values():
-        if len(group) > 2 and group[0].guard.exact and all(map(poly.is_affine, group[0].read.indices)):
+        if (
+            len(group) > 2
+            and group[0].guard.exact
+            and all(map(poly.is_affine, group[0].read.indices))
+        ):
             group.sort(key=lambda access: index.terms(access.read.indices[-1]).get((), 0))
             kept += [group[0], group[-1]]
         else:
@@ -125,12 +129,18 @@ def _merged(demand: Demand, requests: list[Set], declared: Set, may_relax: bool)
     return declared if declared.is_subset(needed) else needed.remove_redundancies()
 
 
-def _prove(access: Access, needed: Set, op: ComputeOp, preconditions: list[Precondition]) -> set[int]:
+def _prove(
+    access: Access, needed: Set, op: ComputeOp, preconditions: list[Precondition]
+) -> set[int]:
     """The dimensions that must be checked at run time. Raises if a read is surely outside."""
     read = access.read
     pairs = list(enumerate(zip(read.indices, read.tensor.op.extents, strict=True)))
     unproved = {at for at, (position, _) in pairs if not poly.is_affine(position)}
-    inside = {at: poly.within(position, 0, extent) for at, (position, extent) in pairs if at not in unproved}
+    inside = {
+        at: poly.within(position, 0, extent)
+        for at, (position, extent) in pairs
+        if at not in unproved
+    }
     instances = needed & poly.where(access.guard.conditions) if access.guard.conditions else needed
     safe = poly.where(bound for bounds in inside.values() for bound in bounds)
     if instances.is_subset(safe):
@@ -139,7 +149,9 @@ def _prove(access: Access, needed: Set, op: ComputeOp, preconditions: list[Preco
         return unproved | {at for at in inside if not instances.is_subset(poly.where(inside[at]))}
     outside = instances - safe
     failing_sizes = poly.keep(outside, ())
-    where = f"`{op.name}` reads `{show(read)}` outside the shape {read.tensor.shape} ({op.location})"
+    where = (
+        f"`{op.name}` reads `{show(read)}` outside the shape {read.tensor.shape} ({op.location})"
+    )
     if poly.keep(instances, ()).is_subset(failing_sizes):
         point = poly.witness(outside)
         values = {each: point.get(each, index.ZERO) for each in in_order(read.free)} | point

@@ -82,10 +82,17 @@ class Schedule:
 
     def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
         """A stage that copies `tensor`, and that `readers` now read. `scope` ends its name."""
-        stages = [self._find(each) for each in (readers if isinstance(readers, list | tuple) else [readers])]
+        stages = [
+            self._find(each)
+            for each in (readers if isinstance(readers, list | tuple) else [readers])
+        ]
         source = self._find(tensor).key.outputs[getattr(tensor, "value_index", 0)]
-        call = f"s.cache_read({source.name}, {scope!r}, [{', '.join(each.name for each in stages)}])"
-        return self._commit("cache_read", call, cache.cache_read(self._state, source, scope, stages))
+        call = (
+            f"s.cache_read({source.name}, {scope!r}, [{', '.join(each.name for each in stages)}])"
+        )
+        return self._commit(
+            "cache_read", call, cache.cache_read(self._state, source, scope, stages)
+        )
 
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
         """A stage that now does the work of `tensor`, which becomes a copy of it."""
@@ -93,7 +100,9 @@ class Schedule:
         given: list[Any] = list(tensor) if isinstance(tensor, list | tuple) else [tensor]
         stage = self._find(given[0] if given else tensor)
         if any(self._find(each) is not stage for each in given):
-            raise stage.refusal("cache", "the tensors belong to several stages", "cache each in turn")
+            raise stage.refusal(
+                "cache", "the tensors belong to several stages", "cache each in turn"
+            )
         call = f"s.cache_write({stage.name}, {scope!r})"
         outputs = self._commit("cache_write", call, cache.cache_write(self._state, stage, scope))
         chosen = [outputs[getattr(each, "value_index", 0)] for each in given]
@@ -103,7 +112,9 @@ class Schedule:
         """A stage of partial results, with the reduce loop `axis` as its dimension `factor_axis`."""
         stage = self._find(tensor)
         call = f"s.rfactor({stage.name}, {_written(axis)}, {factor_axis})"
-        outputs = self._commit("rfactor", call, rfactor.rfactor(self._state, stage, axis, factor_axis))
+        outputs = self._commit(
+            "rfactor", call, rfactor.rfactor(self._state, stage, axis, factor_axis)
+        )
         return outputs if len(outputs) > 1 else outputs[0]
 
     def __repr__(self) -> str:
@@ -125,7 +136,10 @@ class Stage:
     ) -> Result:
         schedule, name = self._schedule, primitive.__name__
         named = {key: value for key, value in named.items() if value is not None}
-        words = [*map(_written, arguments), *(f"{key}={_written(value)}" for key, value in named.items())]
+        words = [
+            *map(_written, arguments),
+            *(f"{key}={_written(value)}" for key, value in named.items()),
+        ]
         outcome = primitive(schedule._state, self._current, *arguments, **named)
         return schedule._commit(name, f"s[{self._key.name}].{name}({', '.join(words)})", outcome)
 
@@ -144,7 +158,9 @@ class Stage:
         """The loops, outermost first."""
         return list(self._current.leaves)
 
-    def split(self, parent: IterVar, factor: Any = None, nparts: Any = None) -> tuple[IterVar, IterVar]:
+    def split(
+        self, parent: IterVar, factor: Any = None, nparts: Any = None
+    ) -> tuple[IterVar, IterVar]:
         """Splits a loop into `outer, inner`, given the inner extent or the outer one."""
         return self._apply(split.split, parent, factor=factor, nparts=nparts)
 

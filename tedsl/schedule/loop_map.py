@@ -98,7 +98,9 @@ def declared_spans(stage: StageState) -> dict[IterVar, Span]:
     spans = {axis: Span(axis.start, axis.extent) for axis in stage.spatial_roots}
     op = stage.definition
     limits = {axis.index: Span(axis.start, axis.extent) for axis in op.axis}
-    for axis, (start, stop) in zip(op.reduce_axis, op.reduction.ranges if op.reduction else (), strict=True):
+    for axis, (start, stop) in zip(
+        op.reduce_axis, op.reduction.ranges if op.reduction else (), strict=True
+    ):
         length = index.sub(stop, start)
         if is_affine(start) and is_affine(stop) and length.free & op_axes(op) <= limits.keys():
             length = span_of(length, limits).last
@@ -128,7 +130,9 @@ def loop_map(
     exact = any(mark.kind == "tensorized" for mark in stage.marks.values())
     for each in stage.relations:
         if isinstance(each, Split):
-            extents[each.outer], extents[each.inner] = split_extents(each, extents[each.parent], exact)
+            extents[each.outer], extents[each.inner] = split_extents(
+                each, extents[each.parent], exact
+            )
         else:
             extents[each.fused] = index.mul(*(extents[part] for part in each.parts))
 
@@ -205,10 +209,13 @@ def _interleaved(loops: list[Loop], definitions: list[Definition]) -> list[Step]
     return steps
 
 
-def root_values(stage: StageState, loops: LoopMap, spans: Mapping[IterVar, Span]) -> dict[Var, Expr]:
+def root_values(
+    stage: StageState, loops: LoopMap, spans: Mapping[IterVar, Span]
+) -> dict[Var, Expr]:
     """Each declared axis in terms of the steps. A reduce axis's origin may mention earlier axes."""
     values: dict[Var, Expr] = {
-        axis.index: index.add(spans[axis].origin, loops.offsets[axis]) for axis in stage.spatial_roots
+        axis.index: index.add(spans[axis].origin, loops.offsets[axis])
+        for axis in stage.spatial_roots
     }
     if stage.layout is not None and stage.layout.axes:
         pairs = zip(stage.op.axis, stage.layout.inverse, strict=True)

@@ -109,13 +109,19 @@ def _pairings(loops: Sequence[Loop], intrinsic: Intrinsic) -> Iterator[list[tupl
     """Each way to pair loops with axes of the same kind and extent. Loops of one trip are free."""
     choices = []
     for kind, axes in (("spatial", intrinsic.op.axis), ("reduce", intrinsic.op.reduce_axis)):
-        own = [loop for loop in loops if loop.is_reduce == (kind == "reduce") and loop.extent is not index.ONE]
+        own = [
+            loop
+            for loop in loops
+            if loop.is_reduce == (kind == "reduce") and loop.extent is not index.ONE
+        ]
         wanted = [axis for axis in axes if axis.extent is not index.ONE]
         fitting = [
             list(zip(order, wanted, strict=True))
             for order in itertools.islice(itertools.permutations(own), 720)
             if len(own) == len(wanted)
-            and all(a.extent is b.extent or b.extent.free for a, b in zip(order, wanted, strict=True))
+            and all(
+                a.extent is b.extent or b.extent.free for a, b in zip(order, wanted, strict=True)
+            )
         ]
         if not fitting:
             raise MismatchError(
@@ -138,21 +144,33 @@ def _match(
     values: dict[Var, Expr] = {}
     for loop, axis in pairing:
         if axis.extent.free:
-            if not isinstance(axis.extent, Var) or values.setdefault(axis.extent, loop.extent) is not loop.extent:
-                raise MismatchError(f"`{axis.name}` cannot have the extent {loop.extent}", "split to fit")
+            if (
+                not isinstance(axis.extent, Var)
+                or values.setdefault(axis.extent, loop.extent) is not loop.extent
+            ):
+                raise MismatchError(
+                    f"`{axis.name}` cannot have the extent {loop.extent}", "split to fit"
+                )
     given = zip(intrinsic.scalar_params, intrinsic.scalar_values, strict=False)
     for parameter, value in given:
         name = parameter.wide if parameter.wide is not None else parameter
-        values[name] = builder.cast(name.dtype, substitute(Widener().value(value), model.axis_values))
+        values[name] = builder.cast(
+            name.dtype, substitute(Widener().value(value), model.axis_values)
+        )
     positions = {axis.index: axis.start for axis in (*op.axis, *op.reduce_axis)}
     positions |= {axis.index: index.add(axis.start, loop.variable) for loop, axis in pairing}
     theirs = substituter({**positions, **values})
     ours = substituter({loop.variable: index.ZERO for loop in loops if loop.extent is index.ONE})
     sides = _compared(model, intrinsic)
     tile = {loop.variable for loop in loops}
-    matcher = _Matcher(tile, {each.wide if each.wide is not None else each for each in intrinsic.scalar_params})
+    matcher = _Matcher(
+        tile, {each.wide if each.wide is not None else each for each in intrinsic.scalar_params}
+    )
     written = [
-        (Read(mine, tuple(map(ours, model.element))), Read(its, tuple(positions[a.index] for a in op.axis)))
+        (
+            Read(mine, tuple(map(ours, model.element))),
+            Read(its, tuple(positions[a.index] for a in op.axis)),
+        )
         for mine, its in zip(model.stage.key.outputs, op.outputs, strict=True)
     ]
     first = None

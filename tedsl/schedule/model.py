@@ -153,10 +153,27 @@ def model_stage(
         elements = poly.pull_back(needed, axes, element)
     elements = (elements & poly.where(in_range)).coalesce()
     body = [bind(value) for value in op.body]
-    model = StageModel(stage, site, needed, spatial, steps, bounds, elements, elements, values, body, [], index.TRUE)
+    model = StageModel(
+        stage,
+        site,
+        needed,
+        spatial,
+        steps,
+        bounds,
+        elements,
+        elements,
+        values,
+        body,
+        [],
+        index.TRUE,
+    )
     if op.reduction is not None:
         ranges = zip(op.reduce_axis, op.reduction.ranges, strict=True)
-        stops = [poly.relation("lt", values[a.index], bind(r[1])) for a, r in ranges if a not in runtime_ranges]
+        stops = [
+            poly.relation("lt", values[a.index], bind(r[1]))
+            for a, r in ranges
+            if a not in runtime_ranges
+        ]
         filters = builder.conjuncts(bind(op.reduction.where))
         affine = [each for each in filters if poly.is_affine(each)]
         model.domain = elements & poly.where([*bounds, *stops, *affine])
@@ -171,8 +188,12 @@ def _name_runtime_ranges(
 ) -> dict[IterVar, tuple[tuple[Var, Var], tuple[Expr, Expr]]]:
     """Gives variables to the start and length of each reduce range that isl cannot follow."""
     found = {}
-    for axis, (start, stop) in zip(op.reduce_axis, op.reduction.ranges if op.reduction else (), strict=True):
-        if not (poly.is_affine(start) and poly.is_affine(stop) and poly.is_size(spans[axis].extent)):
+    for axis, (start, stop) in zip(
+        op.reduce_axis, op.reduction.ranges if op.reduction else (), strict=True
+    ):
+        if not (
+            poly.is_affine(start) and poly.is_affine(stop) and poly.is_size(spans[axis].extent)
+        ):
             names = Var(f"{axis.name}.start"), index.counter(f"{axis.name}.count", 0, Var("any"))
             found[axis] = names, (start, index.maximum(index.sub(stop, start), 0))
             spans[axis] = Span(*names)
@@ -185,7 +206,9 @@ def _insert_range(
     heirs = set(stage.heirs(axis))
     at = next(at for at, step in enumerate(steps) if isinstance(step, Loop) and step.axis in heirs)
     definition = Definition(names, tuple(ends), True, ensures=(poly.relation("ge", names[1], 0),))
-    if any(not step.is_reduce or definition.needs.intersection(step.variables) for step in steps[at:]):
+    if any(
+        not step.is_reduce or definition.needs.intersection(step.variables) for step in steps[at:]
+    ):
         raise stage.refusal(
             f"lower `{axis.name}` of",
             "its range is known only at run time, for each element",

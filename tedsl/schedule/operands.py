@@ -41,7 +41,10 @@ def bind_operands(
         unknowns = declared.variables - values.keys()
         gaps = []
         for actual, pattern in pairs:
-            stored = [_linear(model, tile, each, actual) for each in storage[tensor.op].place(actual.indices)]
+            stored = [
+                _linear(model, tile, each, actual)
+                for each in storage[tensor.op].place(actual.indices)
+            ]
             address = index.add(real.offset, index.dot(stored, real.strides))
             expected = index.dot(pattern.indices, declared.storage.strides)
             gaps.append((index.sub(address, expected), address, expected))
@@ -59,7 +62,9 @@ def bind_operands(
                 )
         starts = {substitute(gap[0], values) for gap in gaps}
         if len(starts) > 1:
-            raise MismatchError(f"the reads of `{tensor.name}` are not spaced as those of `{operand.name}`", "")
+            raise MismatchError(
+                f"the reads of `{tensor.name}` are not spaced as those of `{operand.name}`", ""
+            )
         start = starts.pop()
         _check_offset(model, start, declared.offset_factor, tensor)
         moves[declared.storage] = real.base, start
@@ -69,13 +74,19 @@ def bind_operands(
 def _step(address: Expr, variable: Var) -> Expr:
     """How much an address grows when a variable does by one."""
     linear = index.linear_in(address, variable)
-    return linear[0] if linear is not None else index.sub(address, substitute(address, {variable: index.ZERO}))
+    return (
+        linear[0]
+        if linear is not None
+        else index.sub(address, substitute(address, {variable: index.ZERO}))
+    )
 
 
 def _linear(model: StageModel, tile: Sequence[Var], position: Expr, read: Read) -> Expr:
     """An index as a linear function of the tile's loops, if isl finds its steps constant."""
     if position.reads_memory and not position.free.isdisjoint(tile):
-        raise MismatchError(f"an index of `{read}` depends on data", "gather it in a stage of its own")
+        raise MismatchError(
+            f"an index of `{read}` depends on data", "gather it in a stage of its own"
+        )
     curved = [each for each in tile if index.linear_in(position, each) is None]
     if not curved or not poly.is_affine(position):
         return position

@@ -156,7 +156,10 @@ def _comparison(op: str, a: Expr, b: Expr, part: Callable[[Expr], str]) -> str:
     if choice is None:
         return f"{part(a)} {_RELATIONS[op]} {part(b)}"
     cases = []
-    for test, value in ((choice.condition, choice.then), (builder.negate(choice.condition), choice.otherwise)):
+    for test, value in (
+        (choice.condition, choice.then),
+        (builder.negate(choice.condition), choice.otherwise),
+    ):
         decide = folder(rebuild, results={choice: value})
         cases.append(builder.all_of([test, e.Compare(op, decide(a), decide(b))]))
     return part(builder.any_of(cases))
@@ -223,7 +226,9 @@ def eliminate(points: Set, variables: Iterable[Expr]) -> Set:
 def keep(points: Set, variables: Collection[Expr]) -> Set:
     """Eliminates all but the sizes and these variables."""
     kept = set(variables)
-    return eliminate(points, [each for each in parameters(points) if not (each in kept or is_size(each))])
+    return eliminate(
+        points, [each for each in parameters(points) if not (each in kept or is_size(each))]
+    )
 
 
 def image(points: Set, variables: Sequence[Var], values: Sequence[Expr]) -> Set:
@@ -283,7 +288,10 @@ def witness(points: Set) -> dict[Var, Expr]:
 def labelled(points: Set, name: str, variables: Sequence[Var]) -> Set:
     """A copy in isl's default context, under the users' names, for them to inspect."""
     spread = along(points.drop_unused_params(), variables)
-    labels = {PARAM: [str(each) for each in parameters(spread)], DIMENSION: [each.name for each in variables]}
+    labels = {
+        PARAM: [str(each) for each in parameters(spread)],
+        DIMENSION: [each.name for each in variables],
+    }
     result = Set(str(spread))
     for kind, words in labels.items():
         for position, word in enumerate(words):

@@ -50,7 +50,9 @@ def model_schedule(
     return result
 
 
-def _model(stage: StageState, site: Site | None, needed: Set, is_argument: bool) -> tuple[StageModel, Storage]:
+def _model(
+    stage: StageState, site: Site | None, needed: Set, is_argument: bool
+) -> tuple[StageModel, Storage]:
     layout = stage.layout
     loop_layout = layout if layout is not None and layout.axes else None
     spans = laid_out_box(stage, needed, loop_layout)
@@ -60,7 +62,9 @@ def _model(stage: StageState, site: Site | None, needed: Set, is_argument: bool)
         site, moving = _rolling_loop(stage, site)
         executed = poly.keep(site.model.domain, site.variables)
         needed = (needed - shifted(needed & executed, moving, -1)).coalesce()
-    storage = declared_storage(stage.key) if is_argument else temporary_storage(stage, stored, moving)
+    storage = (
+        declared_storage(stage.key) if is_argument else temporary_storage(stage, stored, moving)
+    )
     model = model_stage(stage, site, needed, spans)
     if len(Site(model, len(model.steps)).variables) > LOOP_DEPTH:
         raise LimitError(
@@ -76,11 +80,15 @@ def demand_at(site: Site, uses: Iterable[Use], producer: Operation, total: Set) 
     known = site.variables
     links = poly.where(_links(site, set(known)))
     kept = [*known, *(axis.index for axis in producer.axis)]
-    requests = [poly.keep(elements_read(use.instances & links, use.access, producer), kept) for use in uses]
+    requests = [
+        poly.keep(elements_read(use.instances & links, use.access, producer), kept) for use in uses
+    ]
     if not requests:
         return total - total
     # Past one existential variable isl can take minutes. Relaxing always would recompute too much.
-    needed = poly.union([each.remove_divs() if poly.existentials(each) > 1 else each for each in requests])
+    needed = poly.union(
+        [each.remove_divs() if poly.existentials(each) > 1 else each for each in requests]
+    )
     if needed.n_basic_set() > 4:
         needed = poly.hull(needed)
     return (needed & total).coalesce()

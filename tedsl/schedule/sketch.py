@@ -50,7 +50,10 @@ def _notes(stage: StageState, printer: Printer) -> Iterator[str]:
     if stage.attachment is not None:
         yield "only what this iteration needs" + (" and the last did not" if stage.rolling else "")
     if stage.layout is not None:
-        before, after = (", ".join(map(printer.text, side)) for side in (stage.layout.variables, stage.layout.indices))
+        before, after = (
+            ", ".join(map(printer.text, side))
+            for side in (stage.layout.variables, stage.layout.indices)
+        )
         yield f"[{before}] is stored at [{after}]"
     for dimension, (factor, offset) in stage.alignments.items():
         yield f"the stride of dimension {dimension} is {offset} modulo {factor}"
@@ -73,14 +76,18 @@ def _stage_lines(stage: StageState) -> Iterator[_Line]:
 
     def tails(reduce_too: bool) -> list[Expr]:
         own = {(loop.variable, loop.extent) for loop in loops.loops}
-        known = {each for step in loops.steps if isinstance(step, Definition) for each in step.ensures}
+        known = {
+            each for step in loops.steps if isinstance(step, Definition) for each in step.ensures
+        }
         return [
             index.compare(each.op, each.a, each.b)
             for is_reduce, each in loops.constraints
             if (reduce_too or not is_reduce) and (each.a, each.b) not in own and each not in known
         ]
 
-    def nest(steps: list[Step], depth: int, tests: list[Expr], new: list[Expr], hosts: bool) -> Iterator[_Line]:
+    def nest(
+        steps: list[Step], depth: int, tests: list[Expr], new: list[Expr], hosts: bool
+    ) -> Iterator[_Line]:
         depth = yield from _headers(stage, steps, depth, printer, hosts)
         if (test := builder.all_of(tests)) is not index.TRUE:
             yield depth, f"if {printer.text(test)}:"
@@ -94,7 +101,9 @@ def _stage_lines(stage: StageState) -> Iterator[_Line]:
     depth = yield from _headers(stage, loops.steps[:first], 0, printer, True)
     rest = loops.steps[first:]
     start = [bind(value) for value in op.reduction.init]
-    yield from nest([step for step in rest if not step.is_reduce], depth, tails(False), start, False)
+    yield from nest(
+        [step for step in rest if not step.is_reduce], depth, tails(False), start, False
+    )
     tests = [*tails(True), bind(op.reduction.where)]
     for axis, (low, high) in zip(op.reduce_axis, op.reduction.ranges, strict=True):
         if not poly.is_size(index.sub(high, low)):
@@ -102,7 +111,9 @@ def _stage_lines(stage: StageState) -> Iterator[_Line]:
     yield from nest(rest, depth, tests, op.reduction.combiner(targets, body), True)
 
 
-def _headers(stage: StageState, steps: list[Step], depth: int, printer: Printer, hosts: bool) -> Generator[_Line, None, int]:
+def _headers(
+    stage: StageState, steps: list[Step], depth: int, printer: Printer, hosts: bool
+) -> Generator[_Line, None, int]:
     pending: list[_Line] = []
     for step in steps:
         if isinstance(step, Definition):
@@ -114,10 +125,15 @@ def _headers(stage: StageState, steps: list[Step], depth: int, printer: Printer,
         arguments = printer.text(step.extent)
         if mark is not None and mark.intrinsic is not None:
             arguments += f", {printable(mark.intrinsic.name)}"
-        yield depth, f"for {printer.name(step.variable)} in {mark.kind if mark else 'range'}({arguments}):"
+        yield (
+            depth,
+            f"for {printer.name(step.variable)} in {mark.kind if mark else 'range'}({arguments}):",
+        )
         depth += 1
         ahead = (each for each in stage.prefetches if stage.successor(each.axis) is step.axis)
-        pending = [(depth, f"prefetch({printable(each.tensor.name)}, {each.distance})") for each in ahead]
+        pending = [
+            (depth, f"prefetch({printable(each.tensor.name)}, {each.distance})") for each in ahead
+        ]
         pending = [*pending, (depth, step.axis)] if hosts else []
     yield from pending
     return depth

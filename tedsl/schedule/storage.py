@@ -57,7 +57,9 @@ class Storage:
             bind = substituter(dict(zip(self.layout.variables, element, strict=True)))
             element = [bind(position) for position in self.layout.indices]
         return [
-            index.floormod(position, span.extent) if at in self.circular else index.sub(position, span.origin)
+            index.floormod(position, span.extent)
+            if at in self.circular
+            else index.sub(position, span.origin)
             for at, (position, span) in enumerate(zip(element, self.spans, strict=True))
         ]
 
@@ -80,7 +82,9 @@ def laid_out_box(stage: StageState, needed: Set, layout: Layout | None) -> list[
     return box(points, stored, [span_of(position, limits) for position in layout.indices])
 
 
-def temporary_storage(stage: StageState, spans: Sequence[Span], moving: Var | None = None) -> Storage:
+def temporary_storage(
+    stage: StageState, spans: Sequence[Span], moving: Var | None = None
+) -> Storage:
     """Buffers for a box. Dimensions that travel with the loop `moving` become circular."""
     shape = tuple(span.extent for span in spans)
     strides: list[Expr] = []
@@ -91,6 +95,8 @@ def temporary_storage(stage: StageState, spans: Sequence[Span], moving: Var | No
             stride = index.add(stride, index.floormod(index.sub(offset, stride), factor))
         strides.insert(0, stride)
         stride = index.mul(stride, shape[at])
-    buffers = tuple(Buffer(each.name, each.dtype, shape, tuple(strides)) for each in stage.key.outputs)
+    buffers = tuple(
+        Buffer(each.name, each.dtype, shape, tuple(strides)) for each in stage.key.outputs
+    )
     circular = frozenset(at for at, span in enumerate(spans) if moving in span.origin.free)
     return Storage(buffers, tuple(spans), stage.layout, circular)

@@ -106,7 +106,9 @@ def loops(
             test = _truth(value(node.if_get_cond()))
             then = s.NOTHING if test is index.FALSE else convert(node.if_get_then(), scope)
             has_else = node.if_has_else() and test is not index.TRUE
-            return s.branch(test, then, convert(node.if_get_else(), scope) if has_else else s.NOTHING)
+            return s.branch(
+                test, then, convert(node.if_get_else(), scope) if has_else else s.NOTHING
+            )
         iterator = node.for_get_iterator().get_id().get_name()
         variable, annotation = axes[int(iterator[1:])]
         start = value(node.for_get_init())

@@ -17,6 +17,8 @@ class Architecture:
     pointer_bits: int
     intrinsic_prefix: str
     baseline: str
+    # The CPU that has only the baseline. None where LLVM cannot tune for one CPU as another.
+    baseline_cpu: str | None
     features: Mapping[str, str]
     cpus: Mapping[str, str]
     # Accepted in -mattr, but no generated instruction needs them.
@@ -50,6 +52,7 @@ X86_64 = Architecture(
     pointer_bits=64,
     intrinsic_prefix="llvm.x86.",
     baseline="sse2",
+    baseline_cpu="x86-64",
     features={
         **_by_name({"sse2 popcnt bmi bmi2 lzcnt movbe": "", "sse3 gfni aes pclmul sha": "sse2"}),
         **{"ssse3": "sse3", "sse4.1": "ssse3", "sse4.2": "sse4.1", "avx": "sse4.2"},
@@ -109,6 +112,7 @@ AARCH64 = Architecture(
     pointer_bits=64,
     intrinsic_prefix="llvm.aarch64.",
     baseline="neon",
+    baseline_cpu="generic",
     features=_by_name({"neon crc": "", "dotprod i8mm rdm bf16 fullfp16 aes sha2": "neon"}),
     cpus=_by_name(
         {
@@ -143,6 +147,7 @@ ARMV7 = Architecture(
     pointer_bits=32,
     intrinsic_prefix="llvm.arm.",
     baseline="neon",
+    baseline_cpu=None,
     features={"neon": "", "vfp4": "neon", "hwdiv-arm": ""},
     cpus=_by_name(
         {

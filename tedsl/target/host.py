@@ -30,7 +30,9 @@ def host() -> Host:
     if architecture is None:
         raise TargetError(f"tedsl cannot run on {triple}", "use an x86-64 or ARM machine")
     present = llvm.get_host_cpu_features()
-    features = {architecture.baseline} | {name for name in architecture.features if present.get(name)}
+    features = {architecture.baseline} | {
+        name for name in architecture.features if present.get(name)
+    }
     cpu = llvm.get_host_cpu_name()
     return Host(
         architecture,

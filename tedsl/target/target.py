@@ -28,7 +28,9 @@ class Target:
                 f"a target is a string or a Target, not {type(target).__name__}",
                 'write for example "llvm -mcpu=haswell"',
             )
-        self._options: dict[str, str] = parse_options(str(target)) if isinstance(target, str) else target._options
+        self._options: dict[str, str] = (
+            parse_options(str(target)) if isinstance(target, str) else target._options
+        )
         self._machine = resolve(self._options)
         self._text: str = " ".join(str(target).lstrip("\ufeff").split())
         self.host = None if host is None else Target(host)

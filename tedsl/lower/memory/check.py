@@ -20,7 +20,11 @@ class PlanError(AssertionError):
 
 def check_plan(program: Program) -> None:
     plan = program.memory
-    extents = [plan.arena, *(each.buffer.bytes for each in plan.buffers), *(each.bytes for each in plan.arguments)]
+    extents = [
+        plan.arena,
+        *(each.buffer.bytes for each in plan.buffers),
+        *(each.bytes for each in plan.arguments),
+    ]
     sizes = in_order({variable for each in extents for variable in each.free})
     touched, private = _uses(program)
     placed = {each.buffer: each for each in plan.buffers}
@@ -36,7 +40,10 @@ def check_plan(program: Program) -> None:
 def _samples(sizes: list[Var]) -> Iterator[dict[Var, Expr]]:
     count = len(_SAMPLE_SIZES)
     for start, step in itertools.product(range(count), (0, 1)) if sizes else [(0, 0)]:
-        yield {each: index.lift(_SAMPLE_SIZES[(start + step * at) % count]) for at, each in enumerate(sizes)}
+        yield {
+            each: index.lift(_SAMPLE_SIZES[(start + step * at) % count])
+            for at, each in enumerate(sizes)
+        }
 
 
 def _uses(program: Program) -> tuple[dict[Buffer, list[int]], set[Buffer]]:
@@ -45,17 +52,19 @@ def _uses(program: Program) -> tuple[dict[Buffer, list[int]], set[Buffer]]:
     private: set[Buffer] = set()
     for position, nest in enumerate(program.nests):
         stored = {each.buffer for each in statements(nest.code) if isinstance(each, s.Store)}
-        for buffer in stored | {each.buffer for each in nodes(nest.code) if isinstance(each, Load | Address)}:
+        for buffer in stored | {
+            each.buffer for each in nodes(nest.code) if isinstance(each, Load | Address)
+        }:
             touched.setdefault(buffer, []).append(position)
         for loop in statements(nest.code):
             if isinstance(loop, s.For) and loop.kind == "parallel":
-                private.update(each.buffer for each in statements(loop.body) if isinstance(each, s.Allocate))
+                private.update(
+                    each.buffer for each in statements(loop.body) if isinstance(each, s.Allocate)
+                )
     return touched, private & touched.keys()
 
 
-def _check_at(
-    program: Program, touched: dict[Buffer, list[int]], values: dict[Var, Expr]
-) -> None:
+def _check_at(program: Program, touched: dict[Buffer, list[int]], values: dict[Var, Expr]) -> None:
     plan, bind = program.memory, substituter(values)
 
     def number(value: Expr) -> int:
@@ -84,14 +93,20 @@ def _check_at(
         if size and (start + size > capacity[each.place] or start % each.buffer.dtype.bytes):
             raise PlanError(f"`{each.name}` is misaligned, or runs past the end of its home")
         uses = touched[each.buffer]
-        tenants.setdefault(each.place, []).append((uses[0], uses[-1], start, start + size, each.buffer))
+        tenants.setdefault(each.place, []).append(
+            (uses[0], uses[-1], start, start + size, each.buffer)
+        )
     for home in tenants.values():
         present: list[tuple[int, int, int, int, Buffer]] = []
         for tenant in sorted(home, key=lambda each: each[:2]):
             first, _, start, end, buffer = tenant
             present = [each for each in present if each[1] >= first]
             for _, last, other_start, other_end, other in present:
-                in_place = last == first and start == other_start and other in program.overwrites.get(buffer, ())
+                in_place = (
+                    last == first
+                    and start == other_start
+                    and other in program.overwrites.get(buffer, ())
+                )
                 if max(start, other_start) < min(end, other_end) and not in_place:
                     raise PlanError(f"`{buffer.name}` overlaps `{other.name}` while both are live")
             present.append(tenant)

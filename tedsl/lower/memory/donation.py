@@ -21,10 +21,17 @@ def honour_donations(program: Program) -> Program:
     direct: dict[Buffer, Buffer] = {}
     for output, source in shared_arrays(program).items():
         footprints = [program.footprint(nest) for nest in program.nests]
-        writers = [nest for nest, each in zip(program.nests, footprints, strict=True) if output in each.writes]
+        writers = [
+            nest
+            for nest, each in zip(program.nests, footprints, strict=True)
+            if output in each.writes
+        ]
         before = predecessors(footprints, {**direct, output: source})
         readers = [nest for nest in writers if source in program.footprint(nest).reads]
-        if _is_acyclic(before) and (not readers or (len(writers) == 1 and can_overwrite(program, writers[0], output, source))):
+        if _is_acyclic(before) and (
+            not readers
+            or (len(writers) == 1 and can_overwrite(program, writers[0], output, source))
+        ):
             direct[output] = source
         else:
             program = _computed_aside(program, output)
@@ -48,5 +55,11 @@ def _computed_aside(program: Program, output: Buffer) -> Program:
             window = replace(window, base=aside)
         buffers = tuple(aside if buffer is output else buffer for buffer in each.buffers)
         storage[op] = replace(each, buffers=buffers, window=window)
-    copy = loop("i", index.ZERO, output.elements, "vectorized", lambda at: s.Store(output, at, Load(aside, at, None)))
+    copy = loop(
+        "i",
+        index.ZERO,
+        output.elements,
+        "vectorized",
+        lambda at: s.Store(output, at, Load(aside, at, None)),
+    )
     return replace(program, storage=storage, nests=(*program.nests, Nest(output.name, None, copy)))

@@ -26,10 +26,14 @@ def permissions(program: Program, order: Sequence[Nest]) -> dict[Buffer, tuple[B
     live, fixed = lifetimes(footprints), program.fixed
     found = {}
     for position, (nest, footprint) in enumerate(zip(order, footprints, strict=True)):
-        dying = [each for each in footprint.reads if each not in fixed and live[each][1] == position]
+        dying = [
+            each for each in footprint.reads if each not in fixed and live[each][1] == position
+        ]
         for written in footprint.writes:
             if live[written][0] == position:
-                sources = tuple(each for each in dying if can_overwrite(program, nest, written, each))
+                sources = tuple(
+                    each for each in dying if can_overwrite(program, nest, written, each)
+                )
                 if sources:
                     found[written] = sources
     return found
@@ -56,7 +60,10 @@ def _may_conflict(program: Program, model: StageModel, output: int, use: Use) ->
     read = use.access.read
     own, theirs = program.storage[model.stage.key], program.storage[read.tensor.op]
     width, read_width = own.buffers[output].dtype.bytes, read.dtype.bytes
-    write_at, read_at = own.offset(model.element, output), theirs.offset(read.indices, read.tensor.value_index)
+    write_at, read_at = (
+        own.offset(model.element, output),
+        theirs.offset(read.indices, read.tensor.value_index),
+    )
     is_own_read = use.site.model is model and model.op.reduction is None
     if is_own_read and write_at is read_at and width == read_width:
         return False
@@ -66,16 +73,26 @@ def _may_conflict(program: Program, model: StageModel, output: int, use: Use) ->
     twin = substituter(twins)
     if poly.is_affine(write_at) and poly.is_affine(read_at):
         distance = index.sub(index.mul(twin(write_at), width), index.mul(read_at, read_width))
-        overlap: list[Expr] = [poly.relation("gt", distance, -width), poly.relation("lt", distance, read_width)]
+        overlap: list[Expr] = [
+            poly.relation("gt", distance, -width),
+            poly.relation("lt", distance, read_width),
+        ]
     elif _same_arrangement(own, theirs) and width == read_width:
         pairs = zip(own.place(model.element), theirs.place(read.indices), strict=True)
         overlap = list(filter(poly.is_affine, (poly.relation("eq", twin(a), b) for a, b in pairs)))
     else:
         return True
-    links = [each for step in model.steps if isinstance(step, Definition) and not step.is_reduce for each in step.link]
+    links = [
+        each
+        for step in model.steps
+        if isinstance(step, Definition) and not step.is_reduce
+        for each in step.link
+    ]
     writes = poly.pull_back(model.elements & poly.where(links), variables, list(twins.values()))
     clashes = writes & use.instances & poly.where([*overlap, *use.access.guard.conditions, *links])
-    return any(not (clashes & poly.where(case)).is_empty() for case in _write_not_later(model, use, twins))
+    return any(
+        not (clashes & poly.where(case)).is_empty() for case in _write_not_later(model, use, twins)
+    )
 
 
 def _same_arrangement(a: Storage, b: Storage) -> bool:
@@ -102,7 +119,10 @@ def _write_not_later(model: StageModel, use: Use, twins: dict[Var, Var]) -> Iter
         # the order that matters here. Lanes that run through inner loops do not.
         in_order = loop is vector_loop(model) and loop is model.loops[-1] and not model.attached
         unordered = kind == "parallel" or (kind == "vectorized" and not in_order)
-        yield [*same, poly.relation("ne" if unordered else "lt", twins[loop.variable], loop.variable)]
+        yield [
+            *same,
+            poly.relation("ne" if unordered else "lt", twins[loop.variable], loop.variable),
+        ]
         same.append(poly.relation("eq", twins[loop.variable], loop.variable))
     is_init = use.site.model is model and site.depth == model.reduce_depth
     if model.op.reduction is not None and (site.depth > model.reduce_depth or is_init):

@@ -18,7 +18,9 @@ def lifetimes(footprints: Sequence[Footprint]) -> dict[Buffer, tuple[int, int]]:
 def shared_arrays(program: Program) -> dict[Buffer, Buffer]:
     """For each donated output, the input whose array it is."""
     buffers = program.arguments
-    return {buffers[output]: buffers[source] for output, source in program.interface.donated.items()}
+    return {
+        buffers[output]: buffers[source] for output, source in program.interface.donated.items()
+    }
 
 
 def predecessors(footprints: Sequence[Footprint], shared: dict[Buffer, Buffer]) -> list[set[int]]:
@@ -30,7 +32,9 @@ def predecessors(footprints: Sequence[Footprint], shared: dict[Buffer, Buffer]) 
     writer: dict[Buffer, int] = {}
     readers: dict[Buffer, list[int]] = {}
     for position, footprint in enumerate(footprints):
-        before[position].update(writer[each] for each in (*footprint.reads, *footprint.writes) if each in writer)
+        before[position].update(
+            writer[each] for each in (*footprint.reads, *footprint.writes) if each in writer
+        )
         for buffer in footprint.reads:
             readers.setdefault(buffer, []).append(position)
         writer.update(dict.fromkeys(footprint.writes, position))

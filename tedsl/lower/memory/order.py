@@ -58,7 +58,10 @@ def _depth_first(before: Sequence[set[int]]) -> tuple[int, ...]:
 
 
 def _greedy(
-    footprints: Sequence[Footprint], before: Sequence[set[int]], weight: Callable[[Buffer], int], kept: set[Buffer]
+    footprints: Sequence[Footprint],
+    before: Sequence[set[int]],
+    weight: Callable[[Buffer], int],
+    kept: set[Buffer],
 ) -> tuple[int, ...]:
     """Always runs the ready stage that adds least to the live bytes. `kept` buffers never die."""
     after: list[list[int]] = [[] for _ in footprints]
@@ -85,7 +88,9 @@ def _greedy(
         unread.subtract(footprints[at].reads)
         for each in after[at]:
             waiting[each] -= 1
-        last_readers = (each for buffer in footprints[at].reads if unread[buffer] == 1 for each in users[buffer])
+        last_readers = (
+            each for buffer in footprints[at].reads if unread[buffer] == 1 for each in users[buffer]
+        )
         for each in {*after[at], *last_readers}:
             if not waiting[each] and each not in order:
                 heapq.heappush(ready, entry(each))

@@ -29,7 +29,11 @@ Chain = Sequence[Block]
 
 
 def typical_size(size: Expr) -> int:
-    typical = substitute(size, dict.fromkeys(size.free, index.lift(_TYPICAL_EXTENT))) if size.free else size
+    typical = (
+        substitute(size, dict.fromkeys(size.free, index.lift(_TYPICAL_EXTENT)))
+        if size.free
+        else size
+    )
     return index.constant(typical) or 0
 
 
@@ -81,7 +85,9 @@ class Home:
             return None
         _, offset = min(gaps) if tightest else gaps[0]
         capacity = self.capacity
-        fits = capacity is None or all(is_at_most(index.add(block.size, offset), capacity) for block in chain)
+        fits = capacity is None or all(
+            is_at_most(index.add(block.size, offset), capacity) for block in chain
+        )
         return offset if fits else None
 
 
@@ -136,7 +142,9 @@ def _slots(chains: Sequence[Chain]) -> list[list[Block]]:
     slots: list[list[Block]] = []
     for chain in sorted(chains, key=lambda each: -max(typical_size(block.size) for block in each)):
         begin, end = chain[0].first, chain[-1].last
-        free = (slot for slot in slots if all(each.last < begin or end < each.first for each in slot))
+        free = (
+            slot for slot in slots if all(each.last < begin or end < each.first for each in slot)
+        )
         slot = next(free, None)
         if slot is None:
             slots.append(list(chain))
@@ -157,7 +165,10 @@ def live_bytes(chains: Sequence[Chain], size: Callable[[Block], index.Index]) ->
     changes: dict[int, list[index.Index]] = {}
     for chain in chains:
         spans = [(block.first, block.last, size(block)) for block in chain]
-        spans += [(b.first, b.first, index.mul(index.minimum(size(a), size(b)), -1)) for a, b in zip(chain, chain[1:], strict=False)]
+        spans += [
+            (b.first, b.first, index.mul(index.minimum(size(a), size(b)), -1))
+            for a, b in zip(chain, chain[1:], strict=False)
+        ]
         for first, last, amount in spans:
             changes.setdefault(first, []).append(amount)
             changes.setdefault(last + 1, []).append(index.mul(amount, -1))

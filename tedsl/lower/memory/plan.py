@@ -51,7 +51,11 @@ def plan_memory(program: Program) -> Program:
         stacked = 0
         for buffer in sorted(copies, key=lambda each: typical_size(each.bytes)):
             size = index.constant(buffer.bytes)
-            if size is not None and size <= _STACK_BUFFER_BYTES and stack + size * copies[buffer] <= _STACK_BYTES:
+            if (
+                size is not None
+                and size <= _STACK_BUFFER_BYTES
+                and stack + size * copies[buffer] <= _STACK_BYTES
+            ):
                 scratch.append(Placement(buffer, "stack", index.lift(stacked), position, position))
                 stack, stacked = stack + size * copies[buffer], stacked + size
             elif buffer in threaded:
@@ -71,7 +75,9 @@ def plan_memory(program: Program) -> Program:
         stage_names=tuple(nest.name for nest in program.nests),
         views=tuple((each.buffers[0], each.home().base) for each in views),
         arguments=tuple(each for each in program.arguments.values() if each not in shared),
-        constants=tuple(each for each in (*program.constants, *program.precomputed) if each in read),
+        constants=tuple(
+            each for each in (*program.constants, *program.precomputed) if each in read
+        ),
         arena=temporaries.arena,
         worker=largest(per_worker),
         thread=largest(per_thread),
@@ -95,13 +101,19 @@ def place_temporaries(program: Program, inner: Mapping[Buffer, int]) -> Temporar
     live = lifetimes([program.footprint(nest) for nest in program.nests])
     live |= {buffer: (position, position) for buffer, position in inner.items()}
     end, shared = len(program.nests), shared_arrays(program)
-    outputs = [each for each in map(program.arguments.get, program.interface.outputs) if each and each in live]
+    outputs = [
+        each
+        for each in map(program.arguments.get, program.interface.outputs)
+        if each and each in live
+    ]
     fixed = program.fixed
     blocks = {each: Block(each, each.bytes, *live[each]) for each in live if each not in fixed}
     homes = {each: Home(each.bytes, each.dtype.bytes) for each in outputs}
     for output in outputs:
         if output in shared:
-            homes[output].admit([Block(output, output.bytes, -1, live.get(shared[output], (0, -1))[1])], 0)
+            homes[output].admit(
+                [Block(output, output.bytes, -1, live.get(shared[output], (0, -1))[1])], 0
+            )
         blocks[output] = Block(output, output.bytes, live[output][0], end)
 
     placements: list[Placement] = []
@@ -109,7 +121,10 @@ def place_temporaries(program: Program, inner: Mapping[Buffer, int]) -> Temporar
     def settle(chain: Chain, home: Buffer, offset: int) -> None:
         homes[home].admit(chain, offset)
         moved = (block for block in chain if block.buffer is not home)
-        placements.extend(Placement(each.buffer, home, index.lift(offset), each.first, each.last) for each in moved)
+        placements.extend(
+            Placement(each.buffer, home, index.lift(offset), each.first, each.last)
+            for each in moved
+        )
 
     free: list[Chain] = []
     for chain in _chains(blocks, program.overwrites):
@@ -127,7 +142,9 @@ def place_temporaries(program: Program, inner: Mapping[Buffer, int]) -> Temporar
     for chain in sorted(free, key=lambda each: -max(typical_size(block.size) for block in each)):
         early = (each for each in smallest_first if chain[-1].last < live[each][0])
         rooms = ((home, homes[home].room_for(chain)) for home in early)
-        home_and_offset = next(((home, offset) for home, offset in rooms if offset is not None), None)
+        home_and_offset = next(
+            ((home, offset) for home, offset in rooms if offset is not None), None
+        )
         if home_and_offset is None:
             in_arena.append(chain)
         else:
@@ -141,7 +158,9 @@ def place_temporaries(program: Program, inner: Mapping[Buffer, int]) -> Temporar
     return Temporaries(placements, arena, in_arena)
 
 
-def _chains(blocks: Mapping[Buffer, Block], overwrites: Mapping[Buffer, tuple[Buffer, ...]]) -> list[list[Block]]:
+def _chains(
+    blocks: Mapping[Buffer, Block], overwrites: Mapping[Buffer, tuple[Buffer, ...]]
+) -> list[list[Block]]:
     """Links each block to one that it may overwrite: one of its own size if there is one."""
     ending_in: dict[Buffer, list[Block]] = {}
     for block in sorted(blocks.values(), key=lambda each: each.first):
@@ -150,7 +169,9 @@ def _chains(blocks: Mapping[Buffer, Block], overwrites: Mapping[Buffer, tuple[Bu
             for each in overwrites.get(block.buffer, ())
             if each in ending_in and blocks[each].first < blocks[each].last == block.first
         ]
-        sources.sort(key=lambda each: (not is_at_most(each.bytes, block.size), -typical_size(each.bytes)))
+        sources.sort(
+            key=lambda each: (not is_at_most(each.bytes, block.size), -typical_size(each.bytes))
+        )
         chain = ending_in.pop(sources[0]) if sources else []
         chain.append(block)
         ending_in[block.buffer] = chain

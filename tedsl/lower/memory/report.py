@@ -31,7 +31,9 @@ def in_bytes(size: Expr) -> Any:
             case e.Const(value):
                 done[node] = sympy.Integer(value)
             case e.Poly(terms, constant):
-                done[node] = sympy.Add(constant, *(sympy.Mul(k, *map(done.get, atoms)) for atoms, k in terms))
+                done[node] = sympy.Add(
+                    constant, *(sympy.Mul(k, *map(done.get, atoms)) for atoms, k in terms)
+                )
             case e.Binary(op, a, b) if op in operators:
                 done[node] = operators[op](done[a], done[b])
             case _:
@@ -130,17 +132,39 @@ class MemoryPlan:
             "unplanned": self.unplanned_bytes,
             "lower bound": self.lower_bound_bytes,
         }
-        lines = ["totals, in bytes", *_table([[name, _figure(size)] for name, size in totals.items()])]
+        lines = [
+            "totals, in bytes",
+            *_table([[name, _figure(size)] for name, size in totals.items()]),
+        ]
         homes: dict[object, list[Placement]] = {}
         for each in sorted(self.buffers, key=lambda each: (each.first, typical_size(each.start))):
             homes.setdefault(each.place, []).append(each)
-        titles: dict[object, str] = {"workspace": "workspace", "worker": "thread (in the workspace)", "stack": "thread (on its stack)"}
+        titles: dict[object, str] = {
+            "workspace": "workspace",
+            "worker": "thread (in the workspace)",
+            "stack": "thread (on its stack)",
+        }
         for place, members in sorted(homes.items(), key=lambda item: item[0] != "workspace"):
-            rows = [[printable(each.name), _figure(each.offset), _figure(each.bytes), f"{each.first}..{each.last}"] for each in members]
+            rows = [
+                [
+                    printable(each.name),
+                    _figure(each.offset),
+                    _figure(each.bytes),
+                    f"{each.first}..{each.last}",
+                ]
+                for each in members
+            ]
             title = titles.get(place) or f"{printable(members[0].home)} (before it is written)"
             lines += ["", title, *_table([["buffer", "offset", "bytes", "live"], *rows])]
         if self.views:
-            lines += ["", "views", *(f"  {printable(view.name)} is in {printable(base.name)}" for view, base in self.views)]
+            lines += [
+                "",
+                "views",
+                *(
+                    f"  {printable(view.name)} is in {printable(base.name)}"
+                    for view, base in self.views
+                ),
+            ]
         if self.live:
             peak = max(range(len(self.live)), key=lambda at: typical_size(self.live[at]))
             members = [each for each in homes["workspace"] if each.first <= peak <= each.last]
@@ -156,5 +180,6 @@ def _figure(size: Any) -> str:
 def _table(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
-        "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+        "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+        for row in rows
     ]

@@ -41,7 +41,10 @@ def _pieces(value: Expr, points: Set) -> Iterator[tuple[Read, Set]]:
         value, points = pending.pop()
         if isinstance(value, IfThenElse) and poly.is_affine(value.condition):
             taken = poly.where([value.condition])
-            pending += [(value.otherwise, (points - taken).coalesce()), (value.then, points & taken)]
+            pending += [
+                (value.otherwise, (points - taken).coalesce()),
+                (value.then, points & taken),
+            ]
         elif isinstance(value, Read) and not points.is_empty():
             yield value, points
 
@@ -61,9 +64,20 @@ def write_into_consumers(program: Program) -> Program:
         with poly.budget(f"`{nest.name}`"):
             for read, points in _pieces(model.op.body[0], model.needed):
                 source = storage[read.tensor.op]
-                movable = source.window is None and len(source.buffers) == 1 and source.buffers[0] not in fixed
+                movable = (
+                    source.window is None
+                    and len(source.buffers) == 1
+                    and source.buffers[0] not in fixed
+                )
                 if movable and read.tensor.op in producers:
-                    window = _window_in(model, storage[model.stage.key], read, points, producers[read.tensor.op], source)
+                    window = _window_in(
+                        model,
+                        storage[model.stage.key],
+                        read,
+                        points,
+                        producers[read.tensor.op],
+                        source,
+                    )
                     if window is not None:
                         storage[read.tensor.op] = replace(source, window=window)
                         remaining = (remaining - points).coalesce()
@@ -84,7 +98,9 @@ def _remainder(model: StageModel, remaining: Set) -> StageModel:
         inside, outside = points & taken, points - taken
         if inside.is_empty() or outside.is_empty():
             return pruned(value.otherwise if inside.is_empty() else value.then, points)
-        return builder.if_then_else(value.condition, pruned(value.then, inside), pruned(value.otherwise, outside))
+        return builder.if_then_else(
+            value.condition, pruned(value.then, inside), pruned(value.otherwise, outside)
+        )
 
     stage = replace(model.stage, op=model.op.mapped(lambda value: pruned(value, remaining)))
     return model_stage(stage, None, remaining, model.spans)
@@ -121,7 +137,10 @@ def copies_to_views(program: Program) -> Program:
             own, source = storage[model.stage.key], storage[read.tensor.op]
             if own.window is None and own.buffers[0] not in pinned and not model.needed.is_empty():
                 output = read.tensor.value_index
-                gap = index.sub(source.offset(read.indices, output), own.offset([axis.index for axis in model.op.axis]))
+                gap = index.sub(
+                    source.offset(read.indices, output),
+                    own.offset([axis.index for axis in model.op.axis]),
+                )
                 with poly.budget(f"`{nest.name}`"):
                     offset = _fixed_gap(gap, model.needed)
                 if offset is not None:

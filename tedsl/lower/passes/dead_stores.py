@@ -16,7 +16,11 @@ def remove_dead_stores(program: Program) -> Program:
     for nest in (*program.setup, *program.nests):
         for statement in statements(nest.code):
             written = statement.buffer if isinstance(statement, s.Store) else None
-            reads = (node for node in postorder(*own_expressions(statement)) if isinstance(node, Load | Address))
+            reads = (
+                node
+                for node in postorder(*own_expressions(statement))
+                if isinstance(node, Load | Address)
+            )
             feeds.setdefault(written, set()).update(node.buffer for node in reads)
     live, pending = set(), list(feeds.pop(None))
     while pending:

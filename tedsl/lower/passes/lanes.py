@@ -63,8 +63,12 @@ class Lanes:
                 sides = (condition, then), (builder.negate(condition), otherwise)
                 return s.block(self.statement(body, _both(active, test)) for test, body in sides)
             case s.If(condition, then, otherwise):
-                return s.branch(condition, self.statement(then, active), self.statement(otherwise, active))
-            case s.For(_, start, stop, _, body) if self._is_plain(start, active) and self._is_plain(stop, active):
+                return s.branch(
+                    condition, self.statement(then, active), self.statement(otherwise, active)
+                )
+            case s.For(_, start, stop, _, body) if self._is_plain(start, active) and self._is_plain(
+                stop, active
+            ):
                 return replace(statement, body=self.statement(body, active))
             case s.Let(_, _, body):
                 return replace(statement, body=self.statement(body, active))
@@ -77,7 +81,9 @@ class Lanes:
 
     def _is_plain(self, value: Expr, active: Expr) -> bool:
         """Whether a value is the same in each lane, and safe to evaluate whatever is active."""
-        return self._lane not in value.free and (not value.reads_memory or active is TRUE or active is self._occupied)
+        return self._lane not in value.free and (
+            not value.reads_memory or active is TRUE or active is self._occupied
+        )
 
     def _privatised(self, allocation: s.Allocate) -> s.Allocate:
         """Gives each lane its own copy of a buffer, interleaved with the others."""
@@ -99,7 +105,9 @@ class Lanes:
                 return s.Store(new, spread(each.index), each.value)
             return each
 
-        return s.Allocate(new, map_statements(map_expressions(allocation.body, rewriter(load)), store))
+        return s.Allocate(
+            new, map_statements(map_expressions(allocation.body, rewriter(load)), store)
+        )
 
     def _store(self, store: s.Store, active: Expr) -> list[s.Store]:
         mask = self._mask(active)
@@ -113,7 +121,10 @@ class Lanes:
             return [s.Store(store.buffer, ramp, value, mask)]
         if mask is not None:
             raise NotVectorizableError
-        return [s.Store(store.buffer, at(store.index), builder.shuffle([value], [lane])) for lane, at in enumerate(self._each)]
+        return [
+            s.Store(store.buffer, at(store.index), builder.shuffle([value], [lane]))
+            for lane, at in enumerate(self._each)
+        ]
 
     def _mask(self, active: Expr) -> Expr | None:
         mask = self.vector(active, TRUE)
@@ -149,12 +160,16 @@ class Lanes:
             if pending:
                 stack += pending
             else:
-                done[stack.pop()] = self._node(node, active, lambda each: builder.broadcast(done[each], self._count))
+                done[stack.pop()] = self._node(
+                    node, active, lambda each: builder.broadcast(done[each], self._count)
+                )
         return done[root]
 
     def _needed_first(self, node: Expr) -> list[Expr]:
         if isinstance(node, e.IfThenElse):
-            return [each for each in (node.condition, *shared_by_branches(node)) if each.dtype != INDEX]
+            return [
+                each for each in (node.condition, *shared_by_branches(node)) if each.dtype != INDEX
+            ]
         return [] if any(each.dtype == INDEX for each in node.operands) else list(node.operands)
 
     def _node(self, node: Expr, active: Expr, vector: Callable[[Expr], Expr]) -> Expr:
@@ -165,9 +180,15 @@ class Lanes:
                 return self._choice(node, active)
             case e.Compare(op, a, e.Const(bound)) if a.dtype == INDEX and not a.reads_memory:
                 return self._comparison(node, op, a, bound)
-            case e.Cast(dtype, value) if value.dtype == INDEX and dtype.is_integer and not value.reads_memory:
+            case e.Cast(dtype, value) if (
+                value.dtype == INDEX and dtype.is_integer and not value.reads_memory
+            ):
                 if (ramp := self._ramp(value)) is not None:
-                    return e.Ramp(builder.cast(dtype, ramp.base), builder.cast(dtype, ramp.stride), self._count)
+                    return e.Ramp(
+                        builder.cast(dtype, ramp.base),
+                        builder.cast(dtype, ramp.stride),
+                        self._count,
+                    )
         if any(each.dtype == INDEX for each in node.operands):
             return self._lane_by_lane(node, active)
         return rebuild(node, [vector(each) for each in node.operands])
@@ -181,27 +202,43 @@ class Lanes:
         lanes = [at(node) for at in self._each]
         ramp = self._ramp(value)
         stride = None if ramp is None else index.constant(ramp.stride)
-        if ramp is None or stride is None or abs(stride) * self._count >= _MASK_RANGE or all(isinstance(each, e.Const) for each in lanes):
+        if (
+            ramp is None
+            or stride is None
+            or abs(stride) * self._count >= _MASK_RANGE
+            or all(isinstance(each, e.Const) for each in lanes)
+        ):
             return builder.concatenate(lanes)
         # In 32-bit lanes, which takes half the registers: only the distance to the bound matters.
-        distance = index.maximum(index.minimum(index.sub(bound, ramp.base), _MASK_RANGE), -_MASK_RANGE)
+        distance = index.maximum(
+            index.minimum(index.sub(bound, ramp.base), _MASK_RANGE), -_MASK_RANGE
+        )
         steps = e.Ramp(builder.const(0, INT32), builder.const(stride, INT32), self._count)
-        return builder.compare(op, steps, builder.broadcast(builder.cast(INT32, distance), self._count))
+        return builder.compare(
+            op, steps, builder.broadcast(builder.cast(INT32, distance), self._count)
+        )
 
     def _choice(self, node: e.IfThenElse, active: Expr) -> Expr:
         parts = builder.conjuncts(node.condition)
         plain = builder.all_of(each for each in parts if self._is_plain(each, active))
         varying = builder.all_of(each for each in parts if not self._is_plain(each, active))
         if varying is TRUE:
-            return builder.if_then_else(plain, self.vector(node.then, active), self.vector(node.otherwise, active))
+            return builder.if_then_else(
+                plain, self.vector(node.then, active), self.vector(node.otherwise, active)
+            )
         if plain is not TRUE and not node.otherwise.reads_memory:
             inner = builder.if_then_else(varying, node.then, node.otherwise)
-            return builder.if_then_else(plain, self.vector(inner, active), self.vector(node.otherwise, active))
+            return builder.if_then_else(
+                plain, self.vector(inner, active), self.vector(node.otherwise, active)
+            )
         mask = self.vector(node.condition, active)
         if (decided := builder.uniform_value(mask)) is not None:
             return self.vector(node.then if decided else node.otherwise, active)
         sides = []
-        for test, value in ((node.condition, node.then), (builder.negate(node.condition), node.otherwise)):
+        for test, value in (
+            (node.condition, node.then),
+            (builder.negate(node.condition), node.otherwise),
+        ):
             narrower = _both(active, test)
             # What is evaluated anyway needs no mask.
             self._done.setdefault(narrower, dict(self._done[active]))
@@ -218,7 +255,9 @@ class Lanes:
             used = TRUE if mask is None else builder.call("any", mask)
             return builder.if_then_else(used, node, builder.const(0, node.dtype))
         ramp = self._ramp(position)
-        if ramp is not None and (mask is None or (ramp.stride is index.ONE and not position.reads_memory)):
+        if ramp is not None and (
+            mask is None or (ramp.stride is index.ONE and not position.reads_memory)
+        ):
             return e.Load(buffer, ramp, mask)
         offsets = self._offsets(position) if mask is None else None
         if offsets is not None:

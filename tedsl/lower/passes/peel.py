@@ -36,7 +36,10 @@ def _tests(body: Stmt) -> list[e.Compare]:
     return [
         part
         for part in parts
-        if isinstance(part, e.Compare) and part.op in ("lt", "ge") and part.a.dtype == "index" and not part.reads_memory
+        if isinstance(part, e.Compare)
+        and part.op in ("lt", "ge")
+        and part.a.dtype == "index"
+        and not part.reads_memory
     ]
 
 
@@ -53,7 +56,11 @@ def _peeled(statement: Stmt, allowance: int) -> Stmt:
         interior = _interior(statement)
         if interior:
             inner_loops = (each for each in statements(statement.body) if isinstance(each, s.For))
-            if isinstance(statement, s.For) and statement.kind != "parallel" and all(map(_is_written_out, inner_loops)):
+            if (
+                isinstance(statement, s.For)
+                and statement.kind != "parallel"
+                and all(map(_is_written_out, inner_loops))
+            ):
                 return _split(statement, interior, allowance - 1)
             return _versioned(statement, interior, allowance - 1)
     return map_children(statement, lambda inner: _peeled(inner, allowance))
@@ -69,8 +76,14 @@ def _interior(binding: s.For | s.Let) -> dict[Expr, e.Compare]:
         slopes = {each: _slope(test.a, each) for each in test.free & {var, *inner}}
         if var not in slopes or 0 in slopes.values():
             continue
-        reach = {each: abs(slope) * (each.bounds[1] - each.bounds[0]) for each, slope in slopes.items()}
-        worst = {each: each.bounds[(slope > 0) == (test.op == "lt")] for each, slope in slopes.items() if each is not var}
+        reach = {
+            each: abs(slope) * (each.bounds[1] - each.bounds[0]) for each, slope in slopes.items()
+        }
+        worst = {
+            each: each.bounds[(slope > 0) == (test.op == "lt")]
+            for each, slope in slopes.items()
+            if each is not var
+        }
         if any(reach[each] > reach[var] or abs(end) == float("inf") for each, end in worst.items()):
             continue
         always = substitute(test, {each: index.lift(int(end)) for each, end in worst.items()})
@@ -112,13 +125,19 @@ def _versioned(binding: s.For | s.Let, interior: dict[Expr, e.Compare], allowanc
 
 def _split(whole: s.For, interior: dict[Expr, e.Compare], allowance: int) -> Stmt:
     bounds = [_bound(test, whole.var) for test in interior.values()]
-    begin = functools.reduce(index.maximum, [each for is_lower, each in bounds if is_lower], whole.start)
+    begin = functools.reduce(
+        index.maximum, [each for is_lower, each in bounds if is_lower], whole.start
+    )
     begin = index.minimum(begin, whole.stop)
-    end = functools.reduce(index.minimum, [each for is_lower, each in bounds if not is_lower], whole.stop)
+    end = functools.reduce(
+        index.minimum, [each for is_lower, each in bounds if not is_lower], whole.stop
+    )
     end = index.maximum(end, begin)
 
     def part(start: Expr, stop: Expr, body: Stmt) -> Stmt:
-        piece = loop(whole.var.name, start, stop, whole.kind, lambda at: substitute_in(body, {whole.var: at}))
+        piece = loop(
+            whole.var.name, start, stop, whole.kind, lambda at: substitute_in(body, {whole.var: at})
+        )
         # Between constant bounds the tests just used have folded, so any that remain are new.
         is_fixed = index.constant(start) is not None and index.constant(stop) is not None
         return _peeled(piece, allowance // 2) if is_fixed else piece

@@ -44,13 +44,21 @@ def _column(ramp: e.Ramp) -> tuple[Expr, int]:
 def _shuffled(body: Stmt, target: Target) -> Stmt:
     columns: dict[tuple[object, ...], set[int]] = defaultdict(set)
     for node in nodes(body):
-        if isinstance(node, e.Load) and isinstance(node.index, e.Ramp) and node.index.stride is not index.ONE:
+        if (
+            isinstance(node, e.Load)
+            and isinstance(node.index, e.Ramp)
+            and node.index.stride is not index.ONE
+        ):
             base, constant = _column(node.index)
             columns[node.buffer, base, node.index.stride, node.index.lanes].add(constant)
 
     def load(node: Expr) -> Expr:
         stride = _stride(node)
-        if stride in (None, 1) or not isinstance(node, e.Load) or not isinstance(node.index, e.Ramp):
+        if (
+            stride in (None, 1)
+            or not isinstance(node, e.Load)
+            or not isinstance(node.index, e.Ramp)
+        ):
             return node
         assert stride is not None
         buffer, ramp = node.buffer, node.index
@@ -63,9 +71,18 @@ def _shuffled(body: Stmt, target: Target) -> Stmt:
             first = constant - (constant - min(siblings, default=constant)) % width
             start = index.add(base, first)
             low, high = index.interval(start)
-            inside = low >= 0 and high + stride * (ramp.lanes - 1) + width <= index.interval(buffer.elements)[0]
-            if stride > 0 and inside and 2 * len(siblings.intersection(range(first, first + width))) > width:
-                rows = [_row(buffer, index.add(start, stride * at), width) for at in range(ramp.lanes)]
+            inside = (
+                low >= 0
+                and high + stride * (ramp.lanes - 1) + width <= index.interval(buffer.elements)[0]
+            )
+            if (
+                stride > 0
+                and inside
+                and 2 * len(siblings.intersection(range(first, first + width))) > width
+            ):
+                rows = [
+                    _row(buffer, index.add(start, stride * at), width) for at in range(ramp.lanes)
+                ]
                 return _transposed_column(rows, constant - first)
             width //= 2
         return node
@@ -90,14 +107,18 @@ def _deinterleaved(buffer: Buffer, ramp: e.Ramp, stride: int) -> Expr:
     starts = [min(each, high + 1 - lanes) for each in range(low, high + 1, lanes)]
     rows = [_row(buffer, index.add(ramp.base, start), lanes) for start in starts]
     holders = [(each - low) // lanes for each in wanted]
-    return builder.shuffle(rows, [row * lanes + each - starts[row] for row, each in zip(holders, wanted, strict=True)])
+    return builder.shuffle(
+        rows, [row * lanes + each - starts[row] for row, each in zip(holders, wanted, strict=True)]
+    )
 
 
 def _transposed_column(rows: list[Expr], column: int) -> Expr:
     """One column of the rows. Each square of them costs `width * log2(width)` shuffles in all."""
     width = rows[0].dtype.lanes
     squares = [rows[at : at + width] for at in range(0, len(rows), width)]
-    parts = [_square_column(square + square[-1:] * (width - len(square)), column) for square in squares]
+    parts = [
+        _square_column(square + square[-1:] * (width - len(square)), column) for square in squares
+    ]
     return builder.shuffle(parts, range(len(rows)))
 
 

@@ -30,7 +30,11 @@ def _copies(loop: s.For) -> float:
 
 def _unrolled_size(statement: Stmt) -> float:
     inner = sum(map(_unrolled_size, bodies(statement))) or 1
-    if isinstance(statement, s.For) and statement.kind == "unrolled" and _copies(statement) < math.inf:
+    if (
+        isinstance(statement, s.For)
+        and statement.kind == "unrolled"
+        and _copies(statement) < math.inf
+    ):
         return inner * _copies(statement)
     return inner
 

@@ -42,7 +42,9 @@ def _vectorized(whole: s.For, target: Target) -> Stmt:
         lane = index.counter(var.name, 0, lanes)
         position = index.add(first, lane)
         active = index.compare("lt", position, stop) if masked else index.TRUE
-        return Lanes(lane, lanes, active).statement(substitute_in(whole.body, {var: position}), active)
+        return Lanes(lane, lanes, active).statement(
+            substitute_in(whole.body, {var: position}), active
+        )
 
     if trips is not None and (trips <= native or (trips <= MAX_LANES and trips & (trips - 1) == 0)):
         return vector(start, trips)
@@ -61,7 +63,9 @@ def _vectorized(whole: s.For, target: Target) -> Stmt:
         return s.block([main, vector(rest, trips % native)])
     if target.can("masked_memory") and min(widths) >= 32:
         try:
-            return s.block([main, s.branch(index.compare("lt", rest, stop), vector(rest, native, masked=True))])
+            return s.block(
+                [main, s.branch(index.compare("lt", rest, stop), vector(rest, native, masked=True))]
+            )
         except NotVectorizableError:
             pass
     return s.block([main, s.For(var, rest, stop, "range", whole.body)])

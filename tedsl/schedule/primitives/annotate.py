@@ -21,7 +21,11 @@ _HINTS = (
 
 
 def _marked(
-    state: State, stage: StageState, position: int, kind: MarkKind, intrinsic: Intrinsic | None = None
+    state: State,
+    stage: StageState,
+    position: int,
+    kind: MarkKind,
+    intrinsic: Intrinsic | None = None,
 ) -> tuple[State, None]:
     mark = Mark(kind, user_location(), intrinsic)
     return state.changed(stage, marks={**stage.marks, stage.leaves[position]: mark}), None
@@ -61,12 +65,16 @@ def tensorize(state: State, stage: StageState, axis: Any, intrinsic: Any) -> tup
     return _marked(state, stage, position, "tensorized", intrinsic)
 
 
-def prefetch(state: State, stage: StageState, tensor: Any, axis: Any, distance: Any) -> tuple[State, None]:
+def prefetch(
+    state: State, stage: StageState, tensor: Any, axis: Any, distance: Any
+) -> tuple[State, None]:
     loop = stage.leaves[stage.position(axis, "prefetch at")]
     source = state.find(tensor).key
     if not isinstance(distance, int) or not 0 <= distance < 2**31:
         raise stage.refusal(
-            "prefetch in", f"the offset is {distance!r}", "give a number of iterations to look ahead"
+            "prefetch in",
+            f"the offset is {distance!r}",
+            "give a number of iterations to look ahead",
         )
     request = Prefetch(source.outputs[getattr(tensor, "value_index", 0)], loop, distance)
     return state.changed(stage, prefetches=(*stage.prefetches, request)), None

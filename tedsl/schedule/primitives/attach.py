@@ -7,7 +7,9 @@ from tedsl.errors import user_location
 from tedsl.schedule.state import Attachment, StageState, State
 
 
-def compute_at(state: State, stage: StageState, parent: StageState, axis: Any) -> tuple[State, None]:
+def compute_at(
+    state: State, stage: StageState, parent: StageState, axis: Any
+) -> tuple[State, None]:
     stage.definition  # noqa: B018 - refuses an input
     if not _reads(state, parent, stage.key):
         raise stage.refusal(

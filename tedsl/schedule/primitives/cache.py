@@ -13,7 +13,9 @@ from tedsl.schedule.loop_map import declared_loops
 from tedsl.schedule.state import Fuse, Split, StageState, State
 
 
-def cache_read(state: State, tensor: Any, scope: Any, readers: list[StageState]) -> tuple[State, Tensor]:
+def cache_read(
+    state: State, tensor: Any, scope: Any, readers: list[StageState]
+) -> tuple[State, Tensor]:
     stage = state.find(tensor)
     source = stage.key.outputs[getattr(tensor, "value_index", 0)]
     for reader in readers or [stage]:
@@ -51,18 +53,31 @@ def cache_write(state: State, stage: StageState, scope: Any) -> tuple[State, tup
         follows_loops = all(map(poly.is_affine, [*element, *positions.values()]))
     if follows_loops:
         axes = [IterVar(f"{loop.axis.name}.c", index.ZERO, loop.extent) for loop in spatial]
-        rename = substituter({loop.variable: axis.index for loop, axis in zip(spatial, axes, strict=True)})
-        element, read_at = [rename(each) for each in element], [positions[loop.axis] for loop in spatial]
+        rename = substituter(
+            {loop.variable: axis.index for loop, axis in zip(spatial, axes, strict=True)}
+        )
+        element, read_at = (
+            [rename(each) for each in element],
+            [positions[loop.axis] for loop in spatial],
+        )
     else:
         axes = [IterVar(f"{axis.name}.c", index.ZERO, axis.stop) for axis in op.axis]
         element, read_at = [axis.index for axis in axes], [axis.index for axis in op.axis]
-    moved = op.mapped(substituter({axis.index: at for axis, at in zip(op.axis, element, strict=True)}))
+    moved = op.mapped(
+        substituter({axis.index: at for axis, at in zip(op.axis, element, strict=True)})
+    )
     cache = ComputeOp(f"{op.name}.{scope}", axes, moved.body, moved.reduction)
     cache.location = op.location
     copy = ComputeOp(op.name, op.axis, [Read(each, tuple(read_at)) for each in cache.outputs])
     reduce_part = stage.restricted(is_reduce=True)
     leaves = (*axes, *reduce_part.leaves)
-    cached = replace(StageState.fresh(cache), leaves=leaves, relations=reduce_part.relations, marks=reduce_part.marks, imports=stage.imports)
+    cached = replace(
+        StageState.fresh(cache),
+        leaves=leaves,
+        relations=reduce_part.relations,
+        marks=reduce_part.marks,
+        imports=stage.imports,
+    )
     state = state.changed(stage.restricted(is_reduce=False), op=copy)
     return state.inserted(cached, before=stage.key), cache.outputs
 
@@ -79,7 +94,9 @@ def _loop_positions(stage: StageState, extents: dict[IterVar, Expr]) -> dict[Ite
                 positions[outer] = index.floordiv(positions[parent], extents[inner])
                 positions[inner] = index.floormod(positions[parent], extents[inner])
             case Fuse(outer, inner, fused) if outer is not None and inner is not None:
-                positions[fused] = index.add(index.mul(positions[outer], extents[inner]), positions[inner])
+                positions[fused] = index.add(
+                    index.mul(positions[outer], extents[inner]), positions[inner]
+                )
             case Fuse(fused=fused):
                 positions[fused] = index.ZERO
     return positions

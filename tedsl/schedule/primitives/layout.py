@@ -14,31 +14,41 @@ from tedsl.ir.expr import Expr, Var, in_order
 from tedsl.ir.rewrite import substitute, substituter
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule import syntax
-from tedsl.schedule.boxes import Span, span_of
 from tedsl.schedule.bounds import declared_set
+from tedsl.schedule.boxes import Span, span_of
 from tedsl.schedule.state import Layout, StageState, State
 
 
-def transform_layout(state: State, stage: StageState, mapping: Callable[..., Any]) -> tuple[State, list[IterVar]]:
+def transform_layout(
+    state: State, stage: StageState, mapping: Callable[..., Any]
+) -> tuple[State, list[IterVar]]:
     """Returns the spatial loops. If they were still the declared axes, they now follow the layout."""
     op, previous = stage.definition, stage.layout
     variables = tuple(axis.index for axis in op.axis)
     wholes = {axis.index: Span(index.ZERO, axis.extent) for axis in op.axis}
     current = list(previous.indices if previous else variables)
     with poly.session(), poly.budget(f"the layout of `{stage.name}`"):
-        indices, labels = _applied(stage, mapping, current, [span_of(each, wholes) for each in current])
+        indices, labels = _applied(
+            stage, mapping, current, [span_of(each, wholes) for each in current]
+        )
         _check_injective(stage, variables, indices)
         roots = stage.spatial_roots
         if not set(roots) <= set(stage.leaves) or not roots or not indices:
             if previous is not None and previous.axes:
                 raise stage.refusal(
-                    "lay out", "its loops follow an earlier layout, and have since changed",
+                    "lay out",
+                    "its loops follow an earlier layout, and have since changed",
                     "compose the two functions in one call",
                 )
             layout = Layout(variables, tuple(indices), (), ())
-            return state.changed(stage, layout=layout), [leaf for leaf in stage.leaves if not leaf.is_reduce]
+            return state.changed(stage, layout=layout), [
+                leaf for leaf in stage.leaves if not leaf.is_reduce
+            ]
         spans = [span_of(each, wholes) for each in indices]
-        axes = [IterVar(label, span.origin, index.add(span.last, 1)) for label, span in zip(labels, spans, strict=True)]
+        axes = [
+            IterVar(label, span.origin, index.add(span.last, 1))
+            for label, span in zip(labels, spans, strict=True)
+        ]
         layout = Layout(variables, tuple(indices), tuple(axes), _inverse(stage, indices, axes))
     first = min(stage.position(axis, "lay out") for axis in roots)
     others = [leaf for leaf in stage.leaves if leaf not in set(roots)]
@@ -53,7 +63,10 @@ def _applied(
     """The stored indices after the user's function, and a name for each."""
     try:
         names, _ = axis_names(mapping, len(current), stage.name)
-        given = [IterVar(name, span.origin, index.add(span.last, 1)) for name, span in zip(names, spans, strict=True)]
+        given = [
+            IterVar(name, span.origin, index.add(span.last, 1))
+            for name, span in zip(names, spans, strict=True)
+        ]
         returned = mapping(*(axis.var for axis in given))
         results = returned if isinstance(returned, tuple | list) else [returned]
         indices = [as_bound(each, "an index of the layout") for each in results]
@@ -62,14 +75,18 @@ def _applied(
     own = {axis.index for axis in given}
     labels = []
     for position in indices:
-        if not poly.is_affine(position) or not all(v in own or v.is_parameter for v in position.free):
+        if not poly.is_affine(position) or not all(
+            v in own or v.is_parameter for v in position.free
+        ):
             raise stage.refusal(
                 "lay out",
                 f"`{position}` is not an affine function of its indices",
                 "use sums, and `*`, `//` and `%` by constants",
             )
         part = {"floordiv": ".outer", "floormod": ".inner"}.get(getattr(position, "op", ""), "")
-        labels.append((".".join(each.name for each in in_order(position.free & own)) or "unit") + part)
+        labels.append(
+            (".".join(each.name for each in in_order(position.free & own)) or "unit") + part
+        )
     compose = substituter({axis.index: value for axis, value in zip(given, current, strict=True)})
     return [compose(position) for position in indices], labels
 
@@ -82,7 +99,9 @@ def _check_injective(stage: StageState, variables: Sequence[Var], indices: Seque
     clashes = (both & same_place) - poly.where(poly.relation("eq", a, b) for a, b in twins.items())
     if not clashes.is_empty():
         point = poly.witness(clashes)
-        first, second = (", ".join(str(point.get(each, 0)) for each in side) for side in (twins, twins.values()))
+        first, second = (
+            ", ".join(str(point.get(each, 0)) for each in side) for side in (twins, twins.values())
+        )
         raise stage.refusal(
             "lay out",
             f"{stage.name}[{first}] and {stage.name}[{second}] would be stored in the same place",
@@ -90,14 +109,18 @@ def _check_injective(stage: StageState, variables: Sequence[Var], indices: Seque
         )
 
 
-def _inverse(stage: StageState, indices: Sequence[Expr], axes: Sequence[IterVar]) -> tuple[Expr, ...]:
+def _inverse(
+    stage: StageState, indices: Sequence[Expr], axes: Sequence[IterVar]
+) -> tuple[Expr, ...]:
     graph = poly.image(declared_set(stage.op), [axis.index for axis in axes], indices)
     solved = poly.along(graph, [axis.index for axis in stage.op.axis]).lexmin_pw_multi_aff()
     pieces: list[isl.PwAff] = [solved.get_pw_aff(at).coalesce() for at in range(len(stage.op.axis))]
     return tuple(syntax.function(each) for each in pieces)
 
 
-def storage_align(state: State, stage: StageState, axis: Any, factor: Any, offset: Any) -> tuple[State, None]:
+def storage_align(
+    state: State, stage: StageState, axis: Any, factor: Any, offset: Any
+) -> tuple[State, None]:
     stored = stage.layout.axes if stage.layout is not None else stage.definition.axis
     dimension = next((at for at, each in enumerate(stored) if each is axis), None)
     if dimension is None:
@@ -108,6 +131,8 @@ def storage_align(state: State, stage: StageState, axis: Any, factor: Any, offse
         )
     if not (isinstance(factor, int) and isinstance(offset, int) and 0 < factor <= 2**20):
         raise stage.refusal(
-            "align", f"the factor is {factor!r} and the offset {offset!r}", "give a positive integer factor and an integer offset"
+            "align",
+            f"the factor is {factor!r} and the offset {offset!r}",
+            "give a positive integer factor and an integer offset",
         )
     return state.changed(stage, alignments={**stage.alignments, dimension: (factor, offset)}), None

@@ -13,7 +13,9 @@ from tedsl.schedule.loop_map import declared_loops
 from tedsl.schedule.state import StageState, State
 
 
-def rfactor(state: State, stage: StageState, axis: Any, factor_axis: Any) -> tuple[State, tuple[Tensor, ...]]:
+def rfactor(
+    state: State, stage: StageState, axis: Any, factor_axis: Any
+) -> tuple[State, tuple[Tensor, ...]]:
     factored = stage.leaves[stage.position(axis, "factor out")]
     op, action = stage.definition, f"factor `{factored.name}` out of"
     if op.reduction is None or not factored.is_reduce:
@@ -46,9 +48,14 @@ def rfactor(state: State, stage: StageState, axis: Any, factor_axis: Any) -> tup
 
     bind = substituter({name: rename(value) for name, value in values.items()})
     tests = [
-        index.compare(each.op, rename(each.a), each.b) for is_reduce, each in loop_map.constraints if is_reduce
+        index.compare(each.op, rename(each.a), each.b)
+        for is_reduce, each in loop_map.constraints
+        if is_reduce
     ]
-    tests += [index.compare("lt", bind(k.index), bind(stop)) for k, (_, stop) in zip(op.reduce_axis, op.reduction.ranges, strict=True)]
+    tests += [
+        index.compare("lt", bind(k.index), bind(stop))
+        for k, (_, stop) in zip(op.reduce_axis, op.reduction.ranges, strict=True)
+    ]
     combiner = op.reduction.combiner
     in_range = builder.all_of(tests)
     # The user's condition may read memory, which is only safe within the range.
@@ -62,15 +69,23 @@ def rfactor(state: State, stage: StageState, axis: Any, factor_axis: Any) -> tup
         partial = ComputeOp(f"{op.name}.rf", spatial, terms, inner)
     else:
         pairs = zip(terms, combiner.identities, strict=True)
-        partial = ComputeOp(f"{op.name}.rf", spatial, [builder.if_then_else(where, *pair) for pair in pairs])
+        partial = ComputeOp(
+            f"{op.name}.rf", spatial, [builder.if_then_else(where, *pair) for pair in pairs]
+        )
     partial.location = op.location
 
     across = IterVar(f"{factored.name}.v", index.ZERO, partial_axis.stop, is_reduce=True)
     element: list[Expr] = [each.index for each in op.axis]
     element.insert(factor_axis % rank, across.index)
-    outer = Reduction(combiner, (across,), ((across.start, across.stop),), index.TRUE, op.reduction.init)
-    total = ComputeOp(op.name, op.axis, [Read(each, tuple(element)) for each in partial.outputs], outer)
+    outer = Reduction(
+        combiner, (across,), ((across.start, across.stop),), index.TRUE, op.reduction.init
+    )
+    total = ComputeOp(
+        op.name, op.axis, [Read(each, tuple(element)) for each in partial.outputs], outer
+    )
     total.location = op.location
     kept = stage.restricted(is_reduce=False)
     state = state.changed(kept, op=total, leaves=(*kept.leaves, across))
-    return state.inserted(replace(StageState.fresh(partial), imports=stage.imports), before=stage.key), partial.outputs
+    return state.inserted(
+        replace(StageState.fresh(partial), imports=stage.imports), before=stage.key
+    ), partial.outputs

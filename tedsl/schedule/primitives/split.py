@@ -28,9 +28,13 @@ def split(
     relation = Split(axis, axis, axis, *((None, count) if factor is None else (count, None)))
     outer, inner = (
         IterVar(f"{axis.name}.{part}", index.ZERO, extent, axis.is_reduce)
-        for part, extent in zip(("outer", "inner"), split_extents(relation, axis.extent, True), strict=True)
+        for part, extent in zip(
+            ("outer", "inner"), split_extents(relation, axis.extent, True), strict=True
+        )
     )
-    changed = stage.replacing(position, 1, [outer, inner], replace(relation, outer=outer, inner=inner))
+    changed = stage.replacing(
+        position, 1, [outer, inner], replace(relation, outer=outer, inner=inner)
+    )
     return state.changed(changed), (outer, inner)
 
 
@@ -39,7 +43,11 @@ def _count(stage: StageState, axis: IterVar, given: Any) -> Expr:
         count = as_bound(given, "the factor")
     except DeclarationError:
         count = index.ZERO
-    if not is_size(count) or not 0 < index.interval(count)[1] or (index.constant(count) or 0) >= 2**62:
+    if (
+        not is_size(count)
+        or not 0 < index.interval(count)[1]
+        or (index.constant(count) or 0) >= 2**62
+    ):
         raise stage.refusal(
             f"split `{axis.name}` of",
             f"{given!r} is not a usable number of iterations",

@@ -1,0 +1,42 @@
+"""How compiled code is entered, the same by JIT, under emulation and from a library.
+
+`i32 tedsl_entry(i64* slots)` returns zero, or a status that numbers one of the kernel's messages.
+Its slots are: a pointer for each tensor, a word for each size and then each scalar, and `TRAILER`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+ENTRY = "tedsl_entry"
+# `tick`, unless null, is a `void(i32)` called after each stage. A failed run-time check writes
+# its status to `status`, which must start as zero, and the offending index to `index`.
+TRAILER = ("constants", "workspace", "threads", "tick", "status", "index")
+
+
+@dataclass
+class Frame:
+    """One call, checked and ready: every array is contiguous and aligned to its elements."""
+
+    arrays: Sequence[np.ndarray]
+    words: Sequence[int]
+    workspace: np.ndarray
+    threads: int
+    tick: Callable[[int], None] | None = None
+
+
+class Machine(Protocol):
+    """Something that runs one kernel's machine code, and holds its constants."""
+
+    def run(self, frame: Frame) -> tuple[int, int]:
+        """Returns the status, and the offending index if a run-time check failed."""
+        ...
+
+
+def aligned_bytes(count: int, alignment: int = 64) -> np.ndarray:
+    """Uninitialised bytes that start on a cache line."""
+    block = np.empty(count + alignment, np.uint8)
+    start = -block.ctypes.data % alignment
+    return block[start : start + count]

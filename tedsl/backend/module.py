@@ -1,0 +1,134 @@
+"""Emits a program as one LLVM module: a function for each nest, and the entry that calls them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tedsl.backend.abi import ENTRY, TRAILER
+from tedsl.backend.arithmetic import DIVIDE_64
+from tedsl.backend.expressions import FAIL, Expressions
+from tedsl.backend.functions import Functions, context_parameters, emit_function
+from tedsl.backend.legalize import legalizer
+from tedsl.backend.text import Code, Value, identifier
+from tedsl.ir import index
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Expr
+from tedsl.ir.rewrite import map_expressions
+from tedsl.lower.memory.liveness import shared_arrays
+from tedsl.lower.memory.packing import aligned
+from tedsl.lower.program import Nest, Program
+from tedsl.target import Target
+
+
+@dataclass(frozen=True)
+class Module:
+    """LLVM IR, and what each status that it can return means, counting from one."""
+
+    text: str
+    messages: tuple[str, ...]
+
+
+def attributes(target: Target) -> str:
+    """Attribute group #0. `no-builtins` stops LLVM turning loops into library calls."""
+    bits = target.vector_bytes * 8
+    tuning = f'"tune-cpu"="{target.mcpu}" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+    return f'attributes #0 = {{ nounwind "no-builtins" {tuning} }}'
+
+
+def emit_module(
+    program: Program, pointers: Sequence[Buffer], constants: Mapping[Buffer, int]
+) -> Module:
+    """`pointers` get a slot each, and `constants` lie at these offsets in the block of constants."""
+    target, plan = program.target, program.memory
+    placements = {each.buffer: each for each in plan.buffers}
+    functions = Functions(target, {buffer: each.place for buffer, each in placements.items()})
+    code = Code(target)
+    variables = [*program.interface.sizes, *program.interface.scalars]
+
+    def slot(position: int) -> Value:
+        return code.offset(Value("ptr", "%slots"), "i64", Value("i32", str(position)))
+
+    def load(kind: str, position: int) -> Value:
+        return code.value(kind, f"load {kind}, {slot(position)}")
+
+    trailer = {name: at for at, name in enumerate(TRAILER, len(pointers) + len(variables))}
+    bases: dict[object, Value] = {buffer: load("ptr", at) for at, buffer in enumerate(pointers)}
+    bases |= {name: load("ptr", trailer[name]) for name in ("constants", "workspace")}
+    values = {
+        each: load(code.type(each.dtype), at) for at, each in enumerate(variables, len(pointers))
+    }
+    expressions = Expressions(code, {}, values, functions.failure)
+    context = [
+        slot(trailer["status"]),
+        load(code.index, trailer["threads"]),
+        expressions.emit(plan.worker),
+    ]
+    assert len(context) == len(context_parameters(code))
+    tick = load("ptr", trailer["tick"])
+
+    def pointer(buffer: Buffer) -> Value:
+        if buffer in bases:
+            return bases[buffer]
+        home: object = "constants"
+        offset: Expr = index.lift(constants.get(buffer, 0))
+        if buffer not in constants:
+            home, offset = placements[buffer].place, placements[buffer].start
+            if home == "worker":
+                home, offset = "workspace", index.add(aligned(plan.arena), offset)
+        return code.offset(bases[home], "i8", expressions.emit(offset))
+
+    for each in program.preconditions:
+        status = Value("i32", str(functions.failure(each.message)))
+        code.return_unless_zero(
+            code.select(expressions.emit(each.condition), Value("i32", "0"), status)
+        )
+    legalize = legalizer(target)
+    for position, nest in enumerate(program.nests):
+        callee = emit_function(
+            functions, nest.name, map_expressions(nest.code, legalize), _overlapping(program, nest)
+        )
+        arguments = [
+            *map(pointer, callee.buffers),
+            *(values[each] for each in callee.variables),
+            *context,
+        ]
+        code.return_unless_zero(code.call("i32", callee.name, *arguments))
+        _tick(code, tick, position)
+    code.do("ret i32 0")
+    name, word = f"{identifier(program.name)}.kernel", code.index
+    body = functions.text()
+    parts = [
+        f'target triple = "{target.triple}"',
+        f"define internal i32 @{name}(ptr %slots) noinline #0 {code.text()}",
+        f"define i32 @{ENTRY}(ptr %slots) #0 {{\n  %status = call i32 @{name}(ptr %slots)\n  ret i32 %status\n}}",
+        body,
+        *([FAIL] if "@tedsl.fail" in body else []),
+        *([DIVIDE_64] if "@tedsl.divide" in body else []),
+        *(
+            [f"declare i32 @tedsl_parallel(ptr, ptr, {word}, {word}, {word})"]
+            if "@tedsl_parallel" in body
+            else []
+        ),
+        attributes(target),
+    ]
+    return Module("\n\n".join(parts) + "\n", tuple(functions.messages))
+
+
+def _tick(code: Code, tick: Value, position: int) -> None:
+    wanted, after = code.fresh("tick"), code.fresh("next")
+    code.branch(code.test("icmp ne", tick, Value("ptr", "null")), wanted, after)
+    code.start(wanted)
+    code.do(f"call void {tick.name}(i32 {position})")
+    code.jump(after)
+    code.start(after)
+
+
+def _overlapping(program: Program, nest: Nest) -> set[Buffer]:
+    """The buffers that this nest uses and that the plan may have put at one address."""
+    footprint = program.footprint(nest)
+    donors = shared_arrays(program)
+    found = set()
+    for written in footprint.writes:
+        for source in (*program.overwrites.get(written, ()), donors.get(written)):
+            if source in footprint.reads:
+                found |= {written, source}
+    return found

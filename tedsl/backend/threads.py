@@ -1,0 +1,47 @@
+"""The native thread pool's source, and how many threads kernels use."""
+
+import os
+from importlib import resources
+
+from tedsl.backend.module import attributes
+from tedsl.errors import CallError
+from tedsl.target import Target
+
+MAX_THREADS = 256
+_PAUSE = {
+    "x86_64": "call void @llvm.x86.sse2.pause()",
+    "aarch64": "call void @llvm.aarch64.isb(i32 15)",
+    "armv7": "call void @llvm.arm.hint(i32 1)",
+}
+# The pool's one setting. Empty until it is set or first needed.
+setting: list[int] = []
+
+
+def pool_source(target: Target) -> str:
+    """LLVM IR that defines `tedsl_parallel`, and needs only libc and pthreads."""
+    template = resources.files(__package__).joinpath("threads.ll").read_text()
+    word, pause = f"i{target.architecture.pointer_bits}", _PAUSE[target.architecture.name]
+    return template.replace("WORD", word).replace("PAUSE", pause) + attributes(target)
+
+
+def _checked(count: object, source: str) -> int:
+    if not hasattr(count, "__index__") or (number := count.__index__()) < 1:
+        raise CallError(f"{source} is {count!r}", "give a number of threads: 1 or more")
+    return min(int(number), MAX_THREADS)
+
+
+def set_num_threads(n: int) -> None:
+    """Sets how many threads each parallel loop may use, up to 256."""
+    setting[:] = [_checked(n, "the argument of set_num_threads")]
+
+
+def get_num_threads() -> int:
+    """The last number set, else TEDSL_NUM_THREADS, else the CPUs that this process may use."""
+    if not setting:
+        text = os.environ.get("TEDSL_NUM_THREADS", "").strip()
+        available = (
+            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        )
+        count = int(text) if text.isdecimal() else text or available or 1
+        setting[:] = [_checked(count, "TEDSL_NUM_THREADS")]
+    return setting[0]

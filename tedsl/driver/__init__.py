@@ -1,0 +1,1 @@
+"""The driver: building a kernel, checking its calls, timing it and exporting it."""

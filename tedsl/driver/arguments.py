@@ -1,0 +1,273 @@
+"""Checks a call's arguments against the signature, and readies them for machine code.
+
+Whatever the machine code cannot take as it is (strided, unaligned or overlapping arrays) goes
+through a copy, so that the result is that of separate contiguous arrays.
+"""
+
+import itertools
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tedsl.backend.abi import aligned_bytes
+from tedsl.driver.signature import Parameter, Signature, Word, evaluate
+from tedsl.errors import CallError
+from tedsl.ir.dtypes import as_dtype
+from tedsl.ir.scalars import represent
+
+
+@dataclass
+class Call:
+    """`values` has an array or a number for each parameter, with None for an output to allocate."""
+
+    signature: Signature
+    values: list[Any]
+    numbers: list[Any]
+    # Pairs of an output that could not be written directly and the array that stands in for it.
+    write_backs: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+
+    def error(self, summary: str, *details: str) -> CallError:
+        return CallError(f"cannot call `{self.signature.name}`: {summary}", *details)
+
+    @property
+    def words(self) -> list[int]:
+        """The sizes and scalars as the bits of their slots."""
+        pairs = zip(self.signature.words, self.numbers, strict=True)
+        return [
+            int.from_bytes(np.array(number, word.dtype).tobytes(), "little")
+            if word.dtype.startswith("float")
+            else number % 2**64
+            for word, number in pairs
+        ]
+
+
+def read_arguments(signature: Signature, given: Sequence[Any]) -> Call:
+    """Checks the count, types and shapes, and solves for the sizes. Allocates and writes nothing."""
+    parameters = signature.parameters
+    inputs = [each for each in parameters if each.role != "output"]
+    call = Call(signature, [], [None] * len(signature.words))
+    if len(given) not in (len(parameters), len(inputs)):
+        raise call.error(
+            f"it was given {len(given)} arguments",
+            f"pass ({_names(parameters)}), or ({_names(inputs)}) to have the outputs allocated",
+        )
+    complete, remaining = len(given) == len(parameters), iter(given)
+    for parameter in parameters:
+        if parameter.role == "scalar":
+            value = call.numbers[parameter.word] = _number(
+                call, signature.words[parameter.word], next(remaining)
+            )
+        else:
+            value = (
+                _array(call, parameter, next(remaining))
+                if complete or parameter.role == "input"
+                else None
+            )
+        call.values.append(value)
+    origins = _solve_sizes(call, complete)
+    for parameter, value in zip(parameters, call.values, strict=True):
+        shape = shape_of(call, parameter)
+        if parameter.role != "scalar" and (
+            min(shape, default=0) < 0 or (value is not None and value.shape != shape)
+        ):
+            actual = "no shape" if value is None else f"the shape {value.shape}"
+            expected = (
+                f"{parameter.written} = {shape}"
+                if origins and str(shape) != parameter.written
+                else str(shape)
+            )
+            raise call.error(
+                f"`{parameter.name}` has {actual}, but needs {expected}", ", ".join(origins)
+            )
+    return call
+
+
+def shape_of(call: Call, parameter: Parameter) -> tuple[int, ...]:
+    return tuple(evaluate(each, call.numbers) for each in parameter.shape)
+
+
+def _names(parameters: Sequence[Parameter]) -> str:
+    return ", ".join(each.name for each in parameters)
+
+
+def _number(call: Call, word: Word, value: Any) -> Any:
+    dtype = as_dtype(word.dtype)
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if dtype.is_float and isinstance(value, numbers.Real):
+        return represent(float(value), dtype)
+    if not isinstance(value, numbers.Integral) or not word.low <= int(value) <= word.high:
+        kind = "a number" if dtype.is_float else f"an integer from {word.low} to {word.high}"
+        raise call.error(f"`{word.name}` is {repr(value)[:60]}", f"pass {kind}")
+    return int(value)
+
+
+def _array(call: Call, parameter: Parameter, value: Any) -> np.ndarray:
+    name = parameter.name
+    if isinstance(value, np.generic) and parameter.role == "input":
+        value = np.asarray(value)
+    if not isinstance(value, np.ndarray):
+        if not hasattr(value, "__dlpack__"):
+            raise call.error(
+                f"`{name}` is a {type(value).__name__}", "pass a NumPy array or a DLPack tensor"
+            )
+        try:
+            value = np.from_dlpack(value)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise call.error(f"the memory of `{name}` cannot be used", str(error)) from None
+    if isinstance(value, np.ma.MaskedArray):
+        raise call.error(f"`{name}` is a masked array", "pass its .filled() values")
+    if value.dtype.newbyteorder("=") != parameter.dtype:
+        raise call.error(
+            f"`{name}` is {value.dtype}, but was declared {parameter.dtype}",
+            f'convert it with .astype("{parameter.dtype}")',
+        )
+    if value.ndim != len(parameter.shape):
+        raise call.error(f"`{name}` has the shape {value.shape}, but needs {parameter.written}")
+    if parameter.role == "output" and not value.flags.writeable:
+        raise call.error(f"the output `{name}` is read-only", "pass a writable array")
+    return np.asarray(value)
+
+
+def _solve_sizes(call: Call, complete: bool) -> list[str]:
+    """Fills in the sizes, and says where each came from."""
+    signature, origins = call.signature, []
+    for solution in signature.solutions if complete else signature.input_solutions:
+        parameter, word = signature.parameters[solution.position], signature.words[solution.word]
+        shape = call.values[solution.position].shape
+        scale, rest = (evaluate(each, call.numbers) for each in (solution.scale, solution.rest))
+        size, remainder = divmod(shape[solution.dimension] - rest, scale) if scale else (0, 0)
+        if remainder or not word.low <= size <= word.high:
+            raise call.error(
+                f"`{parameter.name}` has the shape {shape}, which is not {parameter.written} for any "
+                f"`{word.name}` from {word.low} to {word.high}",
+                ", ".join(origins),
+            )
+        call.numbers[solution.word] = size
+        origins.append(f"{word.name} = {size} from the shape of `{parameter.name}`")
+    for word, number in zip(signature.words, call.numbers, strict=True):
+        if number is None:
+            raise call.error(
+                f"only an output's shape determines `{word.name}`", "pass the outputs too"
+            )
+    return origins
+
+
+def allocate(call: Call, count: int, purpose: str) -> np.ndarray:
+    try:
+        return aligned_bytes(count)
+    except (MemoryError, ValueError, OverflowError):
+        raise call.error(
+            f"{count:,} bytes cannot be allocated for {purpose}",
+            "use smaller sizes, or attach large intermediates with compute_at",
+        ) from None
+
+
+def allocate_outputs(call: Call) -> None:
+    """Gives each missing output a new array, or the input donated to it."""
+    for position, parameter in enumerate(call.signature.parameters):
+        if call.values[position] is None and parameter.donor is not None:
+            call.values[position] = _array(call, parameter, call.values[parameter.donor])
+        elif call.values[position] is None:
+            shape, dtype = shape_of(call, parameter), np.dtype(parameter.dtype)
+            block = allocate(
+                call, math.prod(shape) * dtype.itemsize, f"the output `{parameter.name}`"
+            )
+            call.values[position] = block.view(dtype).reshape(shape)
+
+
+def machine_arrays(call: Call, workspace: np.ndarray | None) -> list[np.ndarray]:
+    """The arrays to hand to the machine code. With the caller's workspace, none may be a copy."""
+    parameters = call.signature.parameters
+    arrays = {at: call.values[at] for at, each in enumerate(parameters) if each.role != "scalar"}
+    outputs = [at for at in arrays if parameters[at].role == "output"]
+    _check_outputs(call, outputs)
+    donors = {parameters[at].donor: at for at in outputs}
+    ready = {}
+    for at in sorted(arrays, key=lambda each: each in donors):
+        array, parameter = arrays[at], parameters[at]
+        if workspace is not None and np.may_share_memory(array, workspace):
+            raise call.error(
+                f"`{parameter.name}` overlaps the workspace", "give each its own memory"
+            )
+        if at in donors:
+            ready[at] = ready[donors[at]]
+            continue
+        fault = None
+        if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+            fault = "is not contiguous, aligned and in this machine's byte order"
+        elif parameter.role == "input" and any(
+            np.may_share_memory(array, arrays[each]) for each in outputs
+        ):
+            fault = "overlaps an output"
+        if fault and workspace is not None:
+            raise call.error(
+                f"`{parameter.name}` {fault}, and with `workspace=` nothing is copied",
+                "pass a contiguous copy of it, or leave the workspace out",
+            )
+        ready[at] = np.array(array, dtype=parameter.dtype, order="C") if fault else array
+        if fault and parameter.role == "output":
+            call.write_backs.append((array, ready[at]))
+    return [ready[at] for at in arrays]
+
+
+def _check_outputs(call: Call, outputs: Sequence[int]) -> None:
+    parameters, values = call.signature.parameters, call.values
+    for at in outputs:
+        array, parameter = values[at], parameters[at]
+        if (
+            any(
+                stride == 0 and extent > 1
+                for stride, extent in zip(array.strides, array.shape, strict=True)
+            )
+            and array.size
+        ):
+            raise call.error(
+                f"elements of the output `{parameter.name}` share memory", "pass a copy"
+            )
+        if parameter.donor is not None and array.size:
+            donor = values[parameter.donor]
+            if (donor.ctypes.data, donor.strides) != (array.ctypes.data, array.strides):
+                raise call.error(
+                    f"`{parameters[parameter.donor].name}` is donated to `{parameter.name}`, but they are two arrays",
+                    "pass one array for both",
+                )
+    for first, second in itertools.combinations(outputs, 2):
+        if np.may_share_memory(values[first], values[second]) and np.shares_memory(
+            values[first], values[second]
+        ):
+            raise call.error(
+                f"the outputs `{parameters[first].name}` and `{parameters[second].name}` overlap",
+                "give each its own memory",
+            )
+
+
+def caller_workspace(call: Call, given: Any, needed: int) -> np.ndarray:
+    """The caller's buffer as bytes."""
+    try:
+        source = (
+            np.from_dlpack(given)
+            if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
+            else given
+        )
+        block = np.frombuffer(
+            memoryview(source).cast("B") if np.size(source) else bytearray(), np.uint8
+        )
+    except (TypeError, ValueError, BufferError, RuntimeError):
+        raise call.error(
+            "the workspace is not one contiguous buffer", "pass np.empty(size, np.uint8)"
+        ) from None
+    if block.size < needed:
+        raise call.error(
+            f"the workspace has {block.size:,} bytes, and this call needs {needed:,}",
+            "allocate f.workspace_size(*inputs) bytes, after setting the number of threads",
+        )
+    if needed and (not block.flags.writeable or block.ctypes.data % 8):
+        raise call.error(
+            "the workspace is read-only, or not aligned to 8 bytes", "pass np.empty(size, np.uint8)"
+        )
+    return block

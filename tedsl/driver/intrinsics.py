@@ -1,0 +1,52 @@
+"""`decl_tensor_intrin`, and the intrinsic that users hold, which can verify itself."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tedsl.compute.intrinsic import Intrinsic, declare_intrinsic
+from tedsl.compute.statements import BoundBuffer
+from tedsl.compute.tensor import Tensor
+from tedsl.ir.expr import Var
+from tedsl.ir.promote import as_expr
+from tedsl.target import Target
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TensorIntrin(Intrinsic):
+    """A declaration with the instructions that compute it, for `tensorize`."""
+
+    def __call__(self, *scalars: Any) -> "TensorIntrin":
+        """The intrinsic with values for its `scalar_params`, which may use the stage's axes."""
+        if len(scalars) != len(self.scalar_params):
+            raise self.refusal(
+                f"is given {len(scalars)} scalars", f"it has {len(self.scalar_params)}"
+            )
+        return replace(self, scalar_values=tuple(map(as_expr, scalars)))
+
+    def verify(self, target: str | Target | None = None, imports: Sequence[str] | str = ()) -> None:
+        """Runs the body against the declaration, and raises IntrinsicError where they differ.
+
+        It tries random and extreme values, and the strides and offsets that the buffers leave
+        free. `imports` is the LLVM IR that defines what the body calls with `call_extern`.
+        """
+        from tedsl.driver.verify import verify
+
+        verify(self, target, [imports] if isinstance(imports, str) else imports)
+
+    def __repr__(self) -> str:
+        return f"TensorIntrin({self.name!r})"
+
+
+def decl_tensor_intrin(
+    op: Any,
+    fcompute: Callable[..., Any],
+    name: str = "tensor_intrin",
+    binds: Mapping[Tensor, BoundBuffer] | None = None,
+    scalar_params: Sequence[Var] | None = None,
+    default_buffer_params: Mapping[str, Any] | None = None,
+) -> TensorIntrin:
+    """An intrinsic that computes `op` by `fcompute(ins, outs)`: a body, or (body, reset, update)."""
+    return TensorIntrin(
+        **declare_intrinsic(op, fcompute, name, binds, scalar_params, default_buffer_params)
+    )

@@ -1,0 +1,184 @@
+"""The callable that `build` and `load_module` return."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tedsl.backend.abi import Frame, Machine
+from tedsl.backend.native import NativeMachine
+from tedsl.backend.threads import get_num_threads
+from tedsl.driver import arguments
+from tedsl.driver.arguments import Call
+from tedsl.driver.shortcut import Shortcut, decline, make_shortcut
+from tedsl.driver.signature import Signature
+from tedsl.driver.timing import Timings, measure
+from tedsl.errors import BoundsError, CallError, PreconditionError, TargetError
+from tedsl.target import Target
+from tedsl.target.host import host
+
+
+class Kernel:
+    """Machine code with its call checks.
+
+    `f(*all_args)` writes into the outputs given; `f(*inputs)` allocates and returns them.
+    """
+
+    def __init__(self, signature: Signature, load: Callable[[], Machine]) -> None:
+        self._signature, self._load = signature, load
+        self._loading = threading.Lock()
+        self._machine: Machine | None = None
+        self._shortcut: Shortcut = decline
+        self._shortcut_shapes: object = None
+        self._last_shapes: object = None
+        # An arena that no call is using, with its address. A fresh one would fault in every page.
+        self._spares: list[tuple[np.ndarray, int]] = []
+        self.entry_name = signature.name
+        self.target = Target(signature.target)
+
+    @property
+    def emulated(self) -> bool:
+        """Whether calls run in an emulator, because the code is for an ARM CPU unlike this one."""
+        return self.target.is_foreign and self.target.architecture.name != "x86_64"
+
+    def _ready_machine(self) -> Machine:
+        with self._loading:
+            if self._machine is None:
+                if self.target.is_foreign and not self.emulated:
+                    missing = ", ".join(sorted(self.target.features - host().features))
+                    raise TargetError(
+                        f"this CPU cannot run `{self.entry_name}`: it lacks {missing}",
+                        'build for the target "llvm" to run here; the source needs no such CPU',
+                    )
+                self._machine = self._load()
+            return self._machine
+
+    def __call__(self, *args: Any, workspace: Any = None) -> Any:
+        if workspace is None and self._shortcut(*args):
+            return None
+        call = arguments.read_arguments(self._signature, args)
+        arguments.allocate_outputs(call)
+        with self._frame(call, workspace) as frame:
+            self._run(call, frame)
+        self._remember(call, frame.threads)
+        if len(args) == len(call.values):
+            return None
+        pairs = zip(self._signature.parameters, call.values, strict=True)
+        outputs = tuple(value for parameter, value in pairs if parameter.role == "output")
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    @contextmanager
+    def _frame(self, call: Call, workspace: Any = None) -> Iterator[Frame]:
+        threads = 1 if self.emulated else get_num_threads()
+        needed = self._signature.workspace_bytes(call.numbers, threads)
+        given = None if workspace is None else arguments.caller_workspace(call, workspace, needed)
+        arrays = arguments.machine_arrays(call, given)
+        block = self._borrow(call, needed) if given is None else given
+        yield Frame(arrays, call.words, block[:needed], threads)
+        if given is None:
+            self._spares[:] = [(block, block.ctypes.data)]
+        for output, stand_in in call.write_backs:
+            output[...] = stand_in
+
+    def _borrow(self, call: Call, needed: int) -> np.ndarray:
+        try:
+            block, _ = self._spares.pop()
+        except IndexError:
+            return arguments.allocate(call, needed, "the workspace")
+        fits = needed <= block.size <= 4 * needed + 2**20
+        return block if fits else arguments.allocate(call, needed, "the workspace")
+
+    def _run(self, call: Call, frame: Frame) -> None:
+        status, position = self._ready_machine().run(frame)
+        if not status:
+            return
+        message = self._signature.messages[status - 1]
+        if status > self._signature.preconditions:
+            raise BoundsError(
+                message,
+                f"the index was {position}",
+                "clamp it, or guard the read with te.if_then_else",
+            )
+        pairs = zip(self._signature.words, call.numbers, strict=True)
+        sizes = ", ".join(f"{word.name} = {number}" for word, number in pairs)
+        raise PreconditionError(f"cannot call `{self.entry_name}` with {sizes}", message)
+
+    def _remember(self, call: Call, threads: int) -> None:
+        """Writes a shortcut for shapes that two calls running have had."""
+        shapes = [np.shape(each) for each in call.values]
+        seen, self._last_shapes = self._last_shapes, (shapes, threads)
+        is_new = seen == self._last_shapes != self._shortcut_shapes
+        if is_new and isinstance(self._machine, NativeMachine):
+            self._shortcut = make_shortcut(
+                self._signature, self._machine, shapes, call.words, threads, self._spares
+            )
+            self._shortcut_shapes = seen
+
+    def workspace_size(self, *inputs: Any) -> int:
+        """The bytes that `workspace=` needs for these arguments and the present thread count."""
+        signature = self._signature
+        numbers = (
+            arguments.read_arguments(signature, inputs).numbers if inputs or signature.words else []
+        )
+        return signature.workspace_bytes(numbers, 1 if self.emulated else get_num_threads())
+
+    def __getitem__(self, name: str) -> "Kernel":
+        """The function of this name, as in TVM's modules. There is just the one."""
+        if name != self.entry_name:
+            raise CallError(f"there is no function {name!r}", f"this kernel is `{self.entry_name}`")
+        return self
+
+    def _refuse_if_emulated(self) -> None:
+        if self.emulated:
+            raise TargetError(
+                f"`{self.entry_name}` runs in an emulator here, so its time would mean nothing",
+                "export_library it, and time it on the device",
+            )
+
+    def time_evaluator(
+        self,
+        func_name: str | None = None,
+        dev: object = None,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+    ) -> Callable[..., Timings]:
+        """A function that takes a call's arguments and times the machine code alone."""
+        self[func_name or self.entry_name]._refuse_if_emulated()
+        if not all(isinstance(each, int) and each > 0 for each in (number, repeat)):
+            raise CallError(f"number is {number!r} and repeat {repeat!r}", "give positive integers")
+
+        def timer(*args: Any) -> Timings:
+            call = arguments.read_arguments(self._signature, args)
+            arguments.allocate_outputs(call)
+            with self._frame(call) as frame:
+                self._run(call, frame)
+                machine = self._ready_machine()
+                assert isinstance(machine, NativeMachine)
+                run = functools.partial(machine.entry, machine.slots(frame))
+                return measure(run, number, repeat, min_repeat_ms)
+
+        return timer
+
+    def profile(self, *args: Any, repeat: int = 10) -> Sequence[tuple[str, float]]:
+        """Each root stage's name and its least time in seconds over `repeat` calls, in order."""
+        self._refuse_if_emulated()
+        call = arguments.read_arguments(self._signature, args)
+        arguments.allocate_outputs(call)
+        times = []
+        with self._frame(call) as frame:
+            for _ in range(max(1, repeat) + 1):
+                marks: list[float] = []
+                frame.tick = lambda _: marks.append(time.perf_counter())
+                marks.append(time.perf_counter())
+                self._run(call, frame)
+                times.append(np.diff(marks))
+        return list(zip(self._signature.stages, np.min(times, axis=0).tolist(), strict=True))
+
+    def __repr__(self) -> str:
+        names = ", ".join(each.name for each in self._signature.parameters)
+        return f"<kernel {self.entry_name}({names}) for {self.target.architecture.name}>"

@@ -1,0 +1,52 @@
+"""Timing a kernel's machine code, with its checks and allocations done beforehand."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Seconds for one call. Each of `results` is the mean of one repeat."""
+
+    results: tuple[float, ...]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.results)
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.results)
+
+    @property
+    def min(self) -> float:
+        return min(self.results)
+
+    @property
+    def max(self) -> float:
+        return max(self.results)
+
+    @property
+    def std(self) -> float:
+        return statistics.pstdev(self.results)
+
+    def __str__(self) -> str:
+        names = ("mean", "median", "min", "max", "std")
+        return ", ".join(f"{name} {getattr(self, name) * 1e3:.4f} ms" for name in names)
+
+
+def measure(run: Callable[[], object], number: int, repeat: int, min_repeat_ms: float) -> Timings:
+    """Raises `number` until a repeat lasts `min_repeat_ms`."""
+    results: list[float] = []
+    while len(results) < repeat:
+        start = time.perf_counter()
+        for _ in range(number):
+            run()
+        elapsed = time.perf_counter() - start
+        if elapsed * 1e3 >= min_repeat_ms:
+            results.append(elapsed / number)
+        else:
+            number = max(number + 1, int(1.2 * number * min_repeat_ms / max(elapsed * 1e3, 1e-6)))
+    return Timings(tuple(results))

@@ -1,0 +1,42 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tedsl
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--refresh-golden", action="store_true", help="rewrite the expected listings")
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        missing = [name for name in marker.args if shutil.which(name) is None]
+        if missing:
+            report = pytest.fail if os.environ.get("TEDSL_NO_SKIPS") else pytest.skip
+            report(f"needs {', '.join(missing)} on PATH")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def threads():
+    """`threads(n)` sets the thread count for the rest of the test."""
+    before = tedsl.get_num_threads()
+    yield tedsl.set_num_threads
+    tedsl.set_num_threads(before)

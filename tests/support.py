@@ -1,0 +1,33 @@
+"""What many test files use."""
+
+import ctypes
+import mmap
+
+import numpy as np
+
+import tedsl
+from tedsl import te
+
+ARMV7 = "llvm -device=arm_cpu -model=bcm2837 -mtriple=armv7l-linux-gnueabihf -mattr=+neon"
+AARCH64 = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72"
+
+
+def fenced(array, at_start=False):
+    """A copy that ends, or starts, at an inaccessible page: one byte too far is a crash."""
+    array = np.asarray(array)
+    page = mmap.PAGESIZE
+    inner = -(-array.nbytes // page) * page
+    block = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    protect = ctypes.CDLL(None).mprotect
+    for offset in (0, page + inner):
+        assert protect(ctypes.c_void_p(block.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
+    start = page if at_start else page + inner - array.nbytes
+    copy = block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def build_default(*args, **options):
+    """Builds the arguments' computed tensors with no scheduling."""
+    outputs = [each.op for each in args if isinstance(getattr(each, "op", None), te.ComputeOp)]
+    return tedsl.build(te.create_schedule(outputs), list(args), **options)
