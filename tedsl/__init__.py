@@ -1,8 +1,12 @@
-"""tedsl: declare a tensor computation, rewrite its loops, and get fast x86 or ARM code."""
+"""tedsl: declare a tensor computation, rewrite its loops, and get fast x86 or ARM code.
 
-from tedsl import te, tir
-from tedsl.backend.threads import get_num_threads, set_num_threads
-from tedsl.driver.build import build
+Each name is imported when it is first used, so that a program which only loads a library never
+pays for isl, and optional extras are needed only by those who use them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from tedsl.errors import (
     BoundsError,
     CallError,
@@ -14,5 +18,56 @@ from tedsl.errors import (
     TargetError,
     TedslError,
 )
-from tedsl.lower.pipeline import lower
-from tedsl.target import Target
+
+if TYPE_CHECKING:
+    from tedsl import nd, ops, runtime, target, te, testing, tir, topi
+    from tedsl.backend.threads import get_num_threads, set_num_threads
+    from tedsl.driver.build import build
+    from tedsl.driver.library import load_module
+    from tedsl.frontend.model import compile_onnx
+    from tedsl.lower.pipeline import lower
+    from tedsl.nd import cpu, device
+    from tedsl.records import use_records
+    from tedsl.target import Target
+    from tedsl.tuning.search import autotune
+    from tedsl.visualize.trace import visualize_ir
+else:
+    # Python binds a subpackage to its name when it is first imported. Get that over with, so
+    # that `tedsl.lower` is the function for good.
+    importlib.import_module("tedsl.lower")
+    del globals()["lower"]
+
+__version__ = "0.1.0"
+__all__ = [
+    "BoundsError", "CallError", "DeclarationError", "IntrinsicError", "LimitError", "ModelError",
+    "ScheduleError", "Target", "TargetError", "TedslError", "autotune", "build", "compile_onnx",
+    "cpu", "device", "get_num_threads", "load_module", "lower", "nd", "ops", "runtime",
+    "set_num_threads", "target", "te", "testing", "tir", "topi", "use_records", "visualize_ir",
+]  # fmt: skip
+
+_HOMES = {
+    "Target": "target",
+    "autotune": "tuning.search",
+    "build": "driver.build",
+    "compile_onnx": "frontend.model",
+    "cpu": "nd",
+    "device": "nd",
+    "get_num_threads": "backend.threads",
+    "load_module": "driver.library",
+    "lower": "lower.pipeline",
+    "set_num_threads": "backend.threads",
+    "use_records": "records",
+    "visualize_ir": "visualize.trace",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tedsl' has no attribute {name!r}")
+    module = importlib.import_module(f"tedsl.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
