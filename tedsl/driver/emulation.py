@@ -1,0 +1,116 @@
+"""Calls a kernel for another ARM processor by running its real machine code in an emulator."""
+
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tedsl.backend.abi import ENTRY, TRAILER, Frame, Machine
+from tedsl.backend.compiler import Compiled
+from tedsl.backend.emulator import Executable, Region, UnknownInstruction
+from tedsl.backend.linker import helpers, link, object_from
+from tedsl.driver.kernel import Kernel
+from tedsl.driver.signature import Signature
+from tedsl.errors import TargetError
+
+__all__ = ["count_instructions", "load_in_emulator"]
+
+_SERIAL_POOL = """
+define i32 @tedsl_parallel(ptr %task, ptr %closure, WORD %begin, WORD %end, WORD %threads) #0 {
+  %status = call i32 %task(ptr %closure, WORD %begin, WORD %end, WORD 0)
+  ret i32 %status
+}
+"""
+# The instructions of i8mm and bf16, which are newer than Unicorn's processor.
+_TOO_NEW = re.compile(r"^\s+((?:s|u|us)mmla|usdot|sudot|bf(?:dot|mmla|mlal[bt]|cvtn?2?))\s", re.M)
+
+
+class _EmulatedMachine:
+    def __init__(
+        self,
+        compiled: Compiled,
+        constants: np.ndarray,
+        signature: Signature,
+        on_block: Callable[[int], None] | None = None,
+    ) -> None:
+        self._compiled, self._constants, self._signature = compiled, constants, signature
+        self._on_block = on_block
+        target = compiled.target
+        objects = [compiled.object_code(), object_from(_SERIAL_POOL, target), helpers(target)]
+        with tempfile.TemporaryDirectory() as folder:
+            image = link(Path(folder), objects, ["-static", "-e", ENTRY], "kernel").read_bytes()
+        self._executable = Executable(image)
+
+    def run(self, frame: Frame) -> tuple[int, int]:
+        parameters = self._signature.parameters
+        tensors = [at for at, each in enumerate(parameters) if each.role != "scalar"]
+        # A donated input is its output's memory.
+        owners = {each.donor: at for at, each in enumerate(parameters)}
+        arguments = {
+            at: Region(
+                f"`{parameters[at].name}`",
+                array.reshape(-1).view(np.uint8),
+                parameters[at].role == "output",
+            )
+            for at, array in zip(tensors, frame.arrays, strict=True)
+            if at not in owners
+        }
+        slots = np.zeros(len(tensors) + len(frame.words) + len(TRAILER), np.uint64)
+        regions = [
+            *arguments.values(),
+            Region("the constants", self._constants, False),
+            Region("the workspace", _padded(frame.workspace), True),
+            Region("the list of arguments", slots.view(np.uint8), True),
+        ]
+        *starts, constants, workspace, _ = self._executable.addresses(regions)
+        addresses = dict(zip(arguments, starts, strict=True))
+        pointers = [addresses[owners.get(at, at)] for at in tensors]
+        slots[:] = [*pointers, *frame.words, constants, workspace, 1, 0, 0, 0]
+        try:
+            status = self._executable.run(regions, self._on_block)
+        except UnknownInstruction as encoding:
+            raise self._lacks(str(encoding)) from None
+        return status, int(slots.view(np.int64)[-1])
+
+    def _lacks(self, encoding: str) -> TargetError:
+        names = sorted(set(_TOO_NEW.findall(self._compiled.assembly())))
+        lacking = " and ".join(f"`{name}`" for name in names) or f"the instruction {encoding}"
+        return TargetError(
+            f"the emulator cannot run `{self._signature.name}`: it stopped at {lacking}",
+            "it has neither i8mm nor bf16, so build for a CPU without them (-mcpu=cortex-a76)"
+            if names
+            else "that is a trap, a misaligned access or an instruction that it lacks",
+            "to run this very code, export_library it and use the device or `qemu -cpu max`",
+        )
+
+
+def _padded(workspace: np.ndarray) -> np.ndarray:
+    """A region ends at a page, so its start is only as aligned as its size."""
+    return np.pad(workspace, (0, -workspace.size % 8))
+
+
+def load_in_emulator(compiled: Compiled, constants: np.ndarray, signature: Signature) -> Machine:
+    """Links the kernel with a pool that runs each parallel loop serially."""
+    return _EmulatedMachine(compiled, constants, signature)
+
+
+def count_instructions(kernel: Any, *args: Any) -> int:
+    """Calls a kernel that was built for ARM, and returns how many instructions it executed."""
+    if kernel.target.architecture.name == "x86_64" or not hasattr(kernel, "_compiled"):
+        raise TargetError(
+            f"the instructions of `{kernel.entry_name}` cannot be counted",
+            "pass a kernel that tedsl.build made for an ARMv7 or AArch64 target",
+        )
+    total = 0
+
+    def add(count: int) -> None:
+        nonlocal total
+        total += count
+
+    signature = kernel._signature
+    machine = _EmulatedMachine(kernel._compiled, kernel._constants, signature, add)
+    Kernel(signature, lambda: machine)(*args)
+    return total
