@@ -19,8 +19,6 @@ from tedsl.backend.math.floats import (
     to_bits,
     where,
 )
-from tedsl.ir.builder import cast
-from tedsl.ir.dtypes import INT32
 from tedsl.ir.expr import Expr
 from tedsl.target.target import Target
 
@@ -77,8 +75,12 @@ def _decompose(x: Expr) -> tuple[Expr, Expr]:
     one = form.bias << form.fraction_bits
     root_half = one - round((2 - math.sqrt(2)) * 2**form.fraction_bits)
     moved = bits + (one - root_half)
-    exponent = cast(x.dtype, cast(INT32, moved >> form.fraction_bits))
-    n = exponent - where(subnormal, form.bias + form.fraction_bits, like(x, form.bias))
+    # As the last digits of a float whose last place is 1, the exponent needs no conversion.
+    raised = from_bits(
+        moved >> form.fraction_bits | one + (form.fraction_bits << form.fraction_bits)
+    )
+    excess = 2.0**form.fraction_bits + form.bias
+    n = raised - where(subnormal, excess + form.fraction_bits, like(x, excess))
     return n, from_bits((moved & (1 << form.fraction_bits) - 1) + root_half) - 1.0
 
 
