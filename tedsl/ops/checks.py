@@ -1,0 +1,47 @@
+"""Checks that operators make of their arguments."""
+
+import numbers
+from typing import Any
+
+from tedsl.compute.tensor import PlaceholderOp, ancestry
+from tedsl.errors import DeclarationError, user_location
+from tedsl.te import Tensor
+
+
+def refusal(operator: str, summary: str, remedy: str) -> DeclarationError:
+    return DeclarationError(f"{operator}: {summary} ({user_location()})", remedy)
+
+
+def check_tensor(operator: str, role: str, value: Any, layout: str | None = None) -> None:
+    """`layout` has a letter for each dimension, such as `NCHW`."""
+    if not isinstance(value, Tensor):
+        raise refusal(
+            operator,
+            f"the {role} is a {type(value).__name__}",
+            "pass a tensor; wrap an array in te.constant",
+        )
+    if layout is not None and value.ndim != len(layout):
+        raise refusal(
+            operator, f"the {role} has the shape {value.shape}", f"its layout must be {layout}"
+        )
+
+
+def same_extent(a: Any, b: Any) -> bool:
+    """Whether two extents are known to be equal."""
+    return a == b if isinstance(a, int) and isinstance(b, int) else a is b
+
+
+def integers(operator: str, name: str, value: Any, count: int, least: int) -> tuple[int, ...]:
+    """`count` integers from one, or from a sequence that repeats to that length."""
+    given = list(value) if isinstance(value, tuple | list) else [value]
+    valid = all(isinstance(each, numbers.Integral) and int(each) >= least for each in given)
+    if not valid or not given or count % len(given):
+        raise refusal(
+            operator, f"{name} is {value!r}", f"give one integer or {count}, each at least {least}"
+        )
+    return tuple(int(each) for each in given) * (count // len(given))
+
+
+def is_constant(tensor: Tensor) -> bool:
+    """Whether a tensor depends on constants alone, so that packing it costs a call nothing."""
+    return not any(isinstance(op, PlaceholderOp) for op in ancestry([tensor.op]))

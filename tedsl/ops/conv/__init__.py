@@ -1,0 +1,1 @@
+"""Two-dimensional convolution, with a file for each algorithm."""

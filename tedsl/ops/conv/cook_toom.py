@@ -1,0 +1,77 @@
+"""Derives Winograd's transforms, and writes one as an expression.
+
+F(m, r) gets m outputs of an r-tap filter from m + r - 1 products, as `At((G g) * (Bt d))`. It is
+the transpose of multiplying polynomials by evaluation and interpolation (Lavin and Gray, 2015).
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tedsl import te, tir
+
+Matrix = tuple[tuple[float, ...], ...]
+# Infinity is always the last point.
+_POINTS = (0, 1, -1, 2, -2)
+
+
+@dataclass(frozen=True)
+class Transforms:
+    output: Matrix
+    weight: Matrix
+    data: Matrix
+
+
+@functools.cache
+def transforms(outputs: int, taps: int) -> Transforms:
+    # Imported here since it takes longer than all the rest of tedsl.
+    import sympy
+
+    size = outputs + taps - 1
+
+    def evaluation(terms: int) -> Any:
+        finite = [[point**power for power in range(terms)] for point in _POINTS[: size - 1]]
+        return sympy.Matrix([*finite, [0] * (terms - 1) + [1]])
+
+    data, weight = evaluation(size).inv().T, evaluation(taps)
+    # Fractions move to the weights, which are transformed once.
+    for row in range(size):
+        scale = 1 / min(abs(each) for each in data[row, :] if each != 0)
+        data[row, :] *= scale
+        weight[row, :] /= scale
+    matrices = evaluation(outputs).T, weight, data
+    return Transforms(
+        *(tuple(tuple(map(float, row)) for row in each.tolist()) for each in matrices)
+    )
+
+
+def apply_row(matrix: Matrix, row: Any, element: Callable[[int], Any]) -> Any:
+    """Row `row` of the matrix times a vector. Unrolling that index leaves just its own terms."""
+    values = [element(at) for at in range(len(matrix[0]))]
+    result = _combination(matrix[-1], values)
+    for at in reversed(range(len(matrix) - 1)):
+        result = tir.Select(row == at, _combination(matrix[at], values), result)
+    return result
+
+
+def _combination(factors: Sequence[float], values: Sequence[Any]) -> Any:
+    """Terms of one magnitude are added first, which gives sums that other rows share."""
+    by_size: dict[float, list[tuple[float, Any]]] = {}
+    for factor, value in zip(factors, values, strict=True):
+        if factor:
+            by_size.setdefault(abs(factor), []).append((factor, value))
+    terms = []
+    for (leading, total), *rest in (
+        by_size[size] for size in sorted(by_size, key=lambda each: each != 1)
+    ):
+        for factor, value in rest:
+            total = total + value if factor == leading else total - value
+        terms.append((leading, total))
+    terms.sort(key=lambda term: term[0] != 1)
+    factor, result = terms[0]
+    result = result if factor == 1 else result * te.const(factor, result.dtype)
+    for factor, value in terms[1:]:
+        scaled = value if abs(factor) == 1 else value * te.const(factor, value.dtype)
+        result = result - scaled if factor == -1 else result + scaled
+    return result
