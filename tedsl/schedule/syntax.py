@@ -101,7 +101,7 @@ def loops(
             return body({each: value(call.get_op_arg(at + 1)) for at, each in enumerate(variables)})
         if kind == isl.ast_node_type.block:
             children = node.block_get_children()
-            return s.block(convert(children.get_at(at), scope) for at in range(children.size()))
+            return s.block(convert(children.get_at(at), scope) for at in range(len(children)))
         if kind == isl.ast_node_type.if_:
             test = _truth(value(node.if_get_cond()))
             then = s.NOTHING if test is index.FALSE else convert(node.if_get_then(), scope)
