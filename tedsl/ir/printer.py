@@ -42,22 +42,31 @@ def show(expression: Expr) -> str:
 
 
 class Printer:
-    """Gives distinct things distinct names, and long shared values a line of their own."""
+    """Gives distinct things distinct names, and long shared values a line of their own.
 
-    def __init__(self) -> None:
+    A printer with an `outer` one names loop variables itself, and leaves all else to that.
+    """
+
+    def __init__(self, outer: "Printer | None" = None) -> None:
+        self._outer = outer
         self._names: dict[object, str] = {}
         self._taken: set[str] = set()
         self._suffixes: Counter[str] = Counter()
 
     def name(self, thing: e.Var | Buffer | e.Readable) -> str:
         if thing not in self._names:
+            if self._outer and not (isinstance(thing, e.Var) and not thing.is_parameter):
+                return self._outer.name(thing)
             name = base = printable(thing.name)
-            while name in self._taken:
+            while name in self._taken or (self._outer and name in self._outer._taken):
                 self._suffixes[base] += 1
                 name = f"{base}_{self._suffixes[base]}"
-            self._names[thing] = name
-            self._taken.add(name)
+            self.reserve(thing, name)
         return self._names[thing]
+
+    def reserve(self, thing: object, name: str) -> None:
+        self._names[thing] = name
+        self._taken.add(name)
 
     def release(self, variable: e.Var) -> None:
         """Ends a variable's scope, so that a later loop may use its name."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from tedsl.lower.interface import Interface
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.schedule.bounds import Precondition
 from tedsl.schedule.model import StageModel
-from tedsl.schedule.sketch import Sketcher
+from tedsl.schedule.sketch import Section, Sketcher
 from tedsl.schedule.storage import Storage
 from tedsl.target import Target
 
@@ -109,62 +109,82 @@ class Program:
         return replace(self, nests=mapped(self.nests), setup=mapped(self.setup))
 
     def __repr__(self) -> str:
-        return listing(self, Sketcher())
+        return "\n".join(line for section in listing(self) for line in section.lines)
 
 
-def signature_line(
-    name: str, interface: Interface, printer: Printer, names: Mapping[Tensor, Buffer]
-) -> str:
+def signature(name: str, interface: Interface, printer: Printer) -> Section:
     parts = []
     for each in interface.arguments:
         if isinstance(each, Tensor):
             shape = ", ".join(map(printer.text, each.op.extents)) or "()"
-            parts.append(f"{printer.name(names.get(each, each))}: {each.dtype}[{shape}]")
+            parts.append(f"{printer.name(each)}: {each.dtype}[{shape}]")
         else:
             parts.append(f"{printer.text(each)}: {each.dtype}")
-    return f"def {printable(name)}({', '.join(parts)}):"
+    return Section("def", (f"def {printable(name)}({', '.join(parts)}):",))
 
 
-def listing(program: Program, sketcher: Sketcher) -> str:
+def buffer_printer(program: Program, names: Printer) -> Printer:
+    """A printer that calls each buffer what `names` calls its tensor."""
+    printer = Printer(names)
+    for tensor, buffer in program.arguments.items():
+        printer.reserve(buffer, names.name(tensor))
+    for op, storage in reversed(list(program.storage.items())):
+        for tensor, buffer in zip(op.outputs, storage.buffers, strict=True):
+            if buffer.name == tensor.name:
+                printer.reserve(buffer, names.name(tensor))
+    return printer
+
+
+def listing(program: Program, sketcher: Sketcher | None = None) -> list[Section]:
     """The program as text. Nests that have no loops yet are sketched, in their isl session."""
-    printer = Printer()
-    header = signature_line(program.name, program.interface, printer, program.arguments)
+    sketch = sketcher or Sketcher()
+    sections = [signature(program.name, program.interface, sketch.names)]
+    printer = buffer_printer(program, sketch.names)
     declared = set(program.arguments.values())
     placed = {each.buffer: each for each in program.plan.buffers} if program.plan else {}
+    stages = {each.buffers[0]: op for op, each in program.storage.items()}
+    views: dict[Buffer, list[Storage]] = {}
+    for storage in reversed(list(program.storage.values())):
+        if storage.window is not None:
+            views.setdefault(storage.window.base, []).append(storage)
 
-    def declaration(buffer: Buffer) -> str:
-        if buffer in program.constants:
-            return f"{printer.name(buffer)} = constant({buffer.dtype}[{buffer.elements}])"
-        line = printer.allocation(buffer)
-        if buffer in placed:
-            return f"{line}  # in {printable(placed[buffer].home)} at {placed[buffer].offset}"
-        return line
+    def add(title: str, lines: Iterable[str], depth: int = 1) -> None:
+        if indented := tuple(INDENT * depth + line for line in lines):
+            sections.append(Section(title, indented))
 
-    def lines_of(nest: Nest) -> Iterator[str]:
-        footprint = program.footprint(nest)
+    def views_of(base: Buffer) -> Iterator[str]:
+        for each in views.pop(base, ()):
+            home = each.home()
+            strides = ", ".join(map(printer.text, home.strides))
+            where = f"{printer.name(base)}, offset={printer.text(home.offset)}, strides=[{strides}]"
+            yield f"{printer.name(each.buffers[0])} = view({where})"
+
+    def lines_of(nest: Nest, footprint: Footprint) -> Iterator[str]:
         for buffer in (*footprint.reads, *footprint.writes):
             if buffer not in declared:
                 declared.add(buffer)
-                yield declaration(buffer)
+                line, place = printer.allocation(buffer), placed.get(buffer)
+                yield f"{line}  # in {printable(place.home)} at {place.offset}" if place else line
+            yield from views_of(buffer)
         for buffer in footprint.writes if program.plan is None else ():
-            if sources := program.overwrites.get(buffer):
-                yield f"# {printer.name(buffer)} may overwrite {' or '.join(map(printer.name, sources))}"
+            if sources := " or ".join(map(printer.name, program.overwrites.get(buffer, ()))):
+                yield f"# {printer.name(buffer)} may overwrite {sources}"
         if nest.body is not None:
             yield from printer.statement(nest.body)
         elif nest.model is not None:
-            yield from sketcher.lines(each.stage for each in nest.model.family())
+            yield from sketch.modelled(nest.model, program.storage, printer)
 
-    lines = [f"require({printer.text(each.condition)})" for each in program.preconditions]
-    if any(nest.body is None for nest in program.nests):
-        for storage in program.storage.values():
-            if (window := storage.window) is not None:
-                strides = ", ".join(map(printer.text, window.strides))
-                view = f"{printer.name(window.base)}, offset={printer.text(window.offset)}, strides=[{strides}]"
-                lines.append(f"{printer.name(storage.buffers[0])} = view({view})")
-    if program.setup:
-        lines += [
-            "with once_at_build:",
-            *(INDENT + line for nest in program.setup for line in lines_of(nest)),
-        ]
-    lines += [line for nest in program.nests for line in lines_of(nest)]
-    return "\n".join([header, *(INDENT + line for line in lines or ["pass"])])
+    add("require", (f"require({printer.text(each.condition)})" for each in program.preconditions))
+    add("once_at_build", ["with once_at_build:"] if program.setup else [])
+    for depth, nests in ((2, program.setup), (1, program.nests)):
+        for nest in nests:
+            footprint = program.footprint(nest)
+            for buffer in footprint.reads:
+                if buffer in program.constants and buffer not in declared:
+                    declared.add(buffer)
+                    title, (line,) = sketch.constant(stages[buffer])
+                    add(title, [line.lstrip()], depth)
+            title = sketch.title(nest.model.stage.key) if nest.model else printable(nest.name)
+            add(title, lines_of(nest, footprint), depth)
+    add("pass", ["pass"] if len(sections) == 1 else [])
+    return sections

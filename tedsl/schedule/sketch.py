@@ -1,54 +1,185 @@
-"""Prints a schedule as loops, with no analysis: what lowering will resolve is a comment."""
+"""Prints stages as loops before any are generated.
 
-from collections.abc import Generator, Iterable, Iterator
+A stage is shown whole until lowering has modelled it, with what lowering will resolve as a comment.
+"""
+
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from tedsl.compute.axis import IterVar
-from tedsl.compute.tensor import ComputeOp, Operation
+from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, Tensor
 from tedsl.ir import builder, index
-from tedsl.ir.expr import Expr, Read
+from tedsl.ir.expr import Expr, Read, Var
 from tedsl.ir.printer import INDENT, Printer, printable
-from tedsl.ir.rewrite import substituter
+from tedsl.ir.rewrite import rewriter, substituter
 from tedsl.schedule import polyhedra as poly
+from tedsl.schedule import syntax
 from tedsl.schedule.loop_map import Definition, Step, declared_loops
-from tedsl.schedule.state import StageState
+from tedsl.schedule.model import StageModel
+from tedsl.schedule.state import StageState, State
+from tedsl.schedule.storage import Storage
 
 # A line of text, or the place of a loop's attached stages, each with its depth of indentation.
 _Line = tuple[int, str | IterVar]
 
 
+class Section(NamedTuple):
+    """Part of a listing: as a rule, a stage at the root and those inside it."""
+
+    title: str
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """A stage's statements. `starts` guards a reduction's initial value, and `runs` the rest."""
+
+    stage: StageState
+    steps: Sequence[Step]
+    targets: list[Expr]
+    values: list[Expr]
+    init: list[Expr]
+    starts: Expr
+    runs: Expr
+    # Loops that are left out, as generated code leaves out those of one trip.
+    hidden: Container[Var] = ()
+
+
 class Sketcher:
-    """Remembers each stage's lines, since a scheduling call changes only one or two stages."""
+    """Remembers what it has printed, since a scheduling call changes only one or two stages.
 
-    def __init__(self) -> None:
+    `names` keeps apart tensors that share a name. All of it must be used in an isl session.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
+        self.names = Printer()
+        for tensor in tensors:
+            self.names.name(tensor)
         self._lines: dict[StageState, list[_Line]] = {}
+        self._sections: dict[tuple[StageState, ...], tuple[Section, list[ConstantOp]]] = {}
+        self._tests: dict[StageModel, tuple[Expr, Expr]] = {}
 
-    def lines(self, stages: Iterable[StageState]) -> list[str]:
-        """Must be called in an isl session."""
-        present = {stage.key: stage for stage in stages if isinstance(stage.op, ComputeOp)}
-        inside: dict[tuple[Operation, IterVar] | None, list[StageState]] = {}
-        for stage in present.values():
-            place = None
-            if stage.attachment and (parent := present.get(stage.attachment.parent)):
-                axis = None if parent.inlined else parent.successor(stage.attachment.axis)
-                place = None if axis is None else (parent.key, axis)
-            inside.setdefault(place, []).append(stage)
+    def title(self, op: Operation) -> str:
+        return self.names.name(op.outputs[0]) if len(op.outputs) == 1 else printable(op.name)
 
-        def nest(stage: StageState, depth: int) -> Iterator[str]:
-            if stage not in self._lines:
-                self._lines[stage] = list(_stage_lines(stage))
-            for extra, line in self._lines[stage]:
-                if isinstance(line, str):
-                    yield INDENT * (depth + extra) + line
-                else:
-                    for inner in inside.get((stage.key, line), ()):
-                        yield from nest(inner, depth + extra)
+    def constant(self, op: Operation) -> Section:
+        tensor, name = op.outputs[0], self.title(op)
+        shape = ", ".join(map(self.names.text, op.extents)) or "()"
+        return Section(name, (f"{INDENT}{name} = constant({tensor.dtype}[{shape}])",))
 
-        return [line for stage in inside.get(None, ()) for line in nest(stage, 0)]
+    def declared(self, state: State) -> list[Section]:
+        """Each stage at the root, after the constants that it is the first to read."""
+        inside: dict[Operation | None, list[StageState]] = {}
+        for stage in state:
+            if isinstance(stage.op, ComputeOp):
+                parent = state.stages.get(stage.attachment.parent) if stage.attachment else None
+                inside.setdefault(parent and _host(parent, stage), []).append(stage)
+
+        def family(stage: StageState) -> Iterator[StageState]:
+            yield stage
+            for each in inside.get(stage.key, ()):
+                yield from family(each)
+
+        sections, seen = [], set()
+        for root in inside.get(None, ()):
+            members = tuple(family(root))
+            if members not in self._sections:
+                read = dict.fromkeys(t.op for each in members for t in each.op.input_tensors)
+                self._sections[members] = (
+                    Section(self.title(root.key), tuple(self._declared(root, inside, 1))),
+                    [op for op in read if isinstance(op, ConstantOp)],
+                )
+            section, constants = self._sections[members]
+            sections += [*(self.constant(op) for op in constants if op not in seen), section]
+            seen.update(constants)
+        return sections
+
+    def _declared(
+        self, stage: StageState, inside: Mapping[Operation | None, list[StageState]], depth: int
+    ) -> Iterator[str]:
+        if stage not in self._lines:
+            self._lines[stage] = list(_declared_lines(stage, Printer(self.names)))
+        for extra, line in self._lines[stage]:
+            if isinstance(line, str):
+                yield INDENT * (depth + extra) + line
+                continue
+            for inner in inside.get(stage.key, ()):
+                if _loop_of(stage, inner) is line:
+                    yield from self._declared(inner, inside, depth + extra)
+
+    def modelled(
+        self,
+        model: StageModel,
+        storage: Mapping[Operation, Storage],
+        printer: Printer,
+        known: Mapping[Var, Expr] | None = None,
+    ) -> Iterator[str]:
+        """A stage with the loops that it needs, on the buffers that it has been given."""
+        if model not in self._tests:
+            with poly.budget(f"`{model.stage.name}`"):
+                self._tests[model] = _modelled_tests(model)
+        single = {loop.variable: index.ZERO for loop in model.loops if loop.extent is index.ONE}
+        known = {**(known or {}), **single}
+        bind = substituter(known)
+        load = rewriter(
+            lambda node: (
+                storage[node.tensor.op].load(node.indices, node.tensor.value_index)
+                if isinstance(node, Read)
+                else node
+            )
+        )
+        targets = [Read(each, tuple(model.element)) for each in model.stage.key.outputs]
+        starts, runs = self._tests[model]
+        outline = _Outline(
+            model.stage, model.steps, [*targets], model.values, model.init, starts, runs, {*single}
+        )
+        for depth, line in _nest(outline, printer, lambda value: bind(load(value))):
+            if isinstance(line, str):
+                yield INDENT * depth + line
+                continue
+            hosted = [each for each in model.attached if _loop_of(model.stage, each.stage) is line]
+            for inner in hosted:
+                for buffer in storage[inner.stage.key].buffers:
+                    yield INDENT * depth + printer.allocation(buffer)
+            for inner in hosted:
+                lines = self.modelled(inner, storage, printer, known)
+                yield from (INDENT * depth + each for each in lines)
+        for step in model.steps:
+            for variable in step.variables:
+                printer.release(variable)
+
+
+def _loop_of(parent: StageState, stage: StageState) -> IterVar | None:
+    assert stage.attachment is not None
+    return None if parent.inlined else parent.successor(stage.attachment.axis)
+
+
+def _host(parent: StageState, stage: StageState) -> Operation | None:
+    """An attachment to a loop that is gone, which lowering will refuse, is shown at the root."""
+    return None if _loop_of(parent, stage) is None else parent.key
+
+
+def _modelled_tests(model: StageModel) -> tuple[Expr, Expr]:
+    """What the loops' own bounds leave to be tested, for the initial value and for the rest."""
+    facts: list[Expr] = []
+    for step in model.steps:
+        if isinstance(step, Definition):
+            facts += step.ensures
+        else:
+            facts += poly.within(step.variable, 0, step.extent)
+    known = poly.where(filter(poly.is_affine, facts)) & poly.sizes_of(model.domain)
+    if model.site is not None:
+        known &= poly.keep(model.site.model.domain, model.site.variables)
+    starts, runs = (syntax.condition(each, known) for each in (model.elements, model.domain))
+    return starts, builder.all_of([runs, model.where])
 
 
 def _notes(stage: StageState, printer: Printer) -> Iterator[str]:
     if stage.attachment is not None:
         yield "only what this iteration needs" + (" and the last did not" if stage.rolling else "")
+    elif stage.rolling is not None:
+        yield "a rolling buffer"
     if stage.layout is not None:
         before, after = (
             ", ".join(map(printer.text, side))
@@ -57,83 +188,93 @@ def _notes(stage: StageState, printer: Printer) -> Iterator[str]:
         yield f"[{before}] is stored at [{after}]"
     for dimension, (factor, offset) in stage.alignments.items():
         yield f"the stride of dimension {dimension} is {offset} modulo {factor}"
+    if stage.imports:
+        yield f"imports {sum(len(text.splitlines()) for text in stage.imports)} lines of LLVM IR"
 
 
-def _stage_lines(stage: StageState) -> Iterator[_Line]:
-    op, printer = stage.definition, Printer()
-    outputs = stage.key.outputs
+def _declared_lines(stage: StageState, printer: Printer) -> Iterator[_Line]:
+    op, outputs = stage.definition, stage.key.outputs
     if stage.inlined:
         targets = [Read(each, tuple(axis.index for axis in op.axis)) for each in outputs]
         *named, last = printer.assignment(targets, op.body)
         yield from ((0, line) for line in (*named, f"inline {last}"))
         return
     for note in _notes(stage, Printer()):
-        yield 0, f"# {printable(stage.name)}: {note}"
+        yield 0, f"# {printer.name(outputs[0])}: {note}"
     loops, values = declared_loops(stage)
     bind = substituter(values)
-    targets = [Read(each, tuple(values[axis.index] for axis in op.axis)) for each in outputs]
-    body = [bind(value) for value in op.body]
+    implied: set[object] = {(loop.variable, loop.extent) for loop in loops.loops}
+    implied.update(e for step in loops.steps if isinstance(step, Definition) for e in step.ensures)
+    starts: list[Expr] = []
+    runs: list[Expr] = []
+    for is_reduce, each in loops.constraints:
+        if (each.a, each.b) not in implied and each not in implied:
+            (runs if is_reduce else starts).append(index.compare(each.op, each.a, each.b))
+    if stage.layout is not None and stage.layout.axes:
+        for axis in op.axis:
+            tests = poly.within(values[axis.index], 0, axis.stop)
+            starts += [index.compare(each.op, each.a, each.b) for each in tests]
+    init: list[Expr] = []
+    if op.reduction is not None:
+        init = [bind(value) for value in op.reduction.init]
+        runs.append(bind(op.reduction.where))
+        for axis, (low, high) in zip(op.reduce_axis, op.reduction.ranges, strict=True):
+            if not poly.is_size(index.sub(high, low)):
+                runs.append(index.compare("lt", values[axis.index], bind(high)))
+    element = tuple(values[axis.index] for axis in op.axis)
+    outline = _Outline(
+        stage,
+        loops.steps,
+        [Read(each, element) for each in outputs],
+        [bind(value) for value in op.body],
+        init,
+        builder.all_of(starts),
+        builder.all_of([*starts, *runs]),
+    )
+    yield from _nest(outline, printer, lambda value: value)
 
-    def tails(reduce_too: bool) -> list[Expr]:
-        own = {(loop.variable, loop.extent) for loop in loops.loops}
-        known = {
-            each for step in loops.steps if isinstance(step, Definition) for each in step.ensures
-        }
-        return [
-            index.compare(each.op, each.a, each.b)
-            for is_reduce, each in loops.constraints
-            if (reduce_too or not is_reduce) and (each.a, each.b) not in own and each not in known
-        ]
 
-    def nest(
-        steps: list[Step], depth: int, tests: list[Expr], new: list[Expr], hosts: bool
-    ) -> Iterator[_Line]:
-        depth = yield from _headers(stage, steps, depth, printer, hosts)
-        if (test := builder.all_of(tests)) is not index.TRUE:
+def _nest(outline: _Outline, printer: Printer, bind: Callable[[Expr], Expr]) -> Iterator[_Line]:
+    stage, steps, reduction = outline.stage, outline.steps, outline.stage.definition.reduction
+
+    def headers(steps: Iterable[Step], depth: int, hosts: bool) -> Generator[_Line, None, int]:
+        pending: list[_Line] = []
+        for step in steps:
+            if isinstance(step, Definition):
+                for name, value in zip(step.variables, step.values, strict=True):
+                    yield depth, f"{printer.name(name)} = {printer.text(bind(value))}"
+                continue
+            yield from pending
+            mark = stage.marks.get(step.axis)
+            arguments = printer.text(bind(step.extent))
+            if mark is not None and mark.intrinsic is not None:
+                arguments += f", {printable(mark.intrinsic.name)}"
+            if step.variable not in outline.hidden or (mark and mark.intrinsic):
+                kind = mark.kind if mark else "range"
+                yield depth, f"for {printer.name(step.variable)} in {kind}({arguments}):"
+                depth += 1
+            pending = [
+                (depth, f"prefetch({printable(each.tensor.name)}, {each.distance})")
+                for each in stage.prefetches
+                if stage.successor(each.axis) is step.axis
+            ]
+            pending = [*pending, (depth, step.axis)] if hosts else []
+        yield from pending
+        return depth
+
+    def statement(depth: int, test: Expr, values: Iterable[Expr]) -> Iterator[_Line]:
+        if (test := bind(test)) is not index.TRUE:
             yield depth, f"if {printer.text(test)}:"
             depth += 1
-        yield from ((depth, line) for line in printer.assignment(targets, new))
+        lines = printer.assignment([*map(bind, outline.targets)], [*map(bind, values)])
+        yield from ((depth, line) for line in lines)
 
-    if op.reduction is None:
-        yield from nest(loops.steps, 0, tails(False), body, True)
-        return
-    first = next((at for at, step in enumerate(loops.steps) if step.is_reduce), len(loops.steps))
-    depth = yield from _headers(stage, loops.steps[:first], 0, printer, True)
-    rest = loops.steps[first:]
-    start = [bind(value) for value in op.reduction.init]
-    yield from nest(
-        [step for step in rest if not step.is_reduce], depth, tails(False), start, False
-    )
-    tests = [*tails(True), bind(op.reduction.where)]
-    for axis, (low, high) in zip(op.reduce_axis, op.reduction.ranges, strict=True):
-        if not poly.is_size(index.sub(high, low)):
-            tests.append(index.compare("lt", values[axis.index], bind(high)))
-    yield from nest(rest, depth, tests, op.reduction.combiner(targets, body), True)
-
-
-def _headers(
-    stage: StageState, steps: list[Step], depth: int, printer: Printer, hosts: bool
-) -> Generator[_Line, None, int]:
-    pending: list[_Line] = []
-    for step in steps:
-        if isinstance(step, Definition):
-            for name, value in zip(step.variables, step.values, strict=True):
-                yield depth, f"{printer.name(name)} = {printer.text(value)}"
-            continue
-        yield from pending
-        mark = stage.marks.get(step.axis)
-        arguments = printer.text(step.extent)
-        if mark is not None and mark.intrinsic is not None:
-            arguments += f", {printable(mark.intrinsic.name)}"
-        yield (
-            depth,
-            f"for {printer.name(step.variable)} in {mark.kind if mark else 'range'}({arguments}):",
-        )
-        depth += 1
-        ahead = (each for each in stage.prefetches if stage.successor(each.axis) is step.axis)
-        pending = [
-            (depth, f"prefetch({printable(each.tensor.name)}, {each.distance})") for each in ahead
-        ]
-        pending = [*pending, (depth, step.axis)] if hosts else []
-    yield from pending
-    return depth
+    first = next((at for at, step in enumerate(steps) if step.is_reduce), len(steps))
+    depth = yield from headers(steps[:first], 0, True)
+    values = outline.values
+    if reduction is not None:
+        inner = yield from headers((e for e in steps[first:] if not e.is_reduce), depth, False)
+        yield from statement(inner, outline.starts, outline.init)
+        values = list(reduction.combiner(outline.targets, values))
+    depth = yield from headers(steps[first:], depth, True)
+    yield from statement(depth, outline.runs, values)

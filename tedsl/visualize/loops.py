@@ -1,0 +1,263 @@
+"""Walks outward from a program's busiest statement, counting the bytes that each loop touches.
+
+An access's variables fall into groups that nothing ties together. Each group is enumerated on its
+own and the offsets are then added set to set, so the counts are exact without running the nest.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tedsl.ir import builder, index
+from tedsl.ir import expr as e
+from tedsl.ir import stmt as s
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Expr, Var, in_order, postorder
+from tedsl.ir.printer import Printer
+from tedsl.ir.rewrite import bodies, folder, own_expressions, rebuild, substitute
+from tedsl.visualize.evaluate import evaluate, is_known
+
+# The most points to enumerate for one group of variables.
+_MAX_POINTS = 2**25
+# How many iterations are tried to estimate how often a statement runs.
+_SAMPLES = 512
+
+# What lies around a statement: a loop, a named index, or a condition that holds.
+_Frame = s.For | s.Let | Expr
+_Values = dict[Var, Any]
+
+
+@dataclass(frozen=True)
+class LoopUse:
+    """One run of a loop, in the middle of those around it.
+
+    `bytes` gives, for each buffer, the distinct bytes that the run reads or writes. Where that
+    depends on data, or is too much to count, it is the buffer's size; and `trips` is None.
+    """
+
+    text: str
+    trips: int | None
+    bytes: dict[str, int]
+
+
+class Loops(list[LoopUse]):
+    """Loops from the innermost outward, with symbolic sizes taken to be `sizes`."""
+
+    def __init__(self, loops: Sequence[LoopUse], sizes: Mapping[str, int]) -> None:
+        super().__init__(loops)
+        self.sizes = dict(sizes)
+
+    def __repr__(self) -> str:
+        names = list(dict.fromkeys(name for loop in self for name in loop.bytes))
+        rows = [["loop", "trips", *(f"{name} (bytes)" for name in names)]]
+        for loop in self:
+            figures = (loop.trips, *map(loop.bytes.get, names))
+            rows.append([loop.text, *("-" if each is None else f"{each:,}" for each in figures)])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            for row in rows
+        ]
+        sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
+        return "\n".join([*lines, *([f"with {sizes}"] if sizes else [])])
+
+
+def walk_loops(nests: Sequence[s.Stmt], printer: Printer, sizes: _Values) -> Loops:
+    """The loops around the statements that do the most work in these nests."""
+    places: dict[tuple[int, ...], tuple[_Frame, ...]] = {}
+    work: Counter[tuple[int, ...]] = Counter()
+    for frames, leaf in (each for nest in nests for each in _leaves(nest, ())):
+        if any(isinstance(each, s.For) for each in frames):
+            key = tuple(map(id, frames))
+            places[key] = frames
+            nodes = postorder(*own_expressions(leaf))
+            work[key] += 1 + sum(each.dtype.lanes for each in nodes if each.reads_memory)
+    if not places:
+        return Loops([], {})
+    sampled = {key: _sample(frames, sizes) for key, frames in places.items()}
+    busiest = max(places, key=lambda key: sampled[key][0] * work[key])
+    frames, values = places[busiest], sampled[busiest][1]
+    headers = [printer.loop_header(each) for each in frames if isinstance(each, s.For)]
+    uses = []
+    for at, loop in reversed(list(enumerate(frames))):
+        if isinstance(loop, s.For):
+            outer = [each.var for each in frames[:at] if isinstance(each, s.For | s.Let)]
+            fixed = sizes | {each: values[each] for each in outer if each in values}
+            touched = {printer.name(each): size for each, size in _touched(loop, fixed).items()}
+            trips = _range(loop, values)
+            uses.append(LoopUse(headers.pop(), None if trips is None else len(trips), touched))
+    return Loops(uses, {printer.name(each): size for each, size in sizes.items()})
+
+
+def _leaves(root: s.Stmt, frames: tuple[_Frame, ...]) -> Iterator[tuple[Any, s.Stmt]]:
+    match root:
+        case s.Store() | s.Evaluate():
+            yield frames, root
+        case s.If(condition, then, otherwise):
+            yield from _leaves(then, (*frames, condition))
+            yield from _leaves(otherwise, (*frames, builder.negate(condition)))
+        case s.For() | s.Let():
+            yield from _leaves(root.body, (*frames, root))
+        case _:
+            for each in bodies(root):
+                yield from _leaves(each, frames)
+
+
+def _value(value: Expr, values: _Values) -> Any:
+    return evaluate(value, values) if is_known(value) and value.free <= values.keys() else None
+
+
+def _range(loop: s.For, values: _Values) -> range | None:
+    start, stop = _value(loop.start, values), _value(loop.stop, values)
+    return None if start is None or stop is None else range(start, stop)
+
+
+def _sample(frames: Sequence[_Frame], sizes: _Values) -> tuple[float, _Values]:
+    """About how often a statement runs, and an iteration that runs it, the middle one if it does."""
+    random = np.random.default_rng(0)
+    values, runs = dict(sizes), np.ones(_SAMPLES)
+    for frame in frames:
+        if isinstance(frame, s.For):
+            start, stop = _value(frame.start, values), _value(frame.stop, values)
+            if start is not None and stop is not None:
+                trips, share = np.maximum(stop - start, 0), np.r_[0.5, random.random(_SAMPLES - 1)]
+                values[frame.var] = start + (trips * share).astype(np.int64)
+                runs *= trips
+        elif isinstance(frame, s.Let):
+            if (value := _value(frame.value, values)) is not None:
+                values[frame.var] = value
+        elif (holds := _value(frame, values)) is not None:
+            runs *= holds
+    first = np.argmax(runs > 0)
+    chosen = {each: int(np.broadcast_to(value, _SAMPLES)[first]) for each, value in values.items()}
+    return float(runs.mean()), chosen
+
+
+def _accesses(leaf: s.Stmt) -> Iterator[tuple[Buffer, Expr, tuple[Expr, ...]]]:
+    """Each buffer that a statement touches, at what index, and under which of its own tests."""
+    if isinstance(leaf, s.Store):
+        yield leaf.buffer, leaf.index, () if leaf.mask is None else (leaf.mask,)
+    pending: list[tuple[Expr, tuple[Expr, ...]]] = [(each, ()) for each in own_expressions(leaf)]
+    seen: set[Expr] = set()
+    while pending:
+        node, tests = pending.pop()
+        if not node.reads_memory or node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, e.Load):
+            yield node.buffer, node.index, tests if node.mask is None else (*tests, node.mask)
+        if isinstance(node, e.IfThenElse):
+            pending += [(node.condition, tests), (node.then, (*tests, node.condition))]
+            pending.append((node.otherwise, (*tests, builder.negate(node.condition))))
+        else:
+            pending += [(each, tests) for each in node.operands]
+
+
+def _touched(loop: s.For, fixed: _Values) -> dict[Buffer, int]:
+    lanes: dict[int, Var] = {}
+
+    def one_lane(node: Expr, operands: list[Expr]) -> Expr:
+        if isinstance(node, e.Ramp):
+            lane = lanes.setdefault(node.lanes, index.counter("lane", 0, node.lanes))
+            return index.add(operands[0], index.mul(lane, operands[1]))
+        return operands[0] if isinstance(node, e.Broadcast) else rebuild(node, operands)
+
+    scalar = folder(one_lane, lambda node: node.dtype.lanes > 1 and not node.reads_memory)
+    constants: dict[Var, Expr] = {each: index.lift(int(value)) for each, value in fixed.items()}
+    # Accesses that differ only by a constant, as unrolled ones do, are enumerated once.
+    shifts: dict[tuple[Buffer, Expr, frozenset[Expr]], set[int]] = {}
+    for frames, leaf in _leaves(loop, ()):
+        names, around = dict(constants), []
+        for frame in frames:
+            if isinstance(frame, s.Let):
+                names[frame.var] = substitute(frame.value, names)
+            elif isinstance(frame, s.For):
+                around += [e.Compare("ge", frame.var, frame.start)]
+                around += [e.Compare("lt", frame.var, frame.stop)]
+            else:
+                around.append(frame)
+        ranges = [each for each in frames if isinstance(each, s.For)]
+        for buffer, position, tests in _accesses(leaf):
+            parts = (part for each in (*around, *tests) for part in builder.conjuncts(each))
+            bound = (_bound(scalar(part), names) for part in parts if not part.reads_memory)
+            position = substitute(scalar(position), names)
+            shift = index.terms(position).get((), 0) if is_known(position) else 0
+            varying = index.sub(position, shift) if shift else position
+            key = buffer, varying, frozenset(filter(is_known, bound)), *ranges
+            shifts.setdefault(key, set()).add(shift)
+    offsets: dict[Buffer, list[np.ndarray | None]] = {}
+    for (buffer, position, tests, *ranges), added in shifts.items():
+        spans = {each: range(count) for count, each in lanes.items()}
+        found = _offsets(position, tests, _boxes(ranges, constants, spans), np.array(sorted(added)))
+        offsets.setdefault(buffer, []).append(found)
+    sizes = {}
+    for buffer, found_sets in offsets.items():
+        known = [each for each in found_sets if each is not None]
+        exact = len(known) == len(found_sets)
+        count = len(_distinct(np.concatenate(known))) if exact else _value(buffer.elements, fixed)
+        if count:
+            sizes[buffer] = int(count) * buffer.dtype.bytes
+    return sizes
+
+
+def _bound(test: Expr, names: Mapping[Var, Expr]) -> Expr:
+    """Substitutes without simplifying a comparison, which a loop's own bounds would make true."""
+    if isinstance(test, e.Compare):
+        return e.Compare(test.op, substitute(test.a, names), substitute(test.b, names))
+    return substitute(test, names)
+
+
+def _boxes(
+    loops: Sequence[s.For], constants: Mapping[Var, Expr], spans: dict[Var, range]
+) -> dict[Var, range]:
+    """A range for each loop that has one, wide enough for every iteration of those around it."""
+    for loop in loops:
+        narrow = {v: index.counter(v.name, r.start, r.stop) for v, r in spans.items() if r}
+        start, stop = (substitute(end, {**constants, **narrow}) for end in (loop.start, loop.stop))
+        low = max(index.interval(start)[0], loop.var.bounds[0])
+        high = min(index.interval(stop)[1], loop.var.bounds[1] + 1)
+        if high - low < _MAX_POINTS:
+            spans[loop.var] = range(int(low), int(high))
+    return spans
+
+
+def _offsets(
+    position: Expr, tests: frozenset[Expr], spans: Mapping[Var, range], result: np.ndarray
+) -> np.ndarray | None:
+    """Every sum of one of `result` and a value that `position` takes where the tests hold."""
+    if not is_known(position) or not position.free <= spans.keys():
+        return None
+    terms = [index.from_terms({atoms: k}) for atoms, k in index.terms(position).items()]
+    groups: list[tuple[frozenset[Var], list[Expr]]] = []
+    for part in (*terms, *(test for test in tests if test.free <= spans.keys())):
+        joined = [group for group in groups if group[0] & part.free]
+        groups = [group for group in groups if not group[0] & part.free]
+        members = [part, *(each for group in joined for each in group[1])]
+        groups.append((part.free.union(*(group[0] for group in joined)), members))
+    for variables, parts in groups:
+        order = in_order(variables)
+        shape = [len(spans[each]) for each in order]
+        if math.prod(shape) > _MAX_POINTS:
+            return None
+        axes = np.ix_(*(np.arange(spans[each].start, spans[each].stop) for each in order))
+        values = dict(zip(order, axes, strict=True))
+        total, holds = np.zeros(shape, np.int64), np.ones(shape, bool)
+        for part in parts:
+            if part.dtype == "bool":
+                holds &= evaluate(part, values)
+            else:
+                total += evaluate(part, values)
+        steps = _distinct(total[holds])
+        if len(result) * len(steps) > _MAX_POINTS:
+            return None
+        result = _distinct(np.add.outer(result, steps).ravel())
+    return result
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    ordered = np.sort(values)
+    return ordered[np.diff(ordered, prepend=ordered[:1] - 1) > 0]

@@ -1,0 +1,84 @@
+"""A trace as text: each step under a heading, as a diff."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from pygments import highlight
+from pygments.console import ansiformat
+from pygments.formatters import TerminalFormatter
+from pygments.lexers import get_lexer_by_name
+
+from tedsl.visualize.assembly import InnerLoop
+from tedsl.visualize.steps import Step
+
+_LOOPS_LISTED = 5
+_RUN_SHOWN = 12
+
+
+def render(steps: Sequence[Step], loops: Sequence[InnerLoop], color: bool) -> str:
+    """`loops` are those of the assembly, the hottest first."""
+    parts = []
+    for heading, body, language in _parts(steps, loops):
+        heading = f"== {heading}"
+        if color:
+            heading = ansiformat("*red*" if language == "text" else "*cyan*", heading)
+            lexer = get_lexer_by_name(language, stripnl=False)
+            body = highlight(body, lexer, TerminalFormatter()).rstrip("\n")
+        parts.append(f"{heading}\n{body}" if body else heading)
+    return "\n\n".join(parts)
+
+
+def _parts(steps: Sequence[Step], loops: Sequence[InnerLoop]) -> Iterator[tuple[str, str, str]]:
+    """Each heading, the text under it, and that text's language."""
+
+    def is_idle(step: Step) -> bool:
+        return step.kind == "pass" and step.error is None and not step.changed
+
+    for idle, group in itertools.groupby(steps, is_idle):
+        if idle:
+            yield f"{', '.join(step.name for step in group)} (unchanged)", "", "diff"
+            continue
+        for step in group:
+            if step.error is not None:
+                yield f"{step.name} (refused)", f"{type(step.error).__name__}: {step.error}", "text"
+            elif step.kind == "declare":
+                yield "declaration", step.text, "python"
+            elif step.kind == "llvm":
+                yield *_llvm(step.text, loops), "llvm"
+            elif step.kind == "asm":
+                yield *_assembly(step.text, loops), "gas"
+            else:
+                heading = f"{step.call}  # {step.location}" if step.call else step.name
+                body = "\n".join(_abridged(step.diff)) if step.kind == "pass" else step.diff
+                yield heading + ("" if step.changed else " (unchanged)"), body, "diff"
+
+
+def _abridged(diff: str) -> Iterator[str]:
+    """Unrolled code goes on as it starts, so a long run of it is cut short."""
+    for mark, group in itertools.groupby(diff.splitlines(), lambda line: line[0]):
+        run = list(group)
+        if len(run) > 2 * _RUN_SHOWN:
+            next_line = run[_RUN_SHOWN][1:]
+            indent = next_line[: len(next_line) - len(next_line.lstrip())]
+            run[_RUN_SHOWN:] = [f"{mark}{indent}... {len(run) - _RUN_SHOWN} more lines"]
+        yield from run
+
+
+def _llvm(text: str, loops: Sequence[InnerLoop]) -> tuple[str, str]:
+    """The whole is long, so this is the block with the most arithmetic in the hottest function."""
+    name = re.escape(loops[0].function) if loops else "[^(]+"
+    bodies = re.findall(rf"^define [^@]*@{name}\(.*?\n(.*?)\n}}$", text, re.MULTILINE | re.DOTALL)
+    blocks = (block for body in bodies for block in body.split("\n\n"))
+    arithmetic = re.compile(r" = (?:tail )?(?:call|f?mul|fadd|fsub|fdiv)\b")
+    busiest = max(blocks, key=lambda each: (len(arithmetic.findall(each)), len(each)), default="")
+    return f"LLVM IR, {len(text.splitlines()):,} lines; its busiest block", busiest
+
+
+def _assembly(text: str, loops: Sequence[InnerLoop]) -> tuple[str, str]:
+    heading = f"assembly, {len(text.splitlines()):,} lines"
+    if not loops:
+        return heading, text
+    summaries = [f"# {loop}" for loop in loops[:_LOOPS_LISTED]]
+    body = "\n".join([summaries[0], loops[0].text, *summaries[1:]])
+    return f"{heading}; its hottest innermost loops", body

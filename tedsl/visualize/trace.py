@@ -1,0 +1,185 @@
+"""`visualize_ir`: lowers a schedule, keeping every step on the way."""
+
+from __future__ import annotations
+
+import html
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, overload
+
+from tedsl.driver.build import compile_program
+from tedsl.errors import CallError, TedslError, suggestion
+from tedsl.ir.expr import in_order
+from tedsl.ir.rewrite import free_variables
+from tedsl.lower import pipeline
+from tedsl.lower.interface import make_interface
+from tedsl.lower.program import Program, buffer_printer
+from tedsl.schedule.handles import Schedule, current_state, history
+from tedsl.schedule.state import State
+from tedsl.target.target import Target, as_target
+from tedsl.visualize import terminal
+from tedsl.visualize.assembly import InnerLoop, inner_loops
+from tedsl.visualize.evaluate import SAMPLE_SIZE
+from tedsl.visualize.loops import Loops, walk_loops
+from tedsl.visualize.steps import NAME, Kind, Renderer, Step
+
+__all__ = ["Trace", "visualize_ir"]
+
+# What lowering does before its passes. A step that is refused never reports its own name.
+_FIRST_STEPS = (
+    "remove_dead_stages",
+    "prove_bounds",
+    "inline",
+    "strip_mine_reductions",
+    "infer_regions",
+)
+
+
+class Trace(Sequence[Step]):
+    """The steps from a declaration to its assembly, or to the step that was refused.
+
+    `trace["unroll"]` is the last step of that name.
+    """
+
+    def __init__(self, steps: Sequence[Step], target: Target) -> None:
+        self.steps, self.target = list(steps), target
+
+    @overload
+    def __getitem__(self, which: int | str) -> Step: ...
+    @overload
+    def __getitem__(self, which: slice) -> list[Step]: ...
+    def __getitem__(self, which: int | str | slice) -> Step | list[Step]:
+        if not isinstance(which, str):
+            return self.steps[which]
+        named = {step.name: step for step in self.steps}
+        if which not in named:
+            raise CallError(f"the trace has no step `{which}`", suggestion(which, named))
+        return named[which]
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self.steps)
+
+    @property
+    def error(self) -> TedslError | None:
+        """Why the last step was refused, if it was."""
+        return self.steps[-1].error
+
+    def _finished(self) -> Step:
+        if self.error is not None:
+            raise self.error
+        return self.steps[-1]
+
+    def loops(self, stage: str | None = None, sizes: Mapping[str, int] | None = None) -> Loops:
+        """The final loops around the busiest statement, of all or of one stage at the root.
+
+        They come innermost first, each with its `text`, its `trips` and the `bytes` that it touches
+        in each buffer. Symbolic sizes are 101, unless `sizes` gives them by name.
+        """
+        last = self._finished()
+        program = last._subject
+        assert isinstance(program, Program)
+        sketcher = last._renderer.sketcher
+        nests = [
+            (sketcher.title(each.model.stage.key) if each.model else each.name, each.code)
+            for each in program.nests
+        ]
+        chosen = [code for title, code in nests if stage in (None, title)]
+        if stage is not None and not chosen:
+            remedy = suggestion(str(stage), (title for title, _ in nests))
+            raise CallError(f"no stage at the root is called `{stage}`", remedy)
+        variables = in_order({each for code in chosen for each in free_variables(code)})
+        known = {each.name for each in (*program.interface.sizes, *program.interface.scalars)}
+        for name, size in (sizes or {}).items():
+            if name not in known or not isinstance(size, int) or size < 0:
+                raise CallError(
+                    f"cannot take the size `{name}` to be {size!r}",
+                    f"give a whole number for any of: {', '.join(sorted(known)) or 'none'}",
+                )
+        values = {
+            each: (sizes or {}).get(each.name, SAMPLE_SIZE)
+            for each in variables
+            if each.dtype == "index"
+        }
+        return walk_loops(chosen, buffer_printer(program, sketcher.names), values)
+
+    @cached_property
+    def _inner_loops(self) -> list[InnerLoop]:
+        return [] if self.error else inner_loops(self.steps[-1].text, self.target)
+
+    def inner_loops(self) -> list[InnerLoop]:
+        """The assembly's innermost loops, with their instruction counts, the hottest first."""
+        self._finished()
+        return list(self._inner_loops)
+
+    def format(self, color: bool = False) -> str:
+        """The steps as diffs, with or without a terminal's colours."""
+        return terminal.render(self.steps, self._inner_loops, color)
+
+    def __str__(self) -> str:
+        return self.format(color=sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
+
+    def __repr__(self) -> str:
+        ending = f", refused at {self.steps[-1].name}" if self.error else ""
+        return f"<trace of {len(self)} steps for {self.target}{ending}>"
+
+    def html(self) -> str:
+        """The explorer: one page that needs nothing else."""
+        from tedsl.visualize.page import page
+
+        return page(
+            self.steps, self.target, self._inner_loops, None if self.error else self.loops()
+        )
+
+    def save(self, file_name: str | os.PathLike[str]) -> None:
+        """Writes the explorer."""
+        Path(file_name).write_text(self.html(), encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        """For Jupyter. In a frame, the page's styles and keys leave the notebook's alone."""
+        style = "width: 100%; height: 720px; border: 0"
+        source = html.escape(self.html())
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{source}"></iframe>'
+
+
+def visualize_ir(
+    s: Schedule, args: Any, target: str | Target | None = None, donate: Any = None
+) -> Trace:
+    """Every step from the declaration to the assembly: each scheduling call, then each pass.
+
+    A schedule that lowering refuses gives the steps up to the refusal, and its `error`.
+    """
+    state, machine = current_state(s), as_target(target)
+    interface = make_interface(state, args, donate)
+    renderer = Renderer(state, interface)
+    declared, events = history(s)
+    steps = [Step("declare", "declare", renderer, None, declared)]
+
+    def add(kind: Kind, name: str, subject: State | Program | None = None, **details: Any) -> None:
+        subject = steps[-1]._subject if subject is None else subject
+        steps.append(Step(kind, name, renderer, steps[-1], subject, **details))
+
+    for event in events:
+        add("schedule", event.name, event.state, call=event.call, location=event.location)
+    pending = [*_FIRST_STEPS, *(each.__name__ for each in pipeline.PASSES)]
+
+    def observe(name: str, subject: State | Program) -> None:
+        renderer.keep_session()
+        add("pass", name, subject)
+        del pending[: pending.index(name) + 1 if name in pending else 0]
+
+    try:
+        compiled = compile_program(pipeline.lower_state(state, interface, NAME, machine, observe))[
+            1
+        ]
+    except TedslError as error:
+        add("pass" if pending else "llvm", pending[0] if pending else "llvm", error=error)
+    else:
+        add("llvm", "llvm", compiled=compiled)
+        add("asm", "asm", compiled=compiled)
+    return Trace(steps, machine)
