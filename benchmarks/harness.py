@@ -1,0 +1,117 @@
+"""Times several implementations of one job against each other, fairly.
+
+Each side has a process of its own, which is stopped while another is timed, because idle threads
+spin. Sides take turns over several rounds, and every one is checked for the right answer first.
+"""
+
+import multiprocessing
+import os
+import signal
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, Protocol
+
+import numpy as np
+
+_ROUNDS = 7
+_ROUND_SECONDS = 0.08
+
+
+class Job(Protocol):
+    """For each side, a job has a method of that name: threads -> a function that does the work."""
+
+    @property
+    def sides(self) -> Sequence[str]: ...
+
+    def check(self, side: str, result: np.ndarray) -> None: ...
+
+
+@dataclass(frozen=True)
+class Result:
+    """The median call of each side's best round, and the seconds that it took to prepare."""
+
+    seconds: dict[str, float]
+    preparation: dict[str, float]
+
+    def fastest_peer(self) -> tuple[str, float]:
+        peers = {side: each for side, each in self.seconds.items() if side not in ("tedsl", "limit")}
+        return min(peers.items(), key=lambda pair: pair[1])
+
+    @property
+    def speedup(self) -> float:
+        return self.fastest_peer()[1] / self.seconds["tedsl"]
+
+    @property
+    def of_limit(self) -> float:
+        return self.seconds["limit"] / self.seconds["tedsl"]
+
+
+def _serve(side: str, threads: int, pipe: Connection) -> None:
+    while True:
+        request = pipe.recv()
+        if request is not None:
+            start = time.perf_counter()
+            run = getattr(request, side)(threads)
+            preparation = time.perf_counter() - start
+            request.check(side, np.asarray(run()))
+            pipe.send(preparation)
+            continue
+        times: list[float] = []
+        deadline = time.perf_counter() + _ROUND_SECONDS
+        while len(times) < 5 or time.perf_counter() < deadline:
+            start = time.perf_counter()
+            run()
+            times.append(time.perf_counter() - start)
+        pipe.send(statistics.median(times))
+
+
+class _Side:
+    def __init__(self, name: str, threads: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        # BLAS reads these when it loads. The last two hold it back on some processors.
+        os.environ.update(OPENBLAS_NUM_THREADS=str(threads if name == "numpy" else 1))
+        for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+            os.environ.pop(variable, None)
+        self._process = context.Process(target=_serve, args=(name, threads, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def ask(self, request: Any) -> float:
+        assert self._process.pid is not None
+        os.kill(self._process.pid, signal.SIGCONT)
+        self._pipe.send(request)
+        answer: float = self._pipe.recv()
+        os.kill(self._process.pid, signal.SIGSTOP)
+        return answer
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+class Bench:
+    """The sides' processes, at one thread count."""
+
+    def __init__(self, threads: int, stack: ExitStack) -> None:
+        self.threads, self._stack = threads, stack
+        self._sides: dict[str, _Side] = {}
+
+    def compare(self, job: Job) -> Result:
+        for name in job.sides:
+            if name not in self._sides:
+                self._sides[name] = _Side(name, self.threads)
+                self._stack.callback(self._sides[name].close)
+        preparation = {name: self._sides[name].ask(job) for name in job.sides}
+        rounds = [{name: self._sides[name].ask(None) for name in job.sides} for _ in range(_ROUNDS)]
+        return Result({name: min(each[name] for each in rounds) for name in job.sides}, preparation)
+
+
+@contextmanager
+def bench(threads: int) -> Iterator[Bench]:
+    with ExitStack() as stack:
+        yield Bench(threads, stack)
