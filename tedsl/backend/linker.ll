@@ -116,3 +116,8 @@ define weak hidden arm_aapcscc { i32, i32 } @__aeabi_idivmod(i32 %a, i32 %b) #0 
 @__aeabi_idiv = weak hidden alias i32 (i32, i32), ptr @__aeabi_idivmod
 @__aeabi_uldivmod = weak hidden alias { i64, i64 } (i64, i64), ptr @unsigned
 @__aeabi_ldivmod = weak hidden alias { i64, i64 } (i64, i64), ptr @signed
+
+; The unwind table of an imported function names this. Nothing throws, so it is never called.
+define weak hidden void @__aeabi_unwind_cpp_pr0() #0 {
+  ret void
+}
