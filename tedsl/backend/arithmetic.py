@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tedsl.backend.text import Code, Value, vector_of
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
-from tedsl.ir.dtypes import FLOAT64, INDEX, INT32, DType
+from tedsl.ir.dtypes import FLOAT32, FLOAT64, INDEX, INT32, DType
 
 _PLAIN = ("add", "sub", "mul", "and", "or", "xor")
 _INTRINSICS = {"sqrt": "sqrt", "muladd": "fmuladd", "fma": "fma", "popcount": "ctpop"} | {
@@ -83,6 +83,12 @@ def _division(code: Code, node: e.Binary, a: Value, b: Value) -> Value:
                 "ashr" if signed else "lshr", a, code.constant(known.bit_length() - 1, dtype)
             )
         return code.apply("and", a, code.constant(known - 1, dtype))
+    if known is not None and known > 0 and floors and signed:
+        # For a negative `a`, a // b is ~(~a // b), and ~a is not negative.
+        sign = code.apply("ashr", a, code.constant(_width(code, dtype) - 1, dtype))
+        size = _quotient(code, code.apply("xor", a, sign), b, dtype, signed=False, is_constant=True)
+        quotient = code.apply("xor", size, sign)
+        return quotient if wants_quotient else code.apply("sub", a, code.apply("mul", quotient, b))
     # Dividing by zero traps, and so does the lowest integer by -1. Both divide by one instead.
     is_zero = code.test("icmp eq", b, zero)
     divisor, dividend = code.select(is_zero, one, b), code.select(is_zero, zero, a)
@@ -107,13 +113,18 @@ def _quotient(
     code: Code, a: Value, b: Value, dtype: DType, signed: bool, is_constant: bool
 ) -> Value:
     target, sign = code.target, "s" if signed else "u"
-    is_wide = a.type.rstrip(">").endswith("i64")
-    if target.can("wide_integers") or (not is_wide and (is_constant or target.can("divide32"))):
+    is_wide = _width(code, dtype) == 64
+    # LLVM divides a vector by a constant with multiplications, and otherwise a lane at a time.
+    if is_wide:
+        direct = target.can("wide_integers")
+    else:
+        direct = is_constant or (dtype.lanes == 1 and target.can("divide32"))
+    if direct:
         return code.apply(f"{sign}div", a, b)
     if not is_wide:
-        # A double holds any 32-bit quotient closely enough for truncation to be exact.
-        double = code.type(FLOAT64.with_lanes(dtype.lanes))
-        ratio = code.apply("fdiv", *(code.convert(f"{sign}itofp", each, double) for each in (a, b)))
+        # A float with more digits than the operands holds a quotient that truncates exactly.
+        real = (FLOAT32 if dtype.bits <= 16 else FLOAT64).with_lanes(dtype.lanes)
+        ratio = code.apply("fdiv", *(_to_float(code, each, sign, real) for each in (a, b)))
         return code.convert(f"fpto{sign}i", ratio, a.type)
     zero = code.constant(0, dtype)
     x, y = (code.call(a.type, "llvm.abs", each, "i1 false") if signed else each for each in (a, b))
@@ -171,10 +182,10 @@ def cast(code: Code, value: Value, source: DType, dtype: DType) -> Value:
             return code.convert("bitcast", code.convert("fptrunc", value, half), kind)
         return code.convert("fpext" if dtype.bits > source.bits else "fptrunc", value, kind)
     if dtype.is_float:
-        return code.convert("sitofp" if source.is_signed else "uitofp", value, kind)
+        return _to_float(code, value, "s" if source.is_signed else "u", dtype)
     if source.is_float:
         return _saturated(code, value, source, dtype)
-    before, after = (int(code.type(each.scalar)[1:]) for each in (source, dtype))
+    before, after = _width(code, source), _width(code, dtype)
     if dtype.kind == "index" and before > after:
         # An index too large for a pointer must stay out of bounds, not wrap back in.
         sign, limit = "s" if source.is_signed else "u", 2 ** (after - 1) - 1
@@ -184,6 +195,15 @@ def cast(code: Code, value: Value, source: DType, dtype: DType) -> Value:
     return code.convert(
         "trunc" if before > after else "sext" if source.is_signed else "zext", value, kind
     )
+
+
+def _width(code: Code, dtype: DType) -> int:
+    """The bits of an integer type in a register: a bool has one, an index those of a pointer."""
+    return int(code.type(dtype.scalar)[1:])
+
+
+def _to_float(code: Code, value: Value, sign: str, dtype: DType) -> Value:
+    return code.convert(f"{sign}itofp", value, code.type(dtype))
 
 
 def _saturated(code: Code, value: Value, source: DType, dtype: DType) -> Value:

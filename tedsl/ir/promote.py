@@ -113,10 +113,7 @@ def operate(op: str, a: Any, b: Any) -> Expr:
             'use `//` to round down, or convert one with .astype("float32")',
         )
     if x.dtype.is_float and op[:5] in ("floor", "trunc"):
-        quotient = builder.call(op[:5], builder.binary("div", x, y))
-        if op.endswith("div"):
-            return quotient
-        return builder.binary("sub", x, builder.binary("mul", quotient, y))
+        return builder.call(op, x, y)
     return builder.binary(op, x, y)
 
 
