@@ -1,0 +1,58 @@
+"""Names dimensions as NumPy does, and reduces a tensor along some of them."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tedsl import te
+from tedsl.ops.checks import refusal
+from tedsl.te import Tensor
+
+
+def checked_axes(operator: str, axis: Any, rank: int) -> list[int]:
+    """One dimension or several, each counted from the end if it is negative."""
+    given = list(axis) if isinstance(axis, tuple | list) else [axis]
+    if all(isinstance(each, numbers.Integral) and -rank <= int(each) < rank for each in given):
+        axes = [int(each) % rank for each in given]
+        if len(set(axes)) == len(axes):
+            return axes
+    raise refusal(
+        operator,
+        f"the axis is {axis!r}, and there are {rank} dimensions",
+        f"give integers from {-rank} to {rank - 1}, and no dimension twice",
+    )
+
+
+def checked_axis(operator: str, axis: Any, rank: int) -> int:
+    return checked_axes(operator, [axis], rank)[0]
+
+
+def without(values: Sequence[Any], axes: Sequence[int]) -> list[Any]:
+    return [each for at, each in enumerate(values) if at not in axes]
+
+
+def replaced(values: Sequence[Any], axis: int, *new: Any) -> list[Any]:
+    return [*values[:axis], *new, *values[axis + 1 :]]
+
+
+def reduce_along(
+    reducer: Callable[..., Any],
+    element: Callable[..., Any],
+    shape: Sequence[Any],
+    axes: Sequence[int],
+    name: str,
+) -> Tensor:
+    """Reduces `element(*indices)`, which has this shape. The result lacks those dimensions."""
+    reduced = {at: te.reduce_axis((0, shape[at]), f"k{at}") for at in sorted(axes)}
+
+    def combine(*kept: Any) -> Any:
+        rest = iter(kept)
+        indices = [reduced[at] if at in reduced else next(rest) for at in range(len(shape))]
+        return reducer(element(*indices), axis=list(reduced.values()))
+
+    return te.compute(without(shape, axes), combine, name)
+
+
+def widened(value: Any) -> Any:
+    """float16 as float32, in which a long sum keeps its precision."""
+    return value.astype("float32") if value.dtype == "float16" else value
