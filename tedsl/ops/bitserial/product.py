@@ -1,0 +1,220 @@
+"""The stages of a bit-serial product, and their schedule: one declaration for every target.
+
+With `x = sum(x_i << i)` and `w = sum(w_j << j)` in bit planes, the dot product of `x` and `w` is
+`sum(popcount(x_i & w_j) << (i + j))`. A dense layer is the convolution of one row by a 1x1 kernel.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tedsl import te
+from tedsl.ops.bitserial.counters import WORD_BYTES, counter_for
+from tedsl.ops.bitserial.tile import Depth, tile_intrinsic, tiles
+from tedsl.ops.recipe import Group, Recipe
+from tedsl.ops.tiling import ceil_div, estimate, parallelize
+from tedsl.records import knobs_for
+from tedsl.target import Target
+from tedsl.te import Schedule, Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`data` and `weight` read elements in NHWC and HWIO order, within these shapes.
+
+    `padding` is (top, left, bottom, right). The result is NHWC, or for `is_dense` just WC.
+    """
+
+    name: str
+    data: Callable[..., Any]
+    data_shape: tuple[Any, ...]
+    weight: Callable[..., Any]
+    weight_shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    activation_bits: int
+    weight_bits: int
+    unipolar: bool
+    out_dtype: str
+    is_dense: bool = False
+
+    @property
+    def pixel_bytes(self) -> int:
+        """The bytes that hold one bit of every input channel: a whole number of words."""
+        return int(ceil_div(self.weight_shape[2], 8 * WORD_BYTES) * WORD_BYTES)
+
+    @property
+    def padded_size(self) -> tuple[Any, Any]:
+        top, left, bottom, right = self.padding
+        return self.data_shape[1] + (top + bottom), self.data_shape[2] + (left + right)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        sides = zip(self.padded_size, self.weight_shape, self.stride, strict=False)
+        height, width = ((size - kernel) // step + 1 for size, kernel, step in sides)
+        return self.data_shape[0], height, width, self.weight_shape[3]
+
+    @property
+    def workload(self) -> str:
+        """What tuning records know it by."""
+        return (
+            f"{self.name}({list(self.data_shape)}, {list(self.weight_shape)}, stride={self.stride}, "
+            f"padding={self.padding}, bits=({self.activation_bits}, {self.weight_bits}))"
+        )
+
+    def packed(self, read: Callable[[Any], Any], bit: Any, byte: Any) -> Any:
+        """One byte of a bit plane of the channels that `read` gives.
+
+        Any order of the channels will do. In this one, neighbouring bytes take neighbouring
+        channels, so that a vector of them is packed with no shuffles.
+        """
+        channels, spacing = self.weight_shape[2], self.pixel_bytes
+        parts = []
+        for place in range(ceil_div(channels, spacing)):
+            channel = place * spacing + byte
+            value = read(channel)
+            value = value.astype("uint8") if value.dtype == "bool" else value
+            zero, one, shift = (te.const(each, value.dtype) for each in (0, 1, place))
+            part = ((value >> bit.astype(value.dtype)) & one) << shift
+            parts.append(te.if_then_else(channel < channels, part, zero))
+        return functools.reduce(operator.or_, parts).astype("uint8")
+
+
+def _data_planes(product: Product) -> Tensor:
+    """A padded row of a plane is one axis, so that a kernel's row meets one run of words."""
+    batch, height, width, _ = product.data_shape
+    rows, columns = product.padded_size
+
+    def element(n: Any, bit: Any, h: Any, x: Any) -> Any:
+        row, column = h - product.padding[0], x // product.pixel_bytes - product.padding[1]
+        byte = product.packed(
+            lambda channel: product.data(n, row, column, channel), bit, x % product.pixel_bytes
+        )
+        inside = te.all(row >= 0, row < height, column >= 0, column < width)
+        return te.if_then_else(inside, byte, te.const(0, "uint8"))
+
+    shape = (batch, product.activation_bits, rows, columns * product.pixel_bytes)
+    return te.compute(shape, element, "data_planes")
+
+
+def _weight_planes(product: Product, depth: Depth, channels: int) -> Tensor:
+    filters, words = product.weight_shape[3], product.pixel_bytes // WORD_BYTES
+
+    def element(co: Any, bit: Any, kh: Any, word: Any, vc: Any, byte: Any) -> Any:
+        value = product.packed(
+            lambda channel: product.weight(kh, word // words, channel, co * channels + vc),
+            bit,
+            word % words * WORD_BYTES + byte,
+        )
+        return te.if_then_else(co * channels + vc < filters, value, te.const(0, "uint8"))
+
+    shape = (ceil_div(filters, channels), depth.weight_bits, depth.rows, depth.run, channels)
+    return te.compute((*shape, WORD_BYTES), element, "weight_planes")
+
+
+def _activation_sums(product: Product, planes: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum of each padded pixel's channels, and the sum of those under each result's kernel."""
+    size = product.pixel_bytes
+    bit, byte = (
+        te.reduce_axis((0, product.activation_bits), "bit"),
+        te.reduce_axis((0, size), "byte"),
+    )
+
+    def of_pixel(n: Any, h: Any, w: Any) -> Any:
+        count = te.popcount(planes[n, bit, h, w * size + byte]).astype("int32")
+        return te.sum(count << bit, axis=[bit, byte])
+
+    pixels = te.compute((product.shape[0], *product.padded_size), of_pixel, "pixel_sums")
+    kh = te.reduce_axis((0, product.weight_shape[0]), "kh")
+    kw = te.reduce_axis((0, product.weight_shape[1]), "kw")
+
+    def of_window(n: Any, h: Any, w: Any) -> Any:
+        row, column = h * product.stride[0] + kh, w * product.stride[1] + kw
+        return te.sum(pixels[n, row, column], axis=[kh, kw])
+
+    return pixels, te.compute(product.shape[:3], of_window, "window_sums")
+
+
+def declare(product: Product, target: Target) -> Tensor:
+    """The result, with the recipe that schedules it."""
+    batch, height, width, filters = product.shape
+    kernel_h, kernel_w = product.weight_shape[:2]
+    counter, size = counter_for(target), product.pixel_bytes
+    depth = Depth(
+        product.activation_bits, product.weight_bits, kernel_h, kernel_w * size // WORD_BYTES
+    )
+    pixels, channels = knobs_for(product.workload, target).choice(
+        "bitserial.tile", tiles(counter, target.vector_registers, width, filters)
+    )
+    data, weight = _data_planes(product), _weight_planes(product, depth, channels)
+
+    def accumulate(n: Any, h: Any, co: Any, w: Any, vc: Any) -> Any:
+        top, left = h * product.stride[0], w * product.stride[1] * size
+        return depth.sum(
+            lambda bit, kh, word, byte: data[n, bit, top + kh, left + word * WORD_BYTES + byte],
+            lambda bit, kh, word, byte: weight[co, bit, kh, word, vc, byte],
+        )
+
+    sums = te.compute((batch, height, weight.shape[0], width, channels), accumulate, "sums")
+    totals = _activation_sums(product, data) if product.unipolar else ()
+
+    def element(n: Any, h: Any, w: Any, c: Any) -> Any:
+        value = sums[n, h, c // channels, w, c % channels]
+        if totals:
+            # A weight counts as 2*w - (2**bits - 1), so one popcount serves both polarities.
+            value = 2 * value - (2**product.weight_bits - 1) * totals[-1][n, h, w]
+        return value.astype(product.out_dtype)
+
+    def apply(s: Schedule, group: Group) -> None:
+        _schedule_planes(s, product, data, weight)
+        stage = s[group.last]
+        *outer, w, c = stage.op.axis
+        co, vc = stage.split(c, channels)
+        wo, vw = stage.split(w, pixels)
+        stage.reorder(co, wo, vw, vc)
+        work = estimate(*product.shape, *vars(depth).values()) // counter.words
+        fused = parallelize(stage, [*outer, co] if outer else [co, wo], work)
+        stage.unroll(vw)
+        stage.vectorize(vc)
+        s[sums].compute_at(stage, wo if outer else fused)
+        s[sums].tensorize(s[sums].op.axis[3], tile_intrinsic(counter, depth, pixels, channels))
+        if totals:
+            _schedule_activation_sums(s, product, *totals)
+
+    attrs = Recipe((data, weight, sums, *totals), target, apply).attrs
+    if product.is_dense:
+        return te.compute(
+            (width, filters), lambda m, c: element(0, 0, m, c), product.name, attrs=attrs
+        )
+    return te.compute(product.shape, element, product.name, attrs=attrs)
+
+
+def _schedule_planes(s: Schedule, product: Product, data: Tensor, weight: Tensor) -> None:
+    n, bit, h, x = s[data].op.axis
+    w, byte = s[data].split(x, product.pixel_bytes)
+    s[data].reorder(n, h, w, bit, byte)
+    parallelize(s[data], [n, h, w] if product.is_dense else [n, h], estimate(*data.shape) * 2)
+    s[data].vectorize(byte)
+
+    co, bit, kh, word, vc, byte = s[weight].op.axis
+    kw, word = s[weight].split(word, product.pixel_bytes // WORD_BYTES)
+    # The lanes follow whichever channels the given weights are contiguous in.
+    group, lane = s[weight].split(vc, 8)
+    inner = [group, lane, word, bit, byte] if product.is_dense else [word, byte, group, bit, lane]
+    s[weight].reorder(co, kh, kw, *inner)
+    parallelize(s[weight], [co, kh, kw], estimate(*weight.shape) * 2)
+    s[weight].vectorize(inner[-1])
+
+
+def _schedule_activation_sums(
+    s: Schedule, product: Product, pixels: Tensor, windows: Tensor
+) -> None:
+    parallelize(s[pixels], s[pixels].op.axis[:2], estimate(*pixels.shape, product.pixel_bytes))
+    s[pixels].vectorize(s[pixels].op.reduce_axis[-1])
+    *outer, w = s[windows].op.axis
+    wo, lanes = s[windows].split(w, 8)
+    s[windows].reorder(wo, *s[windows].op.reduce_axis, lanes)
+    parallelize(s[windows], outer, estimate(*windows.shape))
+    s[windows].vectorize(lanes)
