@@ -30,11 +30,21 @@ def check_plan(program: Program) -> None:
     placed = {each.buffer: each for each in plan.buffers}
     for buffer in touched.keys() - program.fixed - placed.keys():
         raise PlanError(f"`{buffer.name}` has no home")
+    workers = {each for each in plan.buffers if each.place == "worker"}
     for buffer in private:
         if placed[buffer].place not in ("stack", "worker"):
             raise PlanError(f"threads would share `{buffer.name}`")
+    for nest in program.nests:
+        for each in statements(nest.code):
+            is_own = isinstance(each, s.Allocate) and placed.get(each.buffer) in workers
+            if is_own and any(map(_is_parallel, statements(each))):
+                raise PlanError(f"a parallel loop of `{nest.name}` would split a shared buffer")
     for values in _samples(sizes):
         _check_at(program, touched, values)
+
+
+def _is_parallel(statement: s.Stmt) -> bool:
+    return isinstance(statement, s.For) and statement.kind == "parallel"
 
 
 def _samples(sizes: list[Var]) -> Iterator[dict[Var, Expr]]:
@@ -57,10 +67,10 @@ def _uses(program: Program) -> tuple[dict[Buffer, list[int]], set[Buffer]]:
         }:
             touched.setdefault(buffer, []).append(position)
         for loop in statements(nest.code):
-            if isinstance(loop, s.For) and loop.kind == "parallel":
-                private.update(
-                    each.buffer for each in statements(loop.body) if isinstance(each, s.Allocate)
-                )
+            if _is_parallel(loop):
+                private |= {
+                    each.buffer for each in statements(loop) if isinstance(each, s.Allocate)
+                }
     return touched, private & touched.keys()
 
 
@@ -90,6 +100,8 @@ def _check_at(program: Program, touched: dict[Buffer, list[int]], values: dict[V
         start, size = number(each.start), number(each.buffer.bytes)
         if each.place not in capacity:
             raise PlanError(f"`{each.name}` is placed in `{each.home}`, which may not be written")
+        if (index.constant(bind(each.start)) or 0) < 0:
+            raise PlanError(f"`{each.name}` starts before its home")
         if size and (start + size > capacity[each.place] or start % each.buffer.dtype.bytes):
             raise PlanError(f"`{each.name}` is misaligned, or runs past the end of its home")
         uses = touched[each.buffer]

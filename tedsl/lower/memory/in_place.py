@@ -1,39 +1,45 @@
 """Proves that a stage may write over one of its inputs: no byte is read after it is overwritten."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from tedsl.errors import LimitError
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.expr import Expr, Var
+from tedsl.ir.expr import Expr, IfThenElse, Var, postorder
 from tedsl.ir.rewrite import substituter
 from tedsl.lower.memory.liveness import lifetimes
 from tedsl.lower.program import Nest, Program
-from tedsl.lower.statements import vector_loop
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.loop_map import Definition, Loop
 from tedsl.schedule.model import Site, StageModel, Use, tile_axes
 from tedsl.schedule.storage import Storage
 
+Prover = Callable[[Nest, Buffer, Buffer], bool]
+
 
 def prove_in_place(program: Program) -> Program:
-    return replace(program, overwrites=permissions(program, program.nests))
+    return replace(program, overwrites=permissions(program, prover(program)))
 
 
-def permissions(program: Program, order: Sequence[Nest]) -> dict[Buffer, tuple[Buffer, ...]]:
+def prover(program: Program) -> Prover:
+    """`can_overwrite`, remembering its answers. They do not depend on the order of the nests."""
+    return functools.cache(functools.partial(can_overwrite, program))
+
+
+def permissions(program: Program, proves: Prover) -> dict[Buffer, tuple[Buffer, ...]]:
     """For each buffer, the temporaries that die in its writer and that it may overwrite."""
-    footprints = [program.footprint(nest) for nest in order]
+    footprints = [program.footprint(nest) for nest in program.nests]
     live, fixed = lifetimes(footprints), program.fixed
     found = {}
-    for position, (nest, footprint) in enumerate(zip(order, footprints, strict=True)):
+    for position, (nest, footprint) in enumerate(zip(program.nests, footprints, strict=True)):
         dying = [
             each for each in footprint.reads if each not in fixed and live[each][1] == position
         ]
         for written in footprint.writes:
             if live[written][0] == position:
-                sources = tuple(
-                    each for each in dying if can_overwrite(program, nest, written, each)
-                )
+                sources = tuple(each for each in dying if proves(nest, written, each))
                 if sources:
                     found[written] = sources
     return found
@@ -42,18 +48,18 @@ def permissions(program: Program, order: Sequence[Nest]) -> dict[Buffer, tuple[B
 def can_overwrite(program: Program, nest: Nest, written: Buffer, source: Buffer) -> bool:
     """Whether the nest computes the same with both buffers starting at one address."""
     model = nest.model
-    if model is None or written is source or any(tile_axes(each.stage) for each in model.family()):
+    if model is None or written is source or tile_axes(model.stage):
         return False
     own = program.storage[model.stage.key]
     output = next(at for at in range(len(own.buffers)) if own.home(at).base is written)
-    with poly.budget(f"`{nest.name}`"):
-        for inner in model.family():
-            for use in inner.uses:
-                tensor = use.access.read.tensor
-                if program.storage[tensor.op].home(tensor.value_index).base is source:
-                    if _may_conflict(program, model, output, use):
-                        return False
-    return True
+    tensors = ((use, use.access.read.tensor) for inner in model.family() for use in inner.uses)
+    uses = [use for use, t in tensors if program.storage[t.op].home(t.value_index).base is source]
+    try:
+        with poly.budget(f"`{nest.name}`"):
+            return not any(_may_conflict(program, model, output, use) for use in uses)
+    except LimitError:
+        # What is too hard to prove costs memory, and is no reason to refuse the program.
+        return False
 
 
 def _may_conflict(program: Program, model: StageModel, output: int, use: Use) -> bool:
@@ -115,10 +121,7 @@ def _write_not_later(model: StageModel, use: Use, twins: dict[Var, Var]) -> Iter
     same: list[Expr] = []
     for loop in loops:
         kind = model.stage.kind(loop.axis)
-        # An innermost vector statement loads all its lanes before it stores any, so it keeps
-        # the order that matters here. Lanes that run through inner loops do not.
-        in_order = loop is vector_loop(model) and loop is model.loops[-1] and not model.attached
-        unordered = kind == "parallel" or (kind == "vectorized" and not in_order)
+        unordered = kind == "parallel" or (kind == "vectorized" and not _is_one_store(model, loop))
         yield [
             *same,
             poly.relation("ne" if unordered else "lt", twins[loop.variable], loop.variable),
@@ -127,3 +130,15 @@ def _write_not_later(model: StageModel, use: Use, twins: dict[Var, Var]) -> Iter
     is_init = use.site.model is model and site.depth == model.reduce_depth
     if model.op.reduction is not None and (site.depth > model.reduce_depth or is_init):
         yield same
+
+
+def _is_one_store(model: StageModel, loop: Loop) -> bool:
+    """Whether a vector loop loads all its lanes before it stores any, as serial order would.
+
+    Inner loops break that. So does a branch in the body, whose sides store their lanes in turn:
+    isl writes one for a domain in several pieces, and peeling one for a fused loop's conditions.
+    """
+    if loop is not model.loops[-1] or model.attached or model.domain.n_basic_set() > 1:
+        return False
+    has_choice = any(isinstance(node, IfThenElse) for node in postorder(*model.values))
+    return loop is model.steps[-1] or not has_choice

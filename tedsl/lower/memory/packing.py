@@ -1,5 +1,6 @@
 """Packs blocks by offset, so that two which are live at once never overlap."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from tedsl.ir.rewrite import substitute
 ALIGNMENT = 64
 # Where a choice depends on symbolic sizes, it is made as if each were this.
 _TYPICAL_EXTENT = 128
+# How often a packing is retried, and a cap on retries times the square of the number of chains.
+_RETRIES, _RETRY_WORK = 64, 4_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +62,7 @@ class Home:
             self.residents.append((offset, offset + _extent(block), block.first, block.last))
 
     def room_for(self, chain: Chain, tightest: bool = False) -> int | None:
-        """The lowest offset at which a chain fits, or the start of the smallest gap that holds it."""
+        """The lowest offset at which a chain fits, or that of the smallest gap that holds it."""
         if any(block.buffer.dtype.bytes > self.element_bytes for block in chain):
             return None
         begin, end = chain[0].first, chain[-1].last
@@ -92,32 +95,55 @@ class Home:
 
 
 def _extent(block: Block) -> float:
-    return index.interval(block.size)[1]
+    return max(0, index.interval(block.size)[1])
 
 
-def pack_arena(chains: Sequence[Chain]) -> tuple[dict[Buffer, Expr], Expr]:
+def pack_arena(chains: Sequence[Chain], thorough: bool) -> tuple[dict[Buffer, Expr], Expr]:
     """Each buffer's offset, and the arena's size. Symbolic sizes go after the constant ones."""
-    fixed = [chain for chain in chains if all(_extent(block) < math.inf for block in chain)]
-    floor = typical_size(largest(live_bytes(fixed, lambda block: aligned(int(_extent(block))))))
-    offsets: dict[Buffer, Expr] = {}
-    best = math.inf
-    for tightest, key in ((tightest, key) for key in _ORDERS for tightest in (False, True)):
-        home, trial = Home(None), {}
-        for chain in sorted(fixed, key=key):
-            offset = home.room_for(chain, tightest) or 0
-            home.admit(chain, offset)
-            trial.update({block.buffer: index.lift(offset) for block in chain})
-        size = max((each[1] for each in home.residents), default=0)
-        if size < best:
-            offsets, best = trial, size
-        if best <= floor:
-            break
-    total = index.lift(int(best))
-    for slot in _slots([chain for chain in chains if chain[0].buffer not in offsets]):
+    best = _pack([chain for chain in chains if _size(chain) < math.inf], thorough)
+    offsets = {block.buffer: index.lift(at) for chain, at in best.places for block in chain}
+    total = index.lift(best.size)
+    for slot in _slots([chain for chain in chains if _size(chain) == math.inf]):
         total = aligned(total)
         offsets |= {block.buffer: total for block in slot}
         total = index.add(total, largest(block.size for block in slot))
     return offsets, total
+
+
+@dataclass(frozen=True)
+class _Packing:
+    """Chains in the order in which they were placed, each with its offset."""
+
+    places: list[tuple[Chain, int]]
+    size: int
+
+
+def _pack(chains: Sequence[Chain], thorough: bool) -> _Packing:
+    """The smallest of several greedy packings. It stops at one that no other could much beat."""
+    floor = typical_size(largest(live_bytes(chains, lambda block: aligned(int(_extent(block))))))
+    trials = []
+    for key, tightest in itertools.product(_ORDERS, (False, True)):
+        trials.append(_place(sorted(chains, key=key), tightest))
+        if trials[-1].size <= floor:
+            return trials[-1]
+    best = latest = min(trials, key=lambda each: each.size)
+    for _ in range(min(_RETRIES, _RETRY_WORK // len(chains) ** 2) if thorough else 0):
+        # Whatever stuck out gets first choice next time.
+        order = sorted(latest.places, key=lambda each: each[1] + _size(each[0]) <= floor)
+        latest = _place([chain for chain, _ in order], tightest=False)
+        best = min(best, latest, key=lambda each: each.size)
+        if best.size <= floor:
+            break
+    return best
+
+
+def _place(chains: Sequence[Chain], tightest: bool) -> _Packing:
+    home, places = Home(None), []
+    for chain in chains:
+        offset = home.room_for(chain, tightest) or 0
+        home.admit(chain, offset)
+        places.append((chain, offset))
+    return _Packing(places, int(max((each[1] for each in home.residents), default=0)))
 
 
 def _size(chain: Chain) -> float:
@@ -167,7 +193,7 @@ def live_bytes(chains: Sequence[Chain], size: Callable[[Block], index.Index]) ->
         spans = [(block.first, block.last, size(block)) for block in chain]
         spans += [
             (b.first, b.first, index.mul(index.minimum(size(a), size(b)), -1))
-            for a, b in zip(chain, chain[1:], strict=False)
+            for a, b in itertools.pairwise(chain)
         ]
         for first, last, amount in spans:
             changes.setdefault(first, []).append(amount)

@@ -1,8 +1,9 @@
 """Gives every intermediate a home and an offset: in an output not yet written, or in the arena."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tedsl.ir import index
 from tedsl.ir import stmt as s
@@ -36,42 +37,28 @@ class Temporaries:
     placements: list[Placement]
     arena: Expr
     in_arena: list[Chain]
+    overwrites: dict[Buffer, tuple[Buffer, ...]]
+
+
+@dataclass
+class _Scratch:
+    """The buffers that one nest allocates: a thread's own, and those that go in the arena."""
+
+    placements: list[Placement] = field(default_factory=list)
+    shared: list[Buffer] = field(default_factory=list)
+    stack: int = 0
+    worker: Expr = index.ZERO
 
 
 def plan_memory(program: Program) -> Program:
-    scratch: list[Placement] = []
-    inner: dict[Buffer, int] = {}
-    per_worker: list[Expr] = []
-    per_thread: list[Expr] = []
-    for position, nest in enumerate(program.nests):
-        stack, heap = 0, index.lift(0)
-        allocations = list(_allocations(nest.code, in_parallel=False))
-        copies = Counter(buffer for buffer, _ in allocations)
-        threaded = {buffer for buffer, in_parallel in allocations if in_parallel}
-        stacked = 0
-        for buffer in sorted(copies, key=lambda each: typical_size(each.bytes)):
-            size = index.constant(buffer.bytes)
-            if (
-                size is not None
-                and size <= _STACK_BUFFER_BYTES
-                and stack + size * copies[buffer] <= _STACK_BYTES
-            ):
-                scratch.append(Placement(buffer, "stack", index.lift(stacked), position, position))
-                stack, stacked = stack + size * copies[buffer], stacked + size
-            elif buffer in threaded:
-                scratch.append(Placement(buffer, "worker", heap, position, position))
-                heap = aligned(index.add(heap, buffer.bytes))
-            else:
-                inner[buffer] = position
-        per_worker.append(heap)
-        per_thread.append(index.add(heap, stacked))
-    temporaries = place_temporaries(program, inner)
-    placements = [*temporaries.placements, *scratch]
+    scratch = [_scratch(nest.code, position) for position, nest in enumerate(program.nests)]
+    inner = {buffer: position for position, each in enumerate(scratch) for buffer in each.shared}
+    temporaries = place_temporaries(program, inner, thorough=True)
     read = {each for nest in program.nests for each in free_buffers(nest.code)}
     views = [each for each in program.storage.values() if each.window is not None]
     shared = shared_arrays(program)
     plan = MemoryPlan(
-        buffers=tuple(placements),
+        buffers=(*temporaries.placements, *(own for each in scratch for own in each.placements)),
         stage_names=tuple(nest.name for nest in program.nests),
         views=tuple((each.buffers[0], each.home().base) for each in views),
         arguments=tuple(each for each in program.arguments.values() if each not in shared),
@@ -79,13 +66,35 @@ def plan_memory(program: Program) -> Program:
             each for each in (*program.constants, *program.precomputed) if each in read
         ),
         arena=temporaries.arena,
-        worker=largest(per_worker),
-        thread=largest(per_thread),
+        worker=largest(each.worker for each in scratch),
+        thread=largest(index.add(each.worker, each.stack) for each in scratch),
         live=tuple(live_bytes(temporaries.in_arena, lambda block: block.size)),
     )
-    planned = replace(program, plan=plan)
+    # A permission that went unused is dropped, so that the back end can call the two `noalias`.
+    planned = replace(program, plan=plan, overwrites=temporaries.overwrites)
     check_plan(planned)
     return planned
+
+
+def _scratch(code: Stmt, position: int) -> _Scratch:
+    allocations = list(_allocations(code, in_parallel=False))
+    # Unrolling and tile tests repeat an allocation, and each copy may get its own part of a frame.
+    copies = Counter(buffer for buffer, _ in allocations)
+    threaded = {buffer for buffer, in_parallel in allocations if in_parallel}
+    found, frame = _Scratch(), 0
+    for buffer in sorted(copies, key=lambda each: typical_size(each.bytes)):
+        size = index.constant(buffer.bytes)
+        is_small = size is not None and size <= _STACK_BUFFER_BYTES
+        if size is not None and is_small and frame + size * copies[buffer] <= _STACK_BYTES:
+            offset = index.lift(found.stack)
+            found.placements.append(Placement(buffer, "stack", offset, position, position))
+            frame, found.stack = frame + size * copies[buffer], found.stack + size
+        elif buffer in threaded:
+            found.placements.append(Placement(buffer, "worker", found.worker, position, position))
+            found.worker = aligned(index.add(found.worker, index.maximum(buffer.bytes, 0)))
+        else:
+            found.shared.append(buffer)
+    return found
 
 
 def _allocations(statement: Stmt, in_parallel: bool) -> Iterator[tuple[Buffer, bool]]:
@@ -96,16 +105,15 @@ def _allocations(statement: Stmt, in_parallel: bool) -> Iterator[tuple[Buffer, b
         yield from _allocations(body, in_parallel)
 
 
-def place_temporaries(program: Program, inner: Mapping[Buffer, int]) -> Temporaries:
+def place_temporaries(
+    program: Program, inner: Mapping[Buffer, int], thorough: bool = False
+) -> Temporaries:
     """Places the buffers that nests share, and those in `inner` that live within one nest."""
     live = lifetimes([program.footprint(nest) for nest in program.nests])
     live |= {buffer: (position, position) for buffer, position in inner.items()}
     end, shared = len(program.nests), shared_arrays(program)
-    outputs = [
-        each
-        for each in map(program.arguments.get, program.interface.outputs)
-        if each and each in live
-    ]
+    outputs = [program.arguments[each] for each in program.interface.outputs]
+    outputs = [each for each in outputs if each in live]
     fixed = program.fixed
     blocks = {each: Block(each, each.bytes, *live[each]) for each in live if each not in fixed}
     homes = {each: Home(each.bytes, each.dtype.bytes) for each in outputs}
@@ -126,8 +134,9 @@ def place_temporaries(program: Program, inner: Mapping[Buffer, int]) -> Temporar
             for each in moved
         )
 
+    chains = _chains(blocks, program.overwrites)
     free: list[Chain] = []
-    for chain in _chains(blocks, program.overwrites):
+    for chain in chains:
         if chain[-1].buffer in homes:
             # As much of the chain as fits runs in the output itself.
             home, count = chain[-1].buffer, 1
@@ -149,13 +158,14 @@ def place_temporaries(program: Program, inner: Mapping[Buffer, int]) -> Temporar
             in_arena.append(chain)
         else:
             settle(chain, *home_and_offset)
-    offsets, arena = pack_arena(in_arena)
+    offsets, arena = pack_arena(in_arena, thorough)
     placements += [
         Placement(block.buffer, "workspace", offsets[block.buffer], block.first, block.last)
         for chain in in_arena
         for block in chain
     ]
-    return Temporaries(placements, arena, in_arena)
+    links = (pair for chain in chains for pair in itertools.pairwise(chain))
+    return Temporaries(placements, arena, in_arena, {b.buffer: (a.buffer,) for a, b in links})
 
 
 def _chains(

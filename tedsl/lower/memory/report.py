@@ -71,7 +71,8 @@ class Placement:
         return in_bytes(self.start)
 
     def __repr__(self) -> str:
-        return f"<{self.name}: {self.bytes} bytes in {self.home} at {self.offset}, live {self.first}..{self.last}>"
+        where = f"in {self.home} at {self.offset}"
+        return f"<{self.name}: {self.bytes} bytes {where}, live {self.first}..{self.last}>"
 
 
 @dataclass(frozen=True, eq=False)

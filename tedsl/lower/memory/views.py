@@ -1,10 +1,11 @@
 """Removes copies: a stage's buffer becomes a window on the buffer that it was copied from or to."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from tedsl.compute.tensor import Operation
 from tedsl.ir import builder, index
+from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr, IfThenElse, Read
 from tedsl.lower.program import Nest, Program
 from tedsl.schedule import polyhedra as poly
@@ -22,6 +23,21 @@ def _is_simple(model: StageModel | None) -> bool:
         and not model.attached
         and not tile_axes(model.stage)
     )
+
+
+def _intrinsic_operands(program: Program) -> set[Operation]:
+    """What tensorized stages read and write. An intrinsic may rely on their strides and offsets."""
+    found: set[Operation] = set()
+    for nest in program.nests:
+        for model in nest.model.family() if nest.model else ():
+            if tile_axes(model.stage):
+                found |= {model.stage.key, *(use.access.read.tensor.op for use in model.uses)}
+    return found
+
+
+def _keeps_offsets(window: Window, storage: Storage) -> bool:
+    pairs = zip(window.strides, storage.buffers[0].strides, strict=True)
+    return window.offset is index.ZERO and all(a is b for a, b in pairs)
 
 
 def _fixed_gap(gap: Expr, points: Set) -> Expr | None:
@@ -52,9 +68,23 @@ def _pieces(value: Expr, points: Set) -> Iterator[tuple[Read, Set]]:
 def write_into_consumers(program: Program) -> Program:
     """Producers of a concatenation, a padding or a reshaped output write straight into it."""
     storage = dict(program.storage)
-    fixed = program.fixed
+    fixed, rigid = program.fixed, _intrinsic_operands(program)
     producers = {nest.model.stage.key: nest.model for nest in program.nests if nest.model}
+
+    def absorb(model: StageModel, read: Read, points: Set) -> bool:
+        op = read.tensor.op
+        source = storage[op]
+        is_free = source.window is None and source.buffers[0] not in fixed
+        if op not in producers or len(source.buffers) > 1 or not is_free:
+            return False
+        window = _window_in(model, storage[model.stage.key], read, points, producers[op], source)
+        if window is None or (op in rigid and not _keeps_offsets(window, source)):
+            return False
+        storage[op] = replace(source, window=window)
+        return True
+
     nests: list[Nest] = []
+    # Consumers first, so that a concatenation has its own place before its parts take theirs.
     for nest in reversed(program.nests):
         model = nest.model
         if model is None or not _is_simple(model):
@@ -62,25 +92,11 @@ def write_into_consumers(program: Program) -> Program:
             continue
         remaining = model.needed
         with poly.budget(f"`{nest.name}`"):
-            for read, points in _pieces(model.op.body[0], model.needed):
-                source = storage[read.tensor.op]
-                movable = (
-                    source.window is None
-                    and len(source.buffers) == 1
-                    and source.buffers[0] not in fixed
-                )
-                if movable and read.tensor.op in producers:
-                    window = _window_in(
-                        model,
-                        storage[model.stage.key],
-                        read,
-                        points,
-                        producers[read.tensor.op],
-                        source,
-                    )
-                    if window is not None:
-                        storage[read.tensor.op] = replace(source, window=window)
-                        remaining = (remaining - points).coalesce()
+            # A view is free whatever its source, so a stage that can become one is left to do so.
+            is_view = _window_on(model, storage, fixed) is not None
+            for read, points in () if is_view else _pieces(model.op.body[0], model.needed):
+                if absorb(model, read, points):
+                    remaining = (remaining - points).coalesce()
             if remaining is model.needed:
                 nests.append(nest)
             elif not remaining.is_empty():
@@ -128,24 +144,34 @@ def _window_in(
 
 def copies_to_views(program: Program) -> Program:
     """A copy, a reshape or a contiguous slice becomes another name for its source."""
-    storage: dict[Operation, Storage] = dict(program.storage)
+    storage = dict(program.storage)
     pinned = program.fixed | {each.window.base for each in storage.values() if each.window}
+    rigid = _intrinsic_operands(program)
     nests = []
     for nest in program.nests:
         model = nest.model
-        if model is not None and _is_simple(model) and isinstance(read := model.op.body[0], Read):
-            own, source = storage[model.stage.key], storage[read.tensor.op]
-            if own.window is None and own.buffers[0] not in pinned and not model.needed.is_empty():
-                output = read.tensor.value_index
-                gap = index.sub(
-                    source.offset(read.indices, output),
-                    own.offset([axis.index for axis in model.op.axis]),
-                )
-                with poly.budget(f"`{nest.name}`"):
-                    offset = _fixed_gap(gap, model.needed)
-                if offset is not None:
-                    window = Window(source.home(output).base, offset, own.buffers[0].strides)
-                    storage[model.stage.key] = replace(own, window=window)
-                    continue
+        if model is not None and _is_simple(model):
+            key = model.stage.key
+            with poly.budget(f"`{nest.name}`"):
+                window = _window_on(model, storage, pinned)
+            if window is not None and (key not in rigid or _keeps_offsets(window, storage[key])):
+                storage[key] = replace(storage[key], window=window)
+                continue
         nests.append(nest)
     return replace(program, nests=tuple(nests), storage=storage)
+
+
+def _window_on(
+    model: StageModel, storage: Mapping[Operation, Storage], pinned: Collection[Buffer]
+) -> Window | None:
+    """If a stage is a copy: the part of its source that holds the same, in the same order."""
+    read, own = model.op.body[0], storage[model.stage.key]
+    is_free = own.window is None and own.buffers[0] not in pinned
+    if not isinstance(read, Read) or not is_free or model.needed.is_empty():
+        return None
+    source, output = storage[read.tensor.op], read.tensor.value_index
+    address = own.offset([axis.index for axis in model.op.axis])
+    offset = _fixed_gap(index.sub(source.offset(read.indices, output), address), model.needed)
+    if offset is None:
+        return None
+    return Window(source.home(output).base, offset, own.buffers[0].strides)
