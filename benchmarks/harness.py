@@ -38,7 +38,9 @@ class Result:
     preparation: dict[str, float]
 
     def fastest_peer(self) -> tuple[str, float]:
-        peers = {side: each for side, each in self.seconds.items() if side not in ("tedsl", "limit")}
+        peers = {
+            side: each for side, each in self.seconds.items() if side not in ("tedsl", "limit")
+        }
         return min(peers.items(), key=lambda pair: pair[1])
 
     @property

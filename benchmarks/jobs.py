@@ -42,7 +42,12 @@ class Layer:
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (1, self.channels, self.size, self.size), (self.filters, self.channels, self.kernel, self.kernel)
+        return (1, self.channels, self.size, self.size), (
+            self.filters,
+            self.channels,
+            self.kernel,
+            self.kernel,
+        )
 
     @property
     def onnx_attributes(self) -> dict[str, Any]:
@@ -52,7 +57,12 @@ class Layer:
         sides = (self.kernel // 2,) * 2
         padded = np.pad(data.astype("float64"), [(0, 0), (0, 0), sides, sides])
         windows = sliding_window_view(padded, (self.kernel,) * 2, (2, 3))
-        return np.einsum("nchwij,ocij->nohw", windows[:, :, :: self.stride, :: self.stride], weight.astype("float64"), optimize=True)
+        return np.einsum(
+            "nchwij,ocij->nohw",
+            windows[:, :, :: self.stride, :: self.stride],
+            weight.astype("float64"),
+            optimize=True,
+        )
 
 
 @dataclass(frozen=True)
@@ -73,7 +83,9 @@ class Convolution(Layer):
 
         x = te.placeholder(self.shapes[0], name="x")
         weight = te.constant(self.arrays()[1])
-        return x, ops.conv2d(x, weight, stride=self.stride, padding=self.kernel // 2, algorithm=self.algorithm)
+        return x, ops.conv2d(
+            x, weight, stride=self.stride, padding=self.kernel // 2, algorithm=self.algorithm
+        )
 
     def tedsl(self, threads: int) -> Run:
         x, y = self.declare()
@@ -84,13 +96,17 @@ class Convolution(Layer):
 
         data, weight = self.arrays()
         node = helper.make_node("Conv", ["x", "w"], ["y"], **self.onnx_attributes)
-        return with_onnxruntime(threads, onnx_model(node, {"x": data}, {"w": weight}, "float32"), {"x": data})
+        return with_onnxruntime(
+            threads, onnx_model(node, {"x": data}, {"w": weight}, "float32"), {"x": data}
+        )
 
     def pytorch(self, threads: int) -> Run:
         import torch
 
         data, weight = self.arrays()
-        module = torch.nn.Conv2d(self.channels, self.filters, self.kernel, self.stride, self.kernel // 2, bias=False)
+        module = torch.nn.Conv2d(
+            self.channels, self.filters, self.kernel, self.stride, self.kernel // 2, bias=False
+        )
         module.weight.data = torch.from_numpy(weight)
         return with_pytorch(threads, module, data)
 
@@ -106,7 +122,10 @@ class QuantisedConvolution(Layer):
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.float32]:
         rng = np.random.default_rng(0)
-        data, weight = rng.integers(0, 256, self.shapes[0], "uint8"), rng.integers(-63, 64, self.shapes[1], "int8")
+        data, weight = (
+            rng.integers(0, 256, self.shapes[0], "uint8"),
+            rng.integers(-63, 64, self.shapes[1], "int8"),
+        )
         return data, weight, np.float32(1 / (160 * np.sqrt(weight[0].size)))
 
     def check(self, side: str, result: np.ndarray) -> None:
@@ -122,7 +141,10 @@ class QuantisedConvolution(Layer):
         data, weight, scale = self.arrays()
         x = te.placeholder(data.shape, "uint8", "x")
         sums = ops.conv2d(x, te.constant(weight), stride=self.stride, padding=self.kernel // 2)
-        y = te.compute(sums.shape, lambda *at: (te.nearbyint(sums[at].astype("float32") * scale) + 128).astype("uint8"))
+        y = te.compute(
+            sums.shape,
+            lambda *at: (te.nearbyint(sums[at].astype("float32") * scale) + 128).astype("uint8"),
+        )
         return with_tedsl(threads, {x: data}, y)
 
     def onnxruntime(self, threads: int) -> Run:
@@ -132,7 +154,9 @@ class QuantisedConvolution(Layer):
         constants = {"xs": np.float32(1), "xz": np.uint8(0), "w": weight, "ws": scale}
         constants |= {"wz": np.int8(0), "ys": np.float32(1), "yz": np.uint8(128)}
         node = helper.make_node("QLinearConv", ["x", *constants], ["y"], **self.onnx_attributes)
-        return with_onnxruntime(threads, onnx_model(node, {"x": data}, constants, "uint8"), {"x": data})
+        return with_onnxruntime(
+            threads, onnx_model(node, {"x": data}, constants, "uint8"), {"x": data}
+        )
 
 
 @dataclass(frozen=True)
@@ -154,7 +178,11 @@ class BitSerialConvolution(Convolution):
         data, weight = (each.astype("uint32") for each in self.arrays())
         data = np.ascontiguousarray(data.transpose(0, 2, 3, 1))
         x, w = te.placeholder(data.shape, "uint32", "x"), te.constant(weight.transpose(2, 3, 1, 0))
-        return with_tedsl(threads, {x: data}, ops.bitserial_conv2d(x, w, self.stride, self.kernel // 2, 1, 1, unipolar=False))
+        return with_tedsl(
+            threads,
+            {x: data},
+            ops.bitserial_conv2d(x, w, self.stride, self.kernel // 2, 1, 1, unipolar=False),
+        )
 
 
 @dataclass(frozen=True)
@@ -171,7 +199,10 @@ class Product:
 
     def arrays(self) -> list[np.ndarray]:
         rng = np.random.default_rng(0)
-        return [rng.standard_normal(shape, "float32") for shape in ((self.rows, self.depth), (self.depth, self.columns))]
+        return [
+            rng.standard_normal(shape, "float32")
+            for shape in ((self.rows, self.depth), (self.depth, self.columns))
+        ]
 
     def check(self, side: str, result: np.ndarray) -> None:
         if side != "limit":
@@ -188,7 +219,9 @@ class Product:
         from onnx import helper
 
         a, b = self.arrays()
-        model = onnx_model(helper.make_node("MatMul", ["x", "w"], ["y"]), {"x": a}, {"w": b}, "float32")
+        model = onnx_model(
+            helper.make_node("MatMul", ["x", "w"], ["y"]), {"x": a}, {"w": b}, "float32"
+        )
         return with_onnxruntime(threads, model, {"x": a})
 
     def pytorch(self, threads: int) -> Run:

@@ -36,7 +36,9 @@ def fma_limit(threads: int, multiply_adds: int) -> Run:
     steps = te.reduce_axis((0, multiply_adds // (chunks * 12 * lanes * 4)), "step")
     repeat = te.reduce_axis((0, 4), "repeat")
     x, start = te.placeholder((lanes,), name="x"), te.placeholder((12, lanes), name="start")
-    sums = te.compute((chunks, 12, lanes), lambda c, i, j: te.sum(x[j] * x[j], [steps, repeat], init=start[i, j]))
+    sums = te.compute(
+        (chunks, 12, lanes), lambda c, i, j: te.sum(x[j] * x[j], [steps, repeat], init=start[i, j])
+    )
     s = te.create_schedule(sums.op)
     local = s.cache_write(sums, "local")
     s[sums].parallel(sums.op.axis[0])
@@ -53,11 +55,15 @@ def fma_limit(threads: int, multiply_adds: int) -> Run:
     return lambda: kernel(*arrays)
 
 
-def onnx_model(node: Any, inputs: Mapping[str, np.ndarray], constants: Mapping[str, Any], dtype: Any) -> bytes:
+def onnx_model(
+    node: Any, inputs: Mapping[str, np.ndarray], constants: Mapping[str, Any], dtype: Any
+) -> bytes:
     from onnx import helper, numpy_helper
 
     def value(name: str, element: Any, shape: Sequence[int] | None) -> Any:
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(element)), shape)
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(np.dtype(element)), shape
+        )
 
     graph = helper.make_graph(
         [node],
@@ -81,7 +87,9 @@ def with_onnxruntime(threads: int, model: bytes | str, inputs: Mapping[str, np.n
     binding = session.io_binding()
     for name, array in inputs.items():
         binding.bind_cpu_input(name, array)
-    binding.bind_ortvalue_output(session.get_outputs()[0].name, onnxruntime.OrtValue.ortvalue_from_numpy(result))
+    binding.bind_ortvalue_output(
+        session.get_outputs()[0].name, onnxruntime.OrtValue.ortvalue_from_numpy(result)
+    )
 
     def run() -> np.ndarray:
         session.run_with_iobinding(binding)

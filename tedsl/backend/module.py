@@ -98,7 +98,7 @@ def emit_module(
     body = functions.text()
     parts = [
         f'target triple = "{target.triple}"',
-        f"define internal i32 @{name}(ptr %slots) noinline #0 {code.text()}",
+        f"define internal i32 @{name}(ptr %slots) noinline optnone #0 {code.text()}",
         f"define i32 @{ENTRY}(ptr %slots) #0 {{\n  %status = call i32 @{name}(ptr %slots)\n  ret i32 %status\n}}",
         body,
         *([FAIL] if "@tedsl.fail" in body else []),
