@@ -49,7 +49,9 @@ def _check_node(node):
         case e.Poly() | e.Position() | e.Checked():
             _require(all(each.dtype == "index" for each in node.operands), "an index is mistyped")
             if isinstance(node, e.Position):
-                _require(len(node.indices) == len(node.buffer.shape), "an access has the wrong rank")
+                _require(
+                    len(node.indices) == len(node.buffer.shape), "an access has the wrong rank"
+                )
         case e.Cast(dtype, value):
             _require(dtype.lanes == value.dtype.lanes, "a cast changes the lanes")
         case e.Load(_, position, mask):
@@ -130,5 +132,7 @@ def lower_verified(schedule, args, target=None, observe=lambda name, program: No
         spent += time.process_time() - started
 
     state = current_state(schedule)
-    program = lower_state(state, make_interface(state, args, None), "main", as_target(target), after)
+    program = lower_state(
+        state, make_interface(state, args, None), "main", as_target(target), after
+    )
     return program, spent

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tedsl.ir import index
-from tedsl.ir.dtypes import INDEX, INT32, as_dtype
-from tedsl.ir.expr import UNBOUNDED, Cast, Const, Expr, Var
+from tedsl.ir.dtypes import INDEX, INT32, INT64, as_dtype
+from tedsl.ir.expr import UNBOUNDED, Cast, Const, Expr, Var, in_order
 from tedsl.ir.operators import Operators
 from tedsl.ir.promote import as_expr, convert, invalid
 from tedsl.ir.widen import as_index
@@ -52,17 +52,25 @@ def var(name: str = "tindex", dtype: object = "int32") -> Var:
     kind = as_dtype(dtype)
     if kind.lanes > 1 or kind.kind == "handle":
         raise invalid(f"the variable `{name}` cannot have the dtype {kind}", "use a scalar type")
-    is_size = kind.is_signed and kind.bits >= 32
-    wide = Var(as_name(name), INDEX, UNBOUNDED, None, True) if is_size else None
-    return Var(as_name(name), kind, UNBOUNDED, wide, True)
+    result = Var(as_name(name), kind, UNBOUNDED, None, True)
+    if kind == INT32:
+        _use_as_index(result)
+    return result
 
 
 def size_var(name: str = "size", dtype: object = "int32") -> Var:
     """A variable that is never negative."""
     result = var(name, dtype)
+    _use_as_index(result)
     if result.wide is not None:
         _declare_size(result.wide)
     return result
+
+
+def _use_as_index(variable: Var) -> None:
+    """An int64 becomes pointer-wide only if it bounds a loop: as a value it needs all its bits."""
+    if variable.is_parameter and variable.wide is None and variable.dtype in (INT32, INT64):
+        variable.__dict__["wide"] = Var(variable.name, INDEX, UNBOUNDED, None, True)
 
 
 def _declare_size(variable: Var) -> None:
@@ -80,6 +88,8 @@ def as_bound(value: Any, what: str) -> Expr:
     if isinstance(value, numbers.Real) and math.isfinite(value) and value == math.floor(value):
         return index.lift(math.floor(value))
     if isinstance(value, Operators) and as_expr(value).dtype.is_integer:
+        for variable in in_order(as_expr(value).free):
+            _use_as_index(variable)
         return as_index(as_expr(value))
     raise invalid(f"{what} is {value!r}, which is not an integer", "round it, or use `//`")
 

@@ -244,12 +244,12 @@ def ceildiv(a: Index, b: Index) -> Expr:
 
 
 def minimum(a: Index, b: Index) -> Expr:
-    low, high = interval(sub(a, b))
+    low, high = tight_interval(sub(a, b))
     return lift(a) if high <= 0 else lift(b) if low >= 0 else Binary("min", lift(a), lift(b))
 
 
 def maximum(a: Index, b: Index) -> Expr:
-    low, high = interval(sub(a, b))
+    low, high = tight_interval(sub(a, b))
     return lift(b) if high <= 0 else lift(a) if low >= 0 else Binary("max", lift(a), lift(b))
 
 
@@ -284,6 +284,33 @@ def interval(value: Index) -> Interval:
     if known is None:
         known = value.__dict__["interval"] = _interval(value)
     return known
+
+
+def tight_interval(value: Expr, effort: int = 3) -> Interval:
+    """Like `interval`, but also sees what cancels through a min, a max or a division."""
+    low, high = interval(value)
+    if not isinstance(value, Poly) or len(value.terms) < 2 or not effort:
+        return low, high
+    for (atom, *others), factor in value.terms:
+        if others or not isinstance(atom, Binary):
+            continue
+        rest = sub(value, mul(atom, factor))
+        if rest.free.isdisjoint(atom.free):
+            continue
+        if atom.op in ("min", "max"):
+            pick = min if (atom.op == "min") == (factor > 0) else max
+            a, b = (tight_interval(add(rest, mul(x, factor)), effort - 1) for x in atom.operands)
+            return max(low, pick(a[0], b[0])), min(high, pick(a[1], b[1]))
+        if atom.op == "floordiv" and (divisor := constant(atom.b)):
+            # divisor*value is this, less factor times a remainder.
+            scaled = tight_interval(add(mul(rest, divisor), mul(atom.a, factor)), effort - 1)
+            slack = -factor * (divisor - 1)
+            least, most = scaled[0] + min(slack, 0), scaled[1] + max(slack, 0)
+            return (
+                low if math.isinf(least) else max(low, -(-least // divisor)),
+                high if math.isinf(most) else min(high, most // divisor),
+            )
+    return low, high
 
 
 def _interval(value: Expr) -> Interval:

@@ -224,11 +224,11 @@ def substitute_in(root: Stmt, values: Mapping[Var, Expr]) -> Stmt:
 def loop(
     name: str, start: Expr, stop: Expr, kind: s.LoopKind, body: Callable[[Expr], Stmt]
 ) -> Stmt:
-    """A loop over a fresh variable, or just its body if it makes one trip."""
+    """A loop over a fresh variable, or just its body if it makes at most one trip."""
     if index.compare("lt", start, stop) is index.FALSE:
         return NOTHING
-    if index.sub(stop, start) is index.ONE:
-        return body(start)
+    if index.tight_interval(index.sub(stop, start))[1] <= 1:
+        return s.branch(index.compare("lt", start, stop), body(start))
     var = index.counter(name, start, stop)
     inner = body(var)
     return inner if inner is NOTHING else s.For(var, start, stop, kind, inner)

@@ -61,6 +61,12 @@ class For(Stmt):
         """The number of iterations, if that is a constant."""
         return index.constant(index.sub(self.stop, self.start))
 
+    @property
+    def most_trips(self) -> float:
+        """A bound on the number of iterations, which may be infinite."""
+        low, high = self.var.bounds
+        return min(high - low + 1, index.tight_interval(index.sub(self.stop, self.start))[1])
+
 
 @dataclass(frozen=True, eq=False)
 class If(Stmt):

@@ -5,11 +5,12 @@ and sizes that is used as an index is pointer-wide by definition; used as a valu
 condition, it is widened only if it cannot overflow, so that it wraps where it would have.
 """
 
+import math
 from collections.abc import Callable
 
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
-from tedsl.ir.dtypes import INDEX
+from tedsl.ir.dtypes import INDEX, INT32, DType
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import folder, rebuild
 
@@ -39,9 +40,10 @@ class Widener:
         wraps = any(operand in self._may_wrap for operand in node.operands)
         if exact is not None:
             self._exact[node] = exact
-            if not wraps and _fits(exact, node):
+            if wraps or not _fits(exact, node.dtype) or _needs_64_bits(exact, node):
+                self._may_wrap.add(node)
+            elif node.dtype.bits < 64 or node.dtype == INDEX or not node.operands:
                 return builder.cast(node.dtype, exact)
-            self._may_wrap.add(node)
         match node:
             case e.Read(tensor, indices):
                 return e.Read(tensor, tuple(map(self.index, indices)))
@@ -62,7 +64,7 @@ class Widener:
                 return node.wide
             case e.Cast(dtype, source) if source in self._exact:
                 exact = self._exact[source]
-                return exact if dtype.bits >= 32 and _fits(exact, node) else None
+                return exact if dtype.bits >= 32 and _fits(exact, node.dtype) else None
             case e.Call("abs", (source,)) if source in self._exact:
                 return builder.call("abs", self._exact[source])
         if not node.dtype.is_signed or node.dtype.bits < 32:
@@ -97,18 +99,26 @@ def _stays_simple(op: str, a: Expr, b: Expr) -> bool:
     return op not in ("or", "xor")
 
 
-def _fits(exact: Expr, node: Expr) -> bool:
-    """Whether the node's type holds the value. Sums of symbolic sizes are taken to."""
-    least, greatest = node.dtype.range
+def _fits(exact: Expr, dtype: DType) -> bool:
+    """Whether the type holds the value. Sums of symbolic sizes are taken to."""
+    least, greatest = dtype.range
     low, high = index.interval(exact)
     if least <= low and high <= greatest:
         return True
-    if not node.dtype.is_signed or node.dtype.bits < 32 or high - low != float("inf"):
+    if not dtype.is_signed or dtype.bits < 32 or high - low != float("inf"):
         return False
     parts = index.terms(exact).items()
     return all(
         len(monomial) < 2 and (abs(factor) < 2**12 or not monomial) for monomial, factor in parts
     )
+
+
+def _needs_64_bits(exact: Expr, node: Expr) -> bool:
+    """Whether a value could overflow the 32-bit index of a target that can hold its axes."""
+    if node.dtype.bits < 64 or node.dtype == INDEX or isinstance(node, e.Var):
+        return False
+    is_huge = any(2**31 <= each.bounds[1] < math.inf for each in exact.free)
+    return not is_huge and not _fits(exact, INT32)
 
 
 def as_index(expression: Expr) -> Expr:

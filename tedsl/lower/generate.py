@@ -31,8 +31,6 @@ from tedsl.schedule.storage import Storage
 
 # How many failed tile tests may lead to code that is tested again. Each doubles the edge code.
 _EDGE_DEPTH = 2
-# isl repeats the body for each convex piece, so a set of more is covered by its hull and a test.
-_MAX_PIECES = 4
 
 
 def generate_loops(program: Program) -> Program:
@@ -210,8 +208,7 @@ class _Generator:
             if end == len(steps) and poly.existentials(points) < 2
             else points.remove_unknown_divs()
         ).coalesce()
-        if points.n_basic_set() > (1 if has_inner else _MAX_PIECES):
-            points = poly.hull(points)
+        points = poly.tractable(points, pieces=1) if has_inner else poly.tractable(points)
         bounds = (
             each
             for each in self.model.bounds
@@ -222,6 +219,7 @@ class _Generator:
         )
         if points.is_empty():
             return NOTHING
+        points = syntax.scannable(points, scope.known, [loop.variable for loop in loops])
         kinds = self._kinds(loops, scope)
         inside = replace(scope.given(points), in_parallel=scope.in_parallel or "parallel" in kinds)
         return syntax.loops(

@@ -130,7 +130,7 @@ def _check_complete(state: State, interface: Interface) -> None:
     for op in needed:
         if isinstance(op, PlaceholderOp) and op.outputs[0] not in listed:
             raise invalid(f"the input `{op.name}` is not in the arguments", "add it to the list")
-    used = {each: "a shape" for each in interface.sizes}
+    used = dict.fromkeys(interface.sizes, "a shape")
     for op in needed:
         stage = state[op]
         parts = [*op.extents, *(stage.op.expressions if isinstance(stage.op, ComputeOp) else ())]
@@ -138,7 +138,7 @@ def _check_complete(state: State, interface: Interface) -> None:
         parts += [each.outer.stop for each in stage.relations if isinstance(each, Split)]
         used |= {each: f"`{op.name}`" for part in parts for each in part.free if each.is_parameter}
     bound = {*interface.scalars, *(binding.variable for binding in interface.bindings())}
-    for variable in in_order(used.keys() - bound):
+    for variable in in_order({each for each in used if bound.isdisjoint([each, each.wide])}):
         raise invalid(
             f"{used[variable]} uses `{variable.name}`, which no argument's shape determines",
             "add the variable to the arguments, and pass its value at each call",

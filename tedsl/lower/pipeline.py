@@ -20,6 +20,7 @@ from tedsl.lower.memory.views import copies_to_views, write_into_consumers
 from tedsl.lower.passes.dead_stores import remove_dead_stores
 from tedsl.lower.passes.flatten import flatten
 from tedsl.lower.passes.peel import peel_padding
+from tedsl.lower.passes.separate import separate_tails
 from tedsl.lower.passes.shuffles import strides_to_shuffles
 from tedsl.lower.passes.unroll import unroll
 from tedsl.lower.passes.vectorize import vectorize
@@ -41,6 +42,7 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     prove_in_place,
     generate_loops,
     remove_dead_stores,
+    separate_tails,
     peel_padding,
     flatten,
     unroll,

@@ -6,8 +6,9 @@ from dataclasses import replace
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import LimitError
 from tedsl.ir import index
+from tedsl.ir.builder import cast
 from tedsl.ir.expr import Expr, Read, postorder
-from tedsl.ir.rewrite import rewriter, substitute
+from tedsl.ir.rewrite import rewriter, substitute, substituter
 from tedsl.limits import EXPRESSION_NODES
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.loop_map import declared_loops
@@ -32,7 +33,7 @@ def inline(state: State, wanted: Collection[Operation]) -> State:
     """Substitutes each inlined stage's definition for the reads of it."""
     definitions: dict[Operation, ComputeOp] = {}
     stages = {}
-    for stage in state:
+    for stage in map(_with_late_sizes, state):
         if any(tensor.op in definitions for tensor in stage.op.input_tensors):
             stage = replace(stage, op=_expanded(stage, definitions))
         elif isinstance(stage.op, ComputeOp):
@@ -49,6 +50,13 @@ def inline(state: State, wanted: Collection[Operation]) -> State:
         else:
             definitions[stage.key] = stage.definition
     return remove_dead_stages(replace(state, stages=stages), wanted)
+
+
+def _with_late_sizes(stage: StageState) -> StageState:
+    """Renames the int64 variables that a shape came to use only after this stage was declared."""
+    parts = stage.op.expressions if isinstance(stage.op, ComputeOp) else []
+    late = {v: cast(v.dtype, v.wide) for part in parts for v in part.free if v.wide is not None}
+    return replace(stage, op=stage.definition.mapped(substituter(late))) if late else stage
 
 
 def _expanded(stage: StageState, definitions: dict[Operation, ComputeOp]) -> ComputeOp:

@@ -9,7 +9,7 @@ from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import compact
 from tedsl.ir.expr import Expr, Load, Read
-from tedsl.ir.rewrite import relocate, rewriter, substitute, substitute_in
+from tedsl.ir.rewrite import loop, relocate, rewriter, substitute_in
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.tiles import partial_tiles
 from tedsl.schedule.loop_map import Loop, Step
@@ -106,28 +106,28 @@ def stage_code(
         compact(f"{each.name}.lanes", each.dtype, [loop.extent for loop in loops])
         for each in model.stage.key.outputs
     ]
-    lanes = [Load(each, each.at([loop.variable for loop in loops]), None) for each in buffers]
-    clear = s.For(
-        lane.variable,
-        index.ZERO,
-        lane.extent,
-        "vectorized",
-        _assign(lanes, reduction.combiner.identities),
-    )
-    partials: list[Sequence[Expr]] = [
-        [substitute(each, {lane.variable: index.lift(at)}) for each in lanes]
-        for at in range(index.constant(lane.extent) or 0)
-    ]
-    while len(partials) > 1:
-        half = len(partials) // 2
-        partials = [
-            *map(reduction.combiner, partials[:half], partials[half : 2 * half]),
-            *partials[2 * half :],
-        ]
+
+    def partials(position: Expr) -> list[Load]:
+        place = [*(each.variable for each in loops[:-1]), position]
+        return [Load(each, each.at(place), None) for each in buffers]
+
+    def across(count: int, results: Callable[[Expr], Sequence[Expr]]) -> Stmt:
+        def body(at: Expr) -> Stmt:
+            return _assign(partials(at), results(at))
+
+        return loop("lane", index.ZERO, index.lift(count), "vectorized", body)
+
+    combine, width = reduction.combiner, index.constant(lane.extent) or 0
+    clear, folds = across(width, lambda _: combine.identities), []
+    while half := width // 2:
+        width -= half
+        folds.append(across(half, lambda at: combine(partials(at), partials(index.add(at, width)))))
+    finish = s.block([*folds, _assign(targets, combine(init, partials(index.ZERO)))])
+    lanes = partials(lane.variable)
     return StageCode(
         Statement(model.steps, model.domain, update(lanes)),
         Statement(spatial, model.elements, clear),
-        Statement(spatial, model.elements, _assign(targets, reduction.combiner(init, partials[0]))),
+        Statement(spatial, model.elements, finish),
         tuple(lanes),
     )
 
@@ -139,8 +139,8 @@ def vector_loop(model: StageModel) -> Loop | None:
 
 
 def _lane_loop(model: StageModel) -> Loop | None:
-    loop = vector_loop(model)
-    return loop if loop and loop.is_reduce and (index.constant(loop.extent) or 0) > 1 else None
+    lane = vector_loop(model)
+    return lane if lane and lane.is_reduce and (index.constant(lane.extent) or 0) > 1 else None
 
 
 def _shortcut(

@@ -26,6 +26,8 @@ Set = isl.Set
 PARAM, DIMENSION = isl.dim_type.param, isl.dim_type.set
 _RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
 _MAX_TEXT = 20_000
+# isl repeats its work, and a loop its body, for each convex piece of a set.
+_MAX_PIECES = 4
 
 
 @dataclass
@@ -251,6 +253,14 @@ def hull(points: Set) -> Set:
     if points.n_basic_set() <= 1:
         return points
     return Set.from_basic_set(points.remove_unknown_divs().simple_hull())
+
+
+def tractable(points: Set, pieces: int = _MAX_PIECES) -> Set:
+    """The set, or its hull if it has more pieces than this, or several and also divisions."""
+    count = points.n_basic_set()
+    if count > pieces or (count > 1 and existentials(points)):
+        return hull(points.remove_divs())
+    return points
 
 
 def along(points: Set, variables: Sequence[Expr]) -> Set:

@@ -89,9 +89,7 @@ def demand_at(site: Site, uses: Iterable[Use], producer: Operation, total: Set) 
     needed = poly.union(
         [each.remove_divs() if poly.existentials(each) > 1 else each for each in requests]
     )
-    if needed.n_basic_set() > 4:
-        needed = poly.hull(needed)
-    return (needed & total).coalesce()
+    return (poly.tractable(needed) & total).coalesce()
 
 
 def _links(site: Site, known: set[Var]) -> list[Expr]:

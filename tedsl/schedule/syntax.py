@@ -1,6 +1,7 @@
 """Has isl's AstBuild write loops, conditions and functions, and reads them back as IR."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import islpy as isl
@@ -122,6 +123,9 @@ def loops(
         stop = index.add(value(bound.get_op_arg(1)), bound.get_op_type() == _Op.le)
         step = node.for_get_inc().get_val().to_python()
         if step == 1:
+            if annotation == "vectorized" and variable.bounds[1] < math.inf:
+                # isl leaves out a bound that its context implies, but masks need to know it.
+                stop = index.minimum(stop, int(variable.bounds[1]) + 1)
             return loop(variable.name, start, stop, annotation, inside)
         trips = index.ceildiv(index.sub(stop, start), step)
         return loop(
@@ -133,3 +137,47 @@ def loops(
         )
 
     return convert(tree, {})
+
+
+def scannable(points: Set, given: Set, variables: Sequence[Var]) -> Set:
+    """`points`, or a superset without divisions if isl's loops for it would not be exact.
+
+    Where strides in several dimensions interact, AstBuild can write a guard that skips points.
+    """
+    spread = polyhedra.along(points, variables)
+    plain = spread.remove_divs_involving_dims(polyhedra.DIMENSION, 0, len(variables))
+    if spread.plain_is_equal(plain):
+        return points
+
+    def point(values: Mapping[Var, Expr]) -> Stmt:
+        return s.Evaluate(
+            builder.all_of(polyhedra.relation("eq", *each) for each in values.items())
+        )
+
+    if polyhedra.existentials(points) <= 2:
+        nest = loops(points, given, [(each, "range") for each in variables], lambda x: x, point)
+        visited = _visited(nest)
+        if visited is not None and (visited & given).is_equal(points & given):
+            return points
+    return points.remove_divs()
+
+
+def _visited(nest: Stmt) -> Set | None:
+    """The set on which the conditions at the leaves of a nest hold, if isl can say."""
+    parts: list[tuple[list[Expr], Stmt | None]] = []
+    match nest:
+        case s.Evaluate(equations):
+            parts = [([equations], None)]
+        case s.For(var, start, stop, _, body):
+            parts = [([*polyhedra.within(var, start, stop)], body)]
+        case s.If(test, then, otherwise):
+            parts = [([test], then), ([builder.negate(test)], otherwise)]
+        case s.Block(inner):
+            parts = [([], each) for each in inner]
+    found = polyhedra.where([index.FALSE])
+    for conditions, rest in parts:
+        inside = polyhedra.where() if rest is None else _visited(rest)
+        if inside is None or not all(map(polyhedra.is_affine, conditions)):
+            return None
+        found |= inside & polyhedra.where(conditions)
+    return polyhedra.eliminate(found, [nest.var]) if isinstance(nest, s.For) else found

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 SIZES = [{"n": 7, "m": 9}, {"n": 0, "m": 3}, {"n": 1, "m": 1}, {"n": 5, "m": 0}, {"n": 18, "m": 4}]
 _LARGEST = {"n": 18, "m": 9}
 _EXTENTS = [4, 1, 2, 3, 5, 7, 8, 8, 9, 12, 13, 16, 17]
-_DTYPES = ["float32"] * 6 + ["int32"] * 3 + "float64 float16 int8 uint8 int16 int64".split()
+_DTYPES = ["float32"] * 6 + ["int32"] * 3 + ["float64", "float16", "int8", "uint8", "int16", "int64"]
 _EXACT = {"float16": 2**11, "float32": 2**24, "float64": 2**30}
 _WRAPPED = {"int8": 2**7, "uint8": 2**8, "int16": 2**15}
 _MAX_ELEMENTS = 6000
@@ -257,7 +257,9 @@ class Writer:
         """A sum of two tensors, or a matrix-vector product, in just the form of an intrinsic."""
         extent = self.extent()
         kind = self.random.choice(["add", "dot"])
-        indices = [list(axes)] * 2 if kind == "add" else [[*axes, "k"][-3:], [*list(axes)[:-1], "k"]]
+        indices = (
+            [list(axes)] * 2 if kind == "add" else [[*axes, "k"][-3:], [*list(axes)[:-1], "k"]]
+        )
         extents = {**axes, "k": extent}
         a, b = (self.tensor([extents[name] for name in each], dtype) for each in indices)
         bound = a.bound + b.bound if kind == "add" else a.bound * b.bound * largest(extent)
@@ -280,7 +282,7 @@ class Writer:
             other = self.random.choice(list(axes)) if axes else None
             if form == 19 and spatial:
                 start = f'{self.early_read(spatial, "uint8")}.astype("int32")'
-                stop, extent, kind = f'{self.early_read(spatial, "uint8")} + 2', "5", "ragged"
+                stop, extent, kind = f"{self.early_read(spatial, 'uint8')} + 2", "5", "ragged"
             elif form >= 16 and other:
                 extent = axes[other]
                 start, stop = [("0", f"{other} + 1"), (other, extent), ("0", other), ("1", other)][

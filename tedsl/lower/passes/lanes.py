@@ -4,14 +4,14 @@ Conditions travel as scalar expressions of that variable, named `active`. Whatev
 form, such as a gather, can then be written lane by lane under each lane's own condition.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
 from tedsl.ir.branches import shared_by_branches
-from tedsl.ir.buffer import compact
+from tedsl.ir.buffer import Buffer, compact
 from tedsl.ir.dtypes import INDEX, INT32
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.index import FALSE, TRUE
@@ -27,6 +27,10 @@ from tedsl.ir.rewrite import (
 from tedsl.ir.stmt import Stmt
 
 _MASK_RANGE = 2**30
+# Work done a lane at a time is no faster than a scalar loop, and much longer to compile. These
+# are the most lanes of it that one loop may have: in all, and each under a test of its own.
+_SINGLE_LANES = 2048
+_GUARDED_LANES = 64
 
 
 class NotVectorizableError(Exception):
@@ -39,12 +43,23 @@ def _both(active: Expr, condition: Expr) -> Expr:
     return builder.all_of([active, condition])
 
 
-class Lanes:
-    """`lane` runs over `count` lanes. At least one lane is known to satisfy `occupied`."""
+def _is_inside(buffer: Buffer, position: Expr) -> bool:
+    """Whether every lane's access is within the buffer, active or not."""
+    low, high = index.interval(position)
+    return not position.reads_memory and low >= 0 and high < index.interval(buffer.elements)[0]
 
-    def __init__(self, lane: Var, count: int, occupied: Expr = TRUE) -> None:
+
+class Lanes:
+    """`lane` runs over `count` lanes. At least one lane is known to satisfy `occupied`.
+
+    No other thread uses the buffers in `private`.
+    """
+
+    def __init__(self, lane: Var, count: int, occupied: Expr, private: Iterable[Buffer]) -> None:
         self._lane, self._count, self._occupied = lane, count, occupied
+        self._private = set(private)
         self._each = [substituter({lane: index.lift(at)}) for at in range(count)]
+        self._single = self._guarded = 0
         self._done: dict[Expr, dict[Expr, Expr]] = {}
 
     def statement(self, statement: Stmt, active: Expr) -> Stmt:
@@ -89,6 +104,7 @@ class Lanes:
         """Gives each lane its own copy of a buffer, interleaved with the others."""
         old = allocation.buffer
         new = compact(old.name, old.dtype, [old.elements, self._count])
+        self._private.add(new)
 
         def spread(position: Expr) -> Expr:
             return index.add(index.mul(position, self._count), self._lane)
@@ -118,6 +134,10 @@ class Lanes:
         value = self.vector(store.value, active)
         ramp = self._ramp(store.index)
         if ramp is not None and (mask is None or ramp.stride is index.ONE):
+            is_private = store.buffer in self._private and _is_inside(store.buffer, store.index)
+            if mask is not None and is_private:
+                # LLVM keeps a buffer in registers only if no access to it is masked.
+                value, mask = builder.select(mask, value, e.Load(store.buffer, ramp, None)), None
             return [s.Store(store.buffer, ramp, value, mask)]
         if mask is not None:
             raise NotVectorizableError
@@ -194,9 +214,17 @@ class Lanes:
         return rebuild(node, [vector(each) for each in node.operands])
 
     def _lane_by_lane(self, node: Expr, active: Expr) -> Expr:
+        if node.reads_memory and active is not TRUE and self._occupied is not TRUE:
+            # A test for each lane of a loop's tail is slower than running the tail as a loop.
+            raise NotVectorizableError
         zero = builder.const(0, node.dtype)
         safe = builder.if_then_else(active, node, zero) if node.reads_memory else node
-        return builder.concatenate([at(safe) for at in self._each])
+        lanes = [at(safe) for at in self._each]
+        self._single += self._count
+        self._guarded += sum(isinstance(each, e.IfThenElse) for each in lanes)
+        if self._single > _SINGLE_LANES or self._guarded > _GUARDED_LANES:
+            raise NotVectorizableError
+        return builder.concatenate(lanes)
 
     def _comparison(self, node: Expr, op: str, value: Expr, bound: int) -> Expr:
         lanes = [at(node) for at in self._each]
@@ -205,14 +233,18 @@ class Lanes:
         if (
             ramp is None
             or stride is None
+            or op in ("le", "gt")
             or abs(stride) * self._count >= _MASK_RANGE
             or all(isinstance(each, e.Const) for each in lanes)
         ):
             return builder.concatenate(lanes)
         # In 32-bit lanes, which takes half the registers: only the distance to the bound matters.
-        distance = index.maximum(
-            index.minimum(index.sub(bound, ramp.base), _MASK_RANGE), -_MASK_RANGE
-        )
+        distance, is_equality = index.sub(bound, ramp.base), op in ("eq", "ne")
+        if stride < 0:
+            op = op if is_equality else index.NEGATED[op]
+            stride, distance = -stride, index.sub(int(not is_equality), distance)
+        distance = index.minimum(distance, stride * (self._count - 1) + 1)
+        distance = index.maximum(distance, -int(is_equality))
         steps = e.Ramp(builder.const(0, INT32), builder.const(stride, INT32), self._count)
         return builder.compare(
             op, steps, builder.broadcast(builder.cast(INT32, distance), self._count)
@@ -247,8 +279,7 @@ class Lanes:
 
     def _load(self, node: e.Load, active: Expr) -> Expr:
         buffer, position = node.buffer, node.index
-        low, high = index.interval(position)
-        if not position.reads_memory and low >= 0 and high < index.interval(buffer.elements)[0]:
+        if _is_inside(buffer, position):
             active = TRUE
         mask = self._mask(active)
         if self._lane not in position.free:

@@ -87,8 +87,8 @@ def _interior(binding: s.For | s.Let) -> dict[Expr, e.Compare]:
         if any(reach[each] > reach[var] or abs(end) == float("inf") for each, end in worst.items()):
             continue
         always = substitute(test, {each: index.lift(int(end)) for each, end in worst.items()})
-        if isinstance(always, e.Compare):
-            is_lower, bound = _bound(always, var)
+        if isinstance(always, e.Compare) and (turn := turning_point(always, var)):
+            is_lower, bound = turn
             least, most = index.interval(bound)
             narrowed = (max(low, least), high) if is_lower else (low, min(high, most - 1))
             if narrowed[0] <= narrowed[1]:
@@ -101,9 +101,11 @@ def _slope(value: Expr, var: Var) -> int:
     return (linear and index.constant(linear[0])) or 0
 
 
-def _bound(test: e.Compare, var: Var) -> tuple[bool, Expr]:
-    """Whether the test holds from some value of the variable on or until it, and that value."""
-    slope = _slope(test.a, var)
+def turning_point(test: e.Compare, var: Var) -> tuple[bool, Expr] | None:
+    """Whether an inequality holds from some value of the variable on or until it, and that value."""
+    slope = 0 if test.reads_memory or test.a.dtype != "index" else _slope(test.a, var)
+    if slope == 0 or var in test.b.free:
+        return None
     gap = index.sub(test.b, index.sub(test.a, index.mul(var, slope)))
     if slope > 0:
         return test.op == "ge", index.ceildiv(gap, slope)
@@ -124,7 +126,7 @@ def _versioned(binding: s.For | s.Let, interior: dict[Expr, e.Compare], allowanc
 
 
 def _split(whole: s.For, interior: dict[Expr, e.Compare], allowance: int) -> Stmt:
-    bounds = [_bound(test, whole.var) for test in interior.values()]
+    bounds = [turn for test in interior.values() if (turn := turning_point(test, whole.var))]
     begin = functools.reduce(
         index.maximum, [each for is_lower, each in bounds if is_lower], whole.start
     )

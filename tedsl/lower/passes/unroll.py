@@ -22,20 +22,14 @@ def unroll(program: Program) -> Program:
     return program.map_bodies(_unrolled)
 
 
-def _copies(loop: s.For) -> float:
-    """The most trips that a loop can make."""
-    low, high = loop.var.bounds
-    return min(high - low + 1, index.interval(index.sub(loop.stop, loop.start))[1])
-
-
 def _unrolled_size(statement: Stmt) -> float:
     inner = sum(map(_unrolled_size, bodies(statement))) or 1
     if (
         isinstance(statement, s.For)
         and statement.kind == "unrolled"
-        and _copies(statement) < math.inf
+        and statement.most_trips < math.inf
     ):
-        return inner * _copies(statement)
+        return inner * statement.most_trips
     return inner
 
 
@@ -45,7 +39,7 @@ def _unrolled(statement: Stmt) -> Stmt:
     if not isinstance(statement, s.For) or statement.kind != "unrolled":
         return map_children(statement, _unrolled)
     var, start, stop = statement.var, statement.start, statement.stop
-    count = _copies(statement)
+    count = statement.most_trips
     if count == math.inf:
         return s.For(var, start, stop, "range", _unrolled(statement.body))
     # Bounds that vary become a test on each copy, so that the copies' indices are still constant.

@@ -1,11 +1,17 @@
-"""Turns vectorised loops into statements on vectors, strip-mining those that are long."""
+"""Turns vectorised loops into statements on vectors.
 
+A short loop becomes one statement, masked if its length varies. A long one is strip-mined to the
+target's width. Where the target has no masks, what is left over runs as a scalar loop.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
 
 from tedsl.ir import index
 from tedsl.ir import stmt as s
-from tedsl.ir.expr import Expr, External, Load
-from tedsl.ir.rewrite import loop, map_statements, nodes, statements, substitute_in
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Binary, Expr, External, Interval, Load, Var
+from tedsl.ir.rewrite import loop, map_children, nodes, statements, substitute_in
 from tedsl.ir.stmt import NOTHING, Stmt
 from tedsl.lower.passes.lanes import Lanes, NotVectorizableError
 from tedsl.lower.program import Program
@@ -14,58 +20,105 @@ from tedsl.target import Target
 
 
 def vectorize(program: Program) -> Program:
-    def rule(statement: Stmt) -> Stmt:
+    def visit(statement: Stmt, private: frozenset[Buffer]) -> Stmt:
+        if isinstance(statement, s.Allocate):
+            private |= {statement.buffer}
+        elif isinstance(statement, s.For) and statement.kind == "parallel":
+            private = frozenset()
+        elif isinstance(statement, s.Store):
+            return statement
+        statement = map_children(statement, lambda inner: visit(inner, private))
         if isinstance(statement, s.For) and statement.kind == "vectorized":
             try:
-                return _vectorized(statement, program.target)
+                return _VectorLoop(statement, program.target, private).code()
             except NotVectorizableError:
                 return replace(statement, kind="range")
         return statement
 
-    return program.map_bodies(lambda body: map_statements(body, rule))
+    return program.map_bodies(lambda body: visit(body, frozenset()))
 
 
-def _vectorized(whole: s.For, target: Target) -> Stmt:
-    var, start, stop, trips = whole.var, whole.start, whole.stop, whole.trips
-    accessed = [each.buffer for each in statements(whole.body) if isinstance(each, s.Store)]
-    for node in nodes(whole.body):
-        if node.dtype.lanes > 1 or (isinstance(node, External) and node.name != "llvm.prefetch"):
+class _VectorLoop:
+    """`private` are the buffers that no other thread can be using."""
+
+    def __init__(self, whole: s.For, target: Target, private: frozenset[Buffer]) -> None:
+        self._whole, self._private = whole, private
+        accessed = [each.buffer for each in statements(whole.body) if isinstance(each, s.Store)]
+        for node in nodes(whole.body):
+            is_opaque = isinstance(node, External) and node.name != "llvm.prefetch"
+            if node.dtype.lanes > 1 or is_opaque:
+                raise NotVectorizableError
+            if isinstance(node, Load) and whole.var in node.free:
+                accessed.append(node.buffer)
+        widths = [buffer.dtype.bits for buffer in accessed] or [32]
+        self._native = target.lanes(max(widths))
+        self._has_masks = target.can("masked_memory") and min(widths) >= 32
+
+    def code(self) -> Stmt:
+        whole, native = self._whole, self._native
+        start, trips, most = whole.start, whole.trips, whole.most_trips
+        if trips is not None:
+            if trips <= native or (trips <= MAX_LANES and trips & (trips - 1) == 0):
+                return self._vector(start, trips)
+            rest = self._vector(index.add(start, trips - trips % native), trips % native)
+            if trips > MAX_LANES // 2:
+                return s.block([self._strips(start, index.lift(trips // native)), rest])
+            firsts = (index.add(start, at * native) for at in range(trips // native))
+            return s.block([*(self._vector(first, native) for first in firsts), rest])
+        count = index.sub(whole.stop, start)
+        if most <= MAX_LANES:
+            low, high = whole.var.bounds
+            lanes = int(min(1 << max(int(most) - 1, 0).bit_length(), high - low + 1))
+            if masked := self._masked(start, count, lanes):
+                return masked
+        if most <= native:
             raise NotVectorizableError
-        if isinstance(node, Load) and var in node.free:
-            accessed.append(node.buffer)
-    widths = [buffer.dtype.bits for buffer in accessed] or [32]
-    native = target.lanes(max(widths))
-
-    def vector(first: Expr, lanes: int, masked: bool = False) -> Stmt:
-        if lanes <= 1:
-            return substitute_in(whole.body, {var: first}) if lanes else NOTHING
-        lane = index.counter(var.name, 0, lanes)
-        position = index.add(first, lane)
-        active = index.compare("lt", position, stop) if masked else index.TRUE
-        return Lanes(lane, lanes, active).statement(
-            substitute_in(whole.body, {var: position}), active
+        name = whole.var.name
+        return _named(
+            f"{name}.count",
+            index.maximum(count, 0),
+            lambda count: _named(f"{name}.start", start, lambda at: self._strip_mined(at, count)),
         )
 
-    if trips is not None and (trips <= native or (trips <= MAX_LANES and trips & (trips - 1) == 0)):
-        return vector(start, trips)
-    count = index.maximum(index.sub(stop, start), 0)
-    strips = index.floordiv(count, native)
-    rest = index.add(start, index.mul(strips, native))
+    def _strip_mined(self, start: Expr, count: Expr) -> Stmt:
+        whole, native = self._whole, self._native
+        left, stop = index.floormod(count, native), index.add(start, count)
+        rest = index.sub(stop, left)
+        tail = self._masked(rest, left, native) or s.For(whole.var, rest, stop, "range", whole.body)
+        return s.block([self._strips(start, index.floordiv(count, native)), tail])
 
-    def strip(at: Expr) -> Stmt:
-        return vector(index.add(start, index.mul(at, native)), native)
+    def _strips(self, start: Expr, strips: Expr) -> Stmt:
+        def strip(at: Expr) -> Stmt:
+            return self._vector(index.add(start, index.mul(at, self._native)), self._native)
 
-    if trips is not None and trips <= MAX_LANES // 2:
-        main = s.block(strip(index.lift(at)) for at in range(trips // native))
-    else:
-        main = loop(var.name, index.ZERO, strips, "range", strip)
-    if trips is not None:
-        return s.block([main, vector(rest, trips % native)])
-    if target.can("masked_memory") and min(widths) >= 32:
+        return loop(self._whole.var.name, index.ZERO, strips, "range", strip)
+
+    def _masked(self, first: Expr, count: Expr, lanes: int) -> Stmt | None:
+        """One statement for `count` iterations, at most `lanes`, if it can do without gathers."""
+        if lanes > 1 and not self._has_masks:
+            return None
+        left = Var(f"{self._whole.var.name}.left", count.dtype, (1, lanes))
         try:
-            return s.block(
-                [main, s.branch(index.compare("lt", rest, stop), vector(rest, native, masked=True))]
-            )
+            code = self._vector(first, lanes, left)
         except NotVectorizableError:
-            pass
-    return s.block([main, s.For(var, rest, stop, "range", whole.body)])
+            return None
+        code = s.Let(left, count, code) if lanes > 1 else code
+        return s.branch(index.compare("gt", count, 0), code)
+
+    def _vector(self, first: Expr, lanes: int, limit: Expr | None = None) -> Stmt:
+        var, body = self._whole.var, self._whole.body
+        if lanes <= 1:
+            return substitute_in(body, {var: first}) if lanes == 1 else NOTHING
+        lane = index.counter(var.name, 0, lanes)
+        active = index.TRUE if limit is None else index.compare("lt", lane, limit)
+        body = substitute_in(body, {var: index.add(first, lane)})
+        return Lanes(lane, lanes, active, self._private).statement(body, active)
+
+
+def _named(name: str, value: Expr, body: Callable[[Expr], Stmt]) -> Stmt:
+    """Gives a name to an index with a min, a max or a division, which `body` would repeat."""
+    if not any(isinstance(each, Binary) for each in (value, *value.operands)):
+        return body(value)
+    bounds: Interval = index.interval(value)
+    var = Var(name, value.dtype, bounds)
+    return s.Let(var, value, body(var))

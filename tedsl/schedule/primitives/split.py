@@ -45,7 +45,7 @@ def _count(stage: StageState, axis: IterVar, given: Any) -> Expr:
         count = index.ZERO
     if (
         not is_size(count)
-        or not 0 < index.interval(count)[1]
+        or not index.interval(count)[1] > 0
         or (index.constant(count) or 0) >= 2**62
     ):
         raise stage.refusal(
