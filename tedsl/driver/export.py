@@ -117,24 +117,24 @@ def _with_entry_points(
         )
     pool = pool_source(target)
     libc = re.findall(r"^declare .*?@(?!tedsl)(\w+)\(", pool + shared_source(target), re.M)
-    context = llvm.create_context()
-    module = llvm.parse_bitcode(compiled.bitcode, context)
-    foreign = {each.name for each in module.functions if each.is_declaration}
-    check_name(signature.name, {*libc, *foreign})
-    sources = [entry_source(signature, target) + constants]
-    sources += [pool] if "tedsl_parallel" in foreign else []
-    # What an imported module leaves public could clash with the names that are about to be added.
-    for each in module.global_variables:
-        _make_private(each)
-    for text in sources:
-        part = compile_text(text, target, optimise=False)
-        module.link_in(llvm.parse_bitcode(part.bitcode, context))
-    public = public_names(signature.name)
-    for each in (*module.functions, *module.global_variables):
-        if each.name not in public:
+    # Left to the cycle collector, the context could be freed before its module, and crash it.
+    with llvm.create_context() as context, llvm.parse_bitcode(compiled.bitcode, context) as module:
+        called = {each.name for each in module.functions if each.is_declaration}
+        check_name(signature.name, {*libc, *called})
+        sources = [entry_source(signature, target) + constants]
+        sources += [pool] if "tedsl_parallel" in called else []
+        # What imported IR leaves public could clash with the names that are about to be added.
+        for each in module.global_variables:
             _make_private(each)
-    module.verify()
-    return Compiled(target, module.as_bitcode()), sorted(set(libc))
+        for text in sources:
+            part = compile_text(text, target, optimise=False)
+            module.link_in(llvm.parse_bitcode(part.bitcode, context))
+        public = public_names(signature.name)
+        for each in (*module.functions, *module.global_variables):
+            if each.name not in public:
+                _make_private(each)
+        module.verify()
+        return Compiled(target, module.as_bitcode()), sorted(set(libc))
 
 
 def _make_private(value: llvm.ValueRef) -> None:

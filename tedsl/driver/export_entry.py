@@ -218,7 +218,7 @@ def _bad_pointers(
 ) -> Value:
     """Whether memory that is used is null or misaligned, or memory that is written is shared."""
     parameters, zero = signature.parameters, Value(code.index, "0")
-    donors = {each.donor: at for at, each in enumerate(parameters)}
+    donors = {each.donor: at for at, each in enumerate(parameters) if each.donor is not None}
     written = [at for at in spans if parameters[at].role == "output"]
     read = [at for at in spans if parameters[at].role == "input" and at not in donors]
     regions = [(*workspace, WORKSPACE_ALIGNMENT)]
@@ -229,9 +229,9 @@ def _bad_pointers(
         bounds += [start, code.apply("add", start, size)]
         odd = code.test("icmp ne", code.apply("and", start, Value("", str(alignment - 1))), zero)
         faults.append((code.apply("or", odd, _is_null(code, pointer)), size))
-    for at in donors.keys() & spans.keys():
-        pointer, size = spans[donors[at]]
-        faults.append((code.test("icmp ne", pointer, spans[at][0]), size))
+    for donor, output in donors.items():
+        pointer, size = spans[output]
+        faults.append((code.test("icmp ne", pointer, spans[donor][0]), size))
     counts = f"i32 {len(written) + 1}", f"i32 {len(regions)}"
     bad = code.call("i1", "tedsl.overlap", _array(code, code.index, bounds), *counts)
     for fault, size in faults:

@@ -1,4 +1,4 @@
-"""`load_module`, and the manifest by which it knows what a library holds before running any of it."""
+"""`load_module`, and the manifest that says what a library holds before any of it runs."""
 
 import ctypes
 import json

@@ -1,0 +1,216 @@
+"""Libraries, as Python writes and loads them. `test_export_c.py` calls them from C."""
+
+import shutil
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tedsl
+from tedsl import te
+from tedsl.driver import library
+from tedsl.driver.export import export_library
+from tedsl.target.host import host
+from tests.support import AARCH64, ARMV7, build_default
+
+x86 = pytest.mark.skipif(host().architecture.name != "x86_64", reason="needs an x86-64 host")
+ONES = np.ones(5, "float32")
+
+
+def adder(amount=1, **options):
+    n = te.var("n")
+    A = te.placeholder((n,), name="A")
+    B = te.compute((n,), lambda i: A[i] + amount, name="B")
+    s = te.create_schedule(B.op)
+    s[B].parallel(B.op.axis[0])
+    return tedsl.build(s, [A, B], **options)
+
+
+def lookup(table):
+    T, J = te.constant(table, "T"), te.placeholder((3,), "int32", name="J")
+    return build_default(J, te.compute((3,), lambda i: T[J[i]], name="B"))
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    path = tmp_path_factory.mktemp("exported") / "add.so"
+    adder(name="add").export_library(path)
+    return path
+
+
+def test_loaded_kernel_runs_on_threads_with_the_same_checks(exported, threads):
+    threads(3)
+    f, a = tedsl.load_module(str(exported)), np.arange(2001, dtype="float32")
+    np.testing.assert_array_equal(f["add"](a[::-2]), a[::-2] + 1)
+    assert f.time_evaluator(number=2)(a).min > 0
+    with pytest.raises(tedsl.CallError, match="`A` is float64"):
+        f(np.ones(3))
+
+
+def test_export_leaves_only_the_library_and_its_header(exported):
+    assert sorted(each.name for each in exported.parent.iterdir()) == ["add.h", "add.so"]
+
+
+def test_one_kernel_always_gives_the_same_bytes(exported, tmp_path):
+    adder(name="add").export_library(tmp_path / "other name.so")
+    assert (tmp_path / "other name.so").read_bytes() == exported.read_bytes()
+
+
+def test_path_loads_whatever_it_holds_now_and_earlier_kernels_live_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kernels = []
+    for amount in (1, 2):
+        adder(amount).export_library("k.so")
+        kernels.append(tedsl.load_module("k.so"))
+    adder(3).export_library("new.so")
+    shutil.copyfile("new.so", "k.so")
+    kernels.append(tedsl.load_module("k.so"))
+    assert [f(ONES)[0] for f in kernels] == [2, 3, 4]
+
+
+def test_libraries_that_differ_only_in_constants_stay_apart(tmp_path):
+    for value in (1, 2):
+        lookup(np.full(100, value, "int8")).export_library(tmp_path / "k.so")
+        assert tedsl.load_module(tmp_path / "k.so")(np.zeros(3, "int32")).tolist() == [value] * 3
+
+
+def test_large_constants_are_aligned_and_never_copied(tmp_path):
+    table = np.arange(2**23, dtype="int32")
+    f = lookup(table)
+    f.export_library(tmp_path / "warm.so")
+    tracemalloc.start()
+    f.export_library(tmp_path / "k.so")
+    loaded = tedsl.load_module(tmp_path / "k.so")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < table.nbytes / 4
+    assert loaded(np.array([0, 12345, 2**23 - 1], "int32")).tolist() == [0, 12345, 2**23 - 1]
+    assert loaded._ready_machine().constants % 64 == 0
+    with pytest.raises(tedsl.BoundsError, match=f"the index was {2**23}"):
+        loaded(np.array([0, 2**23, 0], "int32"))
+
+
+def test_extra_fields_come_back(tmp_path):
+    f, extra = adder(), {"inputs": ['x"\n\\é'], "opset": 17}
+    export_library(f._compiled, f._constants, f._signature, tmp_path / "k.so", extra)
+    assert tedsl.load_module(tmp_path / "k.so")._extra == extra
+
+
+@x86
+def test_library_of_format_1_still_loads(threads):
+    """The sample is `weighted_sums` of test_emulation.py, for -mcpu=x86-64. Never refresh it."""
+    threads(2)
+    f = tedsl.load_module(Path(__file__).with_name("format_1.so"))
+    a = np.arange(88, dtype="float32").reshape(11, 8)
+    sums = a @ np.arange(8)
+    np.testing.assert_array_equal(f(a, 0.5), np.maximum(sums, sums[::-1]) / 2)
+
+
+@pytest.mark.needs("strip")
+def test_stripped_library_loads(exported, tmp_path):
+    subprocess.run(["strip", "-o", tmp_path / "k.so", exported], check=True)
+    assert tedsl.load_module(tmp_path / "k.so")(ONES)[0] == 2
+
+
+def test_loading_needs_no_extra(exported):
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys(["onnx", "unicorn", "ziglang", "elftools", "sympy"]))
+import numpy, tedsl
+print(tedsl.load_module({str(exported)!r})(numpy.ones(9, "float32")).sum())
+"""
+    root = Path(tedsl.__file__).parents[1]
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) == "18.0\n"
+
+
+def test_newer_format_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as future:
+        future.setattr(library, "FORMAT", library.FORMAT + 1)
+        adder().export_library(tmp_path / "k.so")
+    with pytest.raises(tedsl.TargetError, match=f"(?s)format {library.FORMAT + 1}.*upgrade"):
+        tedsl.load_module(tmp_path / "k.so")
+
+
+def test_every_truncation_is_refused(exported, tmp_path):
+    whole = exported.read_bytes()
+    for length in (*range(6, len(whole), 97), len(whole) - 1):
+        (tmp_path / "k.so").write_bytes(whole[:length])
+        with pytest.raises(tedsl.TargetError, match="truncated"):
+            tedsl.load_module(tmp_path / "k.so")
+
+
+def test_other_files_are_refused(exported, tmp_path):
+    (tmp_path / "empty.so").touch()
+    (tmp_path / "bad.so").write_bytes(exported.read_bytes().replace(b'"arena":', b'"arena"!'))
+    adder().save(tmp_path / "k.o")
+    for path, why in {
+        tmp_path / "empty.so": "not a shared library",
+        tmp_path / "k.o": "not a shared library",
+        exported.with_suffix(".h"): "not a shared library",
+        np._core._multiarray_umath.__file__: "not a tedsl library",
+        tmp_path / "bad.so": "manifest is damaged",
+    }.items():
+        with pytest.raises(tedsl.TargetError, match=why):
+            tedsl.load_module(path)
+    for path in (tmp_path / "absent.so", tmp_path, None, "a\0b"):
+        with pytest.raises(tedsl.CallError):
+            tedsl.load_module(path)
+
+
+@x86
+@pytest.mark.parametrize(("target", "name"), [(ARMV7, "armv7"), (AARCH64, "aarch64")])
+def test_library_for_another_architecture_is_refused(target, name, tmp_path):
+    adder(target=target).export_library(tmp_path / "k.so")
+    with pytest.raises(tedsl.TargetError, match=f"it is for {name}"):
+        tedsl.load_module(tmp_path / "k.so")
+
+
+def test_library_that_needs_a_missing_feature_is_refused(tmp_path):
+    missing = sorted(host().architecture.features.keys() - host().features)
+    if not missing:
+        pytest.skip("this CPU has every feature")
+    adder(target=f"llvm -mattr=+{missing[0]}").export_library(tmp_path / "k.so")
+    with pytest.raises(tedsl.TargetError, match=f"lacks .*{missing[0]}"):
+        tedsl.load_module(tmp_path / "k.so")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["", "a b", "2x", "é", "f\n", "int", "class", "main", "free", "memset", "pthread_create",
+     "size_t", "_init", "tedsl_entry"],
+)  # fmt: skip
+def test_name_that_c_cannot_use_is_refused(name, tmp_path):
+    f = adder(name=name)
+    for write, file in ((f.export_library, "k.so"), (f.save, "k.o")):
+        with pytest.raises(tedsl.DeclarationError, match="name="):
+            write(tmp_path / file)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["work", "status"])
+def test_name_may_be_one_that_the_pool_uses_privately(name, tmp_path):
+    adder(name=name).export_library(tmp_path / "k.so")
+    assert tedsl.load_module(tmp_path / "k.so")(ONES)[0] == 2
+
+
+def test_failed_export_leaves_the_old_files(tmp_path, monkeypatch):
+    adder(name="old").export_library(tmp_path / "k.so")
+    before = {each: each.read_bytes() for each in tmp_path.iterdir()}
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(tedsl.TargetError, match=r"\[arm\]"):
+        adder(name="newer").export_library(tmp_path / "k.so")
+    assert {each: each.read_bytes() for each in tmp_path.iterdir()} == before
+
+
+def test_unusable_destinations_are_refused(tmp_path):
+    f = adder()
+    (tmp_path / "taken.h").mkdir()
+    for name in ("absent/k.so", "k.h", "taken.so", ""):
+        with pytest.raises(tedsl.CallError):
+            f.export_library(tmp_path / name)
+    with pytest.raises(tedsl.CallError, match="export_library"):
+        f.save(tmp_path / "k.so")
+    assert [each.name for each in tmp_path.iterdir()] == ["taken.h"]
