@@ -179,7 +179,9 @@ def cast(code: Code, value: Value, source: DType, dtype: DType) -> Value:
         if source.bits == 16:
             return code.convert("fpext", code.convert("bitcast", value, half), kind)
         if dtype.bits == 16:
-            return code.convert("bitcast", code.convert("fptrunc", value, half), kind)
+            # Unfenced, LLVM may merge this with a narrowing from float64 into a library call.
+            fenced = code.call(value.type, "llvm.arithmetic.fence", value)
+            return code.convert("bitcast", code.convert("fptrunc", fenced, half), kind)
         return code.convert("fpext" if dtype.bits > source.bits else "fptrunc", value, kind)
     if dtype.is_float:
         return _to_float(code, value, "s" if source.is_signed else "u", dtype)
@@ -203,6 +205,11 @@ def _width(code: Code, dtype: DType) -> int:
 
 
 def _to_float(code: Code, value: Value, sign: str, dtype: DType) -> Value:
+    if dtype.lanes == 2 and not code.target.can("wide_integers"):
+        # LLVM would look through a narrowing from two 64-bit lanes, and then need a library to
+        # convert those. An empty assembly statement hides where the value came from.
+        words = code.convert("sext" if sign == "s" else "zext", value, "<2 x i32>")
+        value = code.value(words.type, f'call {words.type} asm "", "=w,0"({words}) memory(none)')
     return code.convert(f"{sign}itofp", value, code.type(dtype))
 
 

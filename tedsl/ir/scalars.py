@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,9 @@ def represent(value: Any, dtype: DType) -> Any:
         return bool(value)
     if dtype.is_float:
         if isinstance(value, int):
-            # Through a 64-bit integer, so that it is rounded once.
+            # Through a 64-bit integer, so that it is rounded once. Decimal overflows to infinity.
             narrow = -(2**63) <= value < 2**64
-            value = np.array(value) if narrow else float(value)
+            value = np.array(value) if narrow else float(Decimal(value))
         with np.errstate(over="ignore"):
             return float(np.asarray(value).astype(dtype.scalar))
     low, high = dtype.range
