@@ -1,9 +1,11 @@
 """`int8_conv2d`: hands a convolution of 8-bit integers to an algorithm."""
 
 from tedsl.ops.conv.problem import Convolution
+from tedsl.ops.int8 import winograd
 from tedsl.ops.int8.depthwise import depthwise
 from tedsl.ops.int8.direct import direct
-from tedsl.ops.int8.product import check_operands
+from tedsl.ops.int8.product import Product, check_operands
+from tedsl.ops.tiling import estimate
 from tedsl.records import Knobs
 from tedsl.te import Tensor
 
@@ -13,4 +15,20 @@ def int8_conv2d(conv: Convolution, knobs: Knobs, zero_point: int = 0) -> Tensor:
     check_operands("conv2d", conv.data, conv.bias, zero_point)
     if 1 < conv.groups == conv.data.shape[1] == conv.weight.shape[0]:
         return depthwise(conv, knobs, int(zero_point))
+    outputs = knobs.choice("int8.winograd", _winograd_sizes(conv))
+    if outputs:
+        return winograd.winograd(conv, knobs, int(zero_point), outputs)
     return direct(conv, knobs, int(zero_point))
+
+
+def _winograd_sizes(conv: Convolution) -> list[int]:
+    """Those that are exact, and 0 for the direct algorithm, the likely fastest first."""
+    costs = {each: winograd.instructions(conv, each) for each in winograd.exact_sizes(conv)}
+    if not costs:
+        return [0]
+    batch, filters, height, width = conv.shape
+    product = Product.choose(conv.target, conv.weight, 1, filters, width)
+    row = product.instructions(filters, width, estimate(*conv.weight.shape[1:]))
+    # The direct algorithm also waits for its weights, and for more loads than these sums count.
+    costs[0] = 1.2 * estimate(batch, height) * row
+    return sorted(costs, key=costs.__getitem__)

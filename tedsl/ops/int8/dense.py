@@ -3,7 +3,7 @@
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.int8.product import Product, check_operands, offsets, schedule_offsets
+from tedsl.ops.int8.product import Product, check_operands, offsets
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate, parallelize
 from tedsl.records import knobs_for
@@ -55,7 +55,6 @@ def int8_dense(
         parallelize(s[data], s[data].op.axis[:1], estimate(*data.shape) // 8)
         s[data].vectorize(s[data].op.axis[1])
         parallelize(s[packed], s[packed].op.axis[:1], estimate(*packed.shape))
-        schedule_offsets(s, added)
         stage = s[group.last]
         i, j = stage.op.axis
         bands, i = stage.split(i, band)
@@ -65,7 +64,7 @@ def int8_dense(
         stage.unroll(row)
         stage.vectorize(lane)
         s[sums].compute_at(stage, strip)
-        product.tensorize(s[sums], s[sums].op.axis[1], steps * terms, 2)
+        product.tensorize(s[sums], s[sums].op.axis[1], count, steps * terms, 2)
 
     def element(i: Any, j: Any) -> Any:
         total = sums[j // channels, i // rows, j % channels, i % rows]

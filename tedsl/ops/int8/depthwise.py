@@ -5,7 +5,8 @@ from typing import Any
 
 from tedsl import te
 from tedsl.ops.conv.problem import Convolution
-from tedsl.ops.int8.product import channel_block, offsets, schedule_offsets
+from tedsl.ops.int8.images import blocked_data
+from tedsl.ops.int8.product import channel_block, offsets
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate, parallelize, store_tile, unroll
 from tedsl.records import Knobs
@@ -20,16 +21,12 @@ def depthwise(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
     even = ceil_div(estimate(width), ceil_div(estimate(width), most))
     pixels = knobs.choice("int8.pixels", list(dict.fromkeys([even, 8, 4, 2])))
 
-    def packed_data(n: Any, c: Any, h: Any, w: Any, lane: Any) -> Any:
-        value = conv.padded(n, c * block + lane, h, w, zero_point)
-        return te.if_then_else(c * block + lane < channels, value, te.const(0, value.dtype))
-
     def packed_weight(c: Any, kh: Any, kw: Any, lane: Any) -> Any:
         value = conv.weight[c * block + lane, 0, kh, kw].astype("int16")
         return te.if_then_else(c * block + lane < channels, value, te.const(0, value.dtype))
 
     blocks = ceil_div(channels, block)
-    data = te.compute((batch, blocks, *conv.padded_size, block), packed_data, "data_blocked")
+    data = blocked_data(conv, block, conv.padded_size, zero_point)
     weight = te.compute((blocks, *conv.kernel, block), packed_weight, "weight_packed")
     kh, kw = te.reduce_axis((0, conv.kernel[0]), "kh"), te.reduce_axis((0, conv.kernel[1]), "kw")
 
@@ -37,15 +34,14 @@ def depthwise(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
     def accumulate(n: Any, c: Any, h: Any, w: Any, lane: Any) -> Any:
         row = h * conv.stride[0] + kh * conv.dilation[0]
         column = w * conv.stride[1] + kw * conv.dilation[1]
-        value = data[n, c, row, column, lane].astype("int32")
+        value = data.padded[n, c, row, column, lane].astype("int32")
         return te.sum(value * weight[c, kh, kw, lane].astype("int32"), axis=[kh, kw])
 
     sums = te.compute((batch, blocks, height, width, block), accumulate, "sums")
     added = offsets(conv.weight, conv.bias, zero_point)
 
     def apply(s: Schedule, group: Group) -> None:
-        conv.schedule_blocked_data(s, group, data)
-        schedule_offsets(s, added)
+        data.schedule(s, group)
         stage = s[group.last]
         n, c, h, w = stage.op.axis
         co, lane = stage.split(c, block)
@@ -60,7 +56,7 @@ def depthwise(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
         unroll(tile, [kw, tile_w] if conv.kernel[1] <= 3 else [tile_w])
         tile.vectorize(tile_lane)
 
-    recipe = Recipe((data, weight, sums, *added), conv.target, apply, block)
+    recipe = Recipe((*data.stages, weight, sums, *added), conv.target, apply, block)
     return replace(conv, bias=added[-1] if added else conv.bias).result(
         lambda n, c, h, w: sums[n, c // block, h, w, c % block], recipe
     )

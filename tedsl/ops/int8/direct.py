@@ -5,7 +5,8 @@ from typing import Any
 
 from tedsl import te
 from tedsl.ops.conv.problem import Convolution
-from tedsl.ops.int8.product import Product, channel_block, offsets, schedule_offsets
+from tedsl.ops.int8.images import SQUARE, blocked_data, store_planes
+from tedsl.ops.int8.product import Product, channel_block, offsets
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate, parallelize, store_tile
 from tedsl.records import Knobs
@@ -46,19 +47,15 @@ def direct(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
     data_h, data_w = (height, width) if is_pointwise else conv.padded_size
     data_w += run - kernel_w if is_planar else 0
     zero = product.packed_zero(conv.data, zero_point)
-
-    def packed_data(n: Any, c: Any, h: Any, w: Any, lane: Any) -> Any:
-        row, column = h * skip[0] - conv.padding[0], w * skip[1] - conv.padding[1]
-        inside = [row >= 0, row < conv.data.shape[2], column >= 0, column < conv.data.shape[3]]
-        channel = c * block + lane
-        if depth % block:
-            within = c % blocks * block + lane
-            channel, inside = c // blocks * depth + within, [*inside, within < depth]
-        value = product.packed(conv.data[n, channel, row, column], zero_point)
-        return te.if_then_else(te.all(*inside), value, te.const(zero, value.dtype))
-
-    data_shape = (batch, conv.groups * blocks, data_h, data_w, block)
-    data = te.compute(data_shape, packed_data, "data_blocked")
+    data = blocked_data(
+        conv,
+        block,
+        (data_h, data_w),
+        zero,
+        skip,
+        lambda value: product.packed(value, zero_point),
+        conv.groups,
+    )
 
     def packed_weight(g: Any, co: Any, ci: Any, kh: Any, kw: Any, at: Any, vc: Any, k: Any) -> Any:
         within, term = co * channels + vc, at * terms + k
@@ -76,7 +73,7 @@ def direct(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
         row = h * stride[0] + kh * conv.dilation[0]
         column, term = (w * rows + pixel) * stride[1] + kw * conv.dilation[1], step * terms + k
         column, lane = (column + term, 0) if is_planar else (column, term)
-        value = data[n, g * blocks + ci, row, column, lane]
+        value = data.padded[n, g * blocks + ci, row, column, lane]
         return product.multiply(value, weight[g, co, ci, kh, kw, step, vc, k], axes)
 
     sums_shape = (batch, conv.groups, panels, height, ceil_div(width, rows), channels, rows)
@@ -90,20 +87,23 @@ def direct(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
     unrolled = knobs.choice("int8.unroll", [2, 1, 4])
 
     def apply(s: Schedule, group: Group) -> None:
-        conv.schedule_blocked_data(s, group, data)
+        data.schedule(s, group)
         parallelize(s[weight], s[weight].op.axis[:3], estimate(*weight_shape))
-        schedule_offsets(s, added)
         stage = s[group.last]
         n, c, h, w = stage.op.axis
         g, c = stage.split(c, per_group)
         co, vc = stage.split(c, channels)
-        wo, vw = stage.split(w, pixels)
+        # To be transposed in whole squares, a run of tiles is summed before any is stored.
+        wo, vw = stage.split(w, pixels if group.block else pixels * SQUARE * 4)
         outer = [n, g, h, co] if rows_outside else [n, g, co, h]
         stage.reorder(*outer, wo, vc, vw)
         parallelize(stage, outer, conv.multiply_adds // (2 * liked))
-        store_tile(s, group, vc, [], vw)
+        if group.block is None:
+            store_planes(stage, vc, vw)
+        else:
+            store_tile(s, group, vc, [], vw)
         s[sums].compute_at(stage, wo)
-        product.tensorize(s[sums], s[sums].op.axis[-3], run, unrolled)
+        product.tensorize(s[sums], s[sums].op.axis[-3], pixels, run, unrolled)
 
     def value(n: Any, c: Any, h: Any, w: Any) -> Any:
         within = c % per_group
@@ -111,5 +111,7 @@ def direct(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
             n, c // per_group, within // channels, h, w // rows, within % channels, w % rows
         ]
 
-    recipe = Recipe((data, weight, sums, *added), conv.target, apply, liked if is_aligned else None)
+    recipe = Recipe(
+        (*data.stages, weight, sums, *added), conv.target, apply, liked if is_aligned else None
+    )
     return replace(conv, bias=added[-1] if added else conv.bias).result(value, recipe)

@@ -17,8 +17,8 @@ class Instruction:
 
     `operands` gives, for a type of weights, the types in which data and weights are packed.
     One load of data feeds up to `steps` instructions, each of which picks its own part of it.
-    `spare` counts the registers that it needs beside the sums and the weights, and `in_flight`
-    the independent sums that hide its latency.
+    `spare` counts the registers that it needs beside the sums and the weights, `in_flight` the
+    independent sums that hide its latency, and `length` the machine instructions that it takes.
     """
 
     name: str
@@ -30,6 +30,7 @@ class Instruction:
     multiply_add: MultiplyAdd
     spare: int
     in_flight: int
+    length: int = 1
     steps: int = 1
     rows: int = 1
     # Whether each pair of products is first summed in int16, with saturation.
@@ -104,22 +105,23 @@ INSTRUCTIONS = (
     *(
         Instruction(
             "pmaddubsw", "x86_64", features, bits // 32, 4, _MIXED, _pmaddubsw(bits), 4, 2,
-            saturates=True,
+            length=3, saturates=True,
         )
         for bits, features in [(512, "avx512bw"), (256, "avx2"), (128, "ssse3")]
     ),
     *(
-        Instruction("pmaddwd", "x86_64", features, bits // 32, 2, _WORDS, _pmaddwd(bits), 3, 2)
+        Instruction("pmaddwd", "x86_64", features, bits // 32, 2, _WORDS, _pmaddwd(bits), 3, 2, 2)
         for bits, features in [(512, "avx512bw"), (256, "avx2"), (128, "sse2")]
     ),
     Instruction("mmla", "aarch64", "i8mm", 2, 8, _ALIKE, _neon("mmla"), 3, 12, rows=2),
     Instruction("dot", "aarch64", "dotprod", 4, 4, _ALIKE, _neon("dot"), 3, 8, steps=2),
     Instruction(
         "smlal", "aarch64", "neon", 8, 1, _WORDS, _widening("llvm.aarch64.neon.smull"), 4, 4,
-        steps=4,
+        length=2, steps=4,
     ),
     Instruction(
-        "vmlal", "armv7", "neon", 8, 1, _WORDS, _widening("llvm.arm.neon.vmulls"), 3, 2, steps=4
+        "vmlal", "armv7", "neon", 8, 1, _WORDS, _widening("llvm.arm.neon.vmulls"), 3, 2,
+        length=2, steps=4,
     ),
 )  # fmt: skip
 

@@ -12,7 +12,7 @@ from tedsl.ops.checks import refusal
 from tedsl.ops.int8.instructions import Instruction, available, intrinsic
 from tedsl.ops.tiling import ceil_div, estimate, largest_divisor, unroll
 from tedsl.target import Target
-from tedsl.te import Schedule, Stage, Tensor
+from tedsl.te import Stage, Tensor
 
 
 def channel_block(target: Target) -> int:
@@ -30,18 +30,24 @@ def check_operands(operator: str, data: Tensor, bias: Tensor | None, zero_point:
         raise refusal(operator, f"the bias is {bias.dtype}", "8-bit operands take an int32 bias")
 
 
-def _pairs_fit_int16(weight: Tensor, axis: int, data_dtype: str) -> bool:
-    """Whether the weights are known, and no data can take two neighbours' products past int16."""
+def extreme_products(weight: Tensor, data_dtype: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """The least and the greatest product of each weight with any data, if the weights are known."""
     if not isinstance(weight.op, ConstantOp):
-        return False
-    values = np.moveaxis(weight.op.array, axis, 0).astype(np.int32)
-    limits = np.iinfo(data_dtype)
+        return None
+    values, limits = weight.op.array.astype(np.int32), np.iinfo(data_dtype)
     ends = values * limits.min, values * limits.max
-    for worst in (np.minimum(*ends), np.maximum(*ends)):
-        pairs = worst[:-1:2] + worst[1::2]
-        if not -(2**15) <= pairs.min(initial=0) <= pairs.max(initial=0) < 2**15:
-            return False
-    return True
+    return np.minimum(*ends), np.maximum(*ends)
+
+
+def _pairs_fit_int16(weight: Tensor, axis: int, data_dtype: str) -> bool:
+    """Whether no data can take the sum of two neighbouring weights' products past int16."""
+    extremes = extreme_products(weight, data_dtype)
+    if extremes is None:
+        return False
+    least, greatest = (
+        np.add.reduceat(each, range(0, each.shape[axis], 2), axis) for each in extremes
+    )
+    return bool(least.min(initial=0) >= -(2**15) and greatest.max(initial=0) < 2**15)
 
 
 @dataclass(frozen=True)
@@ -54,24 +60,31 @@ class Product:
 
     @staticmethod
     def choose(target: Target, weight: Tensor, axis: int, channels: int, pixels: Any) -> "Product":
-        """The fastest exact instruction, for sums whose neighbouring terms lie along `axis`.
-
-        Whatever does not fill an instruction is computed one element at a time.
-        """
+        """The fastest exact instruction, for sums whose neighbouring terms lie along `axis`."""
         dtype = str(weight.dtype)
-        options = [each for each in available(target) if dtype in each.operands]
-        risky = next((each for each in options if each.saturates), None)
-        if risky and not _pairs_fit_int16(weight, axis, risky.operands[dtype][0]):
-            options = [each for each in options if not each.saturates]
+        options = [Product(each, dtype, target) for each in available(target)]
+        options.sort(key=lambda each: each.instructions(channels, pixels, 1))
+        return next(
+            each
+            for each in options
+            if not each.instruction.saturates or _pairs_fit_int16(weight, axis, each.data_type)
+        )
 
-        def cost(each: Instruction) -> float:
-            whole = channels // each.lanes * (estimate(pixels) // each.rows)
-            left = channels * estimate(pixels) - whole * each.lanes * each.rows
-            # An unknown number of pixels may be odd.
-            left += channels * (each.rows > 1 and not isinstance(pixels, int))
-            return whole / each.depth * (1.5 if each.saturates else 1) + left
+    @staticmethod
+    def of_words(target: Target, channels: int) -> "Product":
+        """The fastest instruction for operands that need all of int16."""
+        options = [each for each in available(target) if "int16" in each.operands]
+        products = (Product(each, "int16", target) for each in options)
+        return min(products, key=lambda each: each.instructions(channels, 1, 1))
 
-        return Product(min(options, key=cost), dtype, target)
+    def instructions(self, channels: int, pixels: Any, depth: int) -> float:
+        """For sums of `depth` terms. What does not fill an instruction goes element by element."""
+        each, count = self.instruction, estimate(pixels)
+        # An unknown number of pixels may be odd.
+        count += not isinstance(pixels, int)
+        whole = channels // each.lanes * (count // each.rows)
+        left = channels * count - whole * each.lanes * each.rows
+        return depth * (whole * each.length / each.depth + 2 * left)
 
     @property
     def data_type(self) -> str:
@@ -138,16 +151,20 @@ class Product:
     def multiply(self, data: Any, weight: Any, axes: Sequence[Any]) -> Any:
         return te.sum(data.astype("int32") * weight.astype("int32"), axis=list(axes))
 
-    def tensorize(self, stage: Stage, pixels: Any, run: int, unrolled: int = 1) -> None:
-        """Sums a tile in registers. The stage's axes end `channel, row`, and `step, k`."""
+    def tensorize(self, stage: Stage, pixels: Any, count: int, run: int, unrolled: int) -> None:
+        """Sums `count` pixels at a time in registers, unrolling over up to `unrolled` loads.
+
+        The stage's axes end with `pixels, channel, row`, and its reduce axes with `step, k`.
+        """
         *_, channel, row = stage.op.axis
         *outer, step, k = stage.op.reduce_axis
+        strip, pixels = stage.split(pixels, count // self.instruction.rows)
         steps = self.steps(run)
         vector, lane = stage.split(channel, self.instruction.lanes)
         load, step = stage.split(step, steps)
         loads = run // self.instruction.depth // steps
         trips, load = stage.split(load, largest_divisor(loads, unrolled))
-        stage.reorder(*outer, trips, load, pixels, vector, lane, row, step, k)
+        stage.reorder(strip, *outer, trips, load, pixels, vector, lane, row, step, k)
         unroll(stage, [load, pixels, vector])
         stage.tensorize(lane, intrinsic(self.instruction, self.weight_dtype, steps))
 
@@ -168,8 +185,3 @@ def offsets(weight: Tensor, bias: Tensor | None, zero: int) -> tuple[Tensor, ...
     return totals, te.compute(
         totals.shape, lambda c: (0 if bias is None else bias[c]) - totals[c] * zero, "offsets"
     )
-
-
-def schedule_offsets(s: Schedule, stages: Sequence[Tensor]) -> None:
-    for each in stages[1:]:
-        s[each].vectorize(each.op.axis[0])

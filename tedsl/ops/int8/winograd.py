@@ -1,0 +1,216 @@
+"""Winograd convolution in integers, for targets that multiply int16 about as fast as int8.
+
+Scaled to whole numbers, the transformed data and weights fit int16. The sums may wrap around in
+int32, but they end as a known multiple of the result modulo 2**32, which gives the result exactly
+if it is small enough. The weights must prove that it is.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from tedsl import te
+from tedsl.ops.conv.cook_toom import apply_row, transforms
+from tedsl.ops.conv.problem import Convolution
+from tedsl.ops.int8.images import blocked_data, store_planes
+from tedsl.ops.int8.product import Product, channel_block, extreme_products, offsets
+from tedsl.ops.recipe import Group, Recipe
+from tedsl.ops.tiling import ceil_div, estimate, parallelize, unroll
+from tedsl.records import Knobs
+from tedsl.te import Schedule, Stage, Tensor
+
+Matrix = tuple[tuple[int, ...], ...]
+# The square of the denominators' common multiple in F(outputs, 3).
+_MULTIPLES = {2: 2**2, 4: 24**2}
+# With rows that sum to no more, int8 weights stay within int16 when both sides are transformed.
+_ROW_SUM = 15
+
+
+@dataclass(frozen=True)
+class _Transforms:
+    data: Matrix
+    weight: Matrix
+    output: Matrix
+
+
+def _whole_transforms(outputs: int) -> _Transforms:
+    exact, scale = transforms(outputs, 3), math.isqrt(_MULTIPLES[outputs])
+    weight = np.array([[round(Fraction(each) * scale) for each in row] for row in exact.weight])
+    moved = np.where(np.abs(weight).sum(axis=1) > _ROW_SUM, 2, 1)
+    matrices = np.array(exact.data), weight // moved[:, None], np.array(exact.output) * moved
+    return _Transforms(*(tuple(tuple(map(int, row)) for row in each) for each in matrices))
+
+
+def _twos(number: int) -> int:
+    return (number & -number).bit_length() - 1
+
+
+def exact_sizes(conv: Convolution) -> list[int]:
+    """The outputs along a tile's side with which no data can give a wrong result."""
+    plain = conv.kernel == (3, 3) and conv.stride == conv.dilation == (1, 1) and conv.groups == 1
+    sized = all(isinstance(each, int) for each in conv.shape[2:])
+    if not (plain and sized and conv.weight.dtype == "int8"):
+        return []
+    extremes = extreme_products(conv.weight, str(conv.data.dtype))
+    if extremes is None:
+        return []
+    largest = max(np.abs(each.sum(axis=(1, 2, 3))).max() for each in extremes)
+    return [size for size, each in _MULTIPLES.items() if largest < 2 ** (31 - _twos(each))]
+
+
+def instructions(conv: Convolution, outputs: int) -> float:
+    """An estimate of the time in vector instructions: products, transforms and fetching weights."""
+    batch, filters, height, width = conv.shape
+    depth, block = conv.data.shape[1], channel_block(conv.target)
+    tiles = estimate(batch) * ceil_div(height, outputs) * ceil_div(width, outputs)
+    products = Product.of_words(conv.target, filters).instructions(filters, tiles, depth)
+    moves = tiles * (8 * ceil_div(depth, block) + 12 * ceil_div(filters, conv.target.lanes(32)))
+    return float((outputs + 2) ** 2 * (products + moves + depth * filters / 4))
+
+
+def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor:
+    batch, filters, height, width = conv.shape
+    depth, block = conv.data.shape[1], channel_block(conv.target)
+    size, matrices = m + 2, _whole_transforms(m)
+    down, across = ceil_div(height, m), ceil_div(width, m)
+    product = Product.of_words(conv.target, filters)
+    terms, blocks = product.instruction.depth, ceil_div(depth, block)
+
+    # A band is some rows of tiles. If the weights stay in cache, each band is transformed just
+    # before it is multiplied; if not, there is one band, and the weights are read once.
+    cache, row_bytes = conv.target.cache_bytes(2), 2 * size * size * across * depth
+    is_banded = 2 * size * size * depth * filters <= cache and down * row_bytes > cache // 2
+    fitting = min(down, max(1, cache // 4 // row_bytes))
+    options = [fitting if is_banded else down, down, 1, min(2, down), min(4, down)]
+    rows = knobs.choice("int8.rows", list(dict.fromkeys(options)))
+    count, channels = knobs.choice("int8.tile", product.tiles(rows * across, filters, block))
+    panels, vectors, tiles = ceil_div(filters, channels), channels // block, down * across
+    data = blocked_data(conv, block, (down * m + 2, across * m + 2), zero_point)
+
+    def data_columns(n: Any, t: Any, c: Any, x: Any, a: Any, lane: Any) -> Any:
+        top, left = t // across * m, t % across * m
+        return apply_row(
+            matrices.data, a, lambda y: data.padded[n, c, top + y, left + x, lane].astype("int16")
+        )
+
+    half_data = te.compute((batch, tiles, blocks, size, size, block), data_columns, "data_half")
+    points = te.compute(
+        (batch, size, size, tiles, blocks * block),
+        lambda n, a, b, t, c: apply_row(
+            matrices.data, b, lambda x: half_data[n, t, c // block, x, a, c % block]
+        ),
+        "data_points",
+    )
+    steps = blocks * block // terms
+    weight = _transformed_weights(
+        conv, matrices.weight, (panels, size, size, steps, channels, terms)
+    )
+    step, k = te.reduce_axis((0, steps), "step"), te.reduce_axis((0, terms), "k")
+    sums = te.compute(
+        (batch, panels, size, size, tiles, channels, 1),
+        lambda n, co, a, b, t, vc, _: product.multiply(
+            points[n, a, b, t, step * terms + k], weight[co, a, b, step, vc, k], [step, k]
+        ),
+        "sums",
+    )
+
+    def output_columns(n: Any, c: Any, th: Any, tw: Any, b: Any, y: Any, lane: Any) -> Any:
+        t, vc = th * across + tw, c % vectors * block + lane
+        return apply_row(matrices.output, y, lambda a: sums[n, c // vectors, a, b, t, vc, 0])
+
+    half_shape = (batch, panels * vectors, down, across, size, m, block)
+    half_output = te.compute(half_shape, output_columns, "output_half")
+
+    def output_element(n: Any, c: Any, h: Any, w: Any, lane: Any) -> Any:
+        multiple = apply_row(
+            matrices.output, w % m, lambda b: half_output[n, c, h // m, w // m, b, h % m, lane]
+        )
+        return _exact_quotient(multiple, _MULTIPLES[m])
+
+    output = te.compute(
+        (batch, panels * vectors, height, width, block), output_element, "output_blocked"
+    )
+    added = offsets(conv.weight, conv.bias, zero_point)
+    unrolled = knobs.choice("int8.unroll", [2, 1, 4])
+
+    def apply(s: Schedule, group: Group) -> None:
+        data.schedule(s, group)
+        parallelize(s[weight], s[weight].op.axis[:1], estimate(*weight.shape))
+        stage = s[group.last]
+        n, c, h, w = stage.op.axis
+        co, c = stage.split(c, channels)
+        cv, lane = stage.split(c, block)
+        band, h = stage.split(h, rows * m)
+        th, y = stage.split(h, m)
+        stage.reorder(n, band, co, cv, th, y, w, lane)
+        if group.block is None:
+            store_planes(stage, lane, w)
+            host = s[output]
+            host.compute_at(stage, th)
+            *_, y, w, lane = host.op.axis
+        else:
+            s[output].compute_inline()
+            host = stage
+        wo, x = host.split(w, m)
+        host.reorder(wo, y, x, lane)
+        unroll(host, [y, x])
+        host.vectorize(lane)
+        _schedule_half(s, half_output, host, wo)
+
+        transform, work = s[points], conv.multiply_adds // (2 * block)
+        point_n, a, b, t, point_c = transform.op.axis
+        point_c, point_lane = transform.split(point_c, block)
+        transform.reorder(point_n, t, point_c, a, b, point_lane)
+        unroll(transform, [a, b])
+        transform.vectorize(point_lane)
+        # Rows a power of two apart would all fall in one set of the cache.
+        transform.storage_align(b, 64, 32)
+        s[sums].storage_align(s[sums].op.axis[3], 32, 16)
+        if rows < down:
+            transform.compute_at(stage, parallelize(stage, [n, band], work))
+        else:
+            co = parallelize(stage, [n, band, co], work)
+            parallelize(transform, [point_n, t], work)
+        _schedule_half(s, half_data, transform, point_c)
+        s[sums].compute_at(stage, co)
+        product.tensorize(s[sums], s[sums].op.axis[-3], count, steps * terms, unrolled)
+
+    stages = (*data.stages, half_data, points, weight, sums, half_output, output, *added)
+    return replace(conv, bias=added[-1] if added else conv.bias).result(
+        lambda n, c, h, w: output[n, c // block, h, w, c % block],
+        Recipe(stages, conv.target, apply, block),
+    )
+
+
+def _exact_quotient(multiple: Any, divisor: int) -> Any:
+    """An odd factor has an inverse modulo 2**32. A factor of two costs the top bit."""
+    twos = _twos(divisor)
+    inverse = pow(divisor >> twos, -1, 2**32)
+    return (multiple * te.const((inverse + 2**31) % 2**32 - 2**31, "int32")) >> twos
+
+
+def _schedule_half(s: Schedule, half: Tensor, host: Stage, axis: Any) -> None:
+    """A transform is separable. Its first half is done for one tile at a time."""
+    *_, outer, inner, lane = s[half].op.axis
+    s[half].compute_at(host, axis)
+    unroll(s[half], [outer, inner])
+    s[half].vectorize(lane)
+
+
+def _transformed_weights(conv: Convolution, matrix: Matrix, shape: tuple[int, ...]) -> Tensor:
+    (filters, depth), (channels, terms) = conv.weight.shape[:2], shape[-2:]
+    table = te.constant(np.array(matrix, "int32"), "weight_transform")
+
+    def element(co: Any, a: Any, b: Any, step: Any, vc: Any, k: Any) -> Any:
+        out, channel = co * channels + vc, step * terms + k
+
+        def row(y: int) -> Any:
+            return sum(table[b, x] * conv.weight[out, channel, y, x] for x in range(3))
+
+        value = sum(table[a, y] * row(y) for y in range(3))
+        return te.if_then_else(te.all(out < filters, channel < depth), value, 0).astype("int16")
+
+    return te.compute(shape, element, "weight_points")
