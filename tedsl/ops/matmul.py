@@ -6,7 +6,7 @@ from typing import Any
 from tedsl import te
 from tedsl.ops.checks import check_tensor, is_constant, refusal, same_extent
 from tedsl.ops.recipe import Group, Recipe
-from tedsl.ops.tiling import ceil_div, estimate, parallelize, register_tiles, unroll
+from tedsl.ops.tiling import ceil_div, estimate, parallelize, register_tiles, unroll, unroll_factors
 from tedsl.records import knobs_for
 from tedsl.target.target import as_target
 from tedsl.te import Schedule, Tensor
@@ -141,7 +141,7 @@ def _product(
         tile = s[sums]
         tile.compute_at(stage, strip)
         *_, tile_row, tile_panel, tile_lane = tile.op.axis
-        steps, step = tile.split(k, 4)
+        steps, step = tile.split(k, unroll_factors(target)[0])
         tile.reorder(tile_panel, steps, step, tile_row, tile_lane)
         unroll(tile, [step, tile_row])
         tile.vectorize(tile_lane)

@@ -42,6 +42,19 @@ def unroll(stage: Stage, axes: Iterable[Any]) -> None:
         stage.unroll(axis)
 
 
+def _loads_are_free(target: Target) -> bool:
+    """Whether a step needs just one register beyond its vectors, however far it is unrolled.
+
+    Elsewhere a product needs one of its own, or LLVM starts loads early and spills to hold them.
+    """
+    return target.can("fused_multiply_add") and not target.can("multiply_by_lane")
+
+
+def unroll_factors(target: Target) -> list[int]:
+    """How many steps of a product to write out, the likely fastest first."""
+    return [4, 8, 2, 1] if _loads_are_free(target) else [1, 2, 4]
+
+
 def register_tiles(
     target: Target, rows: Any, columns: Any, bits: int = 32
 ) -> list[tuple[int, int]]:
@@ -51,8 +64,7 @@ def register_tiles(
     for each pair. It takes as long as its multiply-adds, its loads or its latency, edges included.
     """
     lanes, height, width = target.lanes(bits), max(1, estimate(rows)), max(1, estimate(columns))
-    # Without a fused instruction the product needs a register too.
-    spare = 1 if target.can("fused_multiply_add") or target.can("multiply_by_lane") else 2
+    spare = 1 if _loads_are_free(target) else 3
 
     def step(count: int, vectors: int) -> float:
         return max(count * vectors, count + vectors, _IN_FLIGHT) + 0.3 * (count + 2 * vectors)

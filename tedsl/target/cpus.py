@@ -17,8 +17,8 @@ class Architecture:
     pointer_bits: int
     intrinsic_prefix: str
     baseline: str
-    # The CPU that has only the baseline. None where LLVM cannot tune for one CPU as another.
-    baseline_cpu: str | None
+    # The CPU that has only the baseline. LLVM's models of single ARMv7 cores give worse code.
+    baseline_cpu: str
     features: Mapping[str, str]
     cpus: Mapping[str, str]
     # Accepted in -mattr, but no generated instruction needs them.
@@ -147,7 +147,7 @@ ARMV7 = Architecture(
     pointer_bits=32,
     intrinsic_prefix="llvm.arm.",
     baseline="neon",
-    baseline_cpu=None,
+    baseline_cpu="generic",
     features={"neon": "", "vfp4": "neon", "hwdiv-arm": ""},
     cpus=_by_name(
         {

@@ -5,13 +5,21 @@ intermediate steps. Any other stride is left to the back end, which goes lane by
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
-from tedsl.ir.rewrite import map_expressions, map_statements, nodes, rewriter
+from tedsl.ir.rewrite import (
+    map_children,
+    map_expressions,
+    map_statements,
+    own_expressions,
+    rewriter,
+    statements,
+)
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.program import Program
 from tedsl.target import Target
@@ -25,76 +33,83 @@ def strides_to_shuffles(program: Program) -> Program:
     return program.map_bodies(lambda body: _shuffled(body, program.target))
 
 
-def _stride(node: Expr) -> int | None:
-    if isinstance(node, e.Load) and isinstance(node.index, e.Ramp) and node.mask is None:
-        return index.constant(node.index.stride)
-    return None
-
-
 def _row(buffer: Buffer, start: Expr, lanes: int) -> Expr:
     return e.Load(buffer, builder.ramp(start, index.ONE, lanes), None)
 
 
-def _column(ramp: e.Ramp) -> tuple[Expr, int]:
-    """A ramp's base as a variable part and a constant."""
+def _column(load: e.Load, ramp: e.Ramp) -> tuple[tuple[object, ...], Expr, int]:
+    """What a load's neighbours share with it, and its base as a variable part and a constant."""
     constant = index.terms(ramp.base).get((), 0)
-    return index.sub(ramp.base, constant), constant
+    base = index.sub(ramp.base, constant)
+    return (load.buffer, base, ramp.stride, ramp.lanes), base, constant
 
 
-def _shuffled(body: Stmt, target: Target) -> Stmt:
+def _certainly_evaluated(roots: Iterable[Expr]) -> set[Expr]:
+    seen: set[Expr] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node.reads_memory and node not in seen:
+            seen.add(node)
+            pending += node.operands[:1] if isinstance(node, e.IfThenElse) else node.operands
+    return seen
+
+
+def _shuffled(statement: Stmt, target: Target) -> Stmt:
+    """Loads are neighbours only if they run together, which shows the rows to be in bounds."""
+    parts = statement.statements if isinstance(statement, s.Block) else (statement,)
+    stores = [
+        each
+        for part in parts
+        if isinstance(part, s.Store | s.Together)
+        for each in statements(part)
+    ]
     columns: dict[tuple[object, ...], set[int]] = defaultdict(set)
-    for node in nodes(body):
-        if (
-            isinstance(node, e.Load)
-            and isinstance(node.index, e.Ramp)
-            and node.index.stride is not index.ONE
-        ):
-            base, constant = _column(node.index)
-            columns[node.buffer, base, node.index.stride, node.index.lanes].add(constant)
+    for node in _certainly_evaluated(each for store in stores for each in own_expressions(store)):
+        if isinstance(node, e.Load) and isinstance(node.index, e.Ramp) and node.mask is None:
+            key, _, constant = _column(node, node.index)
+            columns[key].add(constant)
 
     def load(node: Expr) -> Expr:
-        stride = _stride(node)
-        if (
-            stride in (None, 1)
-            or not isinstance(node, e.Load)
-            or not isinstance(node.index, e.Ramp)
-        ):
+        if not isinstance(node, e.Load) or not isinstance(node.index, e.Ramp):
             return node
-        assert stride is not None
-        buffer, ramp = node.buffer, node.index
+        stride = index.constant(node.index.stride)
+        if stride is None or stride == 1 or node.mask is not None:
+            return node
         if abs(stride) <= _SMALL_STRIDE:
-            return _deinterleaved(buffer, ramp, stride)
-        base, constant = _column(ramp)
-        siblings = columns[buffer, base, ramp.stride, ramp.lanes]
-        width = target.lanes(buffer.dtype.bits)
-        while width > 1:
-            first = constant - (constant - min(siblings, default=constant)) % width
-            start = index.add(base, first)
-            low, high = index.interval(start)
-            inside = (
-                low >= 0
-                and high + stride * (ramp.lanes - 1) + width <= index.interval(buffer.elements)[0]
-            )
-            if (
-                stride > 0
-                and inside
-                and 2 * len(siblings.intersection(range(first, first + width))) > width
+            return _deinterleaved(node.buffer, node.index, stride)
+        key, base, constant = _column(node, node.index)
+        width = target.lanes(node.buffer.dtype.bits)
+        while width > 1 and constant in (siblings := columns[key]):
+            low, high = min(siblings), max(siblings)
+            first = min(constant - (constant - low) % width, high + 1 - width)
+            if first >= low and 2 * len(siblings.intersection(range(first, first + width))) >= max(
+                width, 3
             ):
-                rows = [
-                    _row(buffer, index.add(start, stride * at), width) for at in range(ramp.lanes)
-                ]
-                return _transposed_column(rows, constant - first)
+                starts = (index.add(base, first + stride * at) for at in range(node.index.lanes))
+                return _transposed_column(
+                    [_row(node.buffer, each, width) for each in starts], constant - first
+                )
             width //= 2
         return node
 
-    def store(statement: Stmt) -> Stmt:
-        match statement:
-            case s.Store(buffer, e.Ramp(base, e.Const(-1), lanes), value, None):
-                forwards = e.Ramp(index.sub(base, lanes - 1), index.ONE, lanes)
-                return s.Store(buffer, forwards, builder.shuffle([value], reversed(range(lanes))))
-        return statement
+    loads = rewriter(load)
 
-    return map_statements(map_expressions(body, rewriter(load)) if columns else body, store)
+    def rewritten(part: Stmt) -> Stmt:
+        if isinstance(part, s.Store | s.Together):
+            return map_statements(map_expressions(part, loads), _forwards)
+        return map_children(part, lambda inner: _shuffled(inner, target))
+
+    return s.block(map(rewritten, parts))
+
+
+def _forwards(statement: Stmt) -> Stmt:
+    """A store that runs backwards becomes a reversal and a plain store."""
+    match statement:
+        case s.Store(buffer, e.Ramp(base, e.Const(-1), lanes), value, None):
+            forwards = e.Ramp(index.sub(base, lanes - 1), index.ONE, lanes)
+            return s.Store(buffer, forwards, builder.shuffle([value], reversed(range(lanes))))
+    return statement
 
 
 def _deinterleaved(buffer: Buffer, ramp: e.Ramp, stride: int) -> Expr:

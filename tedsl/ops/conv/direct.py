@@ -13,6 +13,7 @@ from tedsl.ops.tiling import (
     register_tiles,
     store_tile,
     unroll,
+    unroll_factors,
 )
 from tedsl.records import Knobs
 from tedsl.te import Schedule, Tensor
@@ -65,7 +66,7 @@ def direct(conv: Convolution, knobs: Knobs) -> Tensor:
         <= conv.target.cache_bytes(2) // 2
     )
     rows_outside = knobs.choice("direct.rows_outside", [weights_are_small, not weights_are_small])
-    unrolled = knobs.choice("direct.unroll", [4, 8, 2, 1])
+    unrolled = knobs.choice("direct.unroll", unroll_factors(conv.target))
 
     def apply(s: Schedule, group: Group) -> None:
         conv.schedule_blocked_data(s, group, data)

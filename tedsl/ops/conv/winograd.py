@@ -6,7 +6,7 @@ from tedsl import te
 from tedsl.ops.conv.cook_toom import apply_row, transforms
 from tedsl.ops.conv.problem import Convolution
 from tedsl.ops.recipe import Group, Recipe
-from tedsl.ops.tiling import ceil_div, estimate, parallelize, register_tiles, unroll
+from tedsl.ops.tiling import ceil_div, estimate, parallelize, register_tiles, unroll, unroll_factors
 from tedsl.records import Knobs
 from tedsl.te import Schedule, Tensor
 
@@ -66,6 +66,8 @@ def winograd(conv: Convolution, knobs: Knobs, outputs: int | None) -> Tensor:
     count, channels = knobs.choice(
         "winograd.tile", register_tiles(conv.target, rows * across, min(filters, 2 * lanes), bits)
     )
+
+    ahead = knobs.choice("winograd.prefetch", [0, 16, 64])
 
     data = conv.blocked_data(lanes, (down * m + 2, across * m + 2))
     blocks, panels = data.shape[1], ceil_div(filters, channels)
@@ -167,10 +169,12 @@ def winograd(conv: Convolution, knobs: Knobs, outputs: int | None) -> Tensor:
         tile = s[sums]
         tile.compute_at(s[products], strip)
         *_, tile_t, tile_c = tile.op.axis
-        steps, step = tile.split(ci, 4)
+        steps, step = tile.split(ci, unroll_factors(conv.target)[0])
         tile.reorder(steps, step, tile_t, tile_c)
         unroll(tile, [step, tile_t])
         tile.vectorize(tile_c)
+        if ahead:
+            tile.prefetch(weight_points, steps, ahead)
 
     stages = data, half_data, data_points, weight_points, sums, products, half_output, output
     recipe = Recipe(stages, conv.target, apply, lanes)
