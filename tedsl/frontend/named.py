@@ -1,0 +1,52 @@
+"""Calls a model's kernel with arrays by name. It needs no `onnx`, so a library can use it too."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tedsl.driver.kernel import Kernel
+from tedsl.errors import CallError, suggestion
+
+
+def check_names(given: object, names: Collection[str]) -> None:
+    if not isinstance(given, Mapping):
+        raise CallError(
+            f"the inputs are a {type(given).__name__}", f"pass a dict with the keys {list(names)}"
+        )
+    for name in given:
+        if name not in names:
+            raise CallError(f"the model has no input `{name}`", suggestion(str(name), names))
+    for name in names:
+        if name not in given:
+            raise CallError(f"the input `{name}` is missing", f"give each of {list(names)}")
+
+
+@dataclass(frozen=True)
+class NamedKernel:
+    """`layers` names the node that each of the kernel's stages works for."""
+
+    kernel: Kernel
+    layers: Sequence[str]
+
+    def _names(self, role: str) -> list[str]:
+        return [each.name for each in self.kernel._signature.parameters if each.role == role]
+
+    def arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
+        check_names(inputs, self._names("input"))
+        return [inputs[name] for name in self._names("input")]
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        results = self.kernel(*self.arguments(inputs))
+        arrays = results if isinstance(results, tuple) else (results,)
+        return dict(zip(self._names("output"), arrays, strict=True))
+
+    def profile(self, inputs: Mapping[str, Any], repeat: int) -> dict[str, float]:
+        """Seconds for each layer, in the order in which they start."""
+        times: dict[str, float] = defaultdict(float)
+        stages = self.kernel.profile(*self.arguments(inputs), repeat=repeat)
+        for layer, (_, seconds) in zip(self.layers, stages, strict=True):
+            times[layer] += seconds
+        return dict(times)

@@ -1,0 +1,1 @@
+"""What each ONNX operator declares. `table.py` lists them."""

@@ -1,0 +1,81 @@
+"""Every supported operator, with the function that declares its outputs."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+from tedsl import te
+from tedsl.frontend.node import Node
+from tedsl.frontend.operators import (
+    arithmetic,
+    movement,
+    products,
+    quantization,
+    statistics,
+    windows,
+)
+from tedsl.frontend.operators.arithmetic import comparison, folded, formula
+from tedsl.frontend.values import Value, elementwise
+from tedsl.ops.normalization import log_softmax, softmax
+
+OPERATORS: Mapping[str, Callable[[Node], Value | Sequence[Value]]] = {
+    "Abs": formula(te.abs),
+    "Add": formula(operator.add),
+    "AveragePool": windows.average_pool,
+    "BatchNormalization": statistics.batch_normalization,
+    "Cast": arithmetic.cast,
+    "Clip": arithmetic.clip,
+    "Concat": movement.concat,
+    "Constant": movement.constant,
+    "ConstantOfShape": movement.constant_of_shape,
+    "Conv": products.conv,
+    "DequantizeLinear": quantization.dequantize_linear,
+    "Div": formula(te.div),
+    "Dropout": arithmetic.dropout,
+    "Equal": comparison(lambda a, b: a.equal(b)),
+    "Erf": formula(te.erf),
+    "Exp": formula(te.exp),
+    "Expand": movement.expand,
+    "Flatten": movement.flatten,
+    "Gather": movement.gather,
+    "Gelu": formula(arithmetic.gelu),
+    "Gemm": products.gemm,
+    "GlobalAveragePool": windows.average_pool,
+    "GlobalMaxPool": windows.maximum_pool,
+    "Greater": comparison(operator.gt),
+    "HardSigmoid": formula(arithmetic.hard_sigmoid),
+    "HardSwish": formula(lambda x: x * arithmetic.hard_sigmoid(x)),
+    "Identity": lambda node: node.value(0),
+    "LayerNormalization": statistics.layer_normalization,
+    "LeakyRelu": formula(lambda x, alpha: te.if_then_else(x < 0, alpha * x, x)),
+    "Less": comparison(operator.lt),
+    "Log": formula(te.log),
+    "LogSoftmax": statistics.softmax_of(log_softmax),
+    "MatMul": products.mat_mul,
+    "Max": folded(te.max),
+    "MaxPool": windows.maximum_pool,
+    "Min": folded(te.min),
+    "Mul": formula(operator.mul),
+    "Neg": formula(operator.neg),
+    "Pad": movement.pad,
+    "Pow": arithmetic.power,
+    "QLinearConv": quantization.qlinear_conv,
+    "QuantizeLinear": quantization.quantize_linear,
+    "ReduceMax": statistics.reduction(te.max),
+    "ReduceMean": statistics.reduction(te.sum, is_mean=True),
+    "ReduceSum": statistics.reduction(te.sum),
+    "Relu": arithmetic.relu,
+    "Reshape": movement.reshape,
+    "Shape": movement.shape,
+    "Sigmoid": formula(te.sigmoid),
+    "Slice": movement.slice_,
+    "Softmax": statistics.softmax_of(softmax),
+    "Split": movement.split,
+    "Sqrt": formula(te.sqrt),
+    "Squeeze": movement.squeeze,
+    "Sub": formula(operator.sub),
+    "Sum": folded(operator.add),
+    "Tanh": formula(te.tanh),
+    "Transpose": movement.transpose,
+    "Unsqueeze": movement.unsqueeze,
+    "Where": lambda node: elementwise(te.if_then_else, *node.values()),
+}

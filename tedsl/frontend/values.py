@@ -1,0 +1,90 @@
+"""What flows along a graph's edges: tensors, and floats that are still held as integers."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tedsl import te
+from tedsl.compute.tensor import ConstantOp
+from tedsl.ir.dtypes import FLOAT32
+from tedsl.ops.elementwise import from_level
+from tedsl.te import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """The float32 `(levels - zero_point) * scale`, which is stored only if an operator insists.
+
+    The scale and the zero point have the levels' rank, and broadcast. The scale is positive.
+    """
+
+    levels: Tensor
+    scale: np.ndarray
+    zero_point: np.ndarray
+
+    dtype = FLOAT32
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.levels.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.levels.ndim
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether all the elements share one scale and one zero point."""
+        return self.scale.size == self.zero_point.size == 1
+
+    def with_levels(self, levels: Tensor) -> "Quantized":
+        """Other levels, of any shape, on the same uniform grid."""
+        ones = [1] * levels.ndim
+        return Quantized(levels, self.scale.reshape(ones), self.zero_point.reshape(ones))
+
+    @functools.cached_property
+    def _parameters(self) -> tuple[Tensor, Tensor]:
+        return te.constant(self.scale, "scale"), te.constant(self.zero_point, "zero_point")
+
+    def __call__(self, *indices: Any) -> Any:
+        scale, zero_point = (broadcast_read(each, indices) for each in self._parameters)
+        return from_level(self.levels(*indices), zero_point) * scale
+
+    @functools.cached_property
+    def floats(self) -> Tensor:
+        return te.compute(self.shape, lambda *i: self(*i), "dequantize")
+
+
+Value = Tensor | Quantized
+
+
+def as_tensor(value: Value) -> Tensor:
+    return value.floats if isinstance(value, Quantized) else value
+
+
+def broadcast_read(value: Value, indices: Sequence[Any]) -> Any:
+    """The element that NumPy's broadcasting would put at these indices."""
+    if isinstance(value, Tensor) and isinstance(value.op, ConstantOp) and value.op.array.size == 1:
+        return te.const(value.op.array.item(), value.dtype)
+    own = zip(indices[len(indices) - value.ndim :], value.shape, strict=True)
+    return value(*(0 if extent == 1 else position for position, extent in own))
+
+
+def elementwise(function: Callable[..., Any], *operands: Value) -> Tensor:
+    """`function` of an element of each operand, after broadcasting."""
+    shape = np.broadcast_shapes(*(each.shape for each in operands))
+    return te.compute(shape, lambda *i: function(*(broadcast_read(each, i) for each in operands)))
+
+
+def cast(value: Value, dtype: str) -> Tensor:
+    return (
+        as_tensor(value) if value.dtype == dtype else elementwise(lambda x: x.astype(dtype), value)
+    )
+
+
+def widened_tensor(value: Value) -> Tensor:
+    """float16 as float32, in which a long sum keeps its precision."""
+    return cast(value, "float32" if value.dtype == "float16" else value.dtype)
