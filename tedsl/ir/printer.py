@@ -17,9 +17,17 @@ from tedsl.ir.rewrite import own_expressions
 INDENT = "    "
 _ATOM, _UNARY, _PRODUCT, _SUM, _COMPARISON, _NOT = 12, 11, 10, 9, 4, 3
 _INFIX = {
-    **{"mul": ("*", _PRODUCT), "div": ("/", _PRODUCT), "add": ("+", _SUM), "sub": ("-", _SUM)},
-    **{"floordiv": ("//", _PRODUCT), "floormod": ("%", _PRODUCT), "shl": ("<<", 8)},
-    **{"shr": (">>", 8), "and": ("&", 7), "xor": ("^", 6), "or": ("|", 5)},
+    "mul": ("*", _PRODUCT),
+    "div": ("/", _PRODUCT),
+    "add": ("+", _SUM),
+    "sub": ("-", _SUM),
+    "floordiv": ("//", _PRODUCT),
+    "floormod": ("%", _PRODUCT),
+    "shl": ("<<", 8),
+    "shr": (">>", 8),
+    "and": ("&", 7),
+    "xor": ("^", 6),
+    "or": ("|", 5),
 }
 _LOGICAL = {"and": ("and", 2), "or": ("or", 1)}
 _RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}

@@ -37,6 +37,9 @@ class Nest:
         assert self.body is not None
         return self.body
 
+    def title(self, sketcher: Sketcher) -> str:
+        return sketcher.title(self.model.stage.key) if self.model else printable(self.name)
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -184,7 +187,6 @@ def listing(program: Program, sketcher: Sketcher | None = None) -> list[Section]
                     declared.add(buffer)
                     title, (line,) = sketch.constant(stages[buffer])
                     add(title, [line.lstrip()], depth)
-            title = sketch.title(nest.model.stage.key) if nest.model else printable(nest.name)
-            add(title, lines_of(nest, footprint), depth)
+            add(nest.title(sketch), lines_of(nest, footprint), depth)
     add("pass", ["pass"] if len(sections) == 1 else [])
     return sections

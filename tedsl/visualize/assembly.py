@@ -135,7 +135,7 @@ def _stack_pointers(blocks: list[Block]) -> set[int]:
 
 
 def _spills(code: Sequence[Instruction], on_stack: set[int]) -> Iterator[int]:
-    """Vector accesses of the stack that stay put from trip to trip, or that update what they read."""
+    """Vector accesses of the stack that stay put from trip to trip, or that update in place."""
     varying = {each.written for each in code} | {e.pointers[0] for e in code if e.steps_pointer}
     moving: dict[object, list[Instruction]] = {}
     for each in code:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
+from textwrap import shorten
 from typing import Literal, NamedTuple
 
 from tedsl.schedule.sketch import Section
@@ -27,22 +28,49 @@ class Change(NamedTuple):
     rows: list[Row]
 
 
-def changes(old: Sequence[Section], new: Sequence[Section]) -> Iterator[Change]:
-    titles = ([each.title for each in side] for side in (old, new))
-    for tag, start, stop, first, last in SequenceMatcher(None, *titles, False).get_opcodes():
+def changes(old: Sequence[Section], new: Sequence[Section]) -> list[Change]:
+    titles = [[(each.title, _depth(each.lines[0])) for each in side] for side in (old, new)]
+    if titles[0] == titles[1]:
+        blocks = [("equal", 0, len(old), 0, len(new))]
+    else:
+        blocks = [*SequenceMatcher(None, titles[0], titles[1], autojunk=False).get_opcodes()]
+    edits = [each for each in blocks if each[0] != "equal"]
+    removed = {_bare(each) for _, start, stop, _, _ in edits for each in old[start:stop]}
+    moved = removed & {_bare(each) for *_, first, last in edits for each in new[first:last]}
+
+    def rows_of(sections: Sequence[Section], mark: Literal["+", "-"]) -> Iterator[Row]:
+        """A stage that only moves is named where it goes from and to, and not spelt out."""
+        for each in sections:
+            if _bare(each) not in moved or len(each.lines) == 1:
+                yield from (Row(mark, line) for line in each.lines)
+                continue
+            indent = " " * _depth(each.lines[0])
+            yield Row(mark, f"{indent}# {each.title} {'moves here' if mark == '+' else 'was here'}")
+            yield from (Row(" ", line) for line in each.lines if mark == "+")
+
+    found = []
+    for tag, start, stop, first, last in blocks:
         if tag != "equal":
-            yield Change(start, stop, new[first:last], _rows(old[start:stop], new[first:last]))
+            rows = [*rows_of(old[start:stop], "-"), *rows_of(new[first:last], "+")]
+            found.append(Change(start, stop, new[first:last], rows))
             continue
         for at, section in enumerate(new[first:last], start):
             if section is not old[at] and section != old[at]:
-                yield Change(at, at + 1, [section], _rows([old[at]], [section]))
+                found.append(Change(at, at + 1, [section], _rows(old[at].lines, section.lines)))
+    return found
 
 
-def _rows(before: Sequence[Section], after: Sequence[Section]) -> list[Row]:
-    old, new = ([line for each in side for line in each.lines] for side in (before, after))
-    bare = [[line.lstrip() for line in side] for side in (old, new)]
+def _bare(section: Section) -> Section:
+    return Section(section.title, tuple(line.lstrip() for line in section.lines))
+
+
+def _rows(old: Sequence[str], new: Sequence[str]) -> list[Row]:
+    before, after = ([line.lstrip() for line in side] for side in (old, new))
+    if before == after:
+        # Lines have gone into or out of a loop, and nothing else has happened.
+        before, after = list(old), list(new)
     rows: list[Row] = []
-    for tag, start, stop, first, last in SequenceMatcher(None, *bare).get_opcodes():
+    for tag, start, stop, first, last in SequenceMatcher(None, before, after).get_opcodes():
         if tag != "equal":
             rows += [Row("-", line) for line in old[start:stop]]
         rows += [Row(" " if tag == "equal" else "+", line) for line in new[first:last]]
@@ -53,7 +81,7 @@ def _depth(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
-def in_context(rows: Sequence[Row]) -> set[int]:
+def _in_context(rows: Sequence[Row]) -> set[int]:
     """The rows worth showing: those that changed, and the nearest loops and tests around them."""
     shown: set[int] = set()
     around: list[int] = []
@@ -74,11 +102,11 @@ def diff(old: Sequence[Section], new: Sequence[Section]) -> str:
     """Lines marked `+`, `-` or not at all, under a heading for each stage."""
     lines = []
     for change in changes(old, new):
-        shown = sorted(in_context(change.rows))
+        shown = sorted(_in_context(change.rows))
         if shown:
-            sections = change.sections or old[change.start : change.stop]
+            sections = [*old[change.start : change.stop], *change.sections]
             titles = dict.fromkeys(each.title for each in sections)
-            lines.append(f"@@ {', '.join(titles)} @@")
+            lines.append(f"@@ {shorten(', '.join(titles), 90, placeholder=' ...')} @@")
         for at, previous in zip(shown, [None, *shown], strict=False):
             mark, line = change.rows[at]
             if previous is not None and at > previous + 1:

@@ -13,11 +13,11 @@ from tedsl.ir.expr import Expr, Var, postorder
 SAMPLE_SIZE = 101
 
 _FUNCTIONS: dict[str, Any] = {
-    **{"floordiv": np.floor_divide, "floormod": np.mod, "min": np.minimum, "max": np.maximum},
-    **{"and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "select": np.where},
-    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
-    **{"eq": np.equal, "ne": np.not_equal},
-}
+    "floordiv": np.floor_divide, "floormod": np.mod, "min": np.minimum, "max": np.maximum,
+    "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "select": np.where,
+    "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
+    "eq": np.equal, "ne": np.not_equal,
+}  # fmt: skip
 
 
 def operation(node: Expr) -> str | None:

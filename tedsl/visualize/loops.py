@@ -16,9 +16,10 @@ from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
+from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Var, in_order, postorder
 from tedsl.ir.printer import Printer
-from tedsl.ir.rewrite import bodies, folder, own_expressions, rebuild, substitute
+from tedsl.ir.rewrite import bodies, folder, own_expressions, substitute
 from tedsl.visualize.evaluate import evaluate, is_known
 
 # The most points to enumerate for one group of variables.
@@ -117,7 +118,7 @@ def _range(loop: s.For, values: _Values) -> range | None:
 
 
 def _sample(frames: Sequence[_Frame], sizes: _Values) -> tuple[float, _Values]:
-    """About how often a statement runs, and an iteration that runs it, the middle one if it does."""
+    """About how often a statement runs, and an iteration in which it does: the middle, if so."""
     random = np.random.default_rng(0)
     values, runs = dict(sizes), np.ones(_SAMPLES)
     for frame in frames:
@@ -161,10 +162,19 @@ def _touched(loop: s.For, fixed: _Values) -> dict[Buffer, int]:
     lanes: dict[int, Var] = {}
 
     def one_lane(node: Expr, operands: list[Expr]) -> Expr:
-        if isinstance(node, e.Ramp):
-            lane = lanes.setdefault(node.lanes, index.counter("lane", 0, node.lanes))
-            return index.add(operands[0], index.mul(lane, operands[1]))
-        return operands[0] if isinstance(node, e.Broadcast) else rebuild(node, operands)
+        """A vector index or mask, as a function of the lane. Masks compare narrow integers."""
+        match node:
+            case e.Ramp(lanes=count):
+                lane = lanes.setdefault(count, index.counter("lane", 0, count))
+                base, stride = (builder.cast(INDEX, each) for each in operands)
+                return index.add(base, index.mul(lane, stride))
+            case e.Broadcast():
+                return builder.cast(INDEX, operands[0]) if node.dtype.is_integer else operands[0]
+            case e.Compare(op) if all(each.dtype == INDEX for each in operands):
+                return e.Compare(op, *operands)
+            case e.Binary("and" | "or" as op) if all(each.dtype == "bool" for each in operands):
+                return builder.binary(op, *operands)
+        return node
 
     scalar = folder(one_lane, lambda node: node.dtype.lanes > 1 and not node.reads_memory)
     constants: dict[Var, Expr] = {each: index.lift(int(value)) for each, value in fixed.items()}

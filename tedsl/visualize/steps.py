@@ -80,8 +80,8 @@ def stages_of(subject: State | Program) -> dict[Operation, StageState | StageMod
 class Step:
     """The declaration, a scheduling call, a pass, the LLVM IR or the assembly.
 
-    A scheduling step has its `call` and the user's line in `location`. A step that was refused
-    has its `error`, and the text of the one before.
+    A scheduling step has its `call` and the user's line in `location`, and a pass has a `summary`
+    of its job. A step that was refused has its `error`, and the text of the one before.
     """
 
     def __init__(
@@ -94,47 +94,48 @@ class Step:
         *,
         call: str | None = None,
         location: str | None = None,
+        summary: str | None = None,
         compiled: Compiled | None = None,
         error: TedslError | None = None,
     ) -> None:
         self.kind, self.name, self.call, self.location = kind, name, call, location
-        self.error = error
-        self._renderer, self._previous = renderer, previous
-        self._subject, self._compiled = subject, compiled
+        self.summary, self.error = summary, error
+        self.renderer, self._previous = renderer, previous
+        self.subject, self._compiled = subject, compiled
 
     @cached_property
-    def _sections(self) -> list[Section]:
+    def sections(self) -> list[Section]:
         if self._compiled is not None:
             text = self._compiled.source() if self.kind == "llvm" else self._compiled.assembly()
             return [Section(self.name, tuple(text.splitlines()))]
-        if self._previous is not None and self._previous._subject is self._subject:
-            return self._previous._sections
-        return self._renderer.listing(self._subject)
+        if self._previous is not None and self._previous.subject is self.subject:
+            return self._previous.sections
+        return self.renderer.listing(self.subject)
 
     @property
-    def _before(self) -> list[Section]:
+    def before(self) -> list[Section]:
         """What the step started from: nothing, where it starts a new language."""
-        return [] if self._previous is None or self._compiled else self._previous._sections
+        return [] if self._previous is None or self._compiled else self._previous.sections
 
     @property
     def text(self) -> str:
         """The whole program after the step."""
-        return "\n".join(line for section in self._sections for line in section.lines)
+        return "\n".join(line for section in self.sections for line in section.lines)
 
     @cached_property
     def diff(self) -> str:
         """The lines that the step added and removed, inside the loops around them."""
-        return diff(self._before, self._sections)
+        return diff(self.before, self.sections)
 
     @property
     def changed(self) -> bool:
-        return self._before != self._sections
+        return self.before != self.sections
 
     @cached_property
     def domains(self) -> dict[str, isl.Set]:
         """Each stage's iterations, with a dimension for each loop."""
-        renderer = self._renderer
-        stages = stages_of(self._subject).items()
+        renderer = self.renderer
+        stages = stages_of(self.subject).items()
         return {renderer.sketcher.title(key): renderer.domain(stage) for key, stage in stages}
 
     def __repr__(self) -> str:

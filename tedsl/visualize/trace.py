@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import html
+import inspect
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
@@ -29,13 +30,13 @@ from tedsl.visualize.steps import NAME, Kind, Renderer, Step
 __all__ = ["Trace", "visualize_ir"]
 
 # What lowering does before its passes. A step that is refused never reports its own name.
-_FIRST_STEPS = (
-    "remove_dead_stages",
-    "prove_bounds",
-    "inline",
-    "strip_mine_reductions",
-    "infer_regions",
-)
+_FIRST_STEPS = {
+    "remove_dead_stages": "Drops the stages that no output needs.",
+    "prove_bounds": "Proves each read in bounds, or else has it checked at run time.",
+    "inline": "Substitutes each inlined stage's definition for the reads of it.",
+    "strip_mine_reductions": "Splits each long vectorised reduce loop to fit in registers.",
+    "infer_regions": "Cuts each stage's loops and storage down to what its readers demand.",
+}
 
 
 class Trace(Sequence[Step]):
@@ -82,13 +83,10 @@ class Trace(Sequence[Step]):
         in each buffer. Symbolic sizes are 101, unless `sizes` gives them by name.
         """
         last = self._finished()
-        program = last._subject
+        program = last.subject
         assert isinstance(program, Program)
-        sketcher = last._renderer.sketcher
-        nests = [
-            (sketcher.title(each.model.stage.key) if each.model else each.name, each.code)
-            for each in program.nests
-        ]
+        sketcher = last.renderer.sketcher
+        nests = [(each.title(sketcher), each.code) for each in program.nests]
         chosen = [code for title, code in nests if stage in (None, title)]
         if stage is not None and not chosen:
             remedy = suggestion(str(stage), (title for title, _ in nests))
@@ -147,6 +145,12 @@ class Trace(Sequence[Step]):
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{source}"></iframe>'
 
 
+def _summary(function: Callable[..., object]) -> str:
+    """The opening of a pass's docstring, or else of its module's."""
+    text = inspect.getdoc(function) or inspect.getdoc(inspect.getmodule(function)) or ""
+    return " ".join(text.partition("\n\n")[0].split())
+
+
 def visualize_ir(
     s: Schedule, args: Any, target: str | Target | None = None, donate: Any = None
 ) -> Trace:
@@ -158,19 +162,20 @@ def visualize_ir(
     interface = make_interface(state, args, donate)
     renderer = Renderer(state, interface)
     declared, events = history(s)
-    steps = [Step("declare", "declare", renderer, None, declared)]
+    steps = [Step("declare", "declare", renderer, None, declared, summary="Before any scheduling.")]
 
     def add(kind: Kind, name: str, subject: State | Program | None = None, **details: Any) -> None:
-        subject = steps[-1]._subject if subject is None else subject
+        subject = steps[-1].subject if subject is None else subject
         steps.append(Step(kind, name, renderer, steps[-1], subject, **details))
 
     for event in events:
         add("schedule", event.name, event.state, call=event.call, location=event.location)
-    pending = [*_FIRST_STEPS, *(each.__name__ for each in pipeline.PASSES)]
+    summaries = _FIRST_STEPS | {each.__name__: _summary(each) for each in pipeline.PASSES}
+    pending = list(summaries)
 
     def observe(name: str, subject: State | Program) -> None:
         renderer.keep_session()
-        add("pass", name, subject)
+        add("pass", name, subject, summary=summaries.get(name))
         del pending[: pending.index(name) + 1 if name in pending else 0]
 
     try:

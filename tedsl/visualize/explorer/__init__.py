@@ -1,0 +1,1 @@
+"""The explorer page: its frame, its styles and its scripts."""

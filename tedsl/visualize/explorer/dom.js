@@ -1,0 +1,37 @@
+// The trace, and the few ways in which the page makes elements. Text only ever becomes text nodes.
+
+const byId = (id) => document.getElementById(id);
+const trace = JSON.parse(byId("trace").textContent);
+
+function filled(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (value !== undefined) element.setAttribute(name, value);
+  }
+  for (const child of children.flat(Infinity)) {
+    if (child !== null && child !== undefined && child !== false) element.append(child);
+  }
+  return element;
+}
+
+const html = (tag, attributes = {}, ...children) =>
+  filled(document.createElement(tag), attributes, children);
+const svg = (tag, attributes = {}, ...children) =>
+  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const note = (...children) => html("p", { class: "note" }, children);
+
+const figure = (number) => number.toLocaleString("en");
+const counted = (number, noun) => `${figure(number)} ${noun}${number === 1 ? "" : "s"}`;
+const clipped = (text, length) => (text.length > length ? text.slice(0, length - 1) + "…" : text);
+
+function inBytes(bytes) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
+  const scaled = bytes / 1024 ** power;
+  return `${+scaled.toFixed(scaled < 100 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+const HUES = [252, 165, 70, 335, 205, 30, 125, 295];
+
+/** One of a few hues, from pale at 0 to deep at 1. Dark text is legible on all of them. */
+const shade = (hue, depth) =>
+  `oklch(${0.92 - 0.28 * depth} ${0.04 + 0.11 * depth} ${HUES[hue % HUES.length]})`;

@@ -1,0 +1,137 @@
+"""Writes the explorer: a trace as JSON, inside one page with its styles and scripts.
+
+A network has a thousand steps, so each is stored as what it changes: in the listing's sections,
+and in the graph's stages. Lines and iteration spaces are stored once and referred to by number.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.resources import files
+from string import Template
+
+from tedsl.compute.tensor import ComputeOp, Operation
+from tedsl.errors import LimitError
+from tedsl.lower.program import Program, buffer_printer
+from tedsl.schedule.model import StageModel
+from tedsl.schedule.state import StageState, State
+from tedsl.target import Target
+from tedsl.visualize.assembly import InnerLoop
+from tedsl.visualize.diffs import changes
+from tedsl.visualize.loops import Loops
+from tedsl.visualize.pictures import Json, graph_node, memory_picture, space_picture
+from tedsl.visualize.steps import Step, stages_of
+
+_SCRIPTS = ("dom", "code", "order", "graph", "memory", "loops", "main")
+
+# A stage as far as lowering has got with it, and its role in the graph if that does not say.
+_Stage = tuple[StageState | StageModel | None, str | None]
+
+
+def page(
+    steps: Sequence[Step], target: Target, inner: Sequence[InnerLoop], loops: Loops | None
+) -> str:
+    encoder, last = _Encoder(), steps[-1]
+    data = {
+        "title": ", ".join(each.name for each in last.renderer.interface.outputs),
+        "target": str(target),
+        "steps": [encoder.step(each) for each in steps],
+        "lines": list(encoder.lines),
+        "spaces": encoder.spaces,
+        "memory": _memory(last),
+        "loops": loops and {"rows": [asdict(each) for each in loops], "sizes": loops.sizes},
+        "inner": [
+            {
+                "function": each.function,
+                "depth": each.depth,
+                "counts": each.counts.most_common(),
+                "instructions": each.instructions,
+                "multiplyAdds": each.multiply_adds,
+                "lines": each.lines,
+                "spills": each.spill_lines,
+            }
+            for each in inner
+        ],
+    }
+    folder = files("tedsl.visualize.explorer")
+    return Template((folder / "page.html").read_text("utf-8")).substitute(
+        style=(folder / "style.css").read_text("utf-8"),
+        script="\n".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
+        # With no `<` in it, nothing in the data can end its element.
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+    )
+
+
+def _memory(last: Step) -> Json:
+    program, sketcher = last.subject, last.renderer.sketcher
+    if not isinstance(program, Program) or program.plan is None:
+        return None
+    stages = [each.title(sketcher) for each in program.nests]
+    return memory_picture(program, buffer_printer(program, sketcher.names), stages)
+
+
+def _graph(subject: State | Program) -> Iterator[tuple[Operation, _Stage]]:
+    if isinstance(subject, State):
+        yield from ((key, (stage, None)) for key, stage in subject.stages.items())
+        return
+    models = stages_of(subject)
+    early = {each.stage.key for nest in subject.setup if nest.model for each in nest.model.family()}
+    for key in subject.storage:
+        role = "at build" if key in early else None if key in models else "view"
+        yield key, (models.get(key), role)
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.lines: dict[str, int] = {}
+        self.spaces: list[Json] = []
+        self._stages: dict[Operation, _Stage] = {}
+        self._nodes: dict[Operation, dict[str, Json]] = {}
+
+    def _line(self, line: str) -> int:
+        return self.lines.setdefault(line, len(self.lines))
+
+    def step(self, step: Step) -> Json:
+        entry: dict[str, Json] = {"kind": step.kind, "name": step.name, "changed": step.changed}
+        if step.summary:
+            entry["summary"] = step.summary
+        if step.call:
+            entry |= {"call": step.call, "location": step.location}
+        if step.error is not None:
+            entry["error"] = f"{type(step.error).__name__}: {step.error}"
+        elif step.kind in ("llvm", "asm"):
+            return entry | {"text": step.text}
+        entry["edits"] = [
+            {
+                "start": change.start,
+                "stop": change.stop,
+                "sections": [
+                    [title, [*map(self._line, lines)]] for title, lines in change.sections
+                ],
+                "marks": "".join(row.mark for row in change.rows),
+                "rows": [self._line(row.line) for row in change.rows],
+            }
+            for change in changes(step.before, step.sections)
+        ]
+        entry["stages"] = list(self._changed_stages(step))
+        return entry
+
+    def _changed_stages(self, step: Step) -> Iterator[tuple[str, Json]]:
+        """The new node of each stage that is not as it was, or None for one that has gone."""
+        sketcher, stages = step.renderer.sketcher, dict(_graph(step.subject))
+        for key in self._stages:
+            if key not in stages:
+                yield sketcher.title(key), None
+        for key, (stage, role) in stages.items():
+            if self._stages.get(key) != (stage, role):
+                node = graph_node(key, stage, role, sketcher)
+                if stage is None and isinstance(key, ComputeOp):
+                    node["reads"] = self._nodes[key]["reads"]
+                elif stage is not None and node["role"] not in ("input", "constant", "inlined"):
+                    with suppress(LimitError):
+                        self.spaces.append(step.renderer.in_space(stage, space_picture))
+                        node["space"] = len(self.spaces) - 1
+                self._nodes[key] = node
+                yield sketcher.title(key), node
+        self._stages = stages

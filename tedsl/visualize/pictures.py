@@ -1,0 +1,173 @@
+"""What the explorer draws its pictures from: iteration spaces, the stage graph and the plan.
+
+An expression travels as a number, a variable's key, or a list of an operation and its operands.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation
+from tedsl.ir import expr as e
+from tedsl.ir import index
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Expr, Var
+from tedsl.ir.printer import Printer, printable
+from tedsl.lower.program import Program
+from tedsl.schedule import polyhedra as poly
+from tedsl.schedule import syntax
+from tedsl.schedule.loop_map import Definition
+from tedsl.schedule.model import StageModel
+from tedsl.schedule.sketch import Sketcher
+from tedsl.schedule.state import StageState
+from tedsl.visualize.domains import Space
+from tedsl.visualize.evaluate import SAMPLE_SIZE, evaluate, is_known, operation
+
+Json = Any
+
+
+def space_picture(space: Space) -> Json:
+    """A stage's loops, its axes in terms of them, and its isl set as a test of them.
+
+    Loops around the stage stand at their first iteration. None if the loops depend on data.
+    """
+    own = [variable for step in space.steps for variable in step.variables]
+    box: list[Expr] = []
+    parts: list[Expr] = [*space.axis_values.values()]
+    for step in space.steps:
+        if isinstance(step, Definition):
+            box += step.ensures
+            parts += step.values
+        else:
+            box += poly.within(step.variable, 0, step.extent)
+            parts.append(step.extent)
+    if not all(map(is_known, parts)):
+        return None
+    opaque = [each for each in poly.parameters(space.points) if poly.is_size(each)]
+    free = frozenset().union(*(each.free for each in (*parts, *opaque)))
+    sizes = {each: SAMPLE_SIZE for each in e.in_order(free) if each.is_parameter}
+    if not all(map(is_known, opaque)):
+        return None
+    known = poly.where(poly.relation("eq", each, int(evaluate(each, sizes))) for each in opaque)
+    if (space.points & known).is_empty():
+        return None
+    first = poly.witness(space.points & known)
+    around = [variable for step in space.outer for variable in step.variables]
+    fixed = sizes | {each: index.constant(first.get(each, 0)) or 0 for each in around}
+    known &= poly.where(poly.relation("eq", each, fixed[each]) for each in around)
+    test = syntax.condition(space.points, known & poly.where(filter(poly.is_affine, box)))
+    keys = {variable: f"v{at}" for at, variable in enumerate(own)}
+
+    def encoded(node: Expr) -> Json:
+        if node.free <= fixed.keys():
+            return int(evaluate(node, fixed))
+        if isinstance(node, Var):
+            return keys[node]
+        if isinstance(node, e.Poly):
+            products = (["mul", k, *map(encoded, atoms)] for atoms, k in node.terms)
+            return ["add", node.constant, *products]
+        return [operation(node), *map(encoded, node.operands)]
+
+    steps: list[Json] = []
+    for step in space.steps:
+        if isinstance(step, Definition):
+            pairs = zip(step.variables, step.values, strict=True)
+            steps += [{"key": keys[name], "value": encoded(value)} for name, value in pairs]
+        else:
+            steps.append(
+                {
+                    "key": keys[step.variable],
+                    "name": printable(step.axis.name),
+                    "extent": encoded(step.extent),
+                    "kind": space.stage.kind(step.axis) or "range",
+                    "first": index.constant(first.get(step.variable, 0)),
+                }
+            )
+    axes = [
+        {
+            "name": printable(axis.name),
+            "reduces": axis.is_reduce,
+            "value": encoded(space.axis_values[axis.index]),
+            "tile": encoded(_tile_origin(space.axis_values[axis.index], set(own))),
+        }
+        for axis in (*space.stage.op.axis, *space.stage.op.reduce_axis)
+    ]
+    notes = [f"{printable(each.name)} = {size}" for each, size in sizes.items()]
+    notes += [f"{printable(each.name)} = {fixed[each]}" for each in around if each in free]
+    return {"steps": steps, "axes": axes, "test": encoded(test), "at": notes}
+
+
+def _tile_origin(value: Expr, loops: set[Var]) -> Expr:
+    """An axis that has been split, less its innermost part. Zero for one that has not."""
+    terms = index.terms(value)
+    parts = [atoms[0] for atoms, k in terms.items() if len(atoms) == 1 and k == 1]
+    inner = [each for each in parts if each in loops]
+    return index.sub(value, inner[-1]) if inner and len(value.free & loops) > 1 else index.ZERO
+
+
+def graph_node(
+    key: Operation, stage: StageState | StageModel | None, role: str | None, sketcher: Sketcher
+) -> dict[str, Json]:
+    """A stage in the graph. `role` says what it is, if its own state cannot."""
+    state = stage.stage if isinstance(stage, StageModel) else stage
+    op, attachment = (state.op, state.attachment) if state else (key, None)
+    if not isinstance(op, ComputeOp):
+        role = "constant" if isinstance(op, ConstantOp) else "input"
+    elif state is not None and state.inlined:
+        role = "inlined"
+    extents = [span.extent for span in stage.spans] if isinstance(stage, StageModel) else op.extents
+    shape = ", ".join(map(sketcher.names.text, extents))
+    return {
+        "role": role or ("attached" if attachment else "root"),
+        "type": f"{key.outputs[0].dtype}[{shape}]",
+        "reads": list(dict.fromkeys(sketcher.title(each.op) for each in op.input_tensors)),
+        "host": attachment and f"{sketcher.title(attachment.parent)}, {attachment.axis.name}",
+    }
+
+
+def memory_picture(program: Program, printer: Printer, stages: list[str]) -> Json:
+    """Each home, with its buffers' offsets, sizes and live ranges."""
+    plan, sizes = program.memory, dict[Var, int]()
+
+    def number(size: Expr) -> int:
+        sizes.update(dict.fromkeys(e.in_order(size.free), SAMPLE_SIZE))
+        return int(evaluate(size, sizes))
+
+    titles: Mapping[object, str] = {
+        "workspace": "workspace",
+        "worker": "each thread, in the workspace",
+        "stack": "each thread, on its stack",
+    }
+    homes: dict[object, list[Json]] = {"workspace": []}
+    for each in plan.buffers:
+        homes.setdefault(each.place, []).append(
+            {
+                "name": printer.name(each.buffer),
+                "offset": number(each.start),
+                "bytes": number(each.buffer.bytes),
+                "first": each.first,
+                "last": each.last,
+            }
+        )
+    every = (*(each.buffer for each in plan.buffers), *(view for view, _ in plan.views))
+    return {
+        "stages": stages,
+        "homes": [
+            {
+                "title": f"{printer.name(place)}, before it is written"
+                if isinstance(place, Buffer)
+                else titles[place],
+                "buffers": buffers,
+            }
+            for place, buffers in homes.items()
+            if buffers
+        ],
+        "totals": {
+            "arena": number(plan.arena),
+            "lower bound": max(map(number, plan.live), default=0),
+            "unplanned": sum(number(each.bytes) for each in every),
+            "each thread": number(plan.thread),
+            "arguments": sum(number(each.bytes) for each in plan.arguments),
+            "constants": sum(number(each.bytes) for each in plan.constants),
+        },
+        "at": [f"{printable(each.name)} = {size}" for each, size in sizes.items()],
+    }
