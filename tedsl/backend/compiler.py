@@ -1,9 +1,11 @@
 """Runs LLVM: parses a module, links imported IR, optimises it, and makes objects and assembly."""
 
 import functools
+import json
 import re
 import subprocess
 import sys
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +15,12 @@ import llvmlite.binding as llvm
 from tedsl.errors import IntrinsicError, TargetError
 from tedsl.target import Target
 
-_TRIAL = "import sys; from tedsl.backend.compiler import _trial; _trial(sys.argv[1])"
+_TRIAL = (
+    "import sys; sys.path.insert(0, sys.argv[1]); "
+    "from tedsl.backend.compiler import run_trials; run_trials(sys.argv[2])"
+)
+# The child's exit status when LLVM rejects a module in an orderly way.
+_REJECTED = 3
 
 
 @functools.cache
@@ -35,6 +42,14 @@ def target_machine(target: Target) -> llvm.TargetMachine:
     return family.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
 
 
+def _parse(source: str | bytes, context: llvm.ContextRef) -> llvm.ModuleRef:
+    """In cyclic garbage the context could be freed first, and freeing the module would crash."""
+    parse = llvm.parse_assembly if isinstance(source, str) else llvm.parse_bitcode
+    module = parse(source, context)
+    weakref.finalize(module, id, context).atexit = False
+    return module
+
+
 @dataclass(frozen=True)
 class Compiled:
     """An optimised module, kept as bitcode so that it holds no LLVM state."""
@@ -43,7 +58,7 @@ class Compiled:
     bitcode: bytes
 
     def module(self) -> llvm.ModuleRef:
-        return llvm.parse_bitcode(self.bitcode, llvm.create_context())
+        return _parse(self.bitcode, llvm.create_context())
 
     def source(self) -> str:
         return str(self.module())
@@ -67,9 +82,11 @@ def compile_text(
         for each in module.functions
         if not each.is_declaration
     }
-    module = llvm.parse_assembly(text + _declarations(text, defined), context)
+    module = _parse(text + _declarations(text, defined), context)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     names = list(defined)
+    if names:
+        _check_calls(module, defined)
     for each in imported:
         each.triple, each.data_layout = module.triple, module.data_layout
         module.link_in(each)
@@ -85,7 +102,7 @@ def compile_text(
 
 def _parse_import(text: str, context: llvm.ContextRef) -> llvm.ModuleRef:
     try:
-        module = llvm.parse_assembly(text, context)
+        module = _parse(text, context)
         module.verify()
     except RuntimeError as error:
         raise IntrinsicError(
@@ -104,24 +121,54 @@ def _declarations(text: str, defined: dict[str, llvm.ValueRef]) -> str:
     return "\n".join(lines)
 
 
-def try_in_child(compiled: Compiled) -> None:
-    """Generates code in another process, so that if LLVM aborts, this one lives to say why."""
-    root = str(Path(__file__).parents[2])
-    command = [
-        sys.executable,
-        "-c",
-        f"import sys; sys.path.insert(0, {root!r}); {_TRIAL}",
-        compiled.target.canonical,
-    ]
-    child = subprocess.run(command, input=compiled.bitcode, capture_output=True, check=False)
-    if child.returncode:
-        reason = child.stderr.decode(errors="replace").strip().partition("\n")[0]
-        raise TargetError(
-            f"LLVM cannot generate an intrinsic's instructions for the target `{compiled.target}`",
-            reason[:300],
-            "enable the instruction's feature with -mattr, and check its operand types",
+def _check_calls(module: llvm.ModuleRef, defined: dict[str, llvm.ValueRef]) -> None:
+    """LLVM accepts a call whose types are not its function's, and makes nonsense of it."""
+    blocks = (block for function in module.functions for block in function.blocks)
+    for call in (each for block in blocks for each in block.instructions if each.opcode == "call"):
+        *operands, callee = call.operands
+        if callee.name in defined:
+            has = str(defined[callee.name].global_value_type)
+            given = f"({', '.join(str(each.type) for each in operands)})"
+            # A void function may be said to return anything: TVM's scripts always say int32.
+            if has not in (f"{call.type} {given}", f"void {given}"):
+                raise IntrinsicError(
+                    f"`{callee.name}` is called as `{call.type} {given}`, and is `{has}`",
+                    "convert the arguments with .astype, or change the imported function",
+                )
+
+
+@functools.lru_cache(maxsize=256)
+def try_in_child(trials: tuple[tuple[str, str], ...], target: Target) -> None:
+    """Compiles modules in another process, so that if LLVM aborts, this one lives to say why.
+
+    Each trial is a module's text, and the call that it makes.
+    """
+    command = [sys.executable, "-c", _TRIAL, str(Path(__file__).parents[2]), target.canonical]
+    texts = json.dumps([text for text, _ in trials])
+    child = subprocess.run(command, input=texts, capture_output=True, text=True, check=False)
+    if not child.returncode:
+        return
+    call = trials[min(len(child.stdout), len(trials) - 1)][1]
+    reason = "; ".join(child.stderr.strip().splitlines()[:2])[:300] or "it crashed"
+    if child.returncode == _REJECTED:
+        raise IntrinsicError(
+            f"LLVM does not accept the call `{call}`",
+            reason,
+            "check its name and types against LLVM's table of intrinsics",
         )
+    raise TargetError(
+        f"LLVM cannot generate `{call}` for the target `{target}`",
+        reason,
+        "enable the instruction's feature with -mattr, and check its operand types",
+    )
 
 
-def _trial(target: str) -> None:
-    Compiled(Target(target), sys.stdin.buffer.read()).object_code()
+def run_trials(target: str) -> None:
+    """The child's side. It prints one character for each module that compiles."""
+    for text in json.load(sys.stdin):
+        try:
+            compile_text(text, Target(target)).object_code()
+        except RuntimeError as error:
+            print(error, file=sys.stderr)
+            sys.exit(_REJECTED)
+        print(end=".", flush=True)

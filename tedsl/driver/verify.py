@@ -86,7 +86,7 @@ def verify(intrinsic: Intrinsic, target: str | Target | None, imports: Sequence[
                 if fault := _difference(op, tensor, operand, memory, expected.get(tensor), values):
                     shown = [each for each in operands if name == "update" or each not in expected]
                     raise intrinsic.refusal(
-                        f"has a `{name}` that differs from its declaration",
+                        f"differs from its declaration in `{name}`",
                         fault,
                         *(_describe(each, operands[each]) for each in shown),
                         *(f"{each.name} = {value}" for each, value in values.items()),
@@ -251,7 +251,7 @@ def _check_reach(
                     continue
                 if not operand.places.min() <= place + operand.offset <= operand.places.max():
                     raise intrinsic.refusal(
-                        f"has a `{name}` that reads outside `{tensor.name}`",
+                        f"reads outside `{tensor.name}` in `{name}`",
                         f"it loads element {place} of a tile with the shape "
                         f"{list(operand.places.shape)} and the strides {operand.strides}",
                         "load fewer lanes, or declare a larger operand",

@@ -175,7 +175,12 @@ def _match(
     ]
     first = None
     candidates = matcher.match_all([ours(a) for a, _ in sides], [theirs(b) for _, b in sides])
-    for pairs in itertools.islice(candidates, _MAX_ATTEMPTS):
+
+    def unlike(pairs: Pairs) -> int:
+        """How many reads vary with other loops than their partners. The likeliest go first."""
+        return sum(actual.free & tile != pattern.free & tile for actual, pattern in pairs)
+
+    for pairs in sorted(itertools.islice(candidates, _MAX_ATTEMPTS), key=unlike):
         try:
             bound = dict(values)
             reads = [(a, b) for a, b in pairs if isinstance(a, Read) and isinstance(b, Read)]
@@ -192,7 +197,7 @@ def _match(
     actual, pattern = matcher.difference or sides[0]
     raise first or MismatchError(
         f"first difference: `{actual}` ({actual.dtype}) against `{pattern}` ({pattern.dtype})",
-        "make the two declarations agree, casts included; an inlined stage counts as part of this one",
+        "make the declarations agree, casts included; an inlined stage counts as part of this one",
     )
 
 

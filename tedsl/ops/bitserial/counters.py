@@ -20,6 +20,7 @@ class Counter:
 
     `partial` has lanes of `lane_bits`, and `spare` is the registers that `add` needs for itself.
     `cost` is the instructions in `add`: for each pair of vectors, and once for the data.
+    A loop takes up to `unroll` words a trip.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Counter:
     total: Callable[[Any], Any]
     spare: int
     cost: tuple[int, int] = (3, 0)
+    unroll: int = 1
 
     @property
     def words(self) -> int:
@@ -127,7 +129,8 @@ def _byte_sums(partial: Any) -> Any:
 
 # The first that a target can run is its best.
 COUNTERS = (
-    Counter("vpadal", "armv7", "neon", 16, 16, _vpadal, _vpadd, 2),
+    # LLVM starts every `vand` of a step at once on ARMv7, and each takes a register.
+    Counter("vpadal", "armv7", "neon", 16, 16, _vpadal, _vpadd, 9, unroll=2),
     Counter("udot", "aarch64", "dotprod", 16, 32, _udot, _same, 6),
     Counter("uadalp", "aarch64", "neon", 16, 16, _uadalp, _uaddlp, 6),
     Counter("vpopcnt", "x86_64", "avx512vpopcntdq", 64, 32, _add_words, _same, 4),

@@ -7,7 +7,7 @@ from typing import Any
 
 from tedsl import te, tir
 from tedsl.ops.bitserial.counters import WORD_BYTES, Counter
-from tedsl.ops.tiling import ceil_div
+from tedsl.ops.tiling import ceil_div, largest_divisor
 
 # The instructions with which the declaration, which partial tiles run, does one word.
 _SCALAR_COST = 20
@@ -68,7 +68,8 @@ def tile_intrinsic(counter: Counter, depth: Depth, pixels: int, channels: int) -
 
     def element(pixel: Any, channel: Any) -> Any:
         return depth.sum(
-            lambda *place: data(pixel, *place), lambda bit, row, word, byte: weight[bit, row, word, channel, byte]
+            lambda *place: data(pixel, *place),
+            lambda bit, row, word, byte: weight[bit, row, word, channel, byte],
         )
 
     sums = te.compute((pixels, channels), element, "sums")
@@ -128,25 +129,29 @@ class _Body:
         places = [(pixel, at) for at in range(len(self._vectors)) for pixel in range(self._pixels)]
         for place in places:
             partial[place] = 0
-        with code.for_range(*rows, "kh") as row, code.for_range(0, length, "word") as word:
-            for pixel, at in places:
-                data = self._data.vload([pixel, bits[0], row, start + word, 0], "uint32")
-                first, count = self._vectors[at]
-                weights = self._weight.vload(
-                    [bits[1], row, start + word, first, 0], f"uint32x{count}"
-                )
-                filled = tir.Shuffle(
-                    [weights, te.const(0, "uint32")],
-                    [min(lane, count) for lane in range(counter.words)],
-                )
-                operands = (tir.Broadcast(data, counter.words), filled)
-                partial[pixel, at] = counter.add(
-                    partial[pixel, at],
-                    *(tir.reinterpret(f"uint8x{counter.vector_bytes}", each) for each in operands),
-                )
+        unrolled = largest_divisor(length, counter.unroll)
+        with (
+            code.for_range(*rows, "kh") as row,
+            code.for_range(0, length // unrolled, "word") as step,
+        ):
+            for within in range(unrolled):
+                word = (row, start + step * unrolled + within)
+                for place in places:
+                    partial[place] = counter.add(
+                        partial[place], *self._operands(bits, word, *place)
+                    )
         for pixel, at in places:
             first, count = self._vectors[at]
             dtype = f"int32x{count}"
             counts = tir.Shuffle([counter.total(partial[pixel, at])], range(count)).astype(dtype)
             total = self._sums.vload([pixel, first], dtype) + (counts << (bits[0] + bits[1]))
             code.emit(self._sums.vstore([pixel, first], total))
+
+    def _operands(self, bits: Sequence[Any], word: Sequence[Any], pixel: int, at: int) -> list[Any]:
+        """A word of data in every lane, and a vector of weights, filled up with zeros."""
+        lanes, (first, count) = self._counter.words, self._vectors[at]
+        data = self._data.vload([pixel, bits[0], *word, 0], "uint32")
+        weights = self._weight.vload([bits[1], *word, first, 0], f"uint32x{count}")
+        picks = [min(lane, count) for lane in range(lanes)]
+        vectors = tir.Broadcast(data, lanes), tir.Shuffle([weights, tir.const(0, "uint32")], picks)
+        return [tir.reinterpret(f"uint8x{lanes * WORD_BYTES}", each) for each in vectors]

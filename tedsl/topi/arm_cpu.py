@@ -1,0 +1,84 @@
+"""TVM's `topi.arm_cpu`. Each operator is declared for the current target, ARM or not."""
+
+from typing import Any
+
+from tedsl import ops, te
+from tedsl.ops import bitserial_dense
+from tedsl.ops.checks import check_tensor, integers
+from tedsl.te import Schedule, Tensor
+from tedsl.topi.utils import get_pad_tuple
+
+__all__ = [
+    "bitserial_conv2d_nhwc", "bitserial_dense", "conv2d_nchw_spatial_pack", "conv2d_nchw_winograd",
+    "schedule_bitserial_conv2d_nhwc", "schedule_bitserial_dense",
+    "schedule_conv2d_nchw_spatial_pack", "schedule_conv2d_nchw_winograd",
+]  # fmt: skip
+
+
+def bitserial_conv2d_nhwc(
+    data: Tensor,
+    kernel: Tensor,
+    stride: Any,
+    padding: Any,
+    activation_bits: int,
+    weight_bits: int,
+    pack_dtype: str,
+    out_dtype: str,
+    unipolar: bool,
+) -> Tensor:
+    check_tensor("bitserial_conv2d_nhwc", "kernel", kernel, "HWIO")
+    sides = get_pad_tuple(padding, kernel.shape[:2])
+    return ops.bitserial_conv2d(
+        data, kernel, stride, sides, activation_bits, weight_bits, pack_dtype, out_dtype, unipolar
+    )
+
+
+def conv2d_nchw_spatial_pack(
+    data: Tensor, kernel: Tensor, strides: Any, padding: Any, dilation: Any, out_dtype: str | None
+) -> Tensor:
+    return _conv2d("spatial_pack", data, kernel, strides, padding, dilation, out_dtype)
+
+
+def conv2d_nchw_winograd(
+    data: Tensor, kernel: Tensor, strides: Any, padding: Any, dilation: Any, out_dtype: str | None
+) -> Tensor:
+    return _conv2d("winograd", data, kernel, strides, padding, dilation, out_dtype)
+
+
+def _conv2d(
+    algorithm: str,
+    data: Tensor,
+    kernel: Tensor,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    out_dtype: str | None,
+) -> Tensor:
+    """As in TVM, the operands are converted to `out_dtype` before they are multiplied."""
+    name = f"conv2d_nchw_{algorithm}"
+    check_tensor(name, "data", data, "NCHW")
+    check_tensor(name, "kernel", kernel, "OIHW")
+    gaps = integers(name, "dilation", dilation, 2, 1)
+    spans = [(size - 1) * gap + 1 for size, gap in zip(kernel.shape[2:], gaps, strict=True)]
+    dtype = out_dtype or data.dtype
+    if not (dtype == "int32" and {data.dtype, kernel.dtype} <= {"int8", "uint8"}):
+        data, kernel = _converted(data, dtype), _converted(kernel, dtype)
+    sides = get_pad_tuple(padding, spans)
+    return ops.conv2d(data, kernel, None, strides, sides, gaps, algorithm=algorithm)
+
+
+def _converted(tensor: Tensor, dtype: str) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    name = f"{tensor.name}_{dtype}"
+    result: Tensor = te.compute(tensor.shape, lambda *at: tensor(*at).astype(dtype), name)
+    return result
+
+
+def _schedule(outs: Any) -> Schedule:
+    """The schedule of these tensors, with the elementwise stages after an operator fused in."""
+    return ops.schedule(outs)
+
+
+schedule_bitserial_conv2d_nhwc = schedule_bitserial_dense = _schedule
+schedule_conv2d_nchw_spatial_pack = schedule_conv2d_nchw_winograd = _schedule

@@ -1,0 +1,36 @@
+"""TVM's `topi.nn`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tedsl import ops
+from tedsl.ops.checks import check_tensor, refusal
+from tedsl.te import Tensor
+from tedsl.topi.utils import get_pad_tuple
+
+__all__ = ["get_pad_tuple", "pad", "relu"]
+
+
+def relu(x: Tensor) -> Tensor:
+    return ops.relu(x)
+
+
+def pad(
+    data: Tensor,
+    pad_before: Sequence[Any],
+    pad_after: Sequence[Any] | None = None,
+    pad_value: Any = 0.0,
+    name: str = "PadInput",
+) -> Tensor:
+    """Pads each dimension with `pad_value`; by as much after as before, unless told otherwise."""
+    check_tensor("pad", "data", data)
+    after = pad_after or pad_before
+    if not len(pad_before) == len(after) == data.ndim:
+        raise refusal(
+            "pad",
+            f"the data has {data.ndim} dimensions, and the padding is {pad_before} and {after}",
+            "give one width for each dimension",
+        )
+    result = ops.pad(data, list(zip(pad_before, after, strict=True)), constant_values=pad_value)
+    result.op.name = name
+    return result
