@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tedsl.backend.abi import Machine
-from tedsl.backend.compiler import Compiled, compile_text, try_in_child
+from tedsl.backend.compiler import Compiled, compile_text
 from tedsl.backend.instructions import check_instructions
 from tedsl.backend.module import Module, emit_module
 from tedsl.backend.native import load_by_jit
@@ -29,7 +29,7 @@ def compile_program(program: Program) -> tuple[Module, Compiled]:
     calls = [
         node for nest in program.nests for node in nodes(nest.code) if isinstance(node, External)
     ]
-    is_known = check_instructions(calls, program.target)
+    check_instructions(calls, program.target)
     with bounded_nesting():
         module = emit_module(
             program, list(program.arguments.values()), constant_offsets(program)[0]
@@ -44,8 +44,6 @@ def compile_program(program: Program) -> tuple[Module, Compiled]:
             "\n  ".join(str(error).strip().splitlines()[:4]),
             'check its name and types; define an external function with pragma(axis, "import_llvm", text)',
         ) from None
-    if not is_known:
-        try_in_child(compiled)
     return module, compiled
 
 
