@@ -137,6 +137,8 @@ def _product(
             s[packed].compute_at(stage, fused)
         else:
             parallelize(s[packed], s[packed].op.axis[:-2], estimate(*packed_shape))
+            if estimate(*packed_shape) * bits // 8 > target.cache_bytes(2):
+                stage.prefetch(packed, fused, 1)
         s[packed].vectorize(s[packed].op.axis[-1])
         tile = s[sums]
         tile.compute_at(stage, strip)

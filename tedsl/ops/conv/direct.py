@@ -60,12 +60,15 @@ def direct(conv: Convolution, knobs: Knobs) -> Tensor:
 
     sums = te.compute((batch, conv.groups, panels, height, width, channels), accumulate, "sums")
 
-    # Whichever of the weights and the data is smaller is read again for each part of the other.
-    weights_are_small = (
-        conv.multiply_adds // max(1, estimate(batch, height, width)) * bits // 8
-        <= conv.target.cache_bytes(2) // 2
-    )
-    rows_outside = knobs.choice("direct.rows_outside", [weights_are_small, not weights_are_small])
+    # Weights that fit in cache all pass over each row. Larger ones pass over the whole image a
+    # panel at a time, while the next is fetched, if there are panels enough to share out.
+    is_small = estimate(*weight_shape) * bits // 8 <= conv.target.cache_bytes(2) // 2
+    orders = ["rows", "panels", "streamed"]
+    default = "rows" if is_small else "streamed" if conv.groups * panels >= 16 else "panels"
+    order = knobs.choice("direct.order", sorted(orders, key=lambda each: each != default))
+    # Each block of channels is a plane away from the last, too far for the hardware to foresee.
+    is_scattered = is_pointwise and depth // block >= 16
+    ahead = knobs.choice("direct.prefetch", [3, 0, 6] if is_scattered else [0])
     unrolled = knobs.choice("direct.unroll", unroll_factors(conv.target))
 
     def apply(s: Schedule, group: Group) -> None:
@@ -76,9 +79,12 @@ def direct(conv: Convolution, knobs: Knobs) -> Tensor:
         g, c = stage.split(c, per_group)
         co, vc = stage.split(c, channels)
         wo, vw = stage.split(w, pixels)
-        outer = [n, g, h, co] if rows_outside else [n, g, co, h]
+        outer = [n, g, h, co] if order == "rows" else [n, g, co, h]
         stage.reorder(*outer, wo, vc, vw)
-        parallelize(stage, outer, conv.multiply_adds // lanes)
+        shared = outer[:-1] if order == "streamed" else outer
+        fused = parallelize(stage, shared, conv.multiply_adds // lanes)
+        if order == "streamed":
+            stage.prefetch(weight, fused, 1)
         store_tile(s, group, vc, [], vw)
 
         tile = s[sums]
@@ -88,6 +94,8 @@ def direct(conv: Convolution, knobs: Knobs) -> Tensor:
         tile.reorder(ci, kh, kw, steps, step, tile_w, tile_c)
         unroll(tile, [step, tile_w])
         tile.vectorize(tile_c)
+        if ahead:
+            tile.prefetch(data, ci, ahead)
 
     def value(n: Any, c: Any, h: Any, w: Any) -> Any:
         within = c % per_group

@@ -67,7 +67,7 @@ def winograd(conv: Convolution, knobs: Knobs, outputs: int | None) -> Tensor:
         "winograd.tile", register_tiles(conv.target, rows * across, min(filters, 2 * lanes), bits)
     )
 
-    ahead = knobs.choice("winograd.prefetch", [0, 16, 64])
+    prefetches = knobs.choice("winograd.prefetch", [not is_banded, is_banded])
 
     data = conv.blocked_data(lanes, (down * m + 2, across * m + 2))
     blocks, panels = data.shape[1], ceil_div(filters, channels)
@@ -173,8 +173,8 @@ def winograd(conv: Convolution, knobs: Knobs, outputs: int | None) -> Tensor:
         tile.reorder(steps, step, tile_t, tile_c)
         unroll(tile, [step, tile_t])
         tile.vectorize(tile_c)
-        if ahead:
-            tile.prefetch(weight_points, steps, ahead)
+        if prefetches:
+            s[products].prefetch(weight_points, s[products].op.axis[3], 1)
 
     stages = data, half_data, data_points, weight_points, sums, products, half_output, output
     recipe = Recipe(stages, conv.target, apply, lanes)

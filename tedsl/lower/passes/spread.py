@@ -1,0 +1,109 @@
+"""Spreads the prefetch of a long range over the work that follows it.
+
+Asked for all at once, the lines would fill the memory queues and stall the core as a plain read
+does. Asked for one at a time, at the pace of the work, they arrive for free.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from tedsl.ir import builder, index
+from tedsl.ir import stmt as s
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.dtypes import HANDLE, INT32
+from tedsl.ir.expr import Address, Expr, External
+from tedsl.ir.rewrite import bodies, map_children, map_statements
+from tedsl.ir.stmt import Stmt
+from tedsl.lower.program import Program
+
+_CACHE_LINE = 64
+# A range of up to this many lines stays where it was asked for.
+_BURST = 16
+# llvm.prefetch's operands: a read, into the second cache since it is not needed yet, of data.
+_HINTS = tuple(builder.const(each, INT32) for each in (0, 2, 1))
+
+
+@dataclass(frozen=True)
+class _Range:
+    buffer: Buffer
+    start: Expr
+    elements: int
+
+    @property
+    def lines(self) -> float:
+        return self.elements * self.buffer.dtype.bytes / _CACHE_LINE
+
+
+def spread_prefetches(program: Program) -> Program:
+    def rule(statement: Stmt) -> Stmt:
+        parts = statement.statements if isinstance(statement, s.Block) else ()
+        for at, part in reversed(list(enumerate(parts))):
+            wanted = _range(part)
+            if wanted is not None and wanted.lines > _BURST and parts[at + 1 :]:
+                parts = (*parts[:at], _spread(wanted, s.block(parts[at + 1 :])))
+        return s.block(parts) if parts else statement
+
+    return program.map_bodies(lambda body: map_statements(body, rule))
+
+
+def _range(statement: Stmt) -> _Range | None:
+    """What these loops prefetch, if that is all that they do and it has no gaps."""
+    loops = []
+    while isinstance(statement, s.For) and statement.start is index.ZERO and statement.trips:
+        loops.append((statement.var, statement.trips))
+        statement = statement.body
+    match statement:
+        case s.Evaluate(External("llvm.prefetch", (Address(buffer, start), *_))):
+            line = elements = _CACHE_LINE // buffer.dtype.bytes
+            for variable, trips in loops:
+                slope, start = index.linear_in(start, variable) or (variable, start)
+                if (step := index.constant(slope)) is None or step < 0:
+                    return None
+                elements += step * (trips - 1)
+            if elements <= line * math.prod(trips for _, trips in loops):
+                return _Range(buffer, start, elements)
+    return None
+
+
+def _trips(loop: s.For) -> float:
+    return index.interval(index.sub(loop.stop, loop.start))[1]
+
+
+def _work(statement: Stmt) -> float:
+    """A rough count of the statements run. A loop of unknown length counts as a few trips."""
+    inner = [_work(each) for each in bodies(statement)] or [1.0]
+    if isinstance(statement, s.For):
+        return inner[0] * (_trips(statement) if _trips(statement) < math.inf else _BURST)
+    return max(inner) if isinstance(statement, s.If) else sum(inner)
+
+
+def _spread(wanted: _Range, work: Stmt) -> Stmt:
+    if wanted.lines > 2:
+        match work:
+            case s.Block(parts):
+                total, done, result = _work(work), 0, []
+                for part in parts:
+                    share = math.ceil(wanted.elements * _work(part) / total)
+                    piece = _Range(wanted.buffer, index.add(wanted.start, done), share)
+                    # A part that is a tiny share of the work, such as an initial value, gets none.
+                    is_heavy = 50 * _work(part) > total or len(parts) > 50
+                    result.append(_spread(piece, part) if is_heavy else part)
+                    done += share * is_heavy
+                return s.block(result)
+            case s.For(variable, start, _, "range", body) if _trips(work) < math.inf:
+                share = math.ceil(wanted.elements / _trips(work))
+                begin = index.add(wanted.start, index.mul(index.sub(variable, start), share))
+                return replace(work, body=_spread(_Range(wanted.buffer, begin, share), body))
+            case s.If() | s.Let() | s.Allocate():
+                return map_children(
+                    work, lambda inner: inner if inner is s.NOTHING else _spread(wanted, inner)
+                )
+    line = _CACHE_LINE // wanted.buffer.dtype.bytes
+    positions = (
+        index.add(wanted.start, at) for at in range(0, min(wanted.elements, _BURST * line), line)
+    )
+    calls = (
+        External("llvm.prefetch", (Address(wanted.buffer, each), *_HINTS), HANDLE, object())
+        for each in positions
+    )
+    return s.block([*map(s.Evaluate, calls), work])
