@@ -99,7 +99,10 @@ def _number(call: Call, word: Word, value: Any) -> Any:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if dtype.is_float and isinstance(value, numbers.Real):
-        return represent(float(value), dtype)
+        try:
+            return represent(float(value), dtype)
+        except OverflowError:
+            raise call.error(f"`{word.name}` is too large for a float", "pass math.inf") from None
     if not isinstance(value, numbers.Integral) or not word.low <= int(value) <= word.high:
         kind = "a number" if dtype.is_float else f"an integer from {word.low} to {word.high}"
         raise call.error(f"`{word.name}` is {repr(value)[:60]}", f"pass {kind}")
@@ -119,7 +122,8 @@ def _array(call: Call, parameter: Parameter, value: Any) -> np.ndarray:
             value = np.from_dlpack(value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise call.error(f"the memory of `{name}` cannot be used", str(error)) from None
-    if isinstance(value, np.ma.MaskedArray):
+    # Naming np.ma imports it, which a plain array should not pay for.
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
         raise call.error(f"`{name}` is a masked array", "pass its .filled() values")
     if value.dtype.newbyteorder("=") != parameter.dtype:
         raise call.error(
@@ -143,8 +147,8 @@ def _solve_sizes(call: Call, complete: bool) -> list[str]:
         size, remainder = divmod(shape[solution.dimension] - rest, scale) if scale else (0, 0)
         if remainder or not word.low <= size <= word.high:
             raise call.error(
-                f"`{parameter.name}` has the shape {shape}, which is not {parameter.written} for any "
-                f"`{word.name}` from {word.low} to {word.high}",
+                f"`{parameter.name}` has the shape {shape}, which is not {parameter.written} "
+                f"for any `{word.name}` from {word.low} to {word.high}",
                 ", ".join(origins),
             )
         call.numbers[solution.word] = size
@@ -219,27 +223,20 @@ def _check_outputs(call: Call, outputs: Sequence[int]) -> None:
     parameters, values = call.signature.parameters, call.values
     for at in outputs:
         array, parameter = values[at], parameters[at]
-        if (
-            any(
-                stride == 0 and extent > 1
-                for stride, extent in zip(array.strides, array.shape, strict=True)
-            )
-            and array.size
-        ):
+        steps = zip(array.strides, array.shape, strict=True)
+        if array.size and any(stride == 0 and extent > 1 for stride, extent in steps):
             raise call.error(
                 f"elements of the output `{parameter.name}` share memory", "pass a copy"
             )
         if parameter.donor is not None and array.size:
-            donor = values[parameter.donor]
+            donor, name = values[parameter.donor], parameters[parameter.donor].name
             if (donor.ctypes.data, donor.strides) != (array.ctypes.data, array.strides):
                 raise call.error(
-                    f"`{parameters[parameter.donor].name}` is donated to `{parameter.name}`, but they are two arrays",
+                    f"`{name}` is donated to `{parameter.name}`, but they are two arrays",
                     "pass one array for both",
                 )
     for first, second in itertools.combinations(outputs, 2):
-        if np.may_share_memory(values[first], values[second]) and np.shares_memory(
-            values[first], values[second]
-        ):
+        if np.shares_memory(values[first], values[second]):
             raise call.error(
                 f"the outputs `{parameters[first].name}` and `{parameters[second].name}` overlap",
                 "give each its own memory",
@@ -249,17 +246,15 @@ def _check_outputs(call: Call, outputs: Sequence[int]) -> None:
 def caller_workspace(call: Call, given: Any, needed: int) -> np.ndarray:
     """The caller's buffer as bytes."""
     try:
-        source = (
-            np.from_dlpack(given)
-            if hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
-            else given
-        )
-        block = np.frombuffer(
-            memoryview(source).cast("B") if np.size(source) else bytearray(), np.uint8
-        )
+        is_foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
+        source = np.from_dlpack(given) if is_foreign else given
+        # Scratch written over an array of objects would leave wild pointers in it.
+        if "O" in memoryview(source).format:
+            raise TypeError
+        block = np.frombuffer(source, np.uint8)
     except (TypeError, ValueError, BufferError, RuntimeError):
         raise call.error(
-            "the workspace is not one contiguous buffer", "pass np.empty(size, np.uint8)"
+            "the workspace is not one contiguous buffer of numbers", "pass np.empty(size, np.uint8)"
         ) from None
     if block.size < needed:
         raise call.error(

@@ -14,9 +14,9 @@ from tedsl.backend.native import NativeMachine
 from tedsl.backend.threads import get_num_threads
 from tedsl.driver import arguments
 from tedsl.driver.arguments import Call
-from tedsl.driver.shortcut import Shortcut, decline, make_shortcut
+from tedsl.driver.shortcut import DECLINED, Pattern, Shortcut, Spares, decline, make_shortcut
 from tedsl.driver.signature import Signature
-from tedsl.driver.timing import Timings, measure
+from tedsl.driver.timing import Timings, check_counts, measure
 from tedsl.errors import BoundsError, CallError, PreconditionError, TargetError
 from tedsl.target import Target
 from tedsl.target.host import host
@@ -33,19 +33,19 @@ class Kernel:
         self._loading = threading.Lock()
         self._machine: Machine | None = None
         self._shortcut: Shortcut = decline
-        self._shortcut_shapes: object = None
-        self._last_shapes: object = None
-        # An arena that no call is using, with its address. A fresh one would fault in every page.
-        self._spares: list[tuple[np.ndarray, int]] = []
+        self._shortcut_pattern: Pattern | None = None
+        self._last_pattern: Pattern | None = None
+        # A call takes the last one's arena if it is free: a fresh one would fault in every page.
+        self._spares: Spares = []
         self.entry_name = signature.name
         self.target = Target(signature.target)
-
-    @property
-    def emulated(self) -> bool:
-        """Whether calls run in an emulator, because the code is for an ARM CPU unlike this one."""
-        return self.target.is_foreign and self.target.architecture.name != "x86_64"
+        # Whether calls run in an emulator, because the code is for an ARM CPU unlike this one.
+        self.emulated = self.target.is_foreign and self.target.architecture.name != "x86_64"
 
     def _ready_machine(self) -> Machine:
+        # Not under the lock, which a forked child could inherit held by a thread that it lacks.
+        if self._machine is not None:
+            return self._machine
         with self._loading:
             if self._machine is None:
                 if self.target.is_foreign and not self.emulated:
@@ -58,13 +58,14 @@ class Kernel:
             return self._machine
 
     def __call__(self, *args: Any, workspace: Any = None) -> Any:
-        if workspace is None and self._shortcut(*args):
-            return None
+        if workspace is None and (result := self._shortcut(*args)) is not DECLINED:
+            return result
         call = arguments.read_arguments(self._signature, args)
         arguments.allocate_outputs(call)
         with self._frame(call, workspace) as frame:
             self._run(call, frame)
-        self._remember(call, frame.threads)
+        if workspace is None:
+            self._remember(call, args, frame.threads)
         if len(args) == len(call.values):
             return None
         pairs = zip(self._signature.parameters, call.values, strict=True)
@@ -107,16 +108,15 @@ class Kernel:
         sizes = ", ".join(f"{word.name} = {number}" for word, number in pairs)
         raise PreconditionError(f"cannot call `{self.entry_name}` with {sizes}", message)
 
-    def _remember(self, call: Call, threads: int) -> None:
-        """Writes a shortcut for shapes that two calls running have had."""
-        shapes = [np.shape(each) for each in call.values]
-        seen, self._last_shapes = self._last_shapes, (shapes, threads)
-        is_new = seen == self._last_shapes != self._shortcut_shapes
-        if is_new and isinstance(self._machine, NativeMachine):
-            self._shortcut = make_shortcut(
-                self._signature, self._machine, shapes, call.words, threads, self._spares
-            )
-            self._shortcut_shapes = seen
+    def _remember(self, call: Call, args: Sequence[Any], threads: int) -> None:
+        """Writes a shortcut for a pattern that two calls running have had."""
+        shapes = tuple(getattr(each, "shape", ()) for each in call.values)
+        pattern = Pattern(shapes, tuple(map(type, args)), threads)
+        previous, self._last_pattern = self._last_pattern, pattern
+        machine = self._machine
+        if previous == pattern != self._shortcut_pattern and isinstance(machine, NativeMachine):
+            shortcut = make_shortcut(self._signature, machine, pattern, call.words, self._spares)
+            self._shortcut, self._shortcut_pattern = shortcut, pattern
 
     def workspace_size(self, *inputs: Any) -> int:
         """The bytes that `workspace=` needs for these arguments and the present thread count."""
@@ -149,8 +149,7 @@ class Kernel:
     ) -> Callable[..., Timings]:
         """A function that takes a call's arguments and times the machine code alone."""
         self[func_name or self.entry_name]._refuse_if_emulated()
-        if not all(isinstance(each, int) and each > 0 for each in (number, repeat)):
-            raise CallError(f"number is {number!r} and repeat {repeat!r}", "give positive integers")
+        check_counts(number, repeat, min_repeat_ms)
 
         def timer(*args: Any) -> Timings:
             call = arguments.read_arguments(self._signature, args)
@@ -167,11 +166,12 @@ class Kernel:
     def profile(self, *args: Any, repeat: int = 10) -> Sequence[tuple[str, float]]:
         """Each root stage's name and its least time in seconds over `repeat` calls, in order."""
         self._refuse_if_emulated()
+        check_counts(1, repeat, 0)
         call = arguments.read_arguments(self._signature, args)
         arguments.allocate_outputs(call)
         times = []
         with self._frame(call) as frame:
-            for _ in range(max(1, repeat) + 1):
+            for _ in range(repeat + 1):
                 marks: list[float] = []
                 frame.tick = lambda _: marks.append(time.perf_counter())
                 marks.append(time.perf_counter())

@@ -14,7 +14,7 @@ from tedsl.ir.dtypes import INDEX, INT64, UINT64
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import nodes
 from tedsl.lower.interface import Binding
-from tedsl.lower.memory.packing import aligned
+from tedsl.lower.memory.packing import ALIGNMENT
 from tedsl.lower.program import Program
 
 # An int; ["word", position]; ["select", condition, a, b]; or [operator, a, b].
@@ -119,7 +119,7 @@ class Signature:
 
     def workspace_bytes(self, words: Sequence[Any], threads: int) -> int:
         arena, worker = (max(0, evaluate(each, words)) for each in (self.arena, self.worker))
-        return evaluate(formula(aligned(arena), ()), ()) + threads * worker if worker else arena
+        return arena + -arena % ALIGNMENT + threads * worker if worker else arena
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

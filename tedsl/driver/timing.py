@@ -1,9 +1,13 @@
 """Timing a kernel's machine code, with its checks and allocations done beforehand."""
 
+import math
+import numbers
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from tedsl.errors import CallError
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,16 @@ class Timings:
     def __str__(self) -> str:
         names = ("mean", "median", "min", "max", "std")
         return ", ".join(f"{name} {getattr(self, name) * 1e3:.4f} ms" for name in names)
+
+
+def check_counts(number: object, repeat: object, min_repeat_ms: object) -> None:
+    for name, count in (("number", number), ("repeat", repeat)):
+        if not isinstance(count, numbers.Integral) or int(count) < 1:
+            raise CallError(f"cannot time a kernel with {name}={count!r}", "give 1 or more")
+    if not isinstance(min_repeat_ms, numbers.Real) or not 0 <= float(min_repeat_ms) < math.inf:
+        raise CallError(
+            f"cannot time a kernel with min_repeat_ms={min_repeat_ms!r}", "give 0 or more"
+        )
 
 
 def measure(run: Callable[[], object], number: int, repeat: int, min_repeat_ms: float) -> Timings:
