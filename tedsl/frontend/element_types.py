@@ -68,6 +68,9 @@ def converted(value: Any, name: str, saturate: bool) -> Any:
     if name in _NARROW_INTEGERS:
         limits = ml_dtypes.iinfo(name)
         wrapped = (value.astype("int32") - int(limits.min)) % 2**limits.bits + int(limits.min)
+        if value.dtype.is_float:
+            # ONNX leaves a float out of range undefined. Its reference implementation gives 0.
+            wrapped = te.if_then_else(wrapped.equal(te.trunc(value)), wrapped, 0)
         return wrapped.astype(carrier(name))
     return _rounded(value, name, saturate) if name in _OVERFLOWS else value.astype(name)
 

@@ -35,22 +35,22 @@ class Network:
         values.update((name, te.constant(array, name)) for name, array in fixed.items())
         readers = Counter([*source.outputs, *(name for x in source.nodes for name in x.input)])
         makers: dict[str, Node] = {}
-        nodes: dict[str, Node] = {}
         for proto in source.nodes:
             if not any(readers[name] for name in proto.output if name):
                 continue
             inputs = [values[name] if name else None for name in proto.input]
             maker = makers.get(proto.input[0]) if inputs and readers[proto.input[0]] == 1 else None
-            node = makers[proto.output[0]] = Node(proto, source.opset, inputs, source.types, maker)
             layer = self._unique(proto.name or f"{proto.op_type}:{proto.output[0]}")
-            nodes[layer] = node
-            for name, value in zip(proto.output, _declared(node, layer), strict=False):
+            node = Node(layer, proto, source.opset, inputs, source.types, maker)
+            makers[proto.output[0]] = node
+            for name, value in zip(proto.output, _declared(node), strict=False):
                 values[name] = value
-                self._name_stages(value.levels if isinstance(value, Quantized) else value, layer)
+                stored = value.levels if isinstance(value, Quantized) else value
+                self._name_stages(stored, node.layer)
         self.outputs: list[Tensor] = []
         for name in source.outputs:
             self.outputs.append(self._output(as_tensor(values[name]), name))
-        self.calls: dict[str, Call] = {name: x.call for name, x in nodes.items() if x.call}
+        self.calls: dict[str, Call] = {x.layer: x.call for x in makers.values() if x.call}
 
     def _unique(self, name: str) -> str:
         candidates = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
@@ -77,7 +77,8 @@ class Network:
 
     def layers(self, stages: Sequence[str]) -> list[str]:
         """The node that each of a kernel's stages works for: the operator fused in, or its own."""
-        roots = {op.name: op for op in self._layers if op.name in set(stages)}
+        names = set(stages)
+        roots = {op.name: op for op in self._layers if op.name in names}
 
         def layer(root: Operation) -> str:
             pending, seen = [root], {root}
@@ -94,7 +95,7 @@ class Network:
         return [layer(roots[name]) if name in roots else name for name in stages]
 
 
-def _declared(node: Node, layer: str) -> Sequence[Value]:
+def _declared(node: Node) -> Sequence[Value]:
     try:
         result = OPERATORS[node.proto.op_type](node)
     except ContentsNeeded:
@@ -103,7 +104,7 @@ def _declared(node: Node, layer: str) -> Sequence[Value]:
         # Shape inference stops at the first computed shape, so malformed nodes can get this far.
         shapes = ", ".join(str(list(each.shape)) for each in node.inputs if each is not None)
         raise ModelError(
-            f"cannot compile the {node.proto.op_type} node `{layer}`, on inputs {shapes}",
+            f"cannot compile the {node.proto.op_type} node `{node.layer}`, on inputs {shapes}",
             str(error),
         ) from None
     return [result] if isinstance(result, Tensor | Quantized) else result

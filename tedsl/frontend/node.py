@@ -40,16 +40,19 @@ class Call:
     def kind(self) -> str:
         """Equal for calls that tuning cannot tell apart."""
         operands = [each and (each.dtype, each.shape) for each in self.operands[:2]]
-        return f"{self.operator.__name__}{operands}{self.options}"
+        options = {name: value for name, value in self.options.items() if name != "zero_point"}
+        return f"{self.operator.__name__}{operands}{options}"
 
 
 @dataclass(eq=False)
 class Node:
     """`inputs` has None for one that is omitted. `types` has the model's element types by name.
 
-    `source` is the node that made the first input, if nothing else reads that.
+    `layer` is what its stages are named after. `source` is the node that made the first input, if
+    nothing else reads that.
     """
 
+    layer: str
     proto: onnx.NodeProto
     opset: int
     inputs: Sequence[Value | None]
@@ -94,7 +97,7 @@ class Node:
         return None if self.optional(position) is None else contents(self.tensor(position))
 
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
-        """A list that is an input in newer opsets and an attribute in older ones, if it is given."""
+        """A list, if it is given: an input in newer opsets, and an attribute in older ones."""
         if self.optional(position) is None:
             return self.attributes.get(attribute)
         array = self.known(position)

@@ -52,9 +52,12 @@ def read_source(path_or_proto: Any, input_shapes: Mapping[str, Sequence[int]] | 
     checked = _checked(graph, opset, inputs, shapes)
     types = {
         each.name: element_type(each.type.tensor_type.elem_type, f"`{each.name}`")
-        for each in (*checked.input, *checked.value_info, *checked.output)
+        for each in (*checked.input, *checked.value_info)
         if each.name in read or each.name in shapes
     }
+    for name in outputs:
+        if name not in types:
+            raise ModelError(f"no node makes the output `{name}`", suggestion(name, types))
     return Source(checked.node, opset, shapes, outputs, constants, types)
 
 
@@ -177,23 +180,22 @@ def _checked(
     inputs: Sequence[onnx.ValueInfoProto],
     shapes: Mapping[str, Sequence[int]],
 ) -> onnx.GraphProto:
-    """The graph with every value's type, from a copy without weights, which may pass 2 GB."""
+    """The graph with every value's type, from a copy without weights, which may pass 2 GB.
+
+    The copy lists no outputs either: their declared shapes need not hold for the shapes given.
+    """
     describe = onnx.helper.make_tensor_value_info
     described = [describe(x.name, x.type.tensor_type.elem_type, shapes[x.name]) for x in inputs]
     described += [describe(each.name, each.data_type, each.dims) for each in graph.initializer]
-    outputs = [describe(each.name, each.type.tensor_type.elem_type, []) for each in graph.output]
     small = [each for each in graph.initializer if math.prod(each.dims) <= _SMALL]
     skeleton = onnx.helper.make_model(
-        onnx.helper.make_graph(graph.node, "model", described, outputs, small),
+        onnx.helper.make_graph(graph.node, "model", described, [], small),
         opset_imports=[onnx.helper.make_opsetid("", opset)],
     )
     for node in skeleton.graph.node:
         node.domain = ""
     try:
         onnx.checker.check_model(skeleton)
-        # The checker wants outputs to have shapes, but these depend on the shapes given.
-        for each in skeleton.graph.output:
-            each.type.tensor_type.ClearField("shape")
         return onnx.shape_inference.infer_shapes(skeleton, check_type=True, strict_mode=True).graph
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         raise ModelError(

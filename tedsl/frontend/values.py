@@ -76,7 +76,8 @@ def broadcast_read(value: Value, indices: Sequence[Any]) -> Any:
 def elementwise(function: Callable[..., Any], *operands: Value) -> Tensor:
     """`function` of an element of each operand, after broadcasting."""
     shape = np.broadcast_shapes(*(each.shape for each in operands))
-    return te.compute(shape, lambda *i: function(*(broadcast_read(each, i) for each in operands)))
+    element = lambda *i: function(*(broadcast_read(each, i) for each in operands))
+    return te.compute(shape, element, "result")
 
 
 def cast(value: Value, dtype: str) -> Tensor:

@@ -25,10 +25,20 @@ def softmax(data: Tensor, axis: Any = -1) -> Tensor:
 def log_softmax(data: Tensor, axis: Any = -1) -> Tensor:
     """`log(softmax(data))`, which stays finite where the softmax would be zero."""
     axes, shifted, stages = _shifted("log_softmax", data, axis)
-    total = reduce_along(te.sum, lambda *i: te.exp(shifted(*i)), data.shape, axes, "softmax_sum")
-    logarithm = te.compute(total.shape, lambda *i: te.log(total(*i)), "softmax_log")
+    # Each greatest element adds exactly one. Summed apart, they cannot swamp the others.
+    is_peak = lambda *i: shifted(*i).equal(0)
+    lesser = lambda *i: te.if_then_else(is_peak(*i), 0, te.exp(shifted(*i)))
+    peaks = reduce_along(te.sum, is_peak, data.shape, axes, "softmax_peaks")
+    rest = reduce_along(te.sum, lesser, data.shape, axes, "softmax_sum")
+    logarithm = te.compute(rest.shape, lambda *i: _log1p(rest(*i) + (peaks(*i) - 1)), "softmax_log")
     element = lambda *i: shifted(*i) - logarithm(*without(i, axes))
-    return _by_rows("log_softmax", data, axes, element, [*stages, total, logarithm])
+    return _by_rows("log_softmax", data, axes, element, [*stages, peaks, rest, logarithm])
+
+
+def _log1p(x: Any) -> Any:
+    """`log(1 + x)`, scaled to make up for the rounding of the sum."""
+    rounded = 1 + x
+    return te.if_then_else(rounded.equal(1), x, te.log(rounded) * (x / (rounded - 1)))
 
 
 def _shifted(

@@ -94,6 +94,7 @@ def _folded_into_convolution(node: Node) -> Value | None:
     dtype = np.promote_types(weight.dtype, "float32")
     scaled = weight * scale.astype(dtype).reshape(-1, *[1] * (weight.ndim - 1))
     shifted = ((bias.astype("float64") - mean) * scale + beta).astype(dtype)
+    node.layer = conv.layer
     return convolution(conv, conv.value(0), te.constant(scaled), te.constant(shifted))
 
 

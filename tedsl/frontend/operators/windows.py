@@ -39,11 +39,28 @@ def windows_of(node: Node, kernel: Sequence[int] | None = None) -> list[Window]:
 
 def average_pool(node: Node) -> Value:
     x, windows = node.value(0), windows_of(node)
+    if node.attributes.get("count_include_pad"):
+        _refuse_if_ambiguous(windows, x.shape[2:])
     is_padded = any(each.before or each.after for each in windows)
     counts_padding = is_padded and bool(node.attributes.get("count_include_pad"))
     if isinstance(x, Quantized) and x.is_uniform and not (counts_padding and x.zero_point.any()):
         return x.with_levels(avg_pool(x.levels, windows, counts_padding, "float32", "avg_pool"))
     return avg_pool(node.tensor(0), windows, counts_padding, x.dtype, "avg_pool")
+
+
+def _refuse_if_ambiguous(windows: Sequence[Window], sizes: Sequence[int]) -> None:
+    """With `ceil_mode`, a last window may reach past the padding.
+
+    ONNX's reference implementation counts that overhang, and onnxruntime does not. Without
+    dilation PyTorch, which such models come from, settles it: the overhang is not counted.
+    """
+    for window, size in zip(windows, sizes, strict=True):
+        reach = window.position(window.count(size) - 1, window.kernel - 1)
+        if window.dilation > 1 and reach >= size + window.after:
+            raise ModelError(
+                "runtimes disagree on the size of a dilated window that reaches past the padding",
+                "turn off ceil_mode or count_include_pad, or pad explicitly",
+            )
 
 
 @on_levels

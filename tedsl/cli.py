@@ -1,0 +1,256 @@
+"""The `tedsl` command: compiles, runs, tunes and explains ONNX models, with `tvmc`'s flags.
+
+Each subcommand imports what it uses, so that `run` works on a machine without the extras.
+"""
+
+import argparse
+import contextlib
+import itertools
+import os
+import re
+import sys
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import tedsl
+from tedsl.errors import CallError, TedslError
+
+if TYPE_CHECKING:
+    from tedsl.frontend.graph import Network
+
+__all__ = ["main"]
+
+_EXTRAS = {
+    **dict.fromkeys(("onnx", "ml_dtypes", "tqdm", "ziglang", "elftools"), "tedsl[onnx]"),
+    **dict.fromkeys(("optuna", "cloudpickle"), "tedsl[tune]"),
+    "distributed": "distributed",
+}
+# A name runs to the last colon before its bracket, so it may hold colons and slashes itself.
+_INPUT_SHAPE = r"[\s,]*(.+?):\s*\[\s*((?:\d+\s*,\s*)*\d+)?\s*\]\s*"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command line, and returns its exit status."""
+    options = _parser().parse_args(argv)
+    try:
+        options.command(options)
+    except TedslError as error:
+        print(f"tedsl: {error}", file=sys.stderr)
+        return 1
+    except ModuleNotFoundError as error:
+        extra = _EXTRAS.get(str(error.name).partition(".")[0])
+        if extra is None:
+            raise
+        print(f'tedsl: this needs `{error.name}`\n  pip install "{extra}"', file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("tedsl", description="Compiles ONNX models for CPUs.")
+    parser.add_argument("--version", action="version", version=tedsl.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, command: Callable[[Any], None], output: str) -> Callable[..., object]:
+        each = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        each.set_defaults(command=command)
+        option = each.add_argument
+        is_run = command is _run
+        option("model", type=Path, help="a compiled library" if is_run else "an ONNX file")
+        option(
+            "-o", "--output", *["--outputs"][:is_run], type=Path, required=not is_run, help=output
+        )
+        if not is_run:
+            option("--target", default="llvm", help="such as 'llvm -mtriple=aarch64-linux-gnu'")
+            option("--input-shapes", type=_input_shapes, help='such as "x:[1,3,224,224] y:[1,8]"')
+        if command in (_compile, _explain):
+            option("--tuning-records", type=Path, metavar="FILE", help="what `tedsl tune` wrote")
+        return option
+
+    option = add("compile", _compile, "the library to write; its C header goes beside it")
+    option("--module-name", default="model", help="the C function's name (default: model)")
+    option = add("run", _run, "the .npz file to write")
+    option("-i", "--inputs", type=Path, required=True, help="an .npz file, with an array a name")
+    option("--print-time", action="store_true", help="print the time of one run")
+    option("--repeat", type=_positive, default=10, help="how many runs to time (default: 10)")
+    option("--profile", action="store_true", help="print the time of each layer")
+    option = add("tune", _tune, "the records to append to, and resume from")
+    option("--trials", type=_positive, default=64, help="for each distinct layer (default: 64)")
+    option("--scheduler", metavar="DASK_ADDRESS", help="measure on this Dask cluster's workers")
+    add("explain", _explain, "the HTML page to write")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a positive integer, not {text!r}")
+    return int(text)
+
+
+def _input_shapes(text: str) -> dict[str, list[int]]:
+    found = list(re.finditer(_INPUT_SHAPE, text))
+    if "".join(each[0] for each in found) != text or any(":[" in each[1] for each in found):
+        raise argparse.ArgumentTypeError(f'write shapes as "x:[1,3,224,224] y:[1,8]", not {text!r}')
+    return {each[1]: [int(size) for size in re.findall(r"\d+", each[2] or "")] for each in found}
+
+
+def _check_output(output: Path, *inputs: Path | None) -> None:
+    """Refuses, before any long work, a file that cannot or should not be written."""
+    folder = output.absolute().parent
+    if output.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise CallError(f"cannot write `{output}`", "name a file in a folder that you may write to")
+    if output.exists() and any(each and each.exists() and output.samefile(each) for each in inputs):
+        raise CallError(f"the output `{output}` is also an input", "give it another name")
+
+
+@contextlib.contextmanager
+def _progress(steps: int) -> Iterator[Callable[[str], None]]:
+    """A bar, on a terminal, and the function that announces each step."""
+    from tqdm import tqdm
+
+    layout = "{desc:<16}{bar:20} {n}/{total} [{elapsed}]"
+    with tqdm(total=steps, disable=None, leave=False, bar_format=layout) as bar:
+        done = itertools.count()
+
+        def begin(step: str) -> None:
+            bar.n = next(done)
+            bar.set_description_str(step)
+
+        yield begin
+
+
+def _network(options: Any, target: "tedsl.Target", records: Path | None) -> "Network":
+    from tedsl.frontend.model import declare
+    from tedsl.frontend.source import read_source
+
+    _check_output(options.output, options.model, records)
+    return declare(read_source(options.model, options.input_shapes), target, records, {})
+
+
+def _compile(options: Any) -> None:
+    """Compiles a model to a shared library that holds its weights."""
+    from tedsl.frontend.model import Compiled
+
+    target = tedsl.Target(options.target)
+    with _progress(len(Compiled.STEPS) + 2) as begin:
+        begin("reading")
+        network = _network(options, target, options.tuning_records)
+        compiled = Compiled(network, target, options.module_name, begin)
+        begin("linking")
+        compiled.export_library(options.output)
+
+
+def _explain(options: Any) -> None:
+    """Writes a page that shows every step from the model to its assembly."""
+    from tedsl.frontend.model import visualize
+
+    target = tedsl.Target(options.target)
+    with _progress(3) as begin:
+        begin("reading")
+        network = _network(options, target, options.tuning_records)
+        begin("lowering")
+        trace = visualize(network, target)
+        begin("drawing")
+        trace.save(options.output)
+
+
+def _tune(options: Any) -> None:
+    """Tunes each distinct layer once, the slowest first."""
+    from tedsl.frontend.model import Compiled
+    from tedsl.frontend.tune import distinct_layers
+
+    target, here = tedsl.Target(options.target), tedsl.Target("llvm")
+    with _executor(options.scheduler) as executor:
+        with _progress(len(Compiled.STEPS) + 2) as begin:
+            begin("reading")
+            compiled = Compiled(_network(options, here, None), here, progress=begin)
+            begin("profiling")
+            layers = distinct_layers(compiled)
+        for at, layer in enumerate(layers):
+            best = tedsl.autotune(layer, target, options.trials, options.output, executor)
+            print(f"{at + 1}/{len(layers)} {best.seconds * 1e3:9.3f} ms  {layer.name}", flush=True)
+    if not layers:
+        print("the model has no convolution or matrix product to tune")
+        options.output.touch()
+
+
+@contextlib.contextmanager
+def _executor(address: str | None) -> Iterator[Any]:
+    if address is None:
+        yield None
+        return
+    from distributed import Client
+
+    try:
+        client = Client(address)
+    except (OSError, ValueError) as error:
+        raise CallError(f"cannot reach the Dask scheduler at `{address}`", str(error)) from None
+    with client:
+        yield client.get_executor(pure=False)
+
+
+def _run(options: Any) -> None:
+    """Runs a compiled model on the arrays in a file."""
+    from tedsl.frontend.named import NamedKernel
+
+    if options.output is not None:
+        _check_output(options.output, options.model, options.inputs)
+    if options.model.suffix == ".onnx":
+        raise CallError(f"`{options.model}` is not compiled", "pass what `tedsl compile` wrote")
+    kernel = tedsl.load_module(options.model)
+    model = NamedKernel(kernel, kernel._extra.get("layers", kernel._signature.stages))
+    inputs = _read_arrays(options.inputs)
+    outputs = model.run(inputs)
+    if options.print_time:
+        times = kernel.time_evaluator(number=1, repeat=options.repeat)(*model.arguments(inputs))
+        figures = ("mean", "median", "max", "min", "std")
+        print("".join(f"{name + ' (ms)':>13}" for name in figures))
+        print("".join(f"{getattr(times, name) * 1e3:13.4f}" for name in figures))
+    if options.profile:
+        _print_profile(model.profile(inputs, options.repeat))
+    if options.output is not None:
+        _write_arrays(options.output, outputs)
+    elif not options.print_time and not options.profile:
+        print(*(f"{name}:\n{array}" for name, array in outputs.items()), sep="\n")
+
+
+def _print_profile(seconds: Mapping[str, float]) -> None:
+    total = sum(seconds.values())
+    print(f"{'time (ms)':>10}{'share':>8}  layer")
+    for layer, each in [*sorted(seconds.items(), key=lambda pair: -pair[1]), ("total", total)]:
+        print(f"{each * 1e3:10.3f}{each / total if total else 0:8.1%}  {layer}")
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            return dict(archive)
+    except OSError as error:
+        raise CallError(f"cannot read `{path}`: {error.strerror}", "check the path") from None
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError):
+        raise CallError(
+            f"`{path}` is cut short, or is not an .npz file of numbers",
+            "write it with numpy.savez(path, name=array)",
+        ) from None
+
+
+def _write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """`numpy.savez` would take an output called `file` for its own argument."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=".tedsl-", dir=path.absolute().parent) as folder:
+            staged = Path(folder, path.name)
+            with zipfile.ZipFile(staged, "w") as archive:
+                for name, array in arrays.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
+            staged.replace(path)
+    except OSError as error:
+        raise CallError(f"cannot write `{path}`", error.strerror or str(error)) from None
