@@ -52,21 +52,25 @@ def show(expression: Expr) -> str:
 class Printer:
     """Gives distinct things distinct names, and long shared values a line of their own.
 
-    A printer with an `outer` one names loop variables itself, and leaves all else to that.
+    A variable may share an array's name, which brackets tell apart. A printer with an `outer` one
+    names loop variables itself, and leaves all else to that.
     """
 
     def __init__(self, outer: "Printer | None" = None) -> None:
         self._outer = outer
         self._names: dict[object, str] = {}
-        self._taken: set[str] = set()
+        # Each name in use, with whether it is a variable's.
+        self._taken: set[tuple[str, bool]] = set()
         self._suffixes: Counter[str] = Counter()
 
     def name(self, thing: e.Var | Buffer | e.Readable) -> str:
         if thing not in self._names:
-            if self._outer and not (isinstance(thing, e.Var) and not thing.is_parameter):
+            is_variable = isinstance(thing, e.Var)
+            if self._outer and (not isinstance(thing, e.Var) or thing.is_parameter):
                 return self._outer.name(thing)
             name = base = printable(thing.name)
-            while name in self._taken or (self._outer and name in self._outer._taken):
+            outer = self._outer._taken if self._outer else self._taken
+            while (name, is_variable) in self._taken or (name, is_variable) in outer:
                 self._suffixes[base] += 1
                 name = f"{base}_{self._suffixes[base]}"
             self.reserve(thing, name)
@@ -74,11 +78,11 @@ class Printer:
 
     def reserve(self, thing: object, name: str) -> None:
         self._names[thing] = name
-        self._taken.add(name)
+        self._taken.add((name, isinstance(thing, e.Var)))
 
     def release(self, variable: e.Var) -> None:
         """Ends a variable's scope, so that a later loop may use its name."""
-        self._taken.discard(self._names.pop(variable, ""))
+        self._taken.discard((self._names.pop(variable, ""), True))
         self._suffixes.pop(printable(variable.name), None)
 
     def expressions(self, roots: Sequence[Expr]) -> tuple[list[str], list[str]]:
@@ -117,7 +121,10 @@ class Printer:
                 return _polynomial(terms, constant, inside)
             case e.Binary(op, a, b) if op in _INFIX:
                 symbol, level = (_LOGICAL if node.dtype == "bool" else _INFIX).get(op, _INFIX[op])
-                return f"{inside(a, level)} {symbol} {inside(b, level + 1)}", level
+                # An `and` inside an `or` needs no brackets, but is easier to read with them.
+                least = _NOT if symbol == "or" else level + 1
+                left = least if symbol == "or" and text(a)[1] != level else level
+                return f"{inside(a, left)} {symbol} {inside(b, least)}", level
             case e.Compare(op, e.Poly(terms), e.Const(bound)) if terms[-1][1] < 0 < terms[0][1]:
                 left = _polynomial([term for term in terms if term[1] > 0], 0, inside)
                 right = _polynomial([(m, -k) for m, k in terms if k < 0], bound, inside)
@@ -135,7 +142,7 @@ class Printer:
             case e.Read(tensor, indices):
                 return f"{self.name(tensor)}[{listed(indices) or '()'}]", _ATOM
             case e.Position(_, indices):
-                return listed(indices) or "0", 0
+                return listed(indices) or "()", 0
             case e.Load(buffer, position, mask):
                 masked = "" if mask is None else f", where={text(mask)[0]}"
                 return f"{self.name(buffer)}[{text(position)[0]}{masked}]", _ATOM
@@ -162,7 +169,8 @@ class Printer:
         return f"({text} where {'; '.join(lines)})" if lines else text
 
     def loop_header(self, loop: s.For) -> str:
-        bounds = [loop.stop] if loop.start is index.ZERO else [loop.start, loop.stop]
+        stop = _exclusive(loop.stop)
+        bounds = [stop] if loop.start is index.ZERO else [loop.start, stop]
         return f"for {self.name(loop.var)} in {loop.kind}({', '.join(map(self.text, bounds))}):"
 
     def statement(self, statement: s.Stmt, indent: str = "") -> Iterator[str]:
@@ -209,6 +217,14 @@ class Printer:
         lines, texts = self.expressions([*targets, *values])
         left, right = ", ".join(texts[: len(targets)]), ", ".join(texts[len(targets) :])
         return [*lines, f"{left} {symbol} {right}"]
+
+
+def _exclusive(stop: Expr) -> Expr:
+    """isl's bounds are inclusive, so they arrive as `min(7, n - 1) + 1`. This is `min(8, n)`."""
+    match index.sub(stop, 1):
+        case e.Binary("min", a, b):
+            return e.Binary("min", _exclusive(index.add(a, 1)), _exclusive(index.add(b, 1)))
+    return stop
 
 
 def _constant(node: e.Const) -> Text:

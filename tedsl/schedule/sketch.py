@@ -134,14 +134,19 @@ class Sketcher:
         outline = _Outline(
             model.stage, model.steps, [*targets], model.values, model.init, starts, runs, {*single}
         )
+
+        def allocations(models: Iterable[StageModel], rolling: bool) -> Iterator[str]:
+            stages = (each.stage for each in models if bool(each.stage.rolling) == rolling)
+            return (printer.allocation(b) for each in stages for b in storage[each.key].buffers)
+
+        # A rolling buffer outlives the iteration that fills it.
+        yield from allocations(model.attached, rolling=True)
         for depth, line in _nest(outline, printer, lambda value: bind(load(value))):
             if isinstance(line, str):
                 yield INDENT * depth + line
                 continue
             hosted = [each for each in model.attached if _loop_of(model.stage, each.stage) is line]
-            for inner in hosted:
-                for buffer in storage[inner.stage.key].buffers:
-                    yield INDENT * depth + printer.allocation(buffer)
+            yield from (INDENT * depth + each for each in allocations(hosted, rolling=False))
             for inner in hosted:
                 lines = self.modelled(inner, storage, printer, known)
                 yield from (INDENT * depth + each for each in lines)

@@ -56,7 +56,7 @@ class InnerLoop:
 
 
 def inner_loops(assembly: str, target: str | Target | None = None) -> list[InnerLoop]:
-    """The innermost loops in `f.get_source("asm")`, those with the most arithmetic first."""
+    """The innermost loops in `f.get_source("asm")`, the hottest-looking first."""
     lines = assembly.splitlines()
     ranked = []
     for name, blocks in functions(lines, DIALECTS[as_target(target).architecture.name]):
@@ -76,11 +76,17 @@ def inner_loops(assembly: str, target: str | Target | None = None) -> list[Inner
                 tuple(numbers),
                 tuple(sorted(_spills(code, on_stack))),
             )
-            other = [each for each in code if each.is_vector or each.mnemonic == "popcnt"]
-            work = loop.multiply_adds + sum(bool(_OTHER_WORK.fullmatch(e.mnemonic)) for e in other)
-            # Edge tiles repeat the full tile's arithmetic, with a test around each part.
-            ranked.append(((work / len(members), depth, len(vector), len(code)), loop))
+            ranked.append(((_heat(code, len(members)), depth, len(vector), len(code)), loop))
     return [loop for _, loop in sorted(ranked, key=lambda pair: pair[0], reverse=True)]
+
+
+def _heat(code: Sequence[Instruction], blocks: int) -> float:
+    """A kernel's main loop has much arithmetic and little else, and an edge tile's has tests."""
+    mnemonics = (each.mnemonic for each in code if each.is_vector or each.mnemonic == "popcnt")
+    work = sum(
+        any(re.fullmatch(p, each) for p in (_MULTIPLY_ADD, _OTHER_WORK)) for each in mnemonics
+    )
+    return work * (work / len(code)) ** 2 / blocks
 
 
 def _innermost(blocks: list[Block]) -> Iterator[tuple[list[Block], int]]:

@@ -86,6 +86,9 @@ def space_picture(space: Space) -> Json:
         {
             "name": printable(axis.name),
             "reduces": axis.is_reduce,
+            "stop": encoded(axis.stop)
+            if is_known(axis.stop) and axis.stop.free <= {*sizes}
+            else None,
             "value": encoded(space.axis_values[axis.index]),
             "tile": encoded(_tile_origin(space.axis_values[axis.index], set(own))),
         }

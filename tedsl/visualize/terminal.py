@@ -24,7 +24,7 @@ def render(steps: Sequence[Step], loops: Sequence[InnerLoop], color: bool) -> st
         if color:
             heading = ansiformat("*red*" if language == "text" else "*cyan*", heading)
             lexer = get_lexer_by_name(language, stripnl=False)
-            body = highlight(body, lexer, TerminalFormatter()).rstrip("\n")
+            body = body and highlight(body, lexer, TerminalFormatter()).rstrip("\n")
         parts.append(f"{heading}\n{body}" if body else heading)
     return "\n\n".join(parts)
 

@@ -3,6 +3,7 @@
 
 const ROW_HEIGHT = 19;
 const CHUNK = 100;
+const CONTEXT = 8;
 const NUMBER = String.raw`(?<number>(?<![\w.])(?:0x[\da-fA-F]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)\b)`;
 const grammar = (...parts) => new RegExp([...parts.map((each) => each.source), NUMBER].join("|"), "g");
 const GRAMMARS = {
@@ -67,7 +68,7 @@ function markDifference(old, now) {
   }
 }
 
-function editRows(edit) {
+function editRows(edit, whole) {
   const kinds = { "+": "added", "-": "removed", " ": "" };
   const rows = edit.rows.map((id, at) => ({ text: trace.lines[id], kind: kinds[edit.marks[at]] }));
   for (const { 0: run, 1: removed, index } of edit.marks.matchAll(/(-+)\++/g)) {
@@ -76,9 +77,18 @@ function editRows(edit) {
     // Lines are shown level with those that replace them, however the loops around have changed.
     const shift = indentOf(now[0].text) - indentOf(old[0].text);
     for (const row of old) row.shift = shift;
-    for (let back = 1; back <= Math.min(old.length, now.length); back++) {
-      old.at(-back).pair = now.at(-back).pair = [old.at(-back), now.at(-back)];
+    const firstWord = (row) => row.text.match(/[\w.]+/)?.[0];
+    for (const row of now.toReversed()) {
+      const at = old.findLastIndex((each) => firstWord(each) === firstWord(row));
+      if (at < 0) continue;
+      old[at].pair = row.pair = [old[at], row];
+      old.length = at;
     }
+  }
+  const quiet = whole ? [] : [...edit.marks.matchAll(new RegExp(` {${3 * CONTEXT},}`, "g"))];
+  for (const { 0: run, index } of quiet.toReversed()) {
+    const hidden = rows.slice(index + CONTEXT, index + run.length - CONTEXT);
+    rows.splice(index + CONTEXT, hidden.length, { kind: "fold", rows: hidden, text: counted(hidden.length, "line") });
   }
   return rows;
 }
@@ -108,7 +118,7 @@ function listingRows(position, whole) {
     return [{ kind: "fold", rows, text: `${counted(rows.length, "line")}: ${clipped(names.join(", "), 90)}` }];
   };
   return [
-    ...edits.flatMap((edit, at) => [...untouched(edits[at - 1]?.stop ?? 0, edit.start), ...editRows(edit)]),
+    ...edits.flatMap((edit, at) => [...untouched(edits[at - 1]?.stop ?? 0, edit.start), ...editRows(edit, whole)]),
     ...untouched(edits.at(-1)?.stop ?? 0, old.length),
   ];
 }

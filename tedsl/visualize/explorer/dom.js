@@ -20,6 +20,14 @@ const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const note = (...children) => html("p", { class: "note" }, children);
 
+/** Scrolls only `box`, never a notebook around the page, to centre `element` or just to show it. */
+function reveal(box, element, centre) {
+  const [outer, inner] = [box, element].map((each) => each.getBoundingClientRect());
+  if (!centre && inner.top >= outer.top && inner.bottom <= outer.bottom) return;
+  box.scrollTop += (inner.top + inner.bottom - outer.top - outer.bottom) / 2;
+  box.scrollLeft += (inner.left + inner.right - outer.left - outer.right) / 2;
+}
+
 const figure = (number) => number.toLocaleString("en");
 const counted = (number, noun) => `${figure(number)} ${noun}${number === 1 ? "" : "s"}`;
 const clipped = (text, length) => (text.length > length ? text.slice(0, length - 1) + "…" : text);

@@ -16,7 +16,7 @@ function footprintTable({ rows, sizes }) {
     html(
       "tr",
       {},
-      html("td", { title: row.text }, row.text.replace(/^for (.*) in .*$/, "$1")),
+      html("td", { title: row.text }, clipped(row.text.replace(/^for (.*) in .*$/, "$1"), 14)),
       html("td", {}, row.trips === null ? "varies" : figure(row.trips)),
       buffers.map((name) => bytes(row, name)),
     );

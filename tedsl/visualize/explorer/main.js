@@ -25,7 +25,8 @@ function stagesAfter(position) {
 function subjectOf(step) {
   const changed = (step.stages ?? []).filter(([, node]) => node).map(([name]) => name);
   if (step.kind === "schedule") return changed[0];
-  return step.kind === "declare" ? changed.at(-1) : undefined;
+  if (step.kind === "declare") return changed.at(-1);
+  return step.edits?.flatMap((edit) => edit.sections).at(-1)?.[0];
 }
 
 function listSteps() {
@@ -83,14 +84,14 @@ function showPicture() {
   };
   picture.replaceChildren();
   filled(picture, {}, [PICTURES[selection.tab](view)]);
-  const current = picture.querySelector(".current")?.getBoundingClientRect();
-  if (current) picture.scrollTop += current.top - picture.getBoundingClientRect().top - picture.clientHeight / 2;
+  const current = picture.querySelector(".current");
+  if (current) reveal(picture, current, true);
 }
 
 function showStep() {
   const step = trace.steps[selection.position];
   byId("call").textContent = step.call ?? labelOf(step);
-  const about = step.location ?? step.summary ?? counted(step.text.split("\n").length, "line");
+  const about = step.location ?? step.summary ?? (step.text && counted(step.text.split("\n").length, "line"));
   byId("location").textContent = step.error
     ? "Refused. Below is the program that it was given."
     : about + (step.changed ? "" : " (Nothing changed.)");
@@ -108,10 +109,10 @@ function select(position) {
   const step = trace.steps[position];
   trace.steps[selection.position].element.setAttribute("aria-selected", false);
   step.element.setAttribute("aria-selected", true);
-  step.element.scrollIntoView({ block: "nearest" });
+  reveal(byId("steps"), step.element, false);
   const stages = stagesAfter(position);
-  const kept = stages.has(selection.stage) ? selection.stage : undefined;
-  const stage = subjectOf(step) ?? kept ?? [...stages.keys()].findLast((name) => "space" in stages.get(name));
+  const drawn = [...stages.keys()].findLast((name) => "space" in stages.get(name));
+  const stage = [subjectOf(step), selection.stage, drawn].find((name) => stages.has(name));
   Object.assign(selection, { position, stage, axes: null, tab: PICTURE_OF[step.name] ?? selection.usualTab });
   // A notebook's frame has no address to change.
   if (window.top === window) history.replaceState(null, "", `#${position}`);

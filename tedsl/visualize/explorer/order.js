@@ -89,8 +89,10 @@ function laidOut(axis, room) {
   let { values } = axis;
   const startsTile = (at) => axis.tiles.get(values[at]) !== axis.tiles.get(values[at - 1]);
   if (values.length > room) {
+    // A long tail must not crowd out the end of the domain.
+    values = values.filter((value) => value < (axis.stop ?? Infinity) + 4);
     const nearTile = (at) => [0, -1, 1, -2, 2, -3, 3, -4, 4].map((by) => at + by).find(startsTile) ?? at;
-    const [head, tail] = [nearTile(room / 2), nearTile(values.length - room / 4)];
+    const [head, tail] = [nearTile(room / 2), nearTile(values.length - Math.round(room / 3))];
     values = values.filter((_, at) => at < head || at >= tail);
   }
   const places = new Map();
@@ -245,7 +247,7 @@ function orderLegend(axes, { groups, tails, parallel }) {
     "div",
     { class: "legend" },
     key("earlier to later", three((at) => shade(0, at / 2))),
-    parallel && key(`parallel over ${parallel.name}`, three((at) => shade(at, 0.6))),
+    parallel && key(`parallel over ${clipped(parallel.name, 24)}`, three((at) => shade(at, 0.6))),
     groups.some((group) => group.cells.length > 1) && key("one vector or intrinsic", box(1, { class: "lanes", width: 27, rx: 4.5 })),
     axes.some((axis) => new Set(axis.tiles.values()).size > 1) &&
       key("tiles", [0, 17].map((x) => box(x, { width: 12, fill: shade(0, 0.5) }))),
@@ -288,7 +290,7 @@ function orderPicture(view) {
   const describe = (cell) => {
     if (!cell) return;
     const headers = loops.map(
-      (step, depth) => `${" ".repeat(depth)}for ${step.name} in ${step.kind}(${valueOf(step.extent, cell.values)})`,
+      (step, depth) => `${" ".repeat(depth)}for ${clipped(step.name, 24)} in ${step.kind}(${valueOf(step.extent, cell.values)})`,
     );
     const column = Math.max(...headers.map((text) => text.length)) + 2;
     const line = (step, at) =>
