@@ -51,6 +51,10 @@ def compute(
     If the function returns a tuple, the result is a tuple of tensors computed together.
     """
     extents = as_extents(shape, as_name(name))
+    if not isinstance(attrs, Mapping | None):
+        raise invalid(f"the attrs of `{name}` are {attrs!r}", "give a dict")
+    if not isinstance(varargs_names, list | tuple | None):
+        raise invalid(f"the varargs_names of `{name}` are {varargs_names!r}", "give a list")
     names, passed = axis_names(fcompute, len(extents), name, varargs_names)
     axes = [IterVar(each, index.ZERO, extent) for each, extent in zip(names, extents, strict=True)]
     returned = fcompute(*(axis.var for axis in axes[:passed]))
@@ -67,9 +71,11 @@ def axis_names(
     function: Callable[..., Any], rank: int, owner: str, given: Sequence[str] | None = None
 ) -> tuple[list[str], int]:
     """A name for each axis, after the function's parameters, and how many it is passed."""
-    if not callable(function):
-        raise invalid(f"`{owner}` needs a function of its indices", "write `lambda i: ...`")
-    parameters = inspect.signature(function).parameters.values()
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        remedy = "write `lambda i: ...`"
+        raise invalid(f"`{owner}` needs a function of its indices", remedy) from None
     positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     required = [each.name for each in positional if each.default is each.empty]
     variadic = any(each.kind == each.VAR_POSITIONAL for each in parameters)
@@ -85,7 +91,7 @@ def axis_names(
             f"`{owner}` has {rank} dimensions, but its function takes {len(required)} indices",
             "give the function one parameter for each dimension, or `*indices`",
         )
-    extra = list(given or [])
+    extra = list(map(as_name, given or []))
     extra += [f"i{each}" for each in range(len(extra), rank)]
     return (names + extra)[:rank], rank
 

@@ -1,6 +1,7 @@
 """Reductions: `sum`, `max`, `min`, and the `comm_reducer` that they are made with."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -51,7 +52,8 @@ class Reducer:
     ) -> Any:
         axes = _several(axis)
         if not isinstance(axis, tuple | list) and not getattr(axis, "is_reduce", False):
-            if isinstance(axis, IterVar) and self.name == "sum":
+            is_spatial = isinstance(axis, IterVar | Var) and not getattr(axis, "is_parameter", 0)
+            if is_spatial and self.name == "sum":
                 raise self._not_a_reduce_axis(axis)
             operands = [each for each in (expr, axis, where, init, *more) if each is not None]
             return functools.reduce(self._combine, operands)
@@ -84,16 +86,29 @@ class Reducer:
 
     def _combiner(self, dtypes: Sequence[DType], is_tuple: bool) -> Combiner:
         left, right = (tuple(Var(name, dtype) for dtype in dtypes) for name in "xy")
-        combined = self._combine(left, right) if is_tuple else self._combine(left[0], right[0])
+        operands = (left, right) if is_tuple else (left[0], right[0])
+        combined = self._called(self._combine, operands, "combining function")
         widener = Widener()
         results = self._typed(combined, left, "combining function", widener)
-        identities = self._typed(self._identity(*dtypes), left, "identity", widener)
+        identities = self._typed(
+            self._called(self._identity, dtypes, "identity"), left, "identity", widener
+        )
         if any(each.reads_memory for each in (*results, *identities)):
             raise invalid(
                 f"the reducer `{self.name}` reads a tensor",
                 "it may use only its two operands: read the tensor in the reduced expression",
             )
         return Combiner(self.name, left, right, results, identities)
+
+    def _called(self, function: Callable[..., Any], arguments: Sequence[Any], what: str) -> Any:
+        try:
+            inspect.signature(function).bind(*arguments)
+        except (TypeError, ValueError):
+            raise invalid(
+                f"the {what} of `{self.name}` does not take {len(arguments)} arguments",
+                "combine two operands, which may be tuples; the identity takes a dtype per value",
+            ) from None
+        return function(*arguments)
 
     def _typed(
         self, given: Any, like: Sequence[Expr], what: str, widener: Widener
@@ -123,9 +138,10 @@ def comm_reducer(
     return Reducer(fcombine, fidentity, name)
 
 
+def _end_of_range(end: int, dtype: DType) -> Expr:
+    return builder.const((-math.inf, math.inf)[end] if dtype.is_float else dtype.range[end], dtype)
+
+
 sum_ = Reducer(functools.partial(operate, "add"), functools.partial(builder.const, 0), "sum")
-# Converting an infinity saturates, which gives an integer type's own extreme.
-max_ = Reducer(
-    functools.partial(operate, "max"), functools.partial(builder.const, -math.inf), "max"
-)
-min_ = Reducer(functools.partial(operate, "min"), functools.partial(builder.const, math.inf), "min")
+max_ = Reducer(functools.partial(operate, "max"), functools.partial(_end_of_range, 0), "max")
+min_ = Reducer(functools.partial(operate, "min"), functools.partial(_end_of_range, 1), "min")

@@ -7,12 +7,14 @@ import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from tedsl.errors import LimitError, user_location
 from tedsl.ir import index
 from tedsl.ir.dtypes import INDEX, INT32, INT64, as_dtype
 from tedsl.ir.expr import UNBOUNDED, Cast, Const, Expr, Var, in_order
 from tedsl.ir.operators import Operators
 from tedsl.ir.promote import as_expr, convert, invalid
 from tedsl.ir.widen import as_index
+from tedsl.limits import TENSOR_RANK
 
 
 def _closed(name: str) -> Callable[..., Any]:
@@ -85,13 +87,19 @@ def as_bound(value: Any, what: str) -> Expr:
     """An integer, a whole float or an integer expression, as an index."""
     if isinstance(value, Const):
         value = value.value
-    if isinstance(value, numbers.Real) and math.isfinite(value) and value == math.floor(value):
+    if isinstance(value, numbers.Real) and not abs(value) < 2**62:
+        raise invalid(f"{what} is out of range", "give a whole number below 2**62")
+    if isinstance(value, numbers.Real) and value == math.floor(value):
         return index.lift(math.floor(value))
-    if isinstance(value, Operators) and as_expr(value).dtype.is_integer:
+    if isinstance(value, Operators) and _is_scalar_integer(as_expr(value)):
         for variable in in_order(as_expr(value).free):
             _use_as_index(variable)
         return as_index(as_expr(value))
     raise invalid(f"{what} is {value!r}, which is not an integer", "round it, or use `//`")
+
+
+def _is_scalar_integer(value: Expr) -> bool:
+    return value.dtype.is_integer and value.dtype.lanes == 1
 
 
 def as_extents(shape: Any, owner: str) -> tuple[Expr, ...]:
@@ -100,6 +108,12 @@ def as_extents(shape: Any, owner: str) -> tuple[Expr, ...]:
     extents = tuple(
         as_bound(each, f"an extent of `{owner}`") for each in (shape if listed else [shape])
     )
+    if len(extents) > TENSOR_RANK:
+        raise LimitError(
+            f"`{owner}` has {len(extents)} dimensions, and the limit is {TENSOR_RANK} "
+            f"({user_location()})",
+            "merge some of them",
+        )
     for extent in extents:
         if extent.reads_memory or not all(v.is_parameter and v.dtype == INDEX for v in extent.free):
             raise invalid(

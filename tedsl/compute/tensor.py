@@ -56,7 +56,7 @@ class Operation:
         return len(self.outputs)
 
     def output(self, position: int) -> Tensor:
-        if position not in range(len(self.outputs)):
+        if not isinstance(position, int | np.integer) or position not in range(len(self.outputs)):
             raise invalid(f"`{self.name}` has no output {position!r}", f"it has {self.num_outputs}")
         return self.outputs[position]
 

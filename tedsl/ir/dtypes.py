@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from tedsl.errors import DeclarationError, suggestion
+from tedsl.errors import DeclarationError, suggestion, user_location
 
 SCALAR_NAMES = (
     "bool",
@@ -94,11 +94,13 @@ def as_dtype(value: object) -> DType:
         value = np.dtype(value).name
     elif value is int or value is float or value is bool:
         value = value.__name__
-    if value == "handle":
+    if isinstance(value, str) and value == "handle":
         return HANDLE
     parts = _PARTS.fullmatch(_ALIASES.get(value, value)) if isinstance(value, str) else None
     if parts is None or parts[1] + parts[2] not in SCALAR_NAMES:
-        raise DeclarationError(f"unknown dtype {value!r}", suggestion(str(value), SCALAR_NAMES))
+        raise DeclarationError(
+            f"unknown dtype {value!r} ({user_location()})", suggestion(str(value), SCALAR_NAMES)
+        )
     return make_dtype(parts[1], int(parts[2] or 8), int(parts[3] or 1))
 
 

@@ -94,7 +94,7 @@ def rewriter(rule: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
 def substituter(values: Mapping[Var, Expr]) -> Callable[[Expr], Expr]:
     """A function that replaces variables, all at once, by values within their bounds."""
     names = frozenset(values)
-    results: dict[Expr, Expr] = {name: value for name, value in values.items()}
+    results: dict[Expr, Expr] = dict(values.items())
     return folder(rebuild, lambda node: not node.free.isdisjoint(names), results)
 
 

@@ -1,4 +1,4 @@
-"""Moves stages that depend on constants alone, such as weight packing, to a set-up that runs once."""
+"""Moves stages that depend on constants alone, such as weight packing, to a set-up run once."""
 
 from dataclasses import replace
 

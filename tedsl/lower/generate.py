@@ -58,7 +58,7 @@ class _Scope:
     in_parallel: bool = False
 
     def given(self, fact: Set) -> _Scope:
-        return replace(self, known=(self.known & fact).coalesce())
+        return replace(self, known=poly.tractable((self.known & fact).coalesce(), 2))
 
     def test(self, points: Set) -> Expr:
         return substitute(syntax.condition(points, self.known), self.names)
@@ -208,7 +208,8 @@ class _Generator:
             if end == len(steps) and poly.existentials(points) < 2
             else points.remove_unknown_divs()
         ).coalesce()
-        points = poly.tractable(points, pieces=1) if has_inner else poly.tractable(points)
+        # isl repeats the body for each piece, so the larger the body the fewer it may have.
+        points = poly.tractable(points, 1 if has_inner else 2 if end < len(steps) else 4)
         bounds = (
             each
             for each in self.model.bounds

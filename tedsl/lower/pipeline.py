@@ -1,6 +1,6 @@
 """The one ordered list of passes, which `lower`, `build` and `visualize_ir` all run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from tedsl.lower.passes.flatten import flatten
 from tedsl.lower.passes.peel import peel_padding
 from tedsl.lower.passes.separate import separate_tails
 from tedsl.lower.passes.shuffles import strides_to_shuffles
+from tedsl.lower.passes.spread import spread_prefetches
 from tedsl.lower.passes.unroll import unroll
 from tedsl.lower.passes.vectorize import vectorize
 from tedsl.lower.program import Nest, Program
@@ -47,6 +48,7 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     flatten,
     unroll,
     vectorize,
+    spread_prefetches,
     strides_to_shuffles,
     plan_memory,
 )
@@ -125,6 +127,8 @@ def lower(
             f"a kernel's name is a string, not {name!r}", "check the order of the arguments"
         )
     interface = make_interface(state, args, donate)
+    if not isinstance(binds, Mapping | None):
+        raise invalid(f"`binds` is {binds!r}", "give a dict: {tensor: buffer}")
     for tensor, buffer in (binds or {}).items():
         # Strided arrays need no declaring: a call accepts them anyway.
         if tensor not in set(interface.tensors) or not describes(buffer, tensor):

@@ -56,9 +56,9 @@ def _span(line: Set, variable: Var) -> Span | None:
 def _origins(line: Set, variable: Var) -> Iterator[Expr]:
     """Candidates, simplest first: zero, each affine piece of the minimum, then the minimum."""
     yield index.ZERO
-    if all(each is variable or polyhedra.is_size(each) for each in polyhedra.parameters(line)):
-        if polyhedra.extremes(line, variable)[1] < math.inf or line.n_basic_set() > 1:
-            return
+    is_still = all(x is variable or polyhedra.is_size(x) for x in polyhedra.parameters(line))
+    if is_still and (polyhedra.extremes(line, variable)[1] < math.inf or line.n_basic_set() > 1):
+        return
     spread = polyhedra.along(line, [variable])
     if not spread.dim_has_any_lower_bound(polyhedra.DIMENSION, 0):
         return

@@ -109,7 +109,7 @@ class Schedule:
         return chosen if several else chosen[0]
 
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
-        """A stage of partial results, with the reduce loop `axis` as its dimension `factor_axis`."""
+        """A stage of partial results, with the reduce loop `axis` as dimension `factor_axis`."""
         stage = self._find(tensor)
         call = f"s.rfactor({stage.name}, {_written(axis)}, {factor_axis})"
         outputs = self._commit(
@@ -219,7 +219,7 @@ class Stage:
         self._apply(attach.rolling_buffer)
 
     def transform_layout(self, mapping_function: Callable[..., Any]) -> list[IterVar]:
-        """Stores the element `i, j, ...` at `mapping_function(i, j, ...)`; returns the new loops."""
+        """Stores the element `i, j, ...` at `mapping_function(i, j, ...)`; returns the loops."""
         return self._apply(layout.transform_layout, mapping_function)
 
     def storage_align(self, axis: IterVar, factor: int, offset: int) -> None:

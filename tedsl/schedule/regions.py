@@ -127,7 +127,8 @@ def _site(
     axis = parent.stage.successor(attachment.axis)
     if axis is None:
         raise refusal(
-            f"`{parent.stage.name}` lost the loop `{attachment.axis.name}` to cache_write or rfactor",
+            f"`{parent.stage.name}` lost the loop `{attachment.axis.name}` to cache_write or "
+            "rfactor",
             "call compute_at again, with one of the new stages' loops",
         )
     site = parent.inside(axis)
@@ -163,7 +164,7 @@ def _rolling_loop(stage: StageState, site: Site | None) -> tuple[Site, Var]:
         assert isinstance(step, Definition)
         if len(step.variables) != 2 or step.needs != {moving}:
             raise refusal(
-                f"`{loop.axis.name}` of `{parent.name}` is part of a fused or unevenly divided loop",
+                f"`{loop.axis.name}` of `{parent.name}` is part of a fusion or of an nparts split",
                 "attach it at a loop that is a plain axis, a split of one by a factor, or a fusion",
             )
         moving = step.variables[1]

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 SIZES = [{"n": 7, "m": 9}, {"n": 0, "m": 3}, {"n": 1, "m": 1}, {"n": 5, "m": 0}, {"n": 18, "m": 4}]
 _LARGEST = {"n": 18, "m": 9}
 _EXTENTS = [4, 1, 2, 3, 5, 7, 8, 8, 9, 12, 13, 16, 17]
-_DTYPES = ["float32"] * 6 + ["int32"] * 3 + ["float64", "float16", "int8", "uint8", "int16", "int64"]
+_DTYPES = ["float32", "float32", "int32"] * 3
+_DTYPES += ["float64", "float16", "int8", "uint8", "int16", "int64"]
 _EXACT = {"float16": 2**11, "float32": 2**24, "float64": 2**30}
 _WRAPPED = {"int8": 2**7, "uint8": 2**8, "int16": 2**15}
 _MAX_ELEMENTS = 6000
@@ -159,7 +160,7 @@ class Writer:
         return _folded(extent), indices, strays
 
     def reads(self, axes):
-        """A tensor, and for each read of it the indices and the conditions that keep them inside."""
+        """A tensor, and for each read the indices and the conditions that keep them inside."""
         names = list(axes)
         if self.chance(0.25):
             names = self.random.sample(names, len(names))
@@ -240,11 +241,11 @@ class Writer:
             values = [self.value(axes, dtype, 1) for _ in range(2 if self.chance(0.07) else 1)]
             text, results = ", ".join(each[0] for each in values), [each[1:] for each in values]
         outputs = [self.declare(shape, *each) for each in results]
-        name = outputs[0].name
+        name, names = outputs[0].name, ", ".join(each.name for each in outputs)
         self.program.lines += [
             f"def f({', '.join(axes)}):",
             *(f"    {line}" for line in (*local, f"return {text}")),
-            f'{", ".join(each.name for each in outputs)} = te.compute({_tuple(shape)}, f, "{name}")',
+            f'{names} = te.compute({_tuple(shape)}, f, "{name}")',
         ]
         if kind == "ragged":
             self.program.ragged.add(name)

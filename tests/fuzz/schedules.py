@@ -197,7 +197,7 @@ class Scheduler:
             self.inlined.add(name)
             self.run(f"s[{name}].compute_inline()")
             return
-        first, *others = map(self.sites, self.readers(name))
+        first, *others = [self.sites(each) for each in self.readers(name)] or [[]]
         common = [site for site in first if all(site in each for each in others)]
         if common and self.chance(0.75):
             parent, at = self.places[name] = self.random.choice(common)

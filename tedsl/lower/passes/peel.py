@@ -102,7 +102,7 @@ def _slope(value: Expr, var: Var) -> int:
 
 
 def turning_point(test: e.Compare, var: Var) -> tuple[bool, Expr] | None:
-    """Whether an inequality holds from some value of the variable on or until it, and that value."""
+    """Whether an inequality holds from some value of `var` on or until it, and that value."""
     slope = 0 if test.reads_memory or test.a.dtype != "index" else _slope(test.a, var)
     if slope == 0 or var in test.b.free:
         return None

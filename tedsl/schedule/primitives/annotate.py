@@ -82,6 +82,7 @@ def prefetch(
 
 def pragma(state: State, stage: StageState, axis: Any, kind: Any, value: Any) -> tuple[State, None]:
     stage.position(axis, "annotate")
+    kind = kind if isinstance(kind, str) else repr(kind)
     if kind in ("unroll", "vectorize"):
         return (unroll if kind == "unroll" else vectorize)(state, stage, axis)
     if kind in _HINTS:

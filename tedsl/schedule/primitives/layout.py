@@ -22,7 +22,7 @@ from tedsl.schedule.state import Layout, StageState, State
 def transform_layout(
     state: State, stage: StageState, mapping: Callable[..., Any]
 ) -> tuple[State, list[IterVar]]:
-    """Returns the spatial loops. If they were still the declared axes, they now follow the layout."""
+    """Returns the spatial loops. If they were still the declared axes, they follow the layout."""
     op, previous = stage.definition, stage.layout
     variables = tuple(axis.index for axis in op.axis)
     wholes = {axis.index: Span(index.ZERO, axis.extent) for axis in op.axis}
@@ -62,12 +62,12 @@ def _applied(
 ) -> tuple[list[Expr], list[str]]:
     """The stored indices after the user's function, and a name for each."""
     try:
-        names, _ = axis_names(mapping, len(current), stage.name)
+        names, passed = axis_names(mapping, len(current), stage.name)
         given = [
             IterVar(name, span.origin, index.add(span.last, 1))
             for name, span in zip(names, spans, strict=True)
         ]
-        returned = mapping(*(axis.var for axis in given))
+        returned = mapping(*(axis.var for axis in given[:passed]))
         results = returned if isinstance(returned, tuple | list) else [returned]
         indices = [as_bound(each, "an index of the layout") for each in results]
     except DeclarationError as error:

@@ -5,9 +5,10 @@ from typing import Any
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.shapes import as_bound
-from tedsl.errors import DeclarationError
+from tedsl.errors import DeclarationError, LimitError, user_location
 from tedsl.ir import index
 from tedsl.ir.expr import Expr
+from tedsl.limits import LOOP_DEPTH
 from tedsl.schedule.loop_map import split_extents
 from tedsl.schedule.polyhedra import is_size
 from tedsl.schedule.primitives.reorder import reorder
@@ -23,6 +24,11 @@ def split(
         raise stage.refusal(
             f"split `{axis.name}` of",
             "give either `factor`, the inner extent, or `nparts`, the outer extent",
+        )
+    if len(stage.leaves) >= LOOP_DEPTH:
+        raise LimitError(
+            f"the stage `{stage.name}` cannot have more than {LOOP_DEPTH} loops ({user_location()})",
+            "split fewer times",
         )
     count = _count(stage, axis, nparts if factor is None else factor)
     relation = Split(axis, axis, axis, *((None, count) if factor is None else (count, None)))
@@ -43,11 +49,7 @@ def _count(stage: StageState, axis: IterVar, given: Any) -> Expr:
         count = as_bound(given, "the factor")
     except DeclarationError:
         count = index.ZERO
-    if (
-        not is_size(count)
-        or not index.interval(count)[1] > 0
-        or (index.constant(count) or 0) >= 2**62
-    ):
+    if not is_size(count) or index.interval(count)[1] <= 0:
         raise stage.refusal(
             f"split `{axis.name}` of",
             f"{given!r} is not a usable number of iterations",

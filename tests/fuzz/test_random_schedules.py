@@ -1,0 +1,69 @@
+"""No legal schedule is refused, and none changes the answer."""
+
+import platform
+import random
+from pathlib import Path
+
+import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+from tedsl.lower import generate
+from tests.fuzz.check import check, random_case
+from tests.support import AARCH64, ARMV7
+
+FINDINGS = sorted((Path(__file__).parent / "findings").glob("*.txt"))
+PRIMITIVES = """split tile fuse reorder vectorize unroll parallel tensorize compute_at compute_inline
+    compute_root prefetch storage_align transform_layout rolling_buffer cache_read cache_write
+    rfactor"""
+
+ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
+pytestmark = pytest.mark.usefixtures("threads")
+
+
+@settings(max_examples=120)
+@given(st.randoms(use_true_random=False))
+def test_a_random_schedule_agrees_with_numpy(choices):
+    case = random_case(choices)
+    note(case)
+    check(case)
+
+
+@pytest.mark.parametrize(
+    ("target", "seeds"),
+    [
+        ("llvm", range(60)),
+        pytest.param("llvm -mtriple=x86_64-linux-gnu", range(60, 70), marks=ON_X86),
+        (ARMV7, range(70, 80)),
+        (AARCH64, range(80, 90)),
+    ],
+    ids=["host", "x86-64", "armv7", "aarch64"],
+)
+def test_seeded_schedules_agree_with_numpy_on_each_target(target, seeds):
+    for seed in seeds:
+        case = random_case(random.Random(seed))
+        try:
+            check(case, target)
+        except Exception as error:
+            error.add_note(case)
+            raise
+
+
+@pytest.mark.parametrize("path", FINDINGS, ids=lambda path: path.stem)
+def test_finding(path):
+    check(path.read_text())
+
+
+def test_the_generator_uses_every_primitive():
+    text = "".join(random_case(random.Random(seed)) for seed in range(60))
+    assert [name for name in PRIMITIVES.split() if f".{name}(" not in text] == []
+
+
+def test_a_compiler_that_skips_initial_values_is_caught(monkeypatch):
+    def own(self, depth, scope):
+        return self._steps(self._code.main, depth, scope)
+
+    monkeypatch.setattr(generate._Generator, "_own", own)
+    with pytest.raises(AssertionError):
+        for seed in range(20):
+            check(random_case(random.Random(seed)))

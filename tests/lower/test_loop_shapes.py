@@ -1,0 +1,72 @@
+"""What the final loops look like where speed depends on it."""
+
+import pytest
+
+import tedsl
+from tedsl import te
+from tests.support import AARCH64
+
+AVX2 = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
+
+
+def listing(schedule, args, target=AVX2):
+    return [line.strip() for line in str(tedsl.lower(schedule, args, target=target)).splitlines()]
+
+
+def increment(factor):
+    n = te.var("n")
+    A = te.placeholder((n,), name="A")
+    B = te.compute((n,), lambda i: A[i] + 1, name="B")
+    s = te.create_schedule(B.op)
+    s[B].vectorize(s[B].split(B.op.axis[0], factor)[1])
+    return s, [A, B]
+
+
+@pytest.mark.parametrize("factor", [4, 8, 32])
+def test_full_tiles_have_a_loop_with_no_test_and_the_tail_is_one_masked_statement(factor):
+    lines = listing(*increment(factor))
+    assert lines[1] == f"for i.outer in range(n // {factor}):"
+    assert lines[2].startswith(f"B[ramp(i.outer*{factor}, 1, {factor})] = ")
+    assert sum(line.startswith("for ") for line in lines) == 1
+    assert sum(line.startswith("B[") and "where=" in line for line in lines) == 1
+
+
+def test_without_masks_the_tail_is_a_scalar_loop():
+    lines = listing(*increment(4), target=AARCH64)
+    assert lines[-2].startswith("for i.inner in range(")
+    assert not any("where=" in line for line in lines)
+
+
+def row_sums():
+    n, m = te.var("n"), te.var("m")
+    A = te.placeholder((n, m), name="A")
+    k = te.reduce_axis((0, m), "k")
+    B = te.compute((n,), lambda i: te.sum(A[i, k], axis=k), name="B")
+    return te.create_schedule(B.op), A, B, k
+
+
+def test_a_tail_that_would_gather_under_a_mask_is_a_scalar_loop():
+    s, A, B, _ = row_sums()
+    s[B].vectorize(s[B].split(B.op.axis[0], 8)[1])
+    text = "\n".join(listing(s, [A, B]))
+    assert "B[ramp(" in text
+    assert "where=" not in text
+    assert "if_then_else" not in text
+
+
+def test_partial_results_are_never_masked_or_indexed_by_a_variable():
+    s, A, B, k = row_sums()
+    s[B].vectorize(k)
+    stores = [line.partition("]")[0] for line in listing(s, [A, B]) if line.startswith("B.lanes[")]
+    assert set(stores) == {"B.lanes[0", *(f"B.lanes[ramp(0, 1, {n})" for n in (16, 8, 4, 2))}
+
+
+def test_the_interior_of_a_padded_loop_has_no_test():
+    A = te.placeholder((100,), name="A")
+    B = te.compute((102,), lambda i: te.if_then_else(te.all(i >= 1, i < 101), A[i - 1], 0.0), "B")
+    assert listing(te.create_schedule(B.op), [A, B])[1:] == [
+        "B[0] = 0.0",
+        "for i in range(1, 101):",
+        "B[i] = A[i - 1]",
+        "B[101] = 0.0",
+    ]

@@ -1,0 +1,122 @@
+"""Large programs build, and those past a limit are refused with a LimitError."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tedsl
+from tedsl import LimitError, te
+from tests.support import build_default
+
+
+def repeated(step, count, start):
+    for at in range(count):
+        start = step(start, at)
+    return start
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+def test_sixty_squarings_in_one_expression(vectorized):
+    A = te.placeholder((8,), "int32", "A")
+    B = te.compute((8,), lambda i: repeated(lambda x, _: x * x + 1, 60, A[i]), name="B")
+    s = te.create_schedule(B.op)
+    if vectorized:
+        s[B].vectorize(B.op.axis[0])
+    a = np.arange(8, dtype="int32")
+    assert len(str(tedsl.lower(s, [A, B]))) < 10_000
+    assert_array_equal(tedsl.build(s, [A, B])(a), repeated(lambda x, _: x * x + 1, 60, a))
+
+
+def test_sixty_squarings_of_an_axis():
+    B = te.compute((8,), lambda i: repeated(lambda x, _: x * x + 1, 60, i), name="B")
+    expected = repeated(lambda x, _: x * x + 1, 60, np.arange(8, dtype="int32"))
+    assert_array_equal(build_default(B)(), expected)
+
+
+def test_a_sum_of_5000_terms():
+    A = te.placeholder((5003,), "int32", "A")
+    B = te.compute((4,), lambda i: sum(A[i + at] for at in range(5000)), name="B")
+    a = np.arange(5003, dtype="int32")
+    assert_array_equal(build_default(A, B)(a), [a[i : i + 5000].sum() for i in range(4)])
+
+
+def test_a_long_chain_of_conditions_on_one_value():
+    A = te.placeholder((8,), "int32", "A")
+    step = lambda x, at: te.if_then_else(x > at, x - 1, x + 2)
+    B = te.compute((8,), lambda i: repeated(step, 200, A[i]), name="B")
+    a = np.arange(0, 800, 100, dtype="int32")
+    expected = repeated(lambda x, at: np.where(x > at, x - 1, x + 2), 200, a)
+    assert_array_equal(build_default(A, B)(a), expected)
+
+
+def test_a_64_mb_intermediate_inside_a_loop():
+    A = te.placeholder((2,), "int32", "A")
+    B = te.compute((2, 2**24), lambda i, j: A[i] + j % 2, name="B")
+    k = te.reduce_axis((0, 2**24), "k")
+    C = te.compute((2,), lambda i: te.sum(B[i, k], axis=k), name="C")
+    s = te.create_schedule(C.op)
+    s[B].compute_at(s[C], C.op.axis[0])
+    s[C].parallel(C.op.axis[0])
+    assert_array_equal(tedsl.build(s, [A, C])(np.array([0, 1], "int32")), [2**23, 3 * 2**23])
+
+
+def test_inlining_that_multiplies_an_expression():
+    A = te.placeholder((4 * 3**14,), name="A")
+    stages = [A]
+    for level in reversed(range(14)):
+        last = stages[-1]
+        stages.append(
+            te.compute((4 * 3**level,), lambda i: last[3 * i] + last[3 * i + 1] + last[3 * i + 2])
+        )
+    s = te.create_schedule(stages[-1].op)
+    for stage in stages[1:-1]:
+        s[stage].compute_inline()
+    with pytest.raises(LimitError, match="compute_root"):
+        tedsl.lower(s, [A, stages[-1]])
+
+
+def test_unrolling_a_million_statements():
+    A = te.placeholder((1000, 1000), name="A")
+    B = te.compute(A.shape, lambda i, j: A[i, j] + 1, name="B")
+    s = te.create_schedule(B.op)
+    for axis in B.op.axis:
+        s[B].unroll(axis)
+    with pytest.raises(LimitError, match="1000000 statements"):
+        tedsl.lower(s, [A, B])
+
+
+def test_hundreds_of_nested_loops():
+    A = te.placeholder((te.var("n"),), name="A")
+    B = te.compute(A.shape, lambda i: A[i] + 1, name="B")
+    s = te.create_schedule(B.op)
+    with pytest.raises(LimitError, match="loops"):
+        repeated(lambda axis, _: s[B].split(axis, factor=2)[0], 300, B.op.axis[0])
+        tedsl.lower(s, [A, B])
+
+
+def test_a_tensor_of_hundreds_of_dimensions():
+    with pytest.raises(LimitError, match="dimensions"):
+        te.placeholder((1,) * 300)
+
+
+def test_thousands_of_nested_branches():
+    A = te.placeholder((3000,), name="A")
+    with pytest.raises(LimitError, match="nested too deeply"):
+        step = lambda rest, at: te.if_then_else(A[at] > 0, A[at], rest)
+        build_default(A, te.compute((), lambda: repeated(step, 3000, 0.0)))
+
+
+def test_a_tensor_too_large_to_address():
+    with pytest.raises(LimitError, match="more than any machine"):
+        te.placeholder((2**40, 2**40))
+
+
+def test_index_arithmetic_too_intricate_for_isl():
+    A = te.placeholder((997,), name="A")
+
+    def scrambled(i, j):
+        return A[repeated(lambda x, at: (x * (17 + 2 * at) + j * 13 + x // 7) % 997, 12, i)]
+
+    B = te.compute((5000, 5000), scrambled, name="B")
+    with pytest.raises(LimitError, match="too intricate"):
+        tedsl.lower(te.create_schedule(B.op), [A, B])
