@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 from tedsl.errors import IntrinsicError, TargetError
 from tedsl.target import Target
@@ -21,6 +22,8 @@ _TRIAL = (
 )
 # The child's exit status when LLVM rejects a module in an orderly way.
 _REJECTED = 3
+# Without this, ARMv7 is scheduled with little regard for registers, and full tiles spill.
+_TUNING = {"armv7": ["use-misched"]}
 
 
 @functools.cache
@@ -36,7 +39,8 @@ def target_machine(target: Target) -> llvm.TargetMachine:
     """
     _initialise()
     architecture = target.architecture
-    features = ",".join(f"+{name}" for name in sorted(target.features))
+    names = [*sorted(target.features), *_TUNING.get(architecture.name, [])]
+    features = ",".join(f"+{name}" for name in names)
     cpu = architecture.baseline_cpu or target.mcpu
     family = llvm.Target.from_triple(target.triple)
     return family.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
@@ -96,7 +100,11 @@ def compile_text(
     options = llvm.create_pipeline_tuning_options(speed_level=2 if optimise else 1)
     options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # llvmlite's own `close` finds an empty `_dispose` first, and leaks 70 KB a build.
+    NewPassManager._dispose(manager)
+    manager.detach()
     return Compiled(target, module.as_bitcode())
 
 

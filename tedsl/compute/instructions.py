@@ -82,7 +82,7 @@ _BUILT_INS: dict[str, tuple[int, Callable[..., Expr]]] = {
 
 
 def call_intrin(dtype: object, func_name: str, *args: Any) -> Expr:
-    """`tir.reinterpret`, `tir.vectorlow`, `tir.vectorhigh`, `tir.vectorcombine` or `tir.popcount`."""
+    """`tir.` and then `reinterpret`, `vectorlow`, `vectorhigh`, `vectorcombine` or `popcount`."""
     name = str(func_name).removeprefix("tir.")
     if name not in _BUILT_INS:
         known = [f"tir.{each}" for each in _BUILT_INS]

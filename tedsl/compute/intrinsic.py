@@ -90,8 +90,11 @@ def declare_intrinsic(
             raise refusal(f"uses the buffer `{stray.name}`", "use those in `ins` and `outs`")
     return {
         **dict(zip(("body", "reset", "update"), statements, strict=True)),
-        "name": name, "op": op, "buffers": buffers,
-        "scalar_params": scalars, "location": location,
+        "name": name,
+        "op": op,
+        "buffers": buffers,
+        "scalar_params": scalars,
+        "location": location,
     }
 
 

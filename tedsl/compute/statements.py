@@ -76,7 +76,7 @@ class BoundBuffer:
                 f"the buffer `{self.name}` has {len(self.shape)} dimensions, not {len(given)}",
                 "give one index for each",
             )
-        step = index.ONE
+        step: Expr = index.ONE
         if given and isinstance(given[-1], Ramp):
             given[-1], step, lanes = given[-1].base, given[-1].stride, given[-1].lanes
             step = as_bound(step, "a stride")
@@ -203,7 +203,7 @@ class BodyBuilder:
     def allocate(self, dtype: object, shape: Any, name: str = "buf", scope: str = "") -> Variable:
         """A local array that lives to the end of the current scope."""
         element = as_dtype(dtype)
-        extents = (*as_extents(shape, name), *[element.lanes] * (element.lanes > 1))
+        extents = (*as_extents(shape, name), *[index.lift(element.lanes)] * (element.lanes > 1))
         storage = compact(name, element.scalar, extents)
         self._scopes[-1].append(lambda rest: s.Allocate(storage, rest))
         return Variable(self, BoundBuffer(storage), element)

@@ -46,7 +46,7 @@ def decl_tensor_intrin(
     scalar_params: Sequence[Var] | None = None,
     default_buffer_params: Mapping[str, Any] | None = None,
 ) -> TensorIntrin:
-    """An intrinsic that computes `op` by `fcompute(ins, outs)`: a body, or (body, reset, update)."""
+    """An intrinsic for `op`. `fcompute(ins, outs)` gives a body, or (body, reset, update)."""
     return TensorIntrin(
         **declare_intrinsic(op, fcompute, name, binds, scalar_params, default_buffer_params)
     )

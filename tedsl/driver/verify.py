@@ -58,7 +58,7 @@ class _Operand:
 
 
 def verify(intrinsic: Intrinsic, target: str | Target | None, imports: Sequence[str]) -> None:
-    """Raises IntrinsicError with the first input on which a statement and the declaration differ."""
+    """Raises IntrinsicError with an input on which a statement and the declaration differ."""
     op = intrinsic.op
     given = {"body": intrinsic.body, "reset": intrinsic.reset, "update": intrinsic.update}
     parts = {
@@ -207,7 +207,7 @@ def _draw(
         for each in variables:
             low, high = (1, 20) if each in sizes else (-4 * attempt, 40 * attempt)
             values[each] = (
-                int(rng.integers(max(low, each.bounds[0]), high))
+                int(rng.integers(int(max(low, each.bounds[0])), high))
                 if each.dtype == INDEX
                 else _values(each.dtype, 1, fills[0], rng).item()
             )
@@ -217,7 +217,7 @@ def _draw(
                 [_number(each, values) or 0 for each in part]
                 for part in (bound.storage.shape, bound.storage.strides)
             )
-            places = np.tensordot(np.array(strides, int), np.indices(np.maximum(shape, 0)), 1)
+            places = np.tensordot(np.array(strides, int), np.indices(shape), 1)
             factor = max(bound.offset_factor, 1)
             offset = ((_MARGIN - places.min(initial=0)) // factor + rng.integers(1, 17)) * factor
             places = places + offset

@@ -143,14 +143,12 @@ def _match(
     op = intrinsic.op
     values: dict[Var, Expr] = {}
     for loop, axis in pairing:
-        if axis.extent.free:
-            if (
-                not isinstance(axis.extent, Var)
-                or values.setdefault(axis.extent, loop.extent) is not loop.extent
-            ):
-                raise MismatchError(
-                    f"`{axis.name}` cannot have the extent {loop.extent}", "split to fit"
-                )
+        size = axis.extent
+        is_bound = isinstance(size, Var) and values.setdefault(size, loop.extent) is loop.extent
+        if size.free and not is_bound:
+            raise MismatchError(
+                f"`{axis.name}` cannot have the extent {loop.extent}", "split to fit"
+            )
     given = zip(intrinsic.scalar_params, intrinsic.scalar_values, strict=False)
     for parameter, value in given:
         name = parameter.wide if parameter.wide is not None else parameter
@@ -184,9 +182,9 @@ def _match(
         try:
             bound = dict(values)
             reads = [(a, b) for a, b in pairs if isinstance(a, Read) and isinstance(b, Read)]
-            for actual, parameter in pairs:
-                if isinstance(parameter, Var) and bound.setdefault(parameter, actual) is not actual:
-                    raise MismatchError(f"`{parameter.name}` would have two values", "use two")
+            for actual, hole in pairs:
+                if isinstance(hole, Var) and bound.setdefault(hole, actual) is not actual:
+                    raise MismatchError(f"`{hole.name}` would have two values", "use two")
             moves = bind_operands(model, storage, intrinsic, loops, [*written, *reads], bound)
         except MismatchError as mismatch:
             first = first or mismatch

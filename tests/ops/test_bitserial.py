@@ -117,8 +117,9 @@ def test_the_inner_loop_counts_bits_without_spilling(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
-def test_arm_kernels_stay_within_twice_the_fewest_instructions(target):
-    assert 1 < excess(TARGETS[target], (1, 1), False, False) < 2
+@pytest.mark.parametrize("case", [CASES[0], CASES[-1]], ids=str)
+def test_arm_kernels_stay_within_twice_the_fewest_instructions(case, target):
+    assert 1 < excess(TARGETS[target], *case) < 2
 
 
 @pytest.mark.parametrize("counter", COUNTERS, ids=lambda each: each.name)

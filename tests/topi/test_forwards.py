@@ -38,7 +38,7 @@ def test_a_bitserial_script_finds_its_instructions_and_its_numbers(rng, padding,
     [
         ("spatial_pack", AARCH64, "float32", 2, 2),
         ("spatial_pack", "llvm", "float16", 1, 1),
-        ("winograd", "llvm", "float32", 1, 1),
+        pytest.param("winograd", "llvm", "float32", 1, 1, marks=pytest.mark.slow),
     ],
 )
 def test_float_convolutions_forward(rng, algorithm, target, dtype, stride, dilation):

@@ -16,7 +16,7 @@ WORD_BYTES = 4
 
 @dataclass(frozen=True)
 class Counter:
-    """`add(partial, data, weights)` takes vectors of bytes; `total(partial)` gives one count a word.
+    """`add(partial, data, weights)` takes vectors of bytes; `total(partial)` counts by words.
 
     `partial` has lanes of `lane_bits`, and `spare` is the registers that `add` needs for itself.
     `cost` is the instructions in `add`: for each pair of vectors, and once for the data.
@@ -129,8 +129,7 @@ def _byte_sums(partial: Any) -> Any:
 
 # The first that a target can run is its best.
 COUNTERS = (
-    # LLVM starts every `vand` of a step at once on ARMv7, and each takes a register.
-    Counter("vpadal", "armv7", "neon", 16, 16, _vpadal, _vpadd, 9, unroll=2),
+    Counter("vpadal", "armv7", "neon", 16, 16, _vpadal, _vpadd, 5, unroll=2),
     Counter("udot", "aarch64", "dotprod", 16, 32, _udot, _same, 6),
     Counter("uadalp", "aarch64", "neon", 16, 16, _uadalp, _uaddlp, 6),
     Counter("vpopcnt", "x86_64", "avx512vpopcntdq", 64, 32, _add_words, _same, 4),

@@ -64,7 +64,7 @@ def bitserial_dense(
     out_dtype: str = "int16",
     unipolar: bool = True,
 ) -> Tensor:
-    """`data @ weight.T` for data (batch, in) and weights (out, in), read as in `bitserial_conv2d`."""
+    """`data @ weight.T` for (batch, in) and (out, in), with values as in `bitserial_conv2d`."""
     name = "bitserial_dense"
     check_tensor(name, "data", data, "NI")
     check_tensor(name, "weight", weight, "OI")

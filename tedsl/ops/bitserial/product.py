@@ -60,8 +60,9 @@ class Product:
     def workload(self) -> str:
         """What tuning records know it by."""
         return (
-            f"{self.name}({list(self.data_shape)}, {list(self.weight_shape)}, stride={self.stride}, "
-            f"padding={self.padding}, bits=({self.activation_bits}, {self.weight_bits}))"
+            f"{self.name}({list(self.data_shape)}, {list(self.weight_shape)}, "
+            f"stride={self.stride}, padding={self.padding}, "
+            f"bits=({self.activation_bits}, {self.weight_bits}))"
         )
 
     def packed(self, read: Callable[[Any], Any], bit: Any, byte: Any) -> Any:
@@ -168,7 +169,7 @@ def declare(product: Product, target: Target) -> Tensor:
         return value.astype(product.out_dtype)
 
     def apply(s: Schedule, group: Group) -> None:
-        _schedule_planes(s, product, data, weight)
+        _schedule_planes(s, product, data, weight, target)
         stage = s[group.last]
         *outer, w, c = stage.op.axis
         co, vc = stage.split(c, channels)
@@ -191,19 +192,23 @@ def declare(product: Product, target: Target) -> Tensor:
     return te.compute(product.shape, element, product.name, attrs=attrs)
 
 
-def _schedule_planes(s: Schedule, product: Product, data: Tensor, weight: Tensor) -> None:
+def _schedule_planes(
+    s: Schedule, product: Product, data: Tensor, weight: Tensor, target: Target
+) -> None:
+    """The bits stay outside the loads, or LLVM hoists more of those than there are registers."""
+    lanes = max(8, target.lanes(32))
     n, bit, h, x = s[data].op.axis
     w, byte = s[data].split(x, product.pixel_bytes)
-    s[data].reorder(n, h, w, bit, byte)
-    parallelize(s[data], [n, h, w] if product.is_dense else [n, h], estimate(*data.shape) * 2)
-    s[data].vectorize(byte)
+    outer = [n, h, w] if product.is_dense else [n, h]
+    s[data].reorder(*outer, bit)
+    parallelize(s[data], outer, estimate(*data.shape) * 2)
+    s[data].vectorize(s[data].split(byte, min(lanes, product.pixel_bytes))[1])
 
     co, bit, kh, word, vc, byte = s[weight].op.axis
     kw, word = s[weight].split(word, product.pixel_bytes // WORD_BYTES)
     # The lanes follow whichever channels the given weights are contiguous in.
-    group, lane = s[weight].split(vc, 8)
-    inner = [group, lane, word, bit, byte] if product.is_dense else [word, byte, group, bit, lane]
-    s[weight].reorder(co, kh, kw, *inner)
+    inner = [vc, word, byte] if product.is_dense else [word, byte, *s[weight].split(vc, lanes)]
+    s[weight].reorder(co, kh, kw, bit, *inner)
     parallelize(s[weight], [co, kh, kw], estimate(*weight.shape) * 2)
     s[weight].vectorize(inner[-1])
 
@@ -212,9 +217,11 @@ def _schedule_activation_sums(
     s: Schedule, product: Product, pixels: Tensor, windows: Tensor
 ) -> None:
     parallelize(s[pixels], s[pixels].op.axis[:2], estimate(*pixels.shape, product.pixel_bytes))
-    s[pixels].vectorize(s[pixels].op.reduce_axis[-1])
+    s[pixels].vectorize(
+        s[pixels].split(s[pixels].op.reduce_axis[-1], min(16, product.pixel_bytes))[1]
+    )
     *outer, w = s[windows].op.axis
-    wo, lanes = s[windows].split(w, 8)
+    wo, lanes = s[windows].split(w, 4)
     s[windows].reorder(wo, *s[windows].op.reduce_axis, lanes)
     parallelize(s[windows], outer, estimate(*windows.shape))
     s[windows].vectorize(lanes)
