@@ -1,5 +1,7 @@
 """`int8_conv2d`: hands a convolution of 8-bit integers to an algorithm."""
 
+import numpy as np
+
 from tedsl.ops.conv.problem import Convolution
 from tedsl.ops.int8 import winograd
 from tedsl.ops.int8.depthwise import depthwise
@@ -29,6 +31,7 @@ def _winograd_sizes(conv: Convolution) -> list[int]:
     batch, filters, height, width = conv.shape
     product = Product.choose(conv.target, conv.weight, 1, filters, width)
     row = product.instructions(filters, width, estimate(*conv.weight.shape[1:]))
-    # The direct algorithm also waits for its weights, and for more loads than these sums count.
-    costs[0] = 1.2 * estimate(batch, height) * row
+    costs[0] = estimate(batch, height) * row + 0.6 * np.dtype(
+        product.weight_type
+    ).itemsize * estimate(*conv.weight.shape)
     return sorted(costs, key=costs.__getitem__)

@@ -37,11 +37,11 @@ def int8_dense(
     panels = ceil_div(columns, channels)
     data = te.compute((height, steps * terms), packed_data, "data_packed")
     packed = te.compute((panels, steps, channels, terms), packed_weight, "weight_packed")
-    step, k = te.reduce_axis((0, steps), "step"), te.reduce_axis((0, terms), "k")
+    step = te.reduce_axis((0, steps), "step")
     sums = te.compute(
         (panels, ceil_div(height, rows), channels, rows),
-        lambda panel, i, lane, row: product.multiply(
-            data[i * rows + row, step * terms + k], packed[panel, step, lane, k], [step, k]
+        lambda panel, i, lane, row: product.instruction.total(
+            lambda k: (data[i * rows + row, step * terms + k], packed[panel, step, lane, k]), [step]
         ),
         "sums",
     )
@@ -64,7 +64,7 @@ def int8_dense(
         stage.unroll(row)
         stage.vectorize(lane)
         s[sums].compute_at(stage, strip)
-        product.tensorize(s[sums], s[sums].op.axis[1], count, steps * terms, 2)
+        product.tensorize(s[sums], s[sums].op.axis[1], count, steps * terms, product.unrollings[0])
 
     def element(i: Any, j: Any) -> Any:
         total = sums[j // channels, i // rows, j % channels, i % rows]

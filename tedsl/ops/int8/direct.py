@@ -31,14 +31,17 @@ def direct(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
     product = Product.choose(conv.target, conv.weight, 3 if is_planar else 1, per_group, width)
     terms, rows = product.instruction.depth, product.instruction.rows
     if is_planar:
-        block, taps, run = 1, 1, _round_up(kernel_w, terms)
+        unit = max(terms, product.instruction.steps)
+        block, taps, run = 1, 1, _round_up(kernel_w, unit)
     else:
         sizes = [each for each in (16, 8, 4, 2, 1) if terms <= each <= liked]
         block = run = min(sizes, key=lambda each: _round_up(depth, each) * (1 + 0.5 / each))
         taps = kernel_w
     blocks = ceil_div(depth, block)
     is_aligned = conv.groups == 1 or per_group % liked == 0
-    pixels, channels = knobs.choice("int8.tile", product.tiles(width, per_group, liked))
+    # In planes, neighbouring pixels share data, which stays in a register between its uses.
+    tiles = product.tiles(width, per_group, liked, reserved=2 * is_planar)
+    pixels, channels = knobs.choice("int8.tile", tiles)
     panels = ceil_div(per_group, channels)
 
     # A 1x1 kernel needs only the pixels that it lands on.
@@ -66,15 +69,20 @@ def direct(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
 
     weight_shape = (conv.groups, panels, blocks, kernel_h, taps, run // terms, channels, terms)
     weight = te.compute(weight_shape, packed_weight, "weight_packed")
-    extents = {"ci": blocks, "kh": kernel_h, "kw": taps, "step": run // terms, "k": terms}
-    ci, kh, kw, step, k = axes = [te.reduce_axis((0, n), name) for name, n in extents.items()]
+    extents = {"ci": blocks, "kh": kernel_h, "kw": taps, "step": run // terms}
+    ci, kh, kw, step = axes = [te.reduce_axis((0, n), name) for name, n in extents.items()]
 
     def accumulate(n: Any, g: Any, co: Any, h: Any, w: Any, vc: Any, pixel: Any) -> Any:
         row = h * stride[0] + kh * conv.dilation[0]
-        column, term = (w * rows + pixel) * stride[1] + kw * conv.dilation[1], step * terms + k
-        column, lane = (column + term, 0) if is_planar else (column, term)
-        value = data.padded[n, g * blocks + ci, row, column, lane]
-        return product.multiply(value, weight[g, co, ci, kh, kw, step, vc, k], axes)
+        column = (w * rows + pixel) * stride[1] + kw * conv.dilation[1]
+
+        def factors(k: Any) -> tuple[Any, Any]:
+            term = step * terms + k
+            place = (column + term, 0) if is_planar else (column, term)
+            value = data.padded[(n, g * blocks + ci, row, *place)]
+            return value, weight[g, co, ci, kh, kw, step, vc, k]
+
+        return product.instruction.total(factors, axes)
 
     sums_shape = (batch, conv.groups, panels, height, ceil_div(width, rows), channels, rows)
     sums = te.compute(sums_shape, accumulate, "sums")
@@ -84,7 +92,7 @@ def direct(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
     weight_bytes = estimate(*weight_shape) * weight.dtype.bytes
     are_small = weight_bytes <= conv.target.cache_bytes(1) // 2
     rows_outside = knobs.choice("int8.rows_outside", [are_small, not are_small])
-    unrolled = knobs.choice("int8.unroll", [2, 1, 4])
+    unrolled = knobs.choice("int8.unroll", product.unrollings)
 
     def apply(s: Schedule, group: Group) -> None:
         data.schedule(s, group)

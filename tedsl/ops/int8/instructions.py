@@ -1,6 +1,6 @@
 """The instructions that multiply small integers and add into int32, as a table by target."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,25 +16,41 @@ class Instruction:
     """Adds `depth` products to each int32 sum of `rows` pixels by `lanes` output channels.
 
     `operands` gives, for a type of weights, the types in which data and weights are packed.
-    One load of data feeds up to `steps` instructions, each of which picks its own part of it.
-    `spare` counts the registers that it needs beside the sums and the weights, `in_flight` the
-    independent sums that hide its latency, and `length` the machine instructions that it takes.
     """
 
     name: str
     architecture: str
     features: str
-    lanes: int
-    depth: int
     operands: dict[str, tuple[str, str]]
     multiply_add: MultiplyAdd
+    lanes: int
+    depth: int
+    # The registers that a tile must leave free, beside those of its sums and weights.
     spare: int
+    # The independent sums that hide its latency.
     in_flight: int
+    # The machine instructions that it takes.
     length: int = 1
+    # How many of it one load of data can feed, each picking its own part.
     steps: int = 1
+    # How many loads of data an inner loop should hold.
+    unrolled: int = 1
     rows: int = 1
     # Whether each pair of products is first summed in int16, with saturation.
     saturates: bool = False
+
+    def total(self, factors: Callable[[Any], tuple[Any, Any]], axes: Sequence[Any]) -> Any:
+        """Its sum over these axes. `factors` gives data and weight for each of its `depth` terms."""
+
+        def term(at: Any) -> Any:
+            data, weight = factors(at)
+            return data.astype("int32") * weight.astype("int32")
+
+        k = te.reduce_axis((0, self.depth // 2 if self.saturates else self.depth), "k")
+        if not self.saturates:
+            return te.sum(term(k), axis=[*axes, k])
+        pair = term(2 * k) + term(2 * k + 1)
+        return te.sum(te.max(te.min(pair, 2**15 - 1), -(2**15)), axis=[*axes, k])
 
 
 def _call(dtype: Any, name: str, *operands: Any) -> Any:
@@ -46,7 +62,7 @@ def _unsigned_first(data: Any, weights: Any) -> tuple[Any, Any]:
 
 
 def _vpdpbusd(bits: int) -> MultiplyAdd:
-    """Since LLVM 22 its operands are vectors of bytes."""
+    """Since LLVM 22 it takes vectors of bytes, where it took vectors of int32."""
     name = f"llvm.x86.avx512.vpdpbusd.{bits}"
     return lambda sums, a, b: _call(sums.dtype, name, sums, *_unsigned_first(a, b))
 
@@ -94,34 +110,52 @@ def _widening(name: str) -> MultiplyAdd:
 _MIXED = {"int8": ("uint8", "int8"), "uint8": ("int8", "uint8")}
 _ALIKE = {"int8": ("int8", "int8"), "uint8": ("uint8", "uint8")}
 _WORDS = dict.fromkeys(("int8", "uint8", "int16"), ("int16", "int16"))
-_VNNI = ["avx512vnni", "avx512vnni avx512vl", "avxvnni"]
 
-# The fastest first.
+# The best first. On x86, each row of a list is (bits in a vector, features, spare registers).
 INSTRUCTIONS = (
     *(
-        Instruction("vpdpbusd", "x86_64", features, bits // 32, 4, _MIXED, _vpdpbusd(bits), 1, 10)
-        for bits, features in [(512, _VNNI[0]), *((b, f) for b in (256, 128) for f in _VNNI[1:])]
+        Instruction(
+            "vpdpbusd", "x86_64", features, _MIXED, _vpdpbusd(bits),
+            lanes=bits // 32, depth=4, spare=spare, in_flight=10, unrolled=4,
+        )
+        for bits, features, spare in [
+            (512, "avx512vnni", 6),
+            (256, "avx512vnni avx512vl", 6),
+            (128, "avx512vnni avx512vl", 6),
+            (256, "avxvnni", 3),
+            (128, "avxvnni", 3),
+        ]
     ),
     *(
         Instruction(
-            "pmaddubsw", "x86_64", features, bits // 32, 4, _MIXED, _pmaddubsw(bits), 4, 2,
-            length=3, saturates=True,
+            "pmaddubsw", "x86_64", features, _MIXED, _pmaddubsw(bits),
+            lanes=bits // 32, depth=4, spare=spare, in_flight=2, length=3, unrolled=4,
+            saturates=True,
         )
-        for bits, features in [(512, "avx512bw"), (256, "avx2"), (128, "ssse3")]
+        for bits, features, spare in [(512, "avx512bw", 9), (256, "avx2", 4), (128, "ssse3", 7)]
     ),
     *(
-        Instruction("pmaddwd", "x86_64", features, bits // 32, 2, _WORDS, _pmaddwd(bits), 3, 2, 2)
-        for bits, features in [(512, "avx512bw"), (256, "avx2"), (128, "sse2")]
-    ),
-    Instruction("mmla", "aarch64", "i8mm", 2, 8, _ALIKE, _neon("mmla"), 3, 12, rows=2),
-    Instruction("dot", "aarch64", "dotprod", 4, 4, _ALIKE, _neon("dot"), 3, 8, steps=2),
-    Instruction(
-        "smlal", "aarch64", "neon", 8, 1, _WORDS, _widening("llvm.aarch64.neon.smull"), 4, 4,
-        length=2, steps=4,
+        Instruction(
+            "pmaddwd", "x86_64", features, _WORDS, _pmaddwd(bits),
+            lanes=bits // 32, depth=2, spare=spare, in_flight=2, length=2,
+        )
+        for bits, features, spare in [(512, "avx512bw", 8), (256, "avx2", 4), (128, "sse2", 7)]
     ),
     Instruction(
-        "vmlal", "armv7", "neon", 8, 1, _WORDS, _widening("llvm.arm.neon.vmulls"), 3, 2,
-        length=2, steps=4,
+        "mmla", "aarch64", "i8mm", _ALIKE, _neon("mmla"),
+        lanes=2, depth=8, spare=3, in_flight=12, rows=2,
+    ),
+    Instruction(
+        "dot", "aarch64", "dotprod", _ALIKE, _neon("dot"),
+        lanes=4, depth=4, spare=3, in_flight=8, steps=2,
+    ),
+    Instruction(
+        "smlal", "aarch64", "neon", _WORDS, _widening("llvm.aarch64.neon.smull"),
+        lanes=8, depth=1, spare=4, in_flight=4, length=2, steps=4,
+    ),
+    Instruction(
+        "vmlal", "armv7", "neon", _WORDS, _widening("llvm.arm.neon.vmulls"),
+        lanes=8, depth=1, spare=3, in_flight=2, length=2, steps=4,
     ),
 )  # fmt: skip
 
@@ -139,15 +173,12 @@ def intrinsic(instruction: Instruction, weight_dtype: str, steps: int) -> Any:
     data_type, weight_type = instruction.operands[weight_dtype]
     data = te.placeholder((rows, steps, depth), data_type, "data")
     weights = te.placeholder((steps, lanes, depth), weight_type, "weights")
-    step, k = te.reduce_axis((0, steps), "step"), te.reduce_axis((0, depth), "k")
-    sums = te.compute(
-        (lanes, rows),
-        lambda lane, row: te.sum(
-            data[row, step, k].astype("int32") * weights[step, lane, k].astype("int32"),
-            axis=[step, k],
-        ),
-        "sums",
-    )
+    step = te.reduce_axis((0, steps), "step")
+
+    def element(lane: Any, row: Any) -> Any:
+        return instruction.total(lambda k: (data[row, step, k], weights[step, lane, k]), [step])
+
+    sums = te.compute((lanes, rows), element, "sums")
     strides = {
         data: [te.var("row_stride"), depth, 1],
         weights: [te.var("step_stride"), depth, 1],

@@ -1,6 +1,5 @@
 """What the integer operators share: an instruction, its operands' form, and its register tile."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +93,11 @@ class Product:
     def weight_type(self) -> str:
         return self.instruction.operands[self.weight_dtype][1]
 
+    @property
+    def unrollings(self) -> list[int]:
+        """How many loads of data an inner loop may hold, the likely best first."""
+        return list(dict.fromkeys([self.instruction.unrolled, 1, 2, 4]))
+
     def packed_zero(self, data: Tensor, zero_point: int) -> int:
         """What `packed` makes of the zero point."""
         if self.data_type == "int16":
@@ -108,7 +112,9 @@ class Product:
             return value
         return (value.astype("uint8") ^ te.const(0x80, "uint8")).astype(self.data_type)
 
-    def tiles(self, pixels: Any, channels: int, block: int) -> list[tuple[int, int]]:
+    def tiles(
+        self, pixels: Any, channels: int, block: int, reserved: int = 0
+    ) -> list[tuple[int, int]]:
         """Register tiles `(pixels, channels)`, the likely fastest first, in whole `block`s."""
         each, width = self.instruction, max(1, estimate(pixels))
         sum_registers = ceil_div(4 * each.lanes * each.rows, self.target.vector_bytes)
@@ -130,7 +136,7 @@ class Product:
             return total * (1 + 0.01 * edges)
 
         def fits(count: int, vectors: int) -> bool:
-            needed = vectors * (count * sum_registers + each.steps) + each.spare
+            needed = vectors * (count * sum_registers + each.steps) + each.spare + reserved
             return needed <= self.target.vector_registers
 
         tiles = [
@@ -147,9 +153,6 @@ class Product:
         return next(
             each for each in (4, 2, 1) if each <= self.instruction.steps and count % each == 0
         )
-
-    def multiply(self, data: Any, weight: Any, axes: Sequence[Any]) -> Any:
-        return te.sum(data.astype("int32") * weight.astype("int32"), axis=list(axes))
 
     def tensorize(self, stage: Stage, pixels: Any, count: int, run: int, unrolled: int) -> None:
         """Sums `count` pixels at a time in registers, unrolling over up to `unrolled` loads.

@@ -18,7 +18,7 @@ from tedsl.ops.conv.problem import Convolution
 from tedsl.ops.int8.images import blocked_data, store_planes
 from tedsl.ops.int8.product import Product, channel_block, extreme_products, offsets
 from tedsl.ops.recipe import Group, Recipe
-from tedsl.ops.tiling import ceil_div, estimate, parallelize, unroll
+from tedsl.ops.tiling import ceil_div, estimate, parallelize
 from tedsl.records import Knobs
 from tedsl.te import Schedule, Stage, Tensor
 
@@ -68,7 +68,7 @@ def instructions(conv: Convolution, outputs: int) -> float:
     tiles = estimate(batch) * ceil_div(height, outputs) * ceil_div(width, outputs)
     products = Product.of_words(conv.target, filters).instructions(filters, tiles, depth)
     moves = tiles * (8 * ceil_div(depth, block) + 12 * ceil_div(filters, conv.target.lanes(32)))
-    return float((outputs + 2) ** 2 * (products + moves + depth * filters / 4))
+    return float((outputs + 2) ** 2 * (products + moves + 1.2 * depth * filters))
 
 
 def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor:
@@ -108,11 +108,11 @@ def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor
     weight = _transformed_weights(
         conv, matrices.weight, (panels, size, size, steps, channels, terms)
     )
-    step, k = te.reduce_axis((0, steps), "step"), te.reduce_axis((0, terms), "k")
+    step = te.reduce_axis((0, steps), "step")
     sums = te.compute(
         (batch, panels, size, size, tiles, channels, 1),
-        lambda n, co, a, b, t, vc, _: product.multiply(
-            points[n, a, b, t, step * terms + k], weight[co, a, b, step, vc, k], [step, k]
+        lambda n, co, a, b, t, vc, _: product.instruction.total(
+            lambda k: (points[n, a, b, t, step * terms + k], weight[co, a, b, step, vc, k]), [step]
         ),
         "sums",
     )
@@ -134,7 +134,7 @@ def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor
         (batch, panels * vectors, height, width, block), output_element, "output_blocked"
     )
     added = offsets(conv.weight, conv.bias, zero_point)
-    unrolled = knobs.choice("int8.unroll", [2, 1, 4])
+    unrolled = knobs.choice("int8.unroll", product.unrollings)
 
     def apply(s: Schedule, group: Group) -> None:
         data.schedule(s, group)
@@ -156,7 +156,7 @@ def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor
             host = stage
         wo, x = host.split(w, m)
         host.reorder(wo, y, x, lane)
-        unroll(host, [y, x])
+        host.unroll(x)
         host.vectorize(lane)
         _schedule_half(s, half_output, host, wo)
 
@@ -164,7 +164,7 @@ def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor
         point_n, a, b, t, point_c = transform.op.axis
         point_c, point_lane = transform.split(point_c, block)
         transform.reorder(point_n, t, point_c, a, b, point_lane)
-        unroll(transform, [a, b])
+        transform.unroll(b)
         transform.vectorize(point_lane)
         # Rows a power of two apart would all fall in one set of the cache.
         transform.storage_align(b, 64, 32)
@@ -194,9 +194,9 @@ def _exact_quotient(multiple: Any, divisor: int) -> Any:
 
 def _schedule_half(s: Schedule, half: Tensor, host: Stage, axis: Any) -> None:
     """A transform is separable. Its first half is done for one tile at a time."""
-    *_, outer, inner, lane = s[half].op.axis
+    *_, row, lane = s[half].op.axis
     s[half].compute_at(host, axis)
-    unroll(s[half], [outer, inner])
+    s[half].unroll(row)
     s[half].vectorize(lane)
 
 
