@@ -12,7 +12,7 @@ from tests.support import AARCH64, ARMV7, fenced
 AVX2 = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
 AVX512 = "llvm -mtriple=x86_64-linux-gnu -mcpu=skylake-avx512"
 # The Winograd error that docs/operators.md states, relative to the largest output.
-WINOGRAD_ERROR = {2: 3e-6, 4: 5e-5}
+WINOGRAD_ERROR = {2: 3e-6, 4: 1e-5}
 
 
 def built(data, weight, target="llvm", constant=True, **options):

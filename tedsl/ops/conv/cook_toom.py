@@ -12,8 +12,10 @@ from typing import Any
 from tedsl import te, tir
 
 Matrix = tuple[tuple[float, ...], ...]
-# Infinity is always the last point.
-_POINTS = (0, 1, -1, 2, -2)
+# Where the polynomials are evaluated, besides zero, these negated, and infinity.
+_WHOLE_POINTS = {2: (1.0,), 4: (1.0, 2.0)}
+# Points nearly reciprocal keep the matrices better conditioned, and these are exact in binary.
+_ACCURATE_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 
 @dataclass(frozen=True)
@@ -24,20 +26,24 @@ class Transforms:
 
 
 @functools.cache
-def transforms(outputs: int, taps: int) -> Transforms:
+def transforms(outputs: int, taps: int, whole: bool = True) -> Transforms:
+    """With `whole`, the data and output matrices hold integers; without, they round less."""
     # Imported here since it takes longer than all the rest of tedsl.
     import sympy
 
     size = outputs + taps - 1
+    positive = (_WHOLE_POINTS if whole else _ACCURATE_POINTS)[outputs]
+    points = [0, *(sign * sympy.Rational(each) for each in positive for sign in (1, -1))]
 
     def evaluation(terms: int) -> Any:
-        finite = [[point**power for power in range(terms)] for point in _POINTS[: size - 1]]
+        finite = [[point**power for power in range(terms)] for point in points]
         return sympy.Matrix([*finite, [0] * (terms - 1) + [1]])
 
     data, weight = evaluation(size).inv().T, evaluation(taps)
     # Fractions move to the weights, which are transformed once.
     for row in range(size):
-        scale = 1 / min(abs(each) for each in data[row, :] if each != 0)
+        entries = [each for each in data[row, :] if each != 0]
+        scale = 1 / (min(map(abs, entries)) if whole else entries[-1])
         data[row, :] *= scale
         weight[row, :] /= scale
     matrices = evaluation(outputs).T, weight, data

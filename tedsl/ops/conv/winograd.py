@@ -46,7 +46,7 @@ def winograd(conv: Convolution, knobs: Knobs, outputs: int | None) -> Tensor:
     m = outputs or knobs.choice(
         "winograd.outputs", sorted((4, 2), key=lambda each: cost(conv, each))
     )
-    size, matrices = m + 2, transforms(m, 3)
+    size, matrices = m + 2, transforms(m, 3, whole=False)
     down, across = ceil_div(height, m), ceil_div(width, m)
 
     # A band is some rows of tiles. If the weights stay in cache, each band is transformed just
