@@ -18,7 +18,8 @@ def setting():
     return {**names, "te": te, "tedsl": tedsl, "np": np}
 
 
-JUNK = """None; -1; 0; 2**70; 10**400; 1.5; float("nan"); True; "x"; b"x"; (); [[]]; [None, 1]; {}; {1: 2}; {1};
+JUNK = """None; -1; 0; 2**70; 10**400; 1.5; float("nan"); True; "x"; b"x"; (); [[]];
+    [None, 1]; {}; {1: 2}; {1};
     object(); lambda: 0; lambda *a: None; lambda *a: a[:1] * 2; np.ones(3); np.int64(2);
     1j; range(3); A; A[0]; A[0, 0]; [A, C]; n; n > 1; k; i; (k, n); B.op; s; s[A];
     te.sum(A[0, k], axis=k); te.const(1, "int32x4"); te.const(0.5); te.var("f", "float32")"""

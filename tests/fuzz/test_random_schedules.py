@@ -13,9 +13,9 @@ from tests.fuzz.check import check, random_case
 from tests.support import AARCH64, ARMV7
 
 FINDINGS = sorted((Path(__file__).parent / "findings").glob("*.txt"))
-PRIMITIVES = """split tile fuse reorder vectorize unroll parallel tensorize compute_at compute_inline
-    compute_root prefetch storage_align transform_layout rolling_buffer cache_read cache_write
-    rfactor"""
+PRIMITIVES = """split tile fuse reorder vectorize unroll parallel tensorize compute_at
+    compute_inline compute_root prefetch storage_align transform_layout rolling_buffer cache_read
+    cache_write rfactor"""
 
 ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
 pytestmark = pytest.mark.usefixtures("threads")

@@ -27,7 +27,7 @@ def split(
         )
     if len(stage.leaves) >= LOOP_DEPTH:
         raise LimitError(
-            f"the stage `{stage.name}` cannot have more than {LOOP_DEPTH} loops ({user_location()})",
+            f"the stage `{stage.name}` cannot have over {LOOP_DEPTH} loops ({user_location()})",
             "split fewer times",
         )
     count = _count(stage, axis, nparts if factor is None else factor)
