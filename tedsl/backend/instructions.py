@@ -72,7 +72,7 @@ _INSTRUCTIONS = [
 ]
 
 
-def check_instructions(calls: Iterable[External], target: Target) -> bool:
+def check_instructions(calls: Iterable[External], target: Target) -> None:
     """Refuses any call of an LLVM intrinsic that cannot be compiled for the target."""
     trials = {}
     for call in calls:
@@ -81,7 +81,6 @@ def check_instructions(calls: Iterable[External], target: Target) -> bool:
             trials[_alone(call, target)] = f"{call.name}({operands}) -> {call.dtype}"
     if trials:
         try_in_child(tuple(trials.items()), target)
-    return True
 
 
 def _is_listed(call: External, target: Target) -> bool:
