@@ -38,7 +38,8 @@ class Layer:
     stride: int
 
     def __str__(self) -> str:
-        return f"{self.size}x{self.size}, {self.channels} to {self.filters}, {self.kernel}x{self.kernel}/{self.stride}"
+        kernel = f"{self.kernel}x{self.kernel}/{self.stride}"
+        return f"{self.size}x{self.size}, {self.channels} to {self.filters}, {kernel}"
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -161,7 +162,7 @@ class QuantisedConvolution(Layer):
 
 @dataclass(frozen=True)
 class BitSerialConvolution(Convolution):
-    """One bit by one bit, from unpacked NHWC uint32, against the peers' float32 on the same values."""
+    """One bit by one bit, from unpacked NHWC uint32. The peers do the same sums in float32."""
 
     sides = ("tedsl", "onnxruntime", "pytorch")
 

@@ -191,9 +191,8 @@ class Expressions:
         code.branch(inside, passed, failed)
         code.start(failed)
         status = f"i32 {self._failure(node.message)}"
-        code.do(
-            f"ret {code.call('i32', 'tedsl.fail', 'ptr %fault', status, code.convert('sext', position, 'i64'))}"
-        )
+        offending = code.convert("sext", position, "i64")
+        code.do(f"ret {code.call('i32', 'tedsl.fail', 'ptr %fault', status, offending)}")
         code.start(passed)
         return position
 

@@ -173,10 +173,8 @@ class _Statements:
             expressions.bind(loop.var, counter)
             self.emit(loop.body)
         following = code.apply("add nsw", counter, Value(code.index, "1"))
-        code.fill(
-            phi,
-            f"{counter.name} = phi {code.index} [{start.name}, %{before}], [{following.name}, %{code.block}]",
-        )
+        incoming = f"[{start.name}, %{before}], [{following.name}, %{code.block}]"
+        code.fill(phi, f"{counter.name} = phi {code.index} {incoming}")
         is_short = loop.trips is not None and loop.trips <= _SHORT_LOOP and _is_small(loop.body)
         code.branch(
             code.test("icmp slt", following, stop),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tedsl.backend.abi import ENTRY, TRAILER
 from tedsl.backend.arithmetic import DIVIDE_64
 from tedsl.backend.expressions import FAIL, Expressions
-from tedsl.backend.functions import Functions, context_parameters, emit_function
+from tedsl.backend.functions import Functions, emit_function
 from tedsl.backend.legalize import legalizer
 from tedsl.backend.text import Code, Value, identifier
 from tedsl.ir import index
@@ -30,14 +30,14 @@ class Module:
 def attributes(target: Target) -> str:
     """Attribute group #0. `no-builtins` stops LLVM turning loops into library calls."""
     bits = target.vector_bytes * 8
-    tuning = f'"tune-cpu"="{target.mcpu}" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-    return f'attributes #0 = {{ nounwind "no-builtins" {tuning} }}'
+    widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+    return f'attributes #0 = {{ nounwind "no-builtins" "tune-cpu"="{target.mcpu}" {widths} }}'
 
 
 def emit_module(
     program: Program, pointers: Sequence[Buffer], constants: Mapping[Buffer, int]
 ) -> Module:
-    """`pointers` get a slot each, and `constants` lie at these offsets in the block of constants."""
+    """`pointers` get a slot each, and `constants` lie at these offsets in their block."""
     target, plan = program.target, program.memory
     placements = {each.buffer: each for each in plan.buffers}
     functions = Functions(target, {buffer: each.place for buffer, each in placements.items()})
@@ -62,7 +62,6 @@ def emit_module(
         load(code.index, trailer["threads"]),
         expressions.emit(plan.worker),
     ]
-    assert len(context) == len(context_parameters(code))
     tick = load("ptr", trailer["tick"])
 
     def pointer(buffer: Buffer) -> Value:
@@ -98,8 +97,10 @@ def emit_module(
     body = functions.text()
     parts = [
         f'target triple = "{target.triple}"',
+        # Optimising this list of calls gains nothing, and takes time quadratic in their number.
         f"define internal i32 @{name}(ptr %slots) noinline optnone #0 {code.text()}",
-        f"define i32 @{ENTRY}(ptr %slots) #0 {{\n  %status = call i32 @{name}(ptr %slots)\n  ret i32 %status\n}}",
+        f"define i32 @{ENTRY}(ptr %slots) #0 {{\n"
+        f"  %status = call i32 @{name}(ptr %slots)\n  ret i32 %status\n}}",
         body,
         *([FAIL] if "@tedsl.fail" in body else []),
         *([DIVIDE_64] if "@tedsl.divide" in body else []),

@@ -61,6 +61,5 @@ def _merged(
         at if source in left else at + len(chosen) if source in right else None
         for at, (source, _) in enumerate(chosen)
     ]
-    return _two(
-        code, element, *(_merged(code, element, half, chosen) for half in (left, right)), picks
-    )
+    first, second = (_merged(code, element, half, chosen) for half in (left, right))
+    return _two(code, element, first, second, picks)

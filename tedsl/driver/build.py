@@ -42,7 +42,8 @@ def compile_program(program: Program) -> tuple[Module, Compiled]:
         raise IntrinsicError(
             "LLVM does not accept a call in an intrinsic's body",
             "\n  ".join(str(error).strip().splitlines()[:4]),
-            'check its name and types; define an external function with pragma(axis, "import_llvm", text)',
+            "check its name and types",
+            'define an external function with pragma(axis, "import_llvm", text)',
         ) from None
     return module, compiled
 

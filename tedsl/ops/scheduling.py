@@ -23,13 +23,13 @@ def schedule(outputs: Any, target: str | Target | None = None) -> Schedule:
     List every tensor that will be an argument: the others may be inlined or laid out anew.
     """
     s = te.create_schedule(outputs)
-    ops = [stage.op for stage in s.stages if isinstance(stage.op, ComputeOp)]
+    ops: list[Operation] = [stage.op for stage in s.stages if isinstance(stage.op, ComputeOp)]
     recipes = {op: recipe for op in ops if (recipe := recipe_of(op.outputs[0])) is not None}
     declared = [recipe.target for recipe in recipes.values()]
     machine = declared[0] if declared and target is None else as_target(target)
     if any(each.architecture is not machine.architecture for each in declared):
         raise ScheduleError(
-            f"an operator was declared for another architecture than `{machine}`'s ({user_location()})",
+            f"an operator is for another architecture than `{machine}` ({user_location()})",
             "declare the operators under `with tedsl.Target(...):`",
         )
     owners = {inner.op: op for op, recipe in recipes.items() for inner in recipe.stages}

@@ -55,7 +55,10 @@ X86_64 = Architecture(
     baseline_cpu="x86-64",
     features={
         **_by_name({"sse2 popcnt bmi bmi2 lzcnt movbe": "", "sse3 gfni aes pclmul sha": "sse2"}),
-        **{"ssse3": "sse3", "sse4.1": "ssse3", "sse4.2": "sse4.1", "avx": "sse4.2"},
+        "ssse3": "sse3",
+        "sse4.1": "ssse3",
+        "sse4.2": "sse4.1",
+        "avx": "sse4.2",
         **_by_name({"avx2 fma f16c": "avx", "avxvnni avxvnniint8 avxvnniint16 avxifma": "avx2"}),
         "avx512f": "avx2 fma f16c",
         **_by_name(

@@ -62,8 +62,8 @@ def conv2d(
         if not winograd.applies(conv) or tile not in (None, 2, 4):
             raise refusal(
                 "conv2d",
-                "winograd needs a float32 or float64 3x3 kernel with no stride, dilation or groups, "
-                "a constant height and width, and a tile of 2 or 4",
+                "winograd needs a float32 or float64 3x3 kernel with no stride, dilation or "
+                "groups, a constant height and width, and a tile of 2 or 4",
                 'use algorithm="direct"',
             )
         return winograd.winograd(conv, knobs, tile)

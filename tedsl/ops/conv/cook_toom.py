@@ -26,7 +26,7 @@ class Transforms:
 
 
 @functools.cache
-def transforms(outputs: int, taps: int, whole: bool = True) -> Transforms:
+def transforms(outputs: int, taps: int, *, whole: bool = True) -> Transforms:
     """With `whole`, the data and output matrices hold integers; without, they round less."""
     # Imported here since it takes longer than all the rest of tedsl.
     import sympy

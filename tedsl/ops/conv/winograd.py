@@ -199,7 +199,7 @@ def _transformed_weights(conv: Convolution, matrix: Any, channels: int) -> Tenso
         def row(y: int) -> Any:
             return sum(table[b, x] * conv.weight[co * channels + vc, ci, y, x] for x in range(3))
 
-        return sum(table[a, y] * row(y) for y in range(3)).astype(dtype)
+        return (table[a, 0] * row(0) + table[a, 1] * row(1) + table[a, 2] * row(2)).astype(dtype)
 
     return te.compute(
         (ceil_div(filters, channels), size, size, depth, channels), element, "weight_points"
