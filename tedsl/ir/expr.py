@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, dataclass_transform
+from typing import TYPE_CHECKING, Any, Protocol, cast, dataclass_transform
 
 from tedsl.ir.dtypes import BOOL, HANDLE, INDEX, DType
 from tedsl.ir.operators import Operators
@@ -34,6 +34,8 @@ _NO_VARS: frozenset[Var] = frozenset()
 class _Interned(type):
     """Makes each node class a frozen dataclass with one instance for each set of fields."""
 
+    __match_args__: tuple[str, ...]
+
     def __init__(cls, *definition: Any) -> None:
         super().__init__(*definition)
         if cls.__name__ != "Expr":
@@ -42,11 +44,16 @@ class _Interned(type):
     def __call__(cls, *fields: Any) -> Any:
         if cls is Var:
             return _completed(super().__call__(*fields))
-        # By repr, since 0.0 == -0.0 and nan != nan.
-        key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
+        key = (cls, *fields)
+        if cls is Const and fields[1].kind == "float":
+            # By repr, since 0.0 == -0.0 and nan != nan.
+            key = (cls, repr(fields[0]), fields[1])
         node = _NODES.get(key)
         if node is None:
-            node = _completed(super().__call__(*fields))
+            # Lowering spends much of its time here, and a frozen dataclass's __init__ is slow.
+            node = object.__new__(cast("type[Expr]", cls))
+            node.__dict__.update(zip(cls.__match_args__, fields, strict=True))
+            _completed(node)
             with _NODES_LOCK:
                 node = _NODES.setdefault(key, node)
         return node
@@ -54,15 +61,16 @@ class _Interned(type):
 
 def _completed(node: Expr) -> Expr:
     operands = node.children()
-    free = _NO_VARS
+    free = frozenset([node]) if isinstance(node, Var) else _NO_VARS
+    reads_memory = isinstance(node, _MAY_FAULT)
     for operand in operands:
+        reads_memory = reads_memory or operand.reads_memory
         if not operand.free <= free:
             free = free | operand.free if free else operand.free
     node.__dict__.update(
         operands=operands,
-        free=frozenset([node]) if isinstance(node, Var) else free,
-        reads_memory=isinstance(node, Read | Load | External | Checked)
-        or any(operand.reads_memory for operand in operands),
+        free=free,
+        reads_memory=reads_memory,
         serial=next(_SERIALS),
         dtype=node.result_type(),
     )
@@ -336,18 +344,27 @@ class Shuffle(Expr):
         return self.vectors[0].dtype.with_lanes(len(self.picks))
 
 
+_MAY_FAULT = (Read, Load, External, Checked)
+
+
 def postorder(*roots: Expr) -> Iterator[Expr]:
     """Every node once, operands first. Iterative, since a chain may be thousands deep."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend([(operand, False) for operand in reversed(node.operands)])
+    path: list[Expr] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                if node.operands:
+                    path.append(node)
+                    pending.append(iter(node.operands))
+                    break
+                yield node
+        else:
+            pending.pop()
+            if path:
+                yield path.pop()
 
 
 def in_order(variables: frozenset[Var] | set[Var]) -> list[Var]:

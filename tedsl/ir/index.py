@@ -5,6 +5,7 @@ variable carries its bounds, so `(8*io + ii) // 8` is `io` wherever it is writte
 needs to track a context in order to simplify.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 
@@ -35,7 +36,12 @@ NEGATED = {"lt": "ge", "ge": "lt", "le": "gt", "gt": "le", "eq": "ne", "ne": "eq
 
 
 def lift(value: Index) -> Expr:
-    return value if isinstance(value, Expr) else Const(int(value), INDEX)
+    return value if isinstance(value, Expr) else _literal(int(value))
+
+
+@functools.lru_cache(maxsize=4096)
+def _literal(value: int) -> Expr:
+    return Const(value, INDEX)
 
 
 def constant(value: Index) -> int | None:
@@ -60,14 +66,14 @@ def terms(value: Index) -> Terms:
 
 
 def from_terms(parts: Terms) -> Expr:
-    kept = [(monomial, factor) for monomial, factor in parts.items() if factor and monomial]
-    if any(_is_remainder(atom) for monomial, _ in kept for atom in monomial):
+    kept = [term for term in parts.items() if term[1] and term[0]]
+    if len(kept) > 1 and any(_is_remainder(atom) for monomial, _ in kept for atom in monomial):
         rejoined = _rejoin_division(parts)
         if rejoined is not None:
             return rejoined
     offset = parts.get((), 0)
     if not kept:
-        return Const(offset, INDEX)
+        return _literal(offset)
     if len(kept) == 1 and not offset and kept[0][1] == 1 and len(kept[0][0]) == 1:
         return kept[0][0][0]
     if len(kept) > 1:

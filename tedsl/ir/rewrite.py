@@ -151,8 +151,11 @@ def free_variables(root: Stmt) -> set[Var]:
 
 
 def buffers_read(root: Stmt) -> list[Buffer]:
-    found = (node.buffer for node in nodes(root) if isinstance(node, e.Load | e.Address))
-    return list(dict.fromkeys(found))
+    # Statements never change, and the memory planner asks about each many times.
+    if "buffers_read" not in root.__dict__:
+        found = (node.buffer for node in nodes(root) if isinstance(node, (e.Load, e.Address)))
+        root.__dict__["buffers_read"] = dict.fromkeys(found)
+    return list(root.__dict__["buffers_read"])
 
 
 def buffers_written(root: Stmt) -> list[Buffer]:

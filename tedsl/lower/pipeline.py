@@ -24,7 +24,7 @@ from tedsl.lower.passes.separate import separate_tails
 from tedsl.lower.passes.shuffles import strides_to_shuffles
 from tedsl.lower.passes.spread import spread_prefetches
 from tedsl.lower.passes.unroll import unroll
-from tedsl.lower.passes.vectorize import vectorize
+from tedsl.lower.passes.vectorize import vectorize, vectorize_regular
 from tedsl.lower.program import Nest, Program
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.bounds import Demand, prove_bounds
@@ -46,6 +46,7 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     separate_tails,
     peel_padding,
     flatten,
+    vectorize_regular,
     unroll,
     vectorize,
     spread_prefetches,

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import islpy as isl
 
@@ -30,6 +31,14 @@ _MAX_TEXT = 20_000
 _MAX_PIECES = 4
 
 
+class _Row(NamedTuple):
+    """The parameters times their factors, plus the constant, is zero or is at least zero."""
+
+    factors: dict[str, int]
+    constant: int
+    is_equality: bool
+
+
 @dataclass
 class _Session:
     """An isl context, which one thread may use, and the meaning of its parameters."""
@@ -37,6 +46,7 @@ class _Session:
     context: isl.Context
     parameters: dict[str, Expr] = field(default_factory=dict)
     texts: dict[Expr, tuple[str, frozenset[str]] | None] = field(default_factory=dict)
+    trees: dict[str, isl.AstNode] = field(default_factory=dict)
 
 
 _SESSION: ContextVar[_Session] = ContextVar("isl")
@@ -73,6 +83,11 @@ def budget(subject: str) -> Iterator[None]:
 
 def context() -> isl.Context:
     return _SESSION.get().context
+
+
+def known_trees() -> dict[str, isl.AstNode]:
+    """The loops that isl has written in this session, by the text of what it was asked for."""
+    return _SESSION.get().trees
 
 
 def name_of(parameter: Expr) -> str:
@@ -169,7 +184,8 @@ def _comparison(op: str, a: Expr, b: Expr, part: Callable[[Expr], str]) -> str:
 
 def is_affine(value: Expr) -> bool:
     """Whether isl can represent this index or condition exactly."""
-    return _text(relation("eq", value, 0) if value.dtype == INDEX else value) is not None
+    condition = relation("eq", value, 0) if value.dtype == INDEX else value
+    return _row(condition) is not None or _text(condition) is not None
 
 
 def relation(op: str, a: index.Index, b: index.Index) -> e.Compare:
@@ -183,16 +199,55 @@ def within(value: Expr, start: index.Index, stop: index.Index) -> list[e.Compare
 
 def where(conditions: Iterable[Expr] = ()) -> Set:
     """The set on which all the conditions hold. They must be affine."""
-    texts, used = [], set()
+    rows, texts, used = [], [], set()
     for condition in conditions:
-        found = _text(condition)
-        assert found is not None, f"{condition} is not affine"
-        texts.append(f"({found[0]})")
-        used |= found[1]
+        if (row := _row(condition)) is not None:
+            rows.append(row)
+            used.update(row.factors)
+        else:
+            found = _text(condition)
+            assert found is not None, f"{condition} is not affine"
+            texts.append(f"({found[0]})")
+            used |= found[1]
     ordered = sorted(used, key=lambda name: int(name[1:]))
     sizes = (name for name in ordered if is_size(parameter_named(name)))
-    texts += [f"{name} >= 0" for name in sizes if index.interval(parameter_named(name))[0] >= 0]
-    return Set.read_from_str(context(), f"[{', '.join(ordered)}] -> {{ : {' and '.join(texts)} }}")
+    rows += [_Row({x: 1}, 0, False) for x in sizes if index.interval(parameter_named(x))[0] >= 0]
+    result = _from_matrix(rows, ordered)
+    if texts:
+        text = f"[{', '.join(ordered)}] -> {{ : {' and '.join(texts)} }}"
+        result &= Set.read_from_str(context(), text)
+    return result
+
+
+def _row(condition: Expr) -> _Row | None:
+    """A comparison of sums of variables, as a row of a constraint matrix."""
+    if not isinstance(condition, e.Compare) or condition.op == "ne" or condition.a.dtype != INDEX:
+        return None
+    sign = -1 if condition.op in ("lt", "le") else 1
+    factors: dict[str, int] = {}
+    constant = -int(condition.op in ("lt", "gt"))
+    for side, scale in ((condition.a, sign), (condition.b, -sign)):
+        for atoms, factor in index.terms(side).items():
+            if not atoms:
+                constant += scale * factor
+            elif len(atoms) == 1 and isinstance(atoms[0], Var):
+                name = name_of(atoms[0])
+                factors[name] = factors.get(name, 0) + scale * factor
+            else:
+                return None
+    return _Row(factors, constant, condition.op == "eq")
+
+
+def _from_matrix(rows: Sequence[_Row], names: Sequence[str]) -> Set:
+    """isl reads PolyLib's matrix format ten times as fast as its own syntax."""
+    lines = [f"{len(rows)} {len(names) + 2} 0 0 0 {len(names)}"]
+    for factors, constant, is_equality in rows:
+        numbers = (int(not is_equality), *(factors.get(name, 0) for name in names), constant)
+        lines.append(" ".join(map(str, numbers)))
+    result = isl.BasicSet.read_from_str(context(), "\n".join([*lines, ""]))
+    for position, name in enumerate(names):
+        result = result.set_dim_name(PARAM, position, name)
+    return Set.from_basic_set(result).params()
 
 
 def union(sets: Sequence[Set]) -> Set:

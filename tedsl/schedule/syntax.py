@@ -68,6 +68,27 @@ def function(value: isl.PwAff) -> Expr:
     return _expression(build.expr_from_pw_aff(value), polyhedra.parameter_named)
 
 
+def _tree(domain: Set, given: Set) -> isl.AstNode:
+    """isl's loops over a set, with the iterators `c0`, `c1` and so on."""
+    if not polyhedra.existentials(domain) and not polyhedra.existentials(given):
+        # AstBuild slows down with each parameter, and most have no bearing on these loops.
+        domain = domain.gist_params(given).drop_unused_params()
+        used = set(polyhedra.parameters(domain))
+        for at, parameter in reversed(list(enumerate(polyhedra.parameters(given)))):
+            given = given if parameter in used else given.remove_dims(polyhedra.PARAM, at, 1)
+    context, rank = polyhedra.context(), domain.dim(polyhedra.DIMENSION)
+    iterators = isl.IdList.alloc(context, rank)
+    for depth in range(rank):
+        domain = domain.set_dim_name(polyhedra.DIMENSION, depth, f"c{depth}")
+        iterators = iterators.add(isl.Id.read_from_str(context, f"c{depth}"))
+    trees, request = polyhedra.known_trees(), f"{domain} {given}"
+    if request not in trees:
+        order = domain.set_tuple_name("S").identity().reset_tuple_id(isl.dim_type.out)
+        build = isl.AstBuild.from_context(given).set_iterators(iterators)
+        trees[request] = build.node_from_schedule_map(isl.UnionMap.from_map(order))
+    return trees[request]
+
+
 def loops(
     points: Set,
     given: Set,
@@ -81,13 +102,7 @@ def loops(
     `body` makes the statement for one point, from the value of each axis.
     """
     variables = [variable for variable, _ in axes]
-    domain = polyhedra.along(points, variables).set_tuple_name("S")
-    order = domain.identity().reset_tuple_id(isl.dim_type.out)
-    iterators = isl.IdList.alloc(polyhedra.context(), len(axes))
-    for depth in range(len(axes)):
-        iterators = iterators.add(isl.Id.read_from_str(polyhedra.context(), f"c{depth}"))
-    build = isl.AstBuild.from_context(polyhedra.eliminate(given, variables))
-    tree = build.set_iterators(iterators).node_from_schedule_map(isl.UnionMap.from_map(order))
+    tree = _tree(polyhedra.along(points, variables), polyhedra.eliminate(given, variables))
 
     def convert(node: isl.AstNode, scope: Mapping[str, Expr]) -> Stmt:
         def value(expression: isl.AstExpr) -> Expr:

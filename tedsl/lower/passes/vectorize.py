@@ -10,7 +10,8 @@ from dataclasses import replace
 from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.expr import Binary, Expr, External, Interval, Load, Var
+from tedsl.ir.dtypes import INDEX
+from tedsl.ir.expr import Binary, Expr, External, Interval, Load, Poly, Var
 from tedsl.ir.rewrite import loop, map_children, nodes, statements, substitute_in
 from tedsl.ir.stmt import NOTHING, Stmt
 from tedsl.lower.passes.lanes import Lanes, NotVectorizableError
@@ -19,7 +20,16 @@ from tedsl.lower.stages import MAX_LANES
 from tedsl.target import Target
 
 
+def vectorize_regular(program: Program) -> Program:
+    """Before unrolling, takes the loops whose copies would all be widened in the same way."""
+    return _vectorized(program, _is_regular)
+
+
 def vectorize(program: Program) -> Program:
+    return _vectorized(program, lambda _: True)
+
+
+def _vectorized(program: Program, is_ready: Callable[[s.For], bool]) -> Program:
     def visit(statement: Stmt, private: frozenset[Buffer]) -> Stmt:
         if isinstance(statement, s.Allocate):
             private |= {statement.buffer}
@@ -28,7 +38,7 @@ def vectorize(program: Program) -> Program:
         elif isinstance(statement, s.Store):
             return statement
         statement = map_children(statement, lambda inner: visit(inner, private))
-        if isinstance(statement, s.For) and statement.kind == "vectorized":
+        if isinstance(statement, s.For) and statement.kind == "vectorized" and is_ready(statement):
             try:
                 return _VectorLoop(statement, program.target, private).code()
             except NotVectorizableError:
@@ -36,6 +46,22 @@ def vectorize(program: Program) -> Program:
         return statement
 
     return program.map_bodies(lambda body: visit(body, frozenset()))
+
+
+def _is_regular(whole: s.For) -> bool:
+    """Whether a loop has no tests or divisions of its variable, which unrolling might decide."""
+    stores = (s.Store, s.Block, s.Together)
+    if whole.trips is None or not all(isinstance(x, stores) for x in statements(whole.body)):
+        return False
+    for node in nodes(whole.body):
+        if whole.var in node.free and any(each.dtype == INDEX for each in node.operands):
+            if isinstance(node, Poly):
+                linear = index.linear_in(node, whole.var)
+                if linear is None or index.constant(linear[0]) is None:
+                    return False
+            elif not isinstance(node, Load):
+                return False
+    return True
 
 
 class _VectorLoop:
