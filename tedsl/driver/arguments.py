@@ -46,7 +46,7 @@ class Call:
 
 
 def read_arguments(signature: Signature, given: Sequence[Any]) -> Call:
-    """Checks the count, types and shapes, and solves for the sizes. Allocates and writes nothing."""
+    """Checks the count, types and shapes, and solves for the sizes. It writes nothing."""
     parameters = signature.parameters
     inputs = [each for each in parameters if each.role != "output"]
     call = Call(signature, [], [None] * len(signature.words))

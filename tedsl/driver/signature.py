@@ -1,4 +1,4 @@
-"""What a kernel's callers must provide. It is plain data, so that a library can carry it as JSON."""
+"""What a kernel's callers must provide. It is plain data, for a library to carry as JSON."""
 
 from __future__ import annotations
 

@@ -1,0 +1,81 @@
+"""The inside of a trial's process: declare, build, check the answer, and only then time."""
+
+import hashlib
+import pickle
+import resource
+import signal
+from pathlib import Path
+from typing import Any
+
+from tedsl.backend.threads import set_num_threads
+from tedsl.driver.build import build
+from tedsl.driver.kernel import Kernel
+from tedsl.errors import TargetError, TedslError
+from tedsl.lower.pipeline import lower
+from tedsl.schedule.handles import Schedule
+from tedsl.target import Target
+from tedsl.tuning.answers import mistake, reference
+from tedsl.tuning.config import Config, instantiate
+from tedsl.tuning.trial import REFERENCE_PATIENCE, Job, Outcome
+
+# A candidate's time is its best repeat. Repeats last this long, and together about that long.
+_REPEAT_SECONDS, _TIMING_SECONDS = 0.005, 0.15
+
+
+def main(folder: str, threads: int) -> None:
+    job: Job = pickle.loads(Path(folder, "job").read_bytes())
+    outcome: Outcome = pickle.loads(Path(folder, "outcome").read_bytes())
+    template, target = pickle.loads(job.template), Target(job.target)
+    set_num_threads(threads)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    outcome.started = True
+    outcome.save(folder)
+    # The signals' own actions end the process even inside machine code, where Python's could not.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, job.timeout)
+
+    def report(config: Config) -> None:
+        outcome.choices, outcome.operators = config.choices, config.operators
+        outcome.save(folder)
+
+    try:
+        config = Config(job.picks, report)
+        schedule, args = instantiate(template, config, target)
+        report(config)
+        if target.is_foreign:
+            outcome.fatal = TargetError(
+                f"cannot tune for `{target}` on this CPU, {outcome.cpu}",
+                "tune on that machine, or pass an executor whose workers run on it",
+            )
+        elif job.reference is None:
+            outcome.workload = _workload(config, schedule, args, target)
+            outcome.save(folder)
+            signal.setitimer(signal.ITIMER_REAL, job.timeout * REFERENCE_PATIENCE)
+            try:
+                outcome.reference = reference(args, job.inputs, target)
+            except TedslError as error:
+                outcome.fatal = error
+        else:
+            kernel = build(schedule, args, target)
+            outcome.error = mistake(kernel, job.reference)
+            if outcome.error is None:
+                outcome.seconds = _seconds(kernel, list(job.reference.values))
+    except Exception as error:
+        outcome.error = f"{type(error).__name__}: {error}"
+    outcome.save(folder)
+
+
+def _workload(config: Config, schedule: Schedule, args: list[Any], target: Target) -> str:
+    """Names a template by what it does in this configuration, not by where it was written."""
+    program = lower(schedule, args, target=target)
+    digest = hashlib.sha256(f"{config.choices}\n{program}".encode(errors="replace")).hexdigest()
+    names = config.operators or [each.name for each in program.interface.outputs]
+    return f"{'+'.join(names)}-{digest[:16]}"
+
+
+def _seconds(kernel: Kernel, arguments: list[Any]) -> float:
+    once = max(kernel.time_evaluator(number=1)(*arguments).min, 1e-7)
+    number = max(1, round(_REPEAT_SECONDS / once))
+    repeat = max(1, min(30, round(_TIMING_SECONDS / once)))
+    return kernel.time_evaluator(number=number, repeat=repeat)(*arguments).min
