@@ -6,7 +6,7 @@ from tedsl.ops.conv.problem import Convolution
 from tedsl.ops.int8 import winograd
 from tedsl.ops.int8.depthwise import depthwise
 from tedsl.ops.int8.direct import direct
-from tedsl.ops.int8.product import Product, check_operands
+from tedsl.ops.int8.product import FETCH_COST, Product, check_operands
 from tedsl.ops.tiling import estimate
 from tedsl.records import Knobs
 from tedsl.te import Tensor
@@ -28,10 +28,9 @@ def _winograd_sizes(conv: Convolution) -> list[int]:
     costs = {each: winograd.instructions(conv, each) for each in winograd.exact_sizes(conv)}
     if not costs:
         return [0]
-    batch, filters, height, width = conv.shape
+    _, filters, height, width = conv.shape
     product = Product.choose(conv.target, conv.weight, 1, filters, width)
     row = product.instructions(filters, width, estimate(*conv.weight.shape[1:]))
-    costs[0] = estimate(batch, height) * row + 0.6 * np.dtype(
-        product.weight_type
-    ).itemsize * estimate(*conv.weight.shape)
+    weight_bytes = estimate(*conv.weight.shape) * np.dtype(product.weight_type).itemsize
+    costs[0] = height * row + FETCH_COST * weight_bytes
     return sorted(costs, key=costs.__getitem__)

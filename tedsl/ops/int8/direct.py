@@ -88,9 +88,12 @@ def direct(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
     sums = te.compute(sums_shape, accumulate, "sums")
     added = offsets(conv.weight, conv.bias, zero)
 
-    # Whichever of the weights and the data is smaller is read again for each part of the other.
+    # One of the weights and the data is read again for each part of the other.
     weight_bytes = estimate(*weight_shape) * weight.dtype.bytes
-    are_small = weight_bytes <= conv.target.cache_bytes(1) // 2
+    image_bytes = estimate(*data.padded.shape[1:]) * data.padded.dtype.bytes
+    are_small = weight_bytes <= conv.target.cache_bytes(1) // 2 or image_bytes > max(
+        weight_bytes, conv.target.cache_bytes(2) // 2
+    )
     rows_outside = knobs.choice("int8.rows_outside", [are_small, not are_small])
     unrolled = knobs.choice("int8.unroll", product.unrollings)
 

@@ -97,12 +97,13 @@ def _widening(name: str) -> MultiplyAdd:
     """LLVM fuses each long multiplication with its addition."""
 
     def multiply_add(sums: Any, data: Any, weights: Any) -> Any:
+        lanes = range(sums.dtype.lanes)
         totals = [
-            tir.Shuffle([sums], half)
-            + _call("int32x4", name, tir.Shuffle([weights], half), tir.Shuffle([data], half))
-            for half in (range(4), range(4, 8))
+            tir.Shuffle([sums], part)
+            + _call("int32x4", name, tir.Shuffle([weights], part), tir.Shuffle([data], part))
+            for part in (lanes[at : at + 4] for at in lanes[::4])
         ]
-        return tir.Shuffle(totals, range(8))
+        return tir.Shuffle(totals, lanes)
 
     return multiply_add
 
@@ -111,7 +112,7 @@ _MIXED = {"int8": ("uint8", "int8"), "uint8": ("int8", "uint8")}
 _ALIKE = {"int8": ("int8", "int8"), "uint8": ("uint8", "uint8")}
 _WORDS = dict.fromkeys(("int8", "uint8", "int16"), ("int16", "int16"))
 
-# The best first. On x86, each row of a list is (bits in a vector, features, spare registers).
+# Of two that take equally many instructions, the earlier is chosen.
 INSTRUCTIONS = (
     *(
         Instruction(
@@ -149,13 +150,16 @@ INSTRUCTIONS = (
         "dot", "aarch64", "dotprod", _ALIKE, _neon("dot"),
         lanes=4, depth=4, spare=3, in_flight=8, steps=2,
     ),
-    Instruction(
-        "smlal", "aarch64", "neon", _WORDS, _widening("llvm.aarch64.neon.smull"),
-        lanes=8, depth=1, spare=4, in_flight=4, length=2, steps=4,
-    ),
-    Instruction(
-        "vmlal", "armv7", "neon", _WORDS, _widening("llvm.arm.neon.vmulls"),
-        lanes=8, depth=1, spare=3, in_flight=2, length=2, steps=4,
+    *(
+        Instruction(
+            name, architecture, "neon", _WORDS, _widening(call),
+            lanes=lanes, depth=1, spare=spare, in_flight=4, length=lanes // 4, steps=4,
+        )
+        for name, architecture, call, spare in [
+            ("smlal", "aarch64", "llvm.aarch64.neon.smull", 4),
+            ("vmlal", "armv7", "llvm.arm.neon.vmulls", 3),
+        ]
+        for lanes in (8, 4)
     ),
 )  # fmt: skip
 

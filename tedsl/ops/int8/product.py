@@ -13,6 +13,9 @@ from tedsl.ops.tiling import ceil_div, estimate, largest_divisor, unroll
 from tedsl.target import Target
 from tedsl.te import Stage, Tensor
 
+# The vector instructions that a core runs while one byte arrives from beyond its own caches.
+FETCH_COST = 0.6
+
 
 def channel_block(target: Target) -> int:
     """The channels that lie together in 8-bit tensors between layers."""

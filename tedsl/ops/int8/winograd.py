@@ -16,7 +16,7 @@ from tedsl import te
 from tedsl.ops.conv.cook_toom import apply_row, transforms
 from tedsl.ops.conv.problem import Convolution
 from tedsl.ops.int8.images import blocked_data, store_planes
-from tedsl.ops.int8.product import Product, channel_block, extreme_products, offsets
+from tedsl.ops.int8.product import FETCH_COST, Product, channel_block, extreme_products, offsets
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate, parallelize
 from tedsl.records import Knobs
@@ -27,6 +27,8 @@ Matrix = tuple[tuple[int, ...], ...]
 _MULTIPLES = {2: 2**2, 4: 24**2}
 # With rows that sum to no more, int8 weights stay within int16 when both sides are transformed.
 _ROW_SUM = 15
+# In tiles.
+_LONG_BAND = 48
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,13 @@ def exact_sizes(conv: Convolution) -> list[int]:
 
 
 def instructions(conv: Convolution, outputs: int) -> float:
-    """An estimate of the time in vector instructions: products, transforms and fetching weights."""
-    batch, filters, height, width = conv.shape
+    """One image's time, in vector instructions: products, transforms and fetching weights."""
+    _, filters, height, width = conv.shape
     depth, block = conv.data.shape[1], channel_block(conv.target)
-    tiles = estimate(batch) * ceil_div(height, outputs) * ceil_div(width, outputs)
+    tiles = ceil_div(height, outputs) * ceil_div(width, outputs)
     products = Product.of_words(conv.target, filters).instructions(filters, tiles, depth)
     moves = tiles * (8 * ceil_div(depth, block) + 12 * ceil_div(filters, conv.target.lanes(32)))
-    return float((outputs + 2) ** 2 * (products + moves + 1.2 * depth * filters))
+    return float((outputs + 2) ** 2 * (products + moves + 2 * FETCH_COST * depth * filters))
 
 
 def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor:
@@ -79,12 +81,13 @@ def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor
     product = Product.of_words(conv.target, filters)
     terms, blocks = product.instruction.depth, ceil_div(depth, block)
 
-    # A band is some rows of tiles. If the weights stay in cache, each band is transformed just
-    # before it is multiplied; if not, there is one band, and the weights are read once.
+    # A band is some rows of tiles, transformed just before they are multiplied. Each band reads
+    # all the weights, so if those do not stay in cache it must be long enough to repay that.
     cache, row_bytes = conv.target.cache_bytes(2), 2 * size * size * across * depth
-    is_banded = 2 * size * size * depth * filters <= cache and down * row_bytes > cache // 2
-    fitting = min(down, max(1, cache // 4 // row_bytes))
-    options = [fitting if is_banded else down, down, 1, min(2, down), min(4, down)]
+    is_cached = 2 * size * size * depth * filters <= cache
+    fitting = max(cache // 4 // row_bytes, ceil_div(1 if is_cached else _LONG_BAND, across))
+    # Threads share out the bands, or if there is only one, the panels of weights.
+    options = [fitting if down >= 4 * fitting else down, down, 1, min(2, down), min(4, down)]
     rows = knobs.choice("int8.rows", list(dict.fromkeys(options)))
     count, channels = knobs.choice("int8.tile", product.tiles(rows * across, filters, block))
     panels, vectors, tiles = ceil_div(filters, channels), channels // block, down * across
