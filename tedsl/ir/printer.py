@@ -123,8 +123,8 @@ class Printer:
                 symbol, level = (_LOGICAL if node.dtype == "bool" else _INFIX).get(op, _INFIX[op])
                 # An `and` inside an `or` needs no brackets, but is easier to read with them.
                 least = _NOT if symbol == "or" else level + 1
-                left = least if symbol == "or" and text(a)[1] != level else level
-                return f"{inside(a, left)} {symbol} {inside(b, least)}", level
+                first = least if symbol == "or" and text(a)[1] != level else level
+                return f"{inside(a, first)} {symbol} {inside(b, least)}", level
             case e.Compare(op, e.Poly(terms), e.Const(bound)) if terms[-1][1] < 0 < terms[0][1]:
                 left = _polynomial([term for term in terms if term[1] > 0], 0, inside)
                 right = _polynomial([(m, -k) for m, k in terms if k < 0], bound, inside)

@@ -74,7 +74,7 @@ class Sketcher:
         for stage in state:
             if isinstance(stage.op, ComputeOp):
                 parent = state.stages.get(stage.attachment.parent) if stage.attachment else None
-                inside.setdefault(parent and _host(parent, stage), []).append(stage)
+                inside.setdefault(_host(parent, stage) if parent else None, []).append(stage)
 
         def family(stage: StageState) -> Iterator[StageState]:
             yield stage

@@ -28,7 +28,8 @@ class Space:
 
     def labelled(self) -> Set:
         """The set with a dimension for each loop, to be used outside the session."""
-        points, kept = self.points, []
+        points = self.points
+        kept: list[Var] = []
         for step in (*self.outer, *self.steps):
             if isinstance(step, Definition) and step.link:
                 points &= poly.where(step.link)

@@ -26,6 +26,8 @@ from tedsl.visualize.evaluate import evaluate, is_known
 _MAX_POINTS = 2**25
 # How many iterations are tried to estimate how often a statement runs.
 _SAMPLES = 512
+# Choices nested deeper than this count as if both branches ran, since each doubles the work.
+_MAX_TESTS = 6
 
 # What lies around a statement: a loop, a named index, or a condition that holds.
 _Frame = s.For | s.Let | Expr
@@ -143,15 +145,15 @@ def _accesses(leaf: s.Stmt) -> Iterator[tuple[Buffer, Expr, tuple[Expr, ...]]]:
     if isinstance(leaf, s.Store):
         yield leaf.buffer, leaf.index, () if leaf.mask is None else (leaf.mask,)
     pending: list[tuple[Expr, tuple[Expr, ...]]] = [(each, ()) for each in own_expressions(leaf)]
-    seen: set[Expr] = set()
+    seen: set[tuple[Expr, tuple[Expr, ...]]] = set()
     while pending:
         node, tests = pending.pop()
-        if not node.reads_memory or node in seen:
+        if not node.reads_memory or (node, tests) in seen:
             continue
-        seen.add(node)
+        seen.add((node, tests))
         if isinstance(node, e.Load):
             yield node.buffer, node.index, tests if node.mask is None else (*tests, node.mask)
-        if isinstance(node, e.IfThenElse):
+        if isinstance(node, e.IfThenElse) and len(tests) < _MAX_TESTS:
             pending += [(node.condition, tests), (node.then, (*tests, node.condition))]
             pending.append((node.otherwise, (*tests, builder.negate(node.condition))))
         else:
@@ -179,7 +181,7 @@ def _touched(loop: s.For, fixed: _Values) -> dict[Buffer, int]:
     scalar = folder(one_lane, lambda node: node.dtype.lanes > 1 and not node.reads_memory)
     constants: dict[Var, Expr] = {each: index.lift(int(value)) for each, value in fixed.items()}
     # Accesses that differ only by a constant, as unrolled ones do, are enumerated once.
-    shifts: dict[tuple[Buffer, Expr, frozenset[Expr]], set[int]] = {}
+    shifts: dict[tuple[Buffer, Expr, frozenset[Expr], tuple[s.For, ...]], set[int]] = {}
     for frames, leaf in _leaves(loop, ()):
         names, around = dict(constants), []
         for frame in frames:
@@ -190,19 +192,19 @@ def _touched(loop: s.For, fixed: _Values) -> dict[Buffer, int]:
                 around += [e.Compare("lt", frame.var, frame.stop)]
             else:
                 around.append(frame)
-        ranges = [each for each in frames if isinstance(each, s.For)]
+        ranges = tuple(each for each in frames if isinstance(each, s.For))
         for buffer, position, tests in _accesses(leaf):
             parts = (part for each in (*around, *tests) for part in builder.conjuncts(each))
             bound = (_bound(scalar(part), names) for part in parts if not part.reads_memory)
             position = substitute(scalar(position), names)
             shift = index.terms(position).get((), 0) if is_known(position) else 0
             varying = index.sub(position, shift) if shift else position
-            key = buffer, varying, frozenset(filter(is_known, bound)), *ranges
+            key = buffer, varying, frozenset(filter(is_known, bound)), ranges
             shifts.setdefault(key, set()).add(shift)
     offsets: dict[Buffer, list[np.ndarray | None]] = {}
-    for (buffer, position, tests, *ranges), added in shifts.items():
+    for (buffer, position, guard, ranges), added in shifts.items():
         spans = {each: range(count) for count, each in lanes.items()}
-        found = _offsets(position, tests, _boxes(ranges, constants, spans), np.array(sorted(added)))
+        found = _offsets(position, guard, _boxes(ranges, constants, spans), np.array(sorted(added)))
         offsets.setdefault(buffer, []).append(found)
     sizes = {}
     for buffer, found_sets in offsets.items():

@@ -23,7 +23,7 @@ from tedsl.visualize.loops import Loops
 from tedsl.visualize.pictures import Json, graph_node, memory_picture, space_picture
 from tedsl.visualize.steps import Step, stages_of
 
-_SCRIPTS = ("dom", "code", "order", "graph", "memory", "loops", "main")
+_SCRIPTS = ("dom", "code", "space", "order", "graph", "memory", "loops", "main")
 
 # A stage as far as lowering has got with it, and its role in the graph if that does not say.
 _Stage = tuple[StageState | StageModel | None, str | None]

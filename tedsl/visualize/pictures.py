@@ -101,10 +101,12 @@ def space_picture(space: Space) -> Json:
 
 def _tile_origin(value: Expr, loops: set[Var]) -> Expr:
     """An axis that has been split, less its innermost part. Zero for one that has not."""
-    terms = index.terms(value)
-    parts = [atoms[0] for atoms, k in terms.items() if len(atoms) == 1 and k == 1]
-    inner = [each for each in parts if each in loops]
-    return index.sub(value, inner[-1]) if inner and len(value.free & loops) > 1 else index.ZERO
+    terms = {atoms: k for atoms, k in index.terms(value).items() if atoms}
+    inner = [atoms[0] for atoms, k in terms.items() if len(atoms) == 1 and abs(k) == 1]
+    inner = [each for each in inner if each in loops]
+    # A skewed axis, such as `a - b`, has no tiles.
+    is_split = len(value.free & loops) > 1 and all(k > 0 for k in terms.values())
+    return index.sub(value, inner[-1]) if inner and is_split else index.ZERO
 
 
 def graph_node(

@@ -6,6 +6,7 @@ import html
 import inspect
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -135,8 +136,15 @@ class Trace(Sequence[Step]):
         )
 
     def save(self, file_name: str | os.PathLike[str]) -> None:
-        """Writes the explorer."""
-        Path(file_name).write_text(self.html(), encoding="utf-8")
+        """Writes the explorer, whole or not at all."""
+        path = Path(file_name).absolute()
+        try:
+            with tempfile.TemporaryDirectory(prefix=".tedsl-", dir=path.parent) as folder:
+                staged = Path(folder, "page.html")
+                staged.write_text(self.html(), encoding="utf-8")
+                staged.replace(path)
+        except OSError as error:
+            raise CallError(f"cannot write `{file_name}`", error.strerror or str(error)) from None
 
     def _repr_html_(self) -> str:
         """For Jupyter. In a frame, the page's styles and keys leave the notebook's alone."""

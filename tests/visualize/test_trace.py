@@ -1,4 +1,6 @@
 import itertools
+import json
+import random
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ import pytest
 
 import tedsl
 from tedsl import te
+from tests.fuzz.check import random_case, schedule_of
 from tests.visualize import programs
 from tests.visualize.programs import HASWELL
 
@@ -178,3 +181,23 @@ def test_colour_is_for_terminals_only(matmul, monkeypatch, capsys):
     assert re.sub(r"\x1b\[[\d;]*m", "", coloured) == plain
     monkeypatch.setenv("NO_COLOR", "1")
     assert str(matmul) == plain
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_legal_schedule_can_be_shown(seed):
+    program = schedule_of(random_case(random.Random(seed)))
+    trace = trace_of(program)
+    assert trace.error is None
+    assert all(step.changed == bool(step.diff) and step.domains for step in trace)
+    text = trace.format()
+    assert all(step.call in text for step in trace if step.call)
+    data = re.search(r'type="application/json">(.*?)</script>', trace.html())[1]
+    assert [each["name"] for each in json.loads(data)["steps"]] == [step.name for step in trace]
+
+
+def test_a_page_that_cannot_be_written_leaves_nothing_behind(matmul, tmp_path):
+    (tmp_path / "taken").mkdir()
+    for path in (tmp_path / "absent" / "page.html", tmp_path / "taken"):
+        with pytest.raises(tedsl.CallError, match="cannot write"):
+            matmul.save(path)
+    assert [each.name for each in tmp_path.rglob("*")] == ["taken"]

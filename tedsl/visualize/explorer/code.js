@@ -5,7 +5,8 @@ const ROW_HEIGHT = 19;
 const CHUNK = 100;
 const CONTEXT = 8;
 const NUMBER = String.raw`(?<number>(?<![\w.])(?:0x[\da-fA-F]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)\b)`;
-const grammar = (...parts) => new RegExp([...parts.map((each) => each.source), NUMBER].join("|"), "g");
+const grammar = (...parts) =>
+  new RegExp([...parts.map((each) => each.source), NUMBER].join("|"), "g");
 const GRAMMARS = {
   loops: grammar(
     /(?<comment>(?<=^|\s)# .*)/,
@@ -61,7 +62,7 @@ function markDifference(old, now) {
     const start = word.index <= spans.at(-1)?.[1] + 1 ? spans.pop()[0] : word.index;
     spans.push([start, word.index + word[0].length]);
   };
-  for (let i = 0, j = 0; i < a.length || j < b.length; ) {
+  for (let i = 0, j = 0; i < a.length || j < b.length;) {
     if (a[i] && b[j] && a[i][0] === b[j][0]) [i, j] = [i + 1, j + 1];
     else if (a[i] && (!b[j] || common[i + 1][j] >= common[i][j + 1])) mark(old, a[i++]);
     else mark(now, b[j++]);
@@ -88,7 +89,11 @@ function editRows(edit, whole) {
   const quiet = whole ? [] : [...edit.marks.matchAll(new RegExp(` {${3 * CONTEXT},}`, "g"))];
   for (const { 0: run, index } of quiet.toReversed()) {
     const hidden = rows.slice(index + CONTEXT, index + run.length - CONTEXT);
-    rows.splice(index + CONTEXT, hidden.length, { kind: "fold", rows: hidden, text: counted(hidden.length, "line") });
+    rows.splice(index + CONTEXT, hidden.length, {
+      kind: "fold",
+      rows: hidden,
+      text: counted(hidden.length, "line"),
+    });
   }
   return rows;
 }
@@ -115,10 +120,19 @@ function listingRows(position, whole) {
     const rows = plain(sections);
     if (whole || edits.length === 0 || rows.length < 4) return rows;
     const names = sections.map(([title]) => title).filter((_, at) => start + at > 0);
-    return [{ kind: "fold", rows, text: `${counted(rows.length, "line")}: ${clipped(names.join(", "), 90)}` }];
+    return [
+      {
+        kind: "fold",
+        rows,
+        text: `${counted(rows.length, "line")}: ${clipped(names.join(", "), 90)}`,
+      },
+    ];
   };
   return [
-    ...edits.flatMap((edit, at) => [...untouched(edits[at - 1]?.stop ?? 0, edit.start), ...editRows(edit, whole)]),
+    ...edits.flatMap((edit, at) => [
+      ...untouched(edits[at - 1]?.stop ?? 0, edit.start),
+      ...editRows(edit, whole),
+    ]),
     ...untouched(edits.at(-1)?.stop ?? 0, old.length),
   ];
 }
@@ -135,7 +149,12 @@ function assemblyRows(text, whole) {
   const rows = [];
   for (const line of lines) {
     const { loop } = line;
-    if (loop) rows.push({ kind: "summary", heads: loop, text: `${loop.function}: ${loopFigures(loop).join(", ")}` });
+    if (loop)
+      rows.push({
+        kind: "summary",
+        heads: loop,
+        text: `${loop.function}: ${loopFigures(loop).join(", ")}`,
+      });
     if (whole || line.kind || trace.inner.length === 0) {
       rows.push(line);
       continue;
@@ -153,7 +172,8 @@ function showRows(rows, language, focus, stay = false) {
   const code = byId("code");
   const rowElement = (row, at) => {
     if (row.kind === "fold") {
-      const onclick = () => showRows([...rows.slice(0, at), ...row.rows, ...rows.slice(at + 1)], language, at, true);
+      const onclick = () =>
+        showRows([...rows.slice(0, at), ...row.rows, ...rows.slice(at + 1)], language, at, true);
       return html("div", { class: "row fold", onclick }, row.text);
     }
     if (row.pair && !row.spans) markDifference(...row.pair);
@@ -169,20 +189,27 @@ function showRows(rows, language, focus, stay = false) {
   };
   const colour = (chunk) => {
     const start = +chunk.dataset.start;
-    chunk.replaceChildren(...rows.slice(start, start + CHUNK).map((row, at) => rowElement(row, start + at)));
+    chunk.replaceChildren(
+      ...rows.slice(start, start + CHUNK).map((row, at) => rowElement(row, start + at)),
+    );
     chunk.classList.remove("plain");
     chunk.style.height = "";
     chunkWatcher.unobserve(chunk);
   };
   chunkWatcher?.disconnect();
   chunkWatcher = new IntersectionObserver(
-    (entries) => entries.filter((each) => each.isIntersecting).forEach((each) => colour(each.target)),
+    (entries) =>
+      entries.filter((each) => each.isIntersecting).forEach((each) => colour(each.target)),
     { root: code, rootMargin: "600px" },
   );
   const chunks = [];
   for (let start = 0; start < rows.length; start += CHUNK) {
     const part = rows.slice(start, start + CHUNK);
-    const attributes = { class: "chunk plain", "data-start": start, style: `height: ${part.length * ROW_HEIGHT}px` };
+    const attributes = {
+      class: "chunk plain",
+      "data-start": start,
+      style: `height: ${part.length * ROW_HEIGHT}px`,
+    };
     chunks.push(html("div", attributes, part.map((row) => row.text).join("\n")));
     chunkWatcher.observe(chunks.at(-1));
   }
@@ -198,13 +225,22 @@ function showCode(position, whole, loop) {
   const step = trace.steps[position];
   if (step.text === undefined) {
     const rows = listingRows(position, whole);
-    showRows(rows, "loops", rows.findIndex((row) => row.kind === "added" || row.kind === "removed"));
+    showRows(
+      rows,
+      "loops",
+      rows.findIndex((row) => row.kind === "added" || row.kind === "removed"),
+    );
   } else if (step.kind === "asm") {
     const rows = assemblyRows(step.text, whole);
-    showRows(rows, "asm", rows.findIndex((row) => loop && row.heads === loop));
+    showRows(
+      rows,
+      "asm",
+      rows.findIndex((row) => loop && row.heads === loop),
+    );
   } else {
     const rows = step.text.split("\n").map((text) => ({ text, kind: "" }));
-    const defines = (row) => row.text.startsWith("define") && row.text.includes(`@${loop?.function}(`);
+    const defines = (row) =>
+      row.text.startsWith("define") && row.text.includes(`@${loop?.function}(`);
     showRows(rows, "llvm", rows.findIndex(defines));
   }
 }

@@ -18,7 +18,8 @@ function layered(stages) {
   }
   // Weights and their packing belong just above the stage that reads them.
   for (const node of order.toReversed()) {
-    if (node.readers.length) node.layer = Math.min(...node.readers.map((reader) => reader.layer)) - 1;
+    if (node.readers.length)
+      node.layer = Math.min(...node.readers.map((reader) => reader.layer)) - 1;
   }
   const layers = [];
   const edges = [];
@@ -38,7 +39,8 @@ function layered(stages) {
     }
   }
   for (const layer of layers.toReversed()) {
-    const pull = (item) => item.below.reduce((sum, each) => sum + each.x, 0) / (item.below.length || 1);
+    const pull = (item) =>
+      item.below.reduce((sum, each) => sum + each.x, 0) / (item.below.length || 1);
     layer.sort((a, b) => pull(a) - pull(b) || a.width - b.width);
     let x = -layer.reduce((sum, item) => sum + item.width + NODE.across, -NODE.across) / 2;
     for (const item of layer) {
@@ -62,12 +64,20 @@ function graphPicture(view) {
       return `C${path[at].x} ${middle} ${x} ${middle - 5} ${x} ${item.y - 5}${rest}`;
     });
     return [
-      svg("path", { class: "edge", d: `M${path[0].x} ${path[0].y + NODE.height}${curves.join("")}` }),
+      svg("path", {
+        class: "edge",
+        d: `M${path[0].x} ${path[0].y + NODE.height}${curves.join("")}`,
+      }),
       svg("path", { class: "arrow", d: `M${end} ${reader.y}l-4 -6h8z` }),
     ];
   };
   const box = (node) => {
-    const role = node.role === "attached" ? `in ${node.host}` : node.role === "root" ? "at the root" : node.role;
+    const role =
+      node.role === "attached"
+        ? `in ${node.host}`
+        : node.role === "root"
+          ? "at the root"
+          : node.role;
     const text = (y, name, words, length) =>
       svg("text", { y, class: name, "text-anchor": "middle" }, clipped(words, length));
     return svg(
@@ -75,7 +85,8 @@ function graphPicture(view) {
       {
         class: `node ${node.role} ${node.name === view.stage ? "current" : ""}`,
         transform: `translate(${node.x} ${node.y})`,
-        onclick: () => node.space !== undefined && view.choose({ stage: node.name, axes: null, tab: "Order" }),
+        onclick: () =>
+          node.space !== undefined && view.choose({ stage: node.name, axes: null, tab: "Order" }),
       },
       svg("title", {}, `${node.name}: ${node.type}, ${role}`),
       svg("rect", { x: -NODE.width / 2, width: NODE.width, height: NODE.height, rx: 7 }),
@@ -85,6 +96,10 @@ function graphPicture(view) {
     );
   };
   const scale = Math.max(Math.min(view.width / (2 * half), 1), 0.7);
-  const size = { width: 2 * half * scale, height: height * scale, viewBox: `${-half} -2 ${2 * half} ${height}` };
+  const size = {
+    width: 2 * half * scale,
+    height: height * scale,
+    viewBox: `${-half} -2 ${2 * half} ${height}`,
+  };
   return svg("svg", { class: "graph", role: "img", ...size }, edges.map(edge), nodes.map(box));
 }

@@ -20,7 +20,9 @@ function footprintTable({ rows, sizes }) {
       html("td", {}, row.trips === null ? "varies" : figure(row.trips)),
       buffers.map((name) => bytes(row, name)),
     );
-  const heads = ["loop", "trips", ...buffers].map((name) => html("th", { title: name }, clipped(name, 10)));
+  const heads = ["loop", "trips", ...buffers].map((name) =>
+    html("th", { title: name }, clipped(name, 10)),
+  );
   const at = Object.entries(sizes).map(([name, size]) => `${name} = ${size}`);
   return [
     html("h2", {}, "Bytes touched around the busiest statement"),
@@ -30,15 +32,23 @@ function footprintTable({ rows, sizes }) {
 }
 
 function loopsPicture(view) {
-  if (trace.steps.at(-1).error) return note("The schedule was refused before its code was generated.");
+  if (trace.steps.at(-1).error)
+    return note("The schedule was refused before its code was generated.");
   const card = (loop) => {
     const [instructions, multiplyAdds, spills] = loopFigures(loop);
     return html(
       "button",
       { class: "card", "aria-pressed": loop === view.loop, onclick: () => view.showLoop(loop) },
       html("b", {}, loop.function),
-      html("p", {}, `${instructions}, ${multiplyAdds}, `, html("span", { class: loop.spills.length ? "spills" : "" }, spills)),
-      loop.counts.slice(0, 10).map(([name, count]) => html("span", { class: "count" }, `${count} ${name}`)),
+      html(
+        "p",
+        {},
+        `${instructions}, ${multiplyAdds}, `,
+        html("span", { class: loop.spills.length ? "spills" : "" }, spills),
+      ),
+      loop.counts
+        .slice(0, 10)
+        .map(([name, count]) => html("span", { class: "count" }, `${count} ${name}`)),
     );
   };
   return [

@@ -1,12 +1,31 @@
 // The list of steps, what is selected, and the keys.
 
-const PICTURES = { Order: orderPicture, Stages: graphPicture, Memory: memoryPicture, Loops: loopsPicture };
-const GROUPS = { declare: "Declaration", schedule: "Schedule", pass: "Passes", llvm: "Code", asm: "Code" };
+const PICTURES = {
+  Order: orderPicture,
+  Stages: graphPicture,
+  Memory: memoryPicture,
+  Loops: loopsPicture,
+};
+const GROUPS = {
+  declare: "Declaration",
+  schedule: "Schedule",
+  pass: "Passes",
+  llvm: "Code",
+  asm: "Code",
+};
 const LABELS = { declare: "as declared", llvm: "LLVM IR", asm: "assembly" };
 // The steps that one picture says most about.
 const PICTURE_OF = { plan_memory: "Memory", asm: "Loops" };
 
-const selection = { position: 0, tab: "Order", usualTab: "Order", whole: false, stage: null, axes: null, loop: trace.inner[0] };
+const selection = {
+  position: 0,
+  tab: "Order",
+  usualTab: "Order",
+  whole: false,
+  stage: null,
+  axes: null,
+  loop: trace.inner[0],
+};
 const labelOf = (step) => LABELS[step.kind] ?? step.name;
 const refusal = trace.steps.at(-1).error;
 
@@ -38,14 +57,21 @@ function listSteps() {
     const state = step.error ? "refused" : isBlamed ? "blamed" : step.changed ? "" : "unchanged";
     const headings = [
       GROUPS[step.kind] !== group && html("h2", {}, (group = GROUPS[step.kind])),
-      step.call && (subjectOf(step) ?? stage) !== stage && html("div", { class: "stage" }, (stage = subjectOf(step))),
+      step.call &&
+        (subjectOf(step) ?? stage) !== stage &&
+        html("div", { class: "stage" }, (stage = subjectOf(step))),
     ];
-    step.words = `${step.call ?? labelOf(step)} ${step.call ? `${stage} ${step.location}` : ""}`.toLowerCase();
+    step.words =
+      `${step.call ?? labelOf(step)} ${step.call ? `${stage} ${step.location}` : ""}`.toLowerCase();
     step.element = html(
       "div",
       { class: `step ${state}`, role: "option", title: step.call, onclick: () => select(position) },
       labelOf(step),
-      html("span", { class: "detail" }, step.error ? "refused" : step.call?.match(/\.\w+\((.*)\)$/s)?.[1]),
+      html(
+        "span",
+        { class: "detail" },
+        step.error ? "refused" : step.call?.match(/\.\w+\((.*)\)$/s)?.[1],
+      ),
       step.kind === "pass" && added > 0 && html("span", { class: "plus" }, `+${added}`),
       step.kind === "pass" && removed > 0 && html("span", { class: "minus" }, `−${removed}`),
     );
@@ -56,7 +82,8 @@ function listSteps() {
 
 function filterSteps() {
   const words = byId("filter").value.toLowerCase().split(/\s+/);
-  for (const step of trace.steps) step.element.hidden = !words.every((word) => step.words.includes(word));
+  for (const step of trace.steps)
+    step.element.hidden = !words.every((word) => step.words.includes(word));
   let isEmpty = true;
   for (const element of [...byId("steps").children].reverse()) {
     if (element.matches(".step")) isEmpty &&= element.hidden;
@@ -67,7 +94,8 @@ function filterSteps() {
 
 function showPicture() {
   const picture = byId("picture");
-  for (const tab of byId("tabs").children) tab.setAttribute("aria-selected", tab.textContent === selection.tab);
+  for (const tab of byId("tabs").children)
+    tab.setAttribute("aria-selected", tab.textContent === selection.tab);
   const view = {
     ...selection,
     stages: stagesAfter(selection.position),
@@ -91,7 +119,8 @@ function showPicture() {
 function showStep() {
   const step = trace.steps[selection.position];
   byId("call").textContent = step.call ?? labelOf(step);
-  const about = step.location ?? step.summary ?? (step.text && counted(step.text.split("\n").length, "line"));
+  const about =
+    step.location ?? step.summary ?? (step.text && counted(step.text.split("\n").length, "line"));
   byId("location").textContent = step.error
     ? "Refused. Below is the program that it was given."
     : about + (step.changed ? "" : " (Nothing changed.)");
@@ -113,7 +142,12 @@ function select(position) {
   const stages = stagesAfter(position);
   const drawn = [...stages.keys()].findLast((name) => "space" in stages.get(name));
   const stage = [subjectOf(step), selection.stage, drawn].find((name) => stages.has(name));
-  Object.assign(selection, { position, stage, axes: null, tab: PICTURE_OF[step.name] ?? selection.usualTab });
+  Object.assign(selection, {
+    position,
+    stage,
+    axes: null,
+    tab: PICTURE_OF[step.name] ?? selection.usualTab,
+  });
   // A notebook's frame has no address to change.
   if (window.top === window) history.replaceState(null, "", `#${position}`);
   showStep();
@@ -138,7 +172,9 @@ function showWhole(whole) {
 
 function toggleTheme() {
   const { style } = document.documentElement;
-  const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  const isDark = style.colorScheme
+    ? style.colorScheme === "dark"
+    : matchMedia("(prefers-color-scheme: dark)").matches;
   style.colorScheme = isDark ? "light" : "dark";
 }
 
@@ -178,8 +214,15 @@ function selectFromAddress() {
 document.title = `${trace.title} · tedsl`;
 byId("title").textContent = trace.title;
 byId("target").textContent = trace.target;
-filled(byId("tabs"), {}, Object.keys(PICTURES).map((tab) => html("button", { role: "tab", onclick: () => chooseTab(tab) }, tab)));
-for (const button of byId("modes").children) button.onclick = () => showWhole(button.dataset.mode === "whole");
+filled(
+  byId("tabs"),
+  {},
+  Object.keys(PICTURES).map((tab) =>
+    html("button", { role: "tab", onclick: () => chooseTab(tab) }, tab),
+  ),
+);
+for (const button of byId("modes").children)
+  button.onclick = () => showWhole(button.dataset.mode === "whole");
 byId("theme").onclick = toggleTheme;
 byId("filter").oninput = filterSteps;
 addEventListener("keydown", onKey);

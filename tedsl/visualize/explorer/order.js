@@ -1,140 +1,4 @@
-// The order in which a stage visits two of its axes. The loops are run here, and each point is
-// tested against the stage's isl set.
-
-const MAX_TRIPS = 2_000_000;
-const MAX_CELLS = { columns: 32, rows: 24 };
-const OPERATIONS = {
-  add: (a, b) => a + b,
-  mul: (a, b) => a * b,
-  floordiv: (a, b) => (b ? Math.floor(a / b) : 0),
-  floormod: (a, b) => (b ? a - b * Math.floor(a / b) : 0),
-  min: Math.min,
-  max: Math.max,
-  and: (a, b) => a && b,
-  or: (a, b) => a || b,
-  lt: (a, b) => a < b,
-  le: (a, b) => a <= b,
-  gt: (a, b) => a > b,
-  ge: (a, b) => a >= b,
-  eq: (a, b) => a === b,
-  ne: (a, b) => a !== b,
-};
-
-function valueOf(tree, values) {
-  if (typeof tree === "number") return tree;
-  if (typeof tree === "string") return values[tree];
-  let result = valueOf(tree[1], values);
-  if (tree[0] === "not") return !result;
-  if (tree[0] === "select") return valueOf(tree[result ? 2 : 3], values);
-  for (let at = 2; at < tree.length; at++) result = OPERATIONS[tree[0]](result, valueOf(tree[at], values));
-  return result;
-}
-
-/** The steps that an expression depends on, outermost first. */
-function stepsUnder(space, tree) {
-  const keys = new Set([tree].flat(Infinity));
-  for (const step of space.steps.toReversed()) {
-    if (keys.has(step.key)) [step.value].flat(Infinity).forEach((key) => keys.add(key));
-  }
-  return space.steps.filter((step) => keys.has(step.key));
-}
-
-/** Runs the `moving` loops, the others held still. `enter` can skip what lies inside a step. */
-function runLoops(space, moving, visit, enter = () => true) {
-  const values = {};
-  let trips = 0;
-  const run = (depth) => {
-    const step = space.steps[depth];
-    if (!step) return visit(values);
-    const first = step.name === undefined ? valueOf(step.value, values) : moving.has(step) ? 0 : step.first;
-    const moves = step.name !== undefined && moving.has(step);
-    const stop = moves ? valueOf(step.extent, values) : first + 1;
-    for (let at = first; at < stop && trips < MAX_TRIPS; at++) {
-      trips += moves;
-      values[step.key] = at;
-      if (enter(step, values)) run(depth + 1);
-    }
-  };
-  run(0);
-  return trips < MAX_TRIPS;
-}
-
-/** An axis's steps, and each value that they give it with the origin of its tile. */
-function surveyed(space, axis) {
-  const steps = stepsUnder(space, axis.value);
-  const tiles = new Map();
-  const visit = (values) => void tiles.set(valueOf(axis.value, values), valueOf(axis.tile, values));
-  // Nothing inside the axis's last step can change it.
-  runLoops(space, new Set(steps), visit, (step, values) => step !== steps.at(-1) || visit(values));
-  return { ...axis, steps, tiles, values: [...tiles.keys()].sort((a, b) => a - b) };
-}
-
-/** The two axes that the schedule, and above all this step, has done most to. */
-function tellingAxes(axes, previous) {
-  const signature = (step) => `${step.name} ${step.kind}`;
-  const old = previous?.steps.map(signature) ?? [];
-  const score = (axis) => {
-    const loops = axis.steps.filter((step) => step.name !== undefined);
-    const has = (...kinds) => loops.some((step) => kinds.includes(step.kind));
-    const isNew = previous !== undefined && loops.some((step) => !old.includes(signature(step)));
-    const marks = 3 * has("vectorized", "tensorized") + 2 * has("parallel") + has("unrolled");
-    return 8 * isNew + marks + 2 * (loops.length > 1) - axis.reduces / 2 + Math.min(axis.values.length, 8) / 20;
-  };
-  const best = axes.toReversed().sort((a, b) => score(b) - score(a)).slice(0, 2);
-  return axes.filter((axis) => best.includes(axis));
-}
-
-/** Where each value of an axis goes, in cells: tiles stand apart, and a long middle is left out. */
-function laidOut(axis, room) {
-  let { values } = axis;
-  const startsTile = (at) => axis.tiles.get(values[at]) !== axis.tiles.get(values[at - 1]);
-  if (values.length > room) {
-    // A long tail must not crowd out the end of the domain.
-    values = values.filter((value) => value < (axis.stop ?? Infinity) + 4);
-    const nearTile = (at) => [0, -1, 1, -2, 2, -3, 3, -4, 4].map((by) => at + by).find(startsTile) ?? at;
-    const [head, tail] = [nearTile(room / 2), nearTile(values.length - Math.round(room / 3))];
-    values = values.filter((_, at) => at < head || at >= tail);
-  }
-  const places = new Map();
-  const [ticks, gaps] = [[], []];
-  let next = 0;
-  values.forEach((value, at) => {
-    const skips = values.length < axis.values.length && at > 0 && value > values[at - 1] + 1;
-    if (skips) gaps.push(next + 0.9);
-    next += skips ? 2 : at > 0 && startsTile(at) ? 0.3 : 0;
-    ticks.push({ value, isMajor: at === 0 || skips || startsTile(at) });
-    places.set(value, next++);
-  });
-  return { places, ticks, gaps, length: next };
-}
-
-/** The points in view, in order. Those that one vector statement or intrinsic covers form a group. */
-function visits(space, axes, layouts) {
-  const moving = new Set(axes.flatMap((axis) => axis.steps));
-  const loops = space.steps.filter((step) => step.name !== undefined);
-  const tensorized = loops.findIndex((step) => step.kind === "tensorized");
-  const serial = loops.filter((step, at) => step.kind !== "vectorized" && !(at >= tensorized && tensorized >= 0));
-  const parallel = loops.find((step) => step.kind === "parallel" && moving.has(step));
-  const [cells, groups] = [new Map(), new Map()];
-  const placeOf = (at, values) => layouts[at].places.get(valueOf(axes[at].value, values));
-  const inView = (step, values) =>
-    axes.every((axis, at) => step !== axis.steps.at(-1) || placeOf(at, values) !== undefined);
-  const visit = (values) => {
-    const [y, x] = [placeOf(0, values), placeOf(1, values)];
-    const runs = Boolean(valueOf(space.test, values));
-    const earlier = cells.get(`${x} ${y}`);
-    if (earlier && (earlier.runs || !runs)) return;
-    const cell = { x, y, runs, values: { ...values } };
-    cells.set(`${x} ${y}`, cell);
-    if (!runs) return;
-    const key = serial.map((step) => values[step.key]).join();
-    if (!groups.has(key)) groups.set(key, { cells: [], chunk: parallel ? values[parallel.key] : 0 });
-    groups.get(key).cells.push(cell);
-  };
-  const isComplete = runLoops(space, moving, visit, inView);
-  const tails = [...cells.values()].filter((cell) => !cell.runs);
-  return { groups: [...groups.values()], tails, moving, parallel, isComplete };
-}
+// Draws the order in which a stage visits two of its axes, with its controls and its legend.
 
 function drawGrid(axes, layouts, { groups, tails }, width, describe) {
   const [rows, columns] = layouts;
@@ -146,7 +10,15 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
     const inset = cell.runs ? 0.5 : 1.5;
     const { x, y } = corner(cell);
     const side = size - 2 * inset;
-    return svg("rect", { x: x + inset, y: y + inset, width: side, height: side, rx: 2, onmouseenter, ...attributes });
+    return svg("rect", {
+      x: x + inset,
+      y: y + inset,
+      width: side,
+      height: side,
+      rx: 2,
+      onmouseenter,
+      ...attributes,
+    });
   };
   const chunks = Map.groupBy(groups, (group) => group.chunk);
   const [fills, lines] = [[], []];
@@ -163,15 +35,27 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
       const marks = [];
       if (group.cells.length > 1) {
         const rx = size / 2 - 2;
-        marks.push(svg("rect", { class: "lanes", x: x + 2, y: y + 2, width: wide - 4, height: high - 4, rx }));
+        marks.push(
+          svg("rect", {
+            class: "lanes",
+            x: x + 2,
+            y: y + 2,
+            width: wide - 4,
+            height: high - 4,
+            rx,
+          }),
+        );
       }
       if (size >= 24) {
-        marks.push(svg("text", { class: "rank", x: x2, y: y2 + 3.5, "text-anchor": "middle" }, rank + 1));
+        marks.push(
+          svg("text", { class: "rank", x: x2, y: y2 + 3.5, "text-anchor": "middle" }, rank + 1),
+        );
       } else if (rank === 0) {
         marks.push(svg("circle", { class: "start", cx: x2, cy: y2, r: 2.5 }));
       } else {
         const [x1, y1] = centre(members[rank - 1]);
-        const jumps = Math.abs(x2 - x1) > wide + 1.5 * size || Math.abs(y2 - y1) > high + 1.5 * size;
+        const jumps =
+          Math.abs(x2 - x1) > wide + 1.5 * size || Math.abs(y2 - y1) > high + 1.5 * size;
         marks.push(svg("line", { class: jumps ? "trail jump" : "trail", x1, y1, x2, y2 }));
       }
       Object.assign(group, { rank, elements: [...squares, ...marks] });
@@ -183,7 +67,11 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
     const at = (place, text, name) => {
       const along = (isAcross ? left : top) + place * size;
       const where = isAcross ? { x: along, y: top - 6 } : { x: left - 6, y: along + 3.5 };
-      return svg("text", { ...where, class: name, "text-anchor": isAcross ? "middle" : "end" }, text);
+      return svg(
+        "text",
+        { ...where, class: name, "text-anchor": isAcross ? "middle" : "end" },
+        text,
+      );
     };
     const isTiled = layout.ticks.filter((tick) => tick.isMajor).length > 1 + layout.gaps.length;
     const stride = size >= 24 ? 1 : 4;
@@ -199,9 +87,15 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
   });
   return svg(
     "svg",
-    { class: "order", width: left + columns.length * size + 14, height: top + rows.length * size + 6, role: "img" },
+    {
+      class: "order",
+      width: left + columns.length * size + 14,
+      height: top + rows.length * size + 6,
+      role: "img",
+    },
     svg("text", { class: "axis", x: left, y: 12 }, `${axes[1].name} →`),
-    axes[0].name && svg("text", { class: "axis", x: 0, y: top - 8 }, `${clipped(axes[0].name, 4)} ↓`),
+    axes[0].name &&
+      svg("text", { class: "axis", x: 0, y: top - 8 }, `${clipped(axes[0].name, 4)} ↓`),
     labels,
     fills,
     tails.map((cell) => square(cell, { class: "cell tail", "pointer-events": "all" })),
@@ -212,7 +106,13 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
 /** A slider and a button that replay the order. Parallel chunks advance side by side. */
 function player(groups, describe) {
   const last = Math.max(0, ...groups.map((group) => group.rank));
-  const slider = html("input", { type: "range", min: 0, max: last, value: last, "aria-label": "Time" });
+  const slider = html("input", {
+    type: "range",
+    min: 0,
+    max: last,
+    value: last,
+    "aria-label": "Time",
+  });
   const show = () => {
     for (const { rank, elements } of groups) {
       for (const each of elements) each.classList.toggle("later", rank > slider.valueAsNumber);
@@ -229,34 +129,52 @@ function player(groups, describe) {
     if (timer !== null) return stop();
     if (slider.valueAsNumber === last) slider.value = 0;
     button.textContent = "❚❚";
-    timer = setInterval(() => {
-      show();
-      if (slider.valueAsNumber === last || !slider.isConnected) stop();
-      slider.stepUp();
-    }, Math.min(Math.max(8000 / last, 25), 350));
+    timer = setInterval(
+      () => {
+        show();
+        if (slider.valueAsNumber === last || !slider.isConnected) stop();
+        slider.stepUp();
+      },
+      Math.min(Math.max(8000 / last, 25), 350),
+    );
   };
   const button = html("button", { onclick, "aria-label": "Play" }, "▶");
   return html("div", { class: "controls" }, button, slider);
 }
 
 function orderLegend(axes, { groups, tails, parallel }) {
-  const key = (text, ...shapes) => html("span", {}, svg("svg", { width: 30, height: 12 }, shapes), text);
-  const box = (x, attributes) => svg("rect", { x, y: 1.5, width: 9, height: 9, rx: 2, ...attributes });
+  const key = (text, ...shapes) =>
+    html("span", {}, svg("svg", { width: 30, height: 12 }, shapes), text);
+  const box = (x, attributes) =>
+    svg("rect", { x, y: 1.5, width: 9, height: 9, rx: 2, ...attributes });
   const three = (fill, step = 10) => [0, 1, 2].map((at) => box(at * step, { fill: fill(at) }));
   return html(
     "div",
     { class: "legend" },
-    key("earlier to later", three((at) => shade(0, at / 2))),
-    parallel && key(`parallel over ${clipped(parallel.name, 24)}`, three((at) => shade(at, 0.6))),
-    groups.some((group) => group.cells.length > 1) && key("one vector or intrinsic", box(1, { class: "lanes", width: 27, rx: 4.5 })),
+    key(
+      "earlier to later",
+      three((at) => shade(0, at / 2)),
+    ),
+    parallel &&
+      key(
+        `parallel over ${clipped(parallel.name, 24)}`,
+        three((at) => shade(at, 0.6)),
+      ),
+    groups.some((group) => group.cells.length > 1) &&
+      key("one vector or intrinsic", box(1, { class: "lanes", width: 27, rx: 4.5 })),
     axes.some((axis) => new Set(axis.tiles.values()).size > 1) &&
-      key("tiles", [0, 17].map((x) => box(x, { width: 12, fill: shade(0, 0.5) }))),
+      key(
+        "tiles",
+        [0, 17].map((x) => box(x, { width: 12, fill: shade(0, 0.5) })),
+      ),
     tails.length > 0 && key("tail: outside the domain", box(10, { class: "cell tail" })),
   );
 }
 
 function orderPicture(view) {
-  const names = [...view.stages].filter(([, node]) => trace.spaces[node.space]).map(([name]) => name);
+  const names = [...view.stages]
+    .filter(([, node]) => trace.spaces[node.space])
+    .map(([name]) => name);
   const menu = (label, options, chosen, choose) =>
     html(
       "select",
@@ -265,24 +183,40 @@ function orderPicture(view) {
     );
   const stage = names.includes(view.stage) ? view.stage : undefined;
   const choices = stage === undefined ? [view.stage ?? "", ...names] : names;
-  const stages = menu("Stage", choices, choices.indexOf(view.stage), (at) => view.choose({ stage: choices[at], axes: null }));
+  const stages = menu("Stage", choices, choices.indexOf(view.stage), (at) =>
+    view.choose({ stage: choices[at], axes: null }),
+  );
   const space = trace.spaces[view.stages.get(stage)?.space];
-  const all = space?.axes.map((axis) => surveyed(space, axis)).filter((axis) => axis.values.length > 1) ?? [];
+  const all =
+    space?.axes.map((axis) => surveyed(space, axis)).filter((axis) => axis.values.length > 1) ?? [];
   if (all.length === 0) {
     const role = view.stages.get(view.stage)?.role;
-    const reason = { inlined: "is inlined, and has no loops", view: "is a view, and has no loops" }[role];
-    return [html("div", { class: "controls" }, stages), note(`This stage ${reason ?? "has no fixed loops to draw"}.`)];
+    const reason = { inlined: "is inlined, and has no loops", view: "is a view, and has no loops" }[
+      role
+    ];
+    return [
+      html("div", { class: "controls" }, stages),
+      note(`This stage ${reason ?? "has no fixed loops to draw"}.`),
+    ];
   }
-  const axes = view.axes?.map((at) => all[at]) ?? tellingAxes(all, trace.spaces[view.previous.get(stage)?.space]);
+  const axes =
+    view.axes?.map((at) => all[at]) ??
+    tellingAxes(all, trace.spaces[view.previous.get(stage)?.space]);
   const pickers = axes.map((axis, side) => {
     const choose = (at) => {
       const picked = axes.map((each) => all.indexOf(each));
       view.choose({ axes: picked.includes(at) ? picked.toReversed() : picked.with(side, at) });
     };
-    const picker = menu(side ? "Across" : "Down", all.map((each) => each.name), all.indexOf(axis), choose);
+    const picker = menu(
+      side ? "Across" : "Down",
+      all.map((each) => each.name),
+      all.indexOf(axis),
+      choose,
+    );
     return all.length > 1 && html("label", {}, side ? "across " : "down ", picker);
   });
-  if (axes.length === 1) axes.unshift({ name: "", value: 0, steps: [], tiles: new Map([[0, 0]]), values: [0] });
+  if (axes.length === 1)
+    axes.unshift({ name: "", value: 0, steps: [], tiles: new Map([[0, 0]]), values: [0] });
   const layouts = [laidOut(axes[0], MAX_CELLS.rows), laidOut(axes[1], MAX_CELLS.columns)];
   const found = visits(space, axes, layouts);
   const nest = html("pre", { class: "nest" });
@@ -290,7 +224,8 @@ function orderPicture(view) {
   const describe = (cell) => {
     if (!cell) return;
     const headers = loops.map(
-      (step, depth) => `${" ".repeat(depth)}for ${clipped(step.name, 24)} in ${step.kind}(${valueOf(step.extent, cell.values)})`,
+      (step, depth) =>
+        `${" ".repeat(depth)}for ${clipped(step.name, 24)} in ${step.kind}(${valueOf(step.extent, cell.values)})`,
     );
     const column = Math.max(...headers.map((text) => text.length)) + 2;
     const line = (step, at) =>
