@@ -68,6 +68,14 @@ def test_any_convolution_matches_numpy(case):
     assert_close(result, expected, 5e-5)
 
 
+@pytest.mark.parametrize(("groups", "filters", "stride"), [(1, 1, 1), (3, 6, 2)])
+def test_very_few_filters(groups, filters, stride):
+    data, weight = operands((2, 2 * groups, 9, 43), (filters, 2, 3, 5))
+    expected = convolve(data, weight, (stride,) * 2, (1, 2, 1, 2), groups=groups)
+    kernel = built(data, weight, stride=stride, padding=(1, 2), groups=groups)
+    assert_close(kernel(fenced(data)), expected)
+
+
 def test_spatial_pack_ignores_tiles_that_overhang_the_padded_data():
     data, weight = operands((1, 2, 15, 15), (5, 2, 3, 3))
     kernel = built(data, weight, stride=2, padding=1, algorithm="spatial_pack", tile=(7, 3, 4))

@@ -12,6 +12,7 @@ from tests.support import AARCH64, ARMV7, fenced
     [
         ((1, 1), (1, 1)),
         ((1, 70), (70, 100)),
+        ((21, 35), (35, 1)),
         ((37, 13), (13, 45)),
         ((5, 0), (0, 3)),
         ((3, 1, 7, 9), (2, 9, 20)),
@@ -45,6 +46,14 @@ def test_matmul_of_bytes_is_exact_int32(rng):
     np.testing.assert_array_equal(
         tedsl.build(ops.schedule(z), [x, z])(a), a.astype("int32") @ b, strict=True
     )
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 43), (3, 10), (19, 2), (30, 37)])
+def test_dense_with_weights_given_at_each_call(rows, columns, rng):
+    a, w = rng.random((2, rows, 45), "float32"), rng.random((columns, 45), "float32")
+    x, weight = te.placeholder(a.shape), te.placeholder(w.shape)
+    y = ops.dense(x, weight)
+    assert_close(tedsl.build(ops.schedule(y), [x, weight, y])(fenced(a), fenced(w)), a @ w.T)
 
 
 @pytest.mark.parametrize("target", ["llvm", ARMV7, AARCH64])

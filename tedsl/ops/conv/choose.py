@@ -7,8 +7,10 @@ from tedsl.ops.checks import integers, is_constant, refusal
 from tedsl.ops.conv import winograd
 from tedsl.ops.conv.depthwise import depthwise
 from tedsl.ops.conv.direct import direct
+from tedsl.ops.conv.planar import planar
 from tedsl.ops.conv.problem import Convolution, checked_convolution
 from tedsl.ops.conv.spatial_pack import spatial_pack
+from tedsl.ops.tiling import estimate
 from tedsl.records import knobs_for
 from tedsl.target.target import as_target
 from tedsl.te import Tensor
@@ -73,14 +75,21 @@ def conv2d(
         return spatial_pack(
             conv, knobs, None if tile is None else integers("conv2d", "tile", tile, 3, 1)
         )
-    is_depthwise = 1 < conv.groups == data.shape[1] == weight.shape[0]
-    return (depthwise if is_depthwise else direct)(conv, knobs)
+    if 1 < conv.groups == data.shape[1] == weight.shape[0]:
+        return depthwise(conv, knobs)
+    return (planar if _has_few_filters(conv) else direct)(conv, knobs)
+
+
+def _has_few_filters(conv: Convolution) -> bool:
+    """Whether a group's filters would fill at most half a vector, and less than a row does."""
+    filters = conv.shape[1] // conv.groups
+    return 2 * filters <= min(conv.target.lanes(32), estimate(conv.shape[3]))
 
 
 def _candidates(conv: Convolution) -> list[str]:
     """The algorithms that apply, the likely fastest first."""
     names = ["direct", "spatial_pack"] if conv.groups == 1 else ["direct"]
-    if not winograd.applies(conv):
+    if not winograd.applies(conv) or _has_few_filters(conv):
         return names
     # Transforming weights costs as much as many tiles, unless it is done once, at build.
     pays = min(winograd.cost(conv, each) for each in (2, 4)) < winograd.cost(conv, None)

@@ -25,7 +25,7 @@ def depthwise(conv: Convolution, knobs: Knobs) -> Tensor:
     weight = te.compute(
         (ceil_div(channels, lanes), *conv.kernel, lanes), packed_weight, "weight_packed"
     )
-    kh, kw = te.reduce_axis((0, conv.kernel[0]), "kh"), te.reduce_axis((0, conv.kernel[1]), "kw")
+    _, kh, kw = conv.reduce_axes()
 
     def accumulate(n: Any, c: Any, h: Any, w: Any, lane: Any) -> Any:
         row = h * conv.stride[0] + kh * conv.dilation[0]

@@ -54,6 +54,11 @@ class Convolution:
             f"dilation={self.dilation}, groups={self.groups})"
         )
 
+    def reduce_axes(self) -> list[Any]:
+        """Fresh axes over a filter's channels, rows and columns."""
+        pairs = zip(self.weight.shape[1:], ("ci", "kh", "kw"), strict=True)
+        return [te.reduce_axis((0, extent), name) for extent, name in pairs]
+
     def padded(self, n: Any, c: Any, h: Any, w: Any, fill: Any = 0) -> Any:
         """The element at a position in the padded data, or `fill` anywhere outside the data."""
         row, column = h - self.padding[0], w - self.padding[1]

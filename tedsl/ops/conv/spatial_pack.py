@@ -39,10 +39,7 @@ def spatial_pack(conv: Convolution, knobs: Knobs, tile: tuple[int, ...] | None) 
         lambda co, ci, kh, kw, vc: conv.weight[co * tile_c + vc, ci, kh, kw],
         "kernel_vec",
     )
-    ci, kh, kw = (
-        te.reduce_axis((0, extent), name)
-        for name, extent in zip(("ci", "kh", "kw"), conv.weight.shape[1:], strict=True)
-    )
+    ci, kh, kw = conv.reduce_axes()
 
     def accumulate(n: Any, co: Any, h: Any, w: Any, vh: Any, vw: Any, vc: Any) -> Any:
         value = data_vec[n, h, w, ci, vh * step_h + kh * gap_h, vw * step_w + kw * gap_w]

@@ -1,0 +1,1 @@
+"""Matrix products, with a file for each algorithm."""
