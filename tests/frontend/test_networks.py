@@ -7,6 +7,7 @@ from onnxruntime import quantization
 
 import tedsl
 from tests.frontend.graphs import Graph, assert_same, mnist, mobilenet_v2, reference
+from tests.qemu import programs, run_under_qemu
 from tests.support import AARCH64, ARMV7
 
 MOBILENET_V2 = [
@@ -33,6 +34,16 @@ def compile_and_check(model, rng, target=None):
 )
 def test_mnist(target, rng):
     compile_and_check(mnist(), rng, target)
+
+
+@pytest.mark.slow
+@pytest.mark.needs(*programs(AARCH64))
+def test_a_c_program_runs_a_cross_compiled_model_with_awkward_names(rng):
+    g = Graph()
+    model = g.model(g.Relu(g.MatMul(g.input("in*/put:0", [2, 8]), g.weight(8, 3)), output="int"))
+    inputs = random_inputs(model, rng)
+    result = run_under_qemu(tedsl.compile_onnx(model, AARCH64).kernel, *inputs.values())
+    assert_same({"int": result}, reference(model, inputs))
 
 
 def test_norms_clips_and_residual_sums_disappear_into_convolutions(rng):

@@ -43,6 +43,12 @@ def gelu(x: Any, approximate: str) -> Any:
     return 0.5 * x * (1 + te.erf(x * math.sqrt(0.5)))
 
 
+def remainder(x: Any, y: Any, fmod: int) -> Any:
+    if x.dtype.is_float:
+        raise ModelError("only the remainder of integers is supported", "cast the operands")
+    return te.truncmod(x, y) if fmod else x % y
+
+
 def power(node: Node) -> Value:
     base, exponent = node.value(0), node.known(1)
     if exponent is not None and exponent.ndim == 0 and exponent == 2:

@@ -70,8 +70,10 @@ def _planar(
     )
 
 
-def _int8_conv2d(*operands: Any, zero_point: int, **options: Any) -> Tensor:
-    problem = checked_convolution(*operands, **options, target=as_target())
+def _int8_conv2d(
+    data: Tensor, weight: Tensor, bias: Tensor | None, zero_point: int, **options: Any
+) -> Tensor:
+    problem = checked_convolution(data, weight, bias, target=as_target(), **options)
     return int8_conv2d(problem, knobs_for(problem.workload, problem.target), zero_point)
 
 

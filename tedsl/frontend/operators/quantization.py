@@ -27,7 +27,8 @@ def dequantize_linear(node: Node) -> Value:
 
 def quantize_linear(node: Node) -> Value:
     get = node.attributes.get
-    precision = get("precision") and carrier(element_type(get("precision"), "its precision"))
+    code = get("precision")
+    precision = carrier(element_type(code, "its precision")) if code else None
     operands = node.value(0), node.value(1), node.optional(2)
     grid = get("axis", 1), get("block_size", 0)
     return _quantize(*operands, *grid, node.output_type, precision, bool(get("saturate", True)))

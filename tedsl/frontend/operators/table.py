@@ -54,6 +54,7 @@ OPERATORS: Mapping[str, Callable[[Node], Value | Sequence[Value]]] = {
     "Max": folded(te.max),
     "MaxPool": windows.maximum_pool,
     "Min": folded(te.min),
+    "Mod": formula(arithmetic.remainder),
     "Mul": formula(operator.mul),
     "Neg": formula(operator.neg),
     "Pad": movement.pad,
