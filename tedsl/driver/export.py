@@ -6,9 +6,7 @@ pass through LLVM, whose time and memory would be many times their size.
 
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,6 +22,7 @@ from tedsl.driver.library import as_path, manifest_note
 from tedsl.driver.library_elf import write_with_section
 from tedsl.driver.signature import Signature
 from tedsl.errors import CallError, TargetError
+from tedsl.files import staging
 from tedsl.target import Target
 
 __all__ = ["export_library", "save"]
@@ -54,7 +53,7 @@ def export_library(
         raise CallError(f"`{path}` is the name that the header would take", "end it with .so")
     whole, imports = _with_entry_points(compiled, signature, _STAND_IN)
     manifest = _manifest_object(manifest_note(signature, extra or {}), target)
-    with _staging(path, path.parent / f"{path.stem}.h") as (library, declarations):
+    with staging(path, path.parent / f"{path.stem}.h") as (library, declarations):
         folder = library.parent
         with (folder / "kernel.o").open("wb") as file:
             write_with_section(file, whole.object_code(), _SECTION, constants.data)
@@ -80,29 +79,13 @@ def save(
         )
     is_object = fmt in ("o", "obj")
     whole, _ = _with_entry_points(compiled, signature, _STAND_IN if is_object else _ELSEWHERE)
-    with _staging(path) as (staged,), staged.open("wb") as file:
+    with staging(path) as (staged,), staged.open("wb") as file:
         if is_object:
             write_with_section(file, whole.object_code(), _SECTION, constants.data)
         elif fmt == "h":
             file.write(header(signature).encode())
         else:
             (_write_ir if fmt == "ll" else _write_assembly)(file, whole, constants)
-
-
-@contextmanager
-def _staging(*paths: Path) -> Iterator[list[Path]]:
-    """Names to write instead of `paths`, in a new folder. They replace them once all is well."""
-    try:
-        for path in paths:
-            if path.is_dir():
-                raise CallError(f"cannot write `{path}`", "it is a directory")
-        with tempfile.TemporaryDirectory(prefix=".tedsl-", dir=paths[0].parent.absolute()) as name:
-            staged = [Path(name, f"output{at}") for at in range(len(paths))]
-            yield staged
-            for source, path in zip(staged, paths, strict=True):
-                source.replace(path)
-    except OSError as error:
-        raise CallError(f"cannot write `{paths[0]}`", error.strerror or str(error)) from None
 
 
 def _with_entry_points(

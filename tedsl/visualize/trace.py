@@ -6,7 +6,6 @@ import html
 import inspect
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any, overload
 
 from tedsl.driver.build import compile_program
 from tedsl.errors import CallError, TedslError, suggestion
+from tedsl.files import staging
 from tedsl.ir.expr import in_order
 from tedsl.ir.rewrite import free_variables
 from tedsl.lower import pipeline
@@ -137,14 +137,8 @@ class Trace(Sequence[Step]):
 
     def save(self, file_name: str | os.PathLike[str]) -> None:
         """Writes the explorer, whole or not at all."""
-        path = Path(file_name).absolute()
-        try:
-            with tempfile.TemporaryDirectory(prefix=".tedsl-", dir=path.parent) as folder:
-                staged = Path(folder, "page.html")
-                staged.write_text(self.html(), encoding="utf-8")
-                staged.replace(path)
-        except OSError as error:
-            raise CallError(f"cannot write `{file_name}`", error.strerror or str(error)) from None
+        with staging(Path(file_name)) as (staged,):
+            staged.write_text(self.html(), encoding="utf-8")
 
     def _repr_html_(self) -> str:
         """For Jupyter. In a frame, the page's styles and keys leave the notebook's alone."""

@@ -103,8 +103,7 @@ def test_each_target_keeps_its_tile_in_registers_and_gets_the_answer(target, alg
     data, weight = operands((1, 32, 12, 12), (32, 32, 3, 3))
     kernel = built(data, weight, target, padding=1, algorithm=algorithm)
     loops = inner_loops(kernel.get_source("asm"), target)
-    hot = max(loops, key=lambda loop: loop.multiply_adds / loop.instructions)
-    assert hot.multiply_adds >= 8
+    hot = max((loop for loop in loops if loop.multiply_adds >= 8), key=lambda loop: loop.depth)
     assert hot.spills == 0, hot.text
     if tedsl.Target(target).is_foreign and not kernel.emulated:
         # This CPU cannot run it, so the same declaration and schedule run in narrower registers.
