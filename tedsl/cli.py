@@ -9,7 +9,6 @@ import itertools
 import os
 import re
 import sys
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ import numpy as np
 
 import tedsl
 from tedsl.errors import CallError, TedslError
+from tedsl.files import staging
 
 if TYPE_CHECKING:
     from tedsl.frontend.graph import Network
@@ -40,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         options.command(options)
+        sys.stdout.flush()
     except TedslError as error:
         print(f"tedsl: {error}", file=sys.stderr)
         return 1
@@ -48,6 +49,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if extra is None:
             raise
         print(f'tedsl: this needs `{error.name}`\n  pip install "{extra}"', file=sys.stderr)
+        return 1
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would fail again as it flushed at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
         return 130
@@ -176,7 +181,7 @@ def _tune(options: Any) -> None:
             layers = distinct_layers(compiled)
         for at, layer in enumerate(layers):
             best = tedsl.autotune(layer, target, options.trials, options.output, executor)
-            print(f"{at + 1}/{len(layers)} {best.seconds * 1e3:9.3f} ms  {layer.name}", flush=True)
+            print(f"{at + 1}/{len(layers)} {best.seconds * 1e3:10.4f} ms  {layer.name}", flush=True)
     if not layers:
         print("the model has no convolution or matrix product to tune")
         options.output.touch()
@@ -209,6 +214,10 @@ def _run(options: Any) -> None:
     model = NamedKernel(kernel, kernel._extra.get("layers", kernel._signature.stages))
     inputs = _read_arrays(options.inputs)
     outputs = model.run(inputs)
+    if options.output is not None:
+        _write_arrays(options.output, outputs)
+    elif not options.print_time and not options.profile:
+        print(*(f"{name}:\n{array}" for name, array in outputs.items()), sep="\n")
     if options.print_time:
         times = kernel.time_evaluator(number=1, repeat=options.repeat)(*model.arguments(inputs))
         figures = ("mean", "median", "max", "min", "std")
@@ -216,17 +225,13 @@ def _run(options: Any) -> None:
         print("".join(f"{getattr(times, name) * 1e3:13.4f}" for name in figures))
     if options.profile:
         _print_profile(model.profile(inputs, options.repeat))
-    if options.output is not None:
-        _write_arrays(options.output, outputs)
-    elif not options.print_time and not options.profile:
-        print(*(f"{name}:\n{array}" for name, array in outputs.items()), sep="\n")
 
 
 def _print_profile(seconds: Mapping[str, float]) -> None:
     total = sum(seconds.values())
     print(f"{'time (ms)':>10}{'share':>8}  layer")
     for layer, each in [*sorted(seconds.items(), key=lambda pair: -pair[1]), ("total", total)]:
-        print(f"{each * 1e3:10.3f}{each / total if total else 0:8.1%}  {layer}")
+        print(f"{each * 1e3:10.4f}{each / total if total else 0:8.1%}  {layer}")
 
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -244,13 +249,7 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def _write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """`numpy.savez` would take an output called `file` for its own argument."""
-    try:
-        with tempfile.TemporaryDirectory(prefix=".tedsl-", dir=path.absolute().parent) as folder:
-            staged = Path(folder, path.name)
-            with zipfile.ZipFile(staged, "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array)
-            staged.replace(path)
-    except OSError as error:
-        raise CallError(f"cannot write `{path}`", error.strerror or str(error)) from None
+    with staging(path) as (staged,), zipfile.ZipFile(staged, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)

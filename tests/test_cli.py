@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+import tedsl
 from tedsl.cli import main
 from tests.frontend.graphs import Graph, assert_same, reference
 from tests.support import AARCH64
@@ -74,7 +75,7 @@ def test_explain_writes_a_page_with_the_nodes_names(tmp_path):
 
 def tune_and_check(tmp_path, capsys, *flags):
     records, library = str(tmp_path / "records.jsonl"), str(tmp_path / "m.so")
-    assert main(["tune", "m.onnx", "--output", records, "--trials", "2", *SHAPES, *flags]) == 0
+    assert main(["tune", "m.onnx", "--output", records, "--trials", "1", *SHAPES, *flags]) == 0
     tuned = {line.split()[-1] for line in capsys.readouterr().out.splitlines()}
     assert tuned == {"/Conv_0", "/Gemm_5"}
     with open(records) as file:
@@ -87,6 +88,11 @@ def tune_and_check(tmp_path, capsys, *flags):
 @pytest.mark.slow
 def test_tune_takes_each_distinct_layer_once(tmp_path, capsys):
     tune_and_check(tmp_path, capsys)
+    # Whatever was recorded for the layer alone is what the whole network uses.
+    records = tmp_path / "records.jsonl"
+    records.write_text(records.read_text().replace('"direct"', '"spatial_pack"'))
+    model = tedsl.compile_onnx("m.onnx", None, {"in/put:0": [2, 8, 6, 6]}, records)
+    assert "/Conv_2.kernel_vec" in model.visualize_ir()[0].text
 
 
 @pytest.mark.slow

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tedsl import records as tuning_records
 from tedsl.driver.build import BuiltKernel, build
 from tedsl.driver.export import export_library
 from tedsl.errors import CallError, ModelError
@@ -20,6 +19,7 @@ from tedsl.frontend.source import Source, read_source
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.lower.pipeline import lower
 from tedsl.ops.scheduling import schedule
+from tedsl.records import use_records
 from tedsl.target.target import Target, as_target
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _KEPT_KERNELS = 16
 def declare(
     source: Source, target: Target, records: Path | None, fixed: Mapping[str, np.ndarray]
 ) -> Network:
-    tuned = contextlib.nullcontext() if records is None else tuning_records.use_records(records)
+    tuned = contextlib.nullcontext() if records is None else use_records(records)
     with target, tuned:
         return Network(source, fixed)
 
