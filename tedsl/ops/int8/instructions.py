@@ -153,7 +153,7 @@ INSTRUCTIONS = (
     *(
         Instruction(
             name, architecture, "neon", _WORDS, _widening(call),
-            lanes=lanes, depth=1, spare=spare, in_flight=4, length=lanes // 4, steps=4,
+            lanes=lanes, depth=1, spare=spare, in_flight=4, length=lanes // 4, steps=4, unrolled=2,
         )
         for name, architecture, call, spare in [
             ("smlal", "aarch64", "llvm.aarch64.neon.smull", 4),
@@ -183,7 +183,7 @@ def intrinsic(instruction: Instruction, weight_dtype: str, steps: int) -> Any:
         return instruction.total(lambda k: (data[row, step, k], weights[step, lane, k]), [step])
 
     sums = te.compute((lanes, rows), element, "sums")
-    strides = {
+    strides: dict[te.Tensor, list[Any]] = {
         data: [te.var("row_stride"), depth, 1],
         weights: [te.var("step_stride"), depth, 1],
         sums: [rows, 1],

@@ -7,7 +7,6 @@ if it is small enough. The weights must prove that it is.
 
 import math
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -39,8 +38,8 @@ class _Transforms:
 
 
 def _whole_transforms(outputs: int) -> _Transforms:
-    exact, scale = transforms(outputs, 3), math.isqrt(_MULTIPLES[outputs])
-    weight = np.array([[round(Fraction(each) * scale) for each in row] for row in exact.weight])
+    exact, scale = transforms(outputs, 3, whole=True), math.isqrt(_MULTIPLES[outputs])
+    weight = np.array([[round(each * scale) for each in row] for row in exact.weight])
     moved = np.where(np.abs(weight).sum(axis=1) > _ROW_SUM, 2, 1)
     matrices = np.array(exact.data), weight // moved[:, None], np.array(exact.output) * moved
     return _Transforms(*(tuple(tuple(map(int, row)) for row in each) for each in matrices))
@@ -64,13 +63,13 @@ def exact_sizes(conv: Convolution) -> list[int]:
 
 
 def instructions(conv: Convolution, outputs: int) -> float:
-    """One image's time, in vector instructions: products, transforms and fetching weights."""
+    """One image's time, in vector instructions: transforms, and products or fetching weights."""
     _, filters, height, width = conv.shape
     depth, block = conv.data.shape[1], channel_block(conv.target)
     tiles = ceil_div(height, outputs) * ceil_div(width, outputs)
     products = Product.of_words(conv.target, filters).instructions(filters, tiles, depth)
     moves = tiles * (8 * ceil_div(depth, block) + 12 * ceil_div(filters, conv.target.lanes(32)))
-    return float((outputs + 2) ** 2 * (products + moves + 2 * FETCH_COST * depth * filters))
+    return float((outputs + 2) ** 2 * (max(products, 2 * FETCH_COST * depth * filters) + moves))
 
 
 def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor:
@@ -138,6 +137,7 @@ def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor
     )
     added = offsets(conv.weight, conv.bias, zero_point)
     unrolled = knobs.choice("int8.unroll", product.unrollings)
+    prefetches = knobs.choice("int8.prefetch", [not is_cached, is_cached])
 
     def apply(s: Schedule, group: Group) -> None:
         data.schedule(s, group)
@@ -179,6 +179,8 @@ def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor
             parallelize(transform, [point_n, t], work)
         _schedule_half(s, half_data, transform, point_c)
         s[sums].compute_at(stage, co)
+        if prefetches:
+            s[sums].prefetch(weight, s[sums].op.axis[3], 1)
         product.tensorize(s[sums], s[sums].op.axis[-3], count, steps * terms, unrolled)
 
     stages = (*data.stages, half_data, points, weight, sums, half_output, output, *added)
