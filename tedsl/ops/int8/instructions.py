@@ -40,7 +40,7 @@ class Instruction:
     saturates: bool = False
 
     def total(self, factors: Callable[[Any], tuple[Any, Any]], axes: Sequence[Any]) -> Any:
-        """Its sum over these axes. `factors` gives data and weight for each of its `depth` terms."""
+        """Its sum over these axes. `factors` gives the data and weight of each of its terms."""
 
         def term(at: Any) -> Any:
             data, weight = factors(at)
