@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import tedsl
 from tedsl import LimitError, te
+from tedsl.schedule import polyhedra
 from tests.support import build_default
 
 
@@ -33,10 +34,11 @@ def test_sixty_squarings_of_an_axis():
     assert_array_equal(build_default(B)(), expected)
 
 
+@pytest.mark.slow
 def test_a_sum_of_5000_terms():
-    A = te.placeholder((5003,), "int32", "A")
+    A = te.placeholder((5003,), name="A")
     B = te.compute((4,), lambda i: sum(A[i + at] for at in range(5000)), name="B")
-    a = np.arange(5003, dtype="int32")
+    a = np.arange(5003, dtype="float32")
     assert_array_equal(build_default(A, B)(a), [a[i : i + 5000].sum() for i in range(4)])
 
 
@@ -60,6 +62,7 @@ def test_a_64_mb_intermediate_inside_a_loop():
     assert_array_equal(tedsl.build(s, [A, C])(np.array([0, 1], "int32")), [2**23, 3 * 2**23])
 
 
+@pytest.mark.slow
 def test_inlining_that_multiplies_an_expression():
     A = te.placeholder((4 * 3**14,), name="A")
     stages = [A]
@@ -94,6 +97,15 @@ def test_hundreds_of_nested_loops():
         tedsl.lower(s, [A, B])
 
 
+def test_factors_whose_product_would_overflow_an_index():
+    A = te.placeholder((te.var("n"),), name="A")
+    B = te.compute(A.shape, lambda i: A[i] + 1, name="B")
+    s = te.create_schedule(B.op)
+    outer, _ = s[B].split(B.op.axis[0], factor=2**20)
+    with pytest.raises(LimitError, match="smaller factors"):
+        s[B].split(outer, factor=2**20)
+
+
 def test_a_tensor_of_hundreds_of_dimensions():
     with pytest.raises(LimitError, match="dimensions"):
         te.placeholder((1,) * 300)
@@ -111,12 +123,30 @@ def test_a_tensor_too_large_to_address():
         te.placeholder((2**40, 2**40))
 
 
-def test_index_arithmetic_too_intricate_for_isl():
-    A = te.placeholder((997,), name="A")
+def test_deeply_nested_divisions_in_an_index():
+    A = te.placeholder((997,), "int32", "A")
+    B = te.compute((997,), lambda i: A[i] + 1, name="B")
 
     def scrambled(i, j):
-        return A[repeated(lambda x, at: (x * (17 + 2 * at) + j * 13 + x // 7) % 997, 12, i)]
+        return repeated(lambda x, at: (x * (17 + 2 * at) + j * 13) % (997 - 3 * at), 8, i)
 
-    B = te.compute((5000, 5000), scrambled, name="B")
-    with pytest.raises(LimitError, match="too intricate"):
-        tedsl.lower(te.create_schedule(B.op), [A, B])
+    C = te.compute((50, 50), lambda i, j: B[scrambled(i, j)], name="C")
+    result = build_default(A, C)(np.arange(997, dtype="int32"))
+    assert_array_equal(result, scrambled(*np.indices((50, 50))) + 1)
+
+
+def test_conditions_with_hundreds_of_alternatives():
+    A, k = te.placeholder((900,), "int32", "A"), te.reduce_axis((0, 900), "k")
+    chosen = lambda i: te.any(*(i == 3 * at for at in range(300)))
+    B = te.compute((900,), lambda i: te.if_then_else(chosen(i), A[i], 0), name="B")
+    kept = lambda i: te.all(*(k != i * at for at in range(1, 41)))
+    C = te.compute((4,), lambda i: te.sum(B[k], axis=k, where=kept(i)), name="C")
+    assert_array_equal(build_default(A, C)(np.ones(900, "int32")), [299, 287, 287, 260])
+
+
+def test_running_out_of_isl_operations(monkeypatch):
+    monkeypatch.setattr(polyhedra, "ISL_OPERATIONS", 200)
+    A = te.placeholder((99, 99), name="A")
+    B = te.compute((99, 99), lambda i, j: A[i // 2, j] + 1, name="B")
+    with pytest.raises(LimitError, match=r"`B` \(test_limits.py:\d+\) is too intricate"):
+        build_default(A, B)

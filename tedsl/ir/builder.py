@@ -116,13 +116,20 @@ def any_of(conditions: Iterable[Expr]) -> Expr:
 
 def conjuncts(condition: Expr) -> list[Expr]:
     """The conditions that `condition` is the conjunction of."""
-    found, pending = [], [condition]
+    return [part for part in joined("and", condition) if part is not TRUE]
+
+
+def joined(op: str, value: Expr) -> list[Expr]:
+    """The distinct operands of a chain of one operator, in order."""
+    found, seen, pending = [], set(), [value]
     while pending:
         part = pending.pop()
-        if isinstance(part, Binary) and part.op == "and":
-            pending += [part.b, part.a]
-        elif part is not TRUE:
-            found.append(part)
+        if part not in seen:
+            seen.add(part)
+            if isinstance(part, Binary) and part.op == op:
+                pending += [part.b, part.a]
+            else:
+                found.append(part)
     return found
 
 

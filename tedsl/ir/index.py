@@ -161,7 +161,11 @@ def dot(values: Iterable[Index], weights: Iterable[Index]) -> Expr:
 def map_atoms(poly: Poly, replacement: Callable[[Expr], Expr]) -> Expr:
     total: Terms = {(): poly.constant}
     for monomial, factor in poly.terms:
-        product = terms(replacement(monomial[0]))
+        first = replacement(monomial[0])
+        if first is monomial[0] and len(monomial) == 1:
+            total[monomial] = total.get(monomial, 0) + factor
+            continue
+        product = terms(first)
         for atom in monomial[1:]:
             product = _product(product, terms(replacement(atom)))
         _accumulate(total, product, factor)

@@ -1,8 +1,9 @@
 """Moves users' integer arithmetic onto the `index` type wherever that keeps its meaning.
 
 Users' axes are int32 and wrap. isl and addresses need mathematical integers. Arithmetic on axes
-and sizes that is used as an index is pointer-wide by definition; used as a value or in a
-condition, it is widened only if it cannot overflow, so that it wraps where it would have.
+and sizes that is used as an index is pointer-wide by definition. Used as a value, it is widened
+only if it cannot overflow, so that it wraps where it would have. So it is in a comparison, except
+that sums of symbolic sizes are taken not to overflow: else no guard on them could be proved.
 """
 
 import math
@@ -26,6 +27,7 @@ class Widener:
     def __init__(self) -> None:
         self._exact: dict[Expr, Expr] = {}
         self._may_wrap: set[Expr] = set()
+        self._assumed: set[Expr] = set()
         self._depth: dict[Expr, int] = {}
         self.value: Callable[[Expr], Expr] = folder(self._combine)
 
@@ -42,14 +44,22 @@ class Widener:
             self._exact[node] = exact
             if wraps or not _fits(exact, node.dtype) or _needs_64_bits(exact, node):
                 self._may_wrap.add(node)
-            elif node.dtype.bits < 64 or node.dtype == INDEX or not node.operands:
+            elif node.dtype == INDEX or not node.operands or self._is_certain(node, exact):
                 return builder.cast(node.dtype, exact)
+            else:
+                self._assumed.add(node)
         match node:
             case e.Read(tensor, indices):
                 return e.Read(tensor, tuple(map(self.index, indices)))
             case e.Compare(op, a, b) if not wraps and a in self._exact and b in self._exact:
                 return index.compare(op, self._exact[a], self._exact[b])
         return rebuild(node, operands)
+
+    def _is_certain(self, node: Expr, exact: Expr) -> bool:
+        """Whether a value is known, and not just taken, to fit the narrowest index."""
+        low, high = index.interval(exact)
+        fits = INT32.range[0] <= low and high <= INT32.range[1]
+        return fits and not any(operand in self._assumed for operand in node.operands)
 
     def _as_integer(self, node: Expr, operands: list[Expr]) -> Expr | None:
         """The value of `node` in unbounded arithmetic, if it is made of axes and sizes."""

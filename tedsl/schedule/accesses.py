@@ -23,7 +23,9 @@ class Guard:
 
     def given(self, condition: Expr, holds: bool = True) -> "Guard":
         implied = _affine_part(condition, holds)
-        more = () if implied is TRUE else (implied,)
+        more = [] if implied is TRUE else [implied]
+        if not is_affine(implied):
+            more = [x for x in builder.conjuncts(implied) if getattr(x, "op", "") in ("lt", "ge")]
         return Guard((*self.conditions, *more), self.exact and is_affine(condition))
 
 
@@ -40,8 +42,8 @@ def _affine_part(condition: Expr, holds: bool) -> Expr:
     match condition:
         case e.Call("not", (inner,)):
             return _affine_part(inner, not holds)
-        case e.Binary("and" | "or" as op, a, b):
-            parts = builder.conjuncts(condition) if op == "and" else [a, b]
+        case e.Binary("and" | "or" as op):
+            parts = builder.joined(op, condition)
             join = builder.all_of if (op == "and") == holds else builder.any_of
             return join(_affine_part(part, holds) for part in parts)
     return TRUE

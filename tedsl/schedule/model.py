@@ -176,8 +176,9 @@ def model_stage(
         ]
         filters = builder.conjuncts(bind(op.reduction.where))
         affine = [each for each in filters if poly.is_affine(each)]
+        affine = affine if poly.is_affine(builder.all_of(affine)) else []
         model.domain = elements & poly.where([*bounds, *stops, *affine])
-        model.where = builder.all_of(each for each in filters if not poly.is_affine(each))
+        model.where = builder.all_of(each for each in filters if each not in set(affine))
         model.init = [bind(value) for value in op.reduction.init]
     model.uses = _uses(model)
     return model

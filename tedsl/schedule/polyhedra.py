@@ -27,6 +27,8 @@ Set = isl.Set
 PARAM, DIMENSION = isl.dim_type.param, isl.dim_type.set
 _RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
 _MAX_TEXT = 20_000
+_MAX_ALTERNATIVES = 16
+_MAX_NESTED_DIVISIONS = 4
 # isl repeats its work, and a loop its body, for each convex piece of a set.
 _MAX_PIECES = 4
 
@@ -46,6 +48,7 @@ class _Session:
     context: isl.Context
     parameters: dict[str, Expr] = field(default_factory=dict)
     texts: dict[Expr, tuple[str, frozenset[str]] | None] = field(default_factory=dict)
+    rows: dict[Expr, _Row | None] = field(default_factory=dict)
     trees: dict[str, isl.AstNode] = field(default_factory=dict)
 
 
@@ -126,10 +129,23 @@ def _text(node: Expr) -> tuple[str, frozenset[str]] | None:
 
         try:
             text = _translate(node, part, opaque)
-            texts[node] = (text, frozenset(used)) if len(text) < _MAX_TEXT else None
+            texts[node] = (text, frozenset(used)) if _is_manageable(node, text) else None
         except _NotAffineError:
             texts[node] = None
     return texts[node]
+
+
+def _is_manageable(node: Expr, text: str) -> bool:
+    """What would take isl too long is treated as not affine: over-approximated, or checked."""
+    if len(text) > _MAX_TEXT or text.count(" or ") + text.count("!=") > _MAX_ALTERNATIVES:
+        return False
+    if text.count("floor") + text.count("mod") <= _MAX_NESTED_DIVISIONS:
+        return True
+    depths: dict[Expr, int] = {}
+    for each in e.postorder(node):
+        divides = isinstance(each, e.Binary) and each.op.startswith("floor") and not is_size(each)
+        depths[each] = divides + max(map(depths.__getitem__, each.operands), default=0)
+    return depths[node] <= _MAX_NESTED_DIVISIONS
 
 
 class _NotAffineError(Exception):
@@ -154,10 +170,8 @@ def _translate(node: Expr, part: Callable[[Expr], str], opaque: Callable[[Expr],
             return f"({part(a)}) mod {divisor}"
         case e.Binary("min" | "max" as op, a, b) if node.dtype == INDEX:
             return f"{op}({part(a)}, {part(b)})"
-        case e.Binary("and"):
-            return " and ".join(f"({part(each)})" for each in builder.conjuncts(node))
-        case e.Binary("or", a, b):
-            return f"({part(a)}) or ({part(b)})"
+        case e.Binary("and" | "or" as op):
+            return f" {op} ".join(f"({part(each)})" for each in builder.joined(op, node))
         case e.Compare(op, e.Expr(dtype="index") as a, b):
             return _comparison(op, a, b, part)
         case e.Call("not", (value,)):
@@ -221,6 +235,13 @@ def where(conditions: Iterable[Expr] = ()) -> Set:
 
 def _row(condition: Expr) -> _Row | None:
     """A comparison of sums of variables, as a row of a constraint matrix."""
+    rows = _SESSION.get().rows
+    if condition not in rows:
+        rows[condition] = _linear(condition)
+    return rows[condition]
+
+
+def _linear(condition: Expr) -> _Row | None:
     if not isinstance(condition, e.Compare) or condition.op == "ne" or condition.a.dtype != INDEX:
         return None
     sign = -1 if condition.op in ("lt", "le") else 1

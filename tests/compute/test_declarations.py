@@ -143,6 +143,15 @@ def test_int64_values_keep_all_their_bits(target):
     assert_array_equal(build_default(x, B, target=target)(2**40), 2**40 + np.arange(3) * 2**33)
 
 
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_arithmetic_on_an_axis_wraps_as_int32_whatever_the_shape(symbolic):
+    n, length = te.var("n"), 600_000
+    B = te.compute((n if symbolic else length,), lambda i: (i * 4001 + 7) % 1000, name="B")
+    assert_array_equal(
+        build_default(n, B)(length), (np.arange(length, dtype="int32") * 4001 + 7) % 1000
+    )
+
+
 def test_an_int64_used_as_a_value_can_later_be_a_size():
     n = te.var("n", "int64")
     first = te.compute((1,), lambda i: n * 2, name="first")

@@ -7,8 +7,11 @@ is given a float type only if that type holds every partial result exactly.
 import math
 from dataclasses import dataclass, field
 
-# The size variables take each of these in turn.
-SIZES = [{"n": 7, "m": 9}, {"n": 0, "m": 3}, {"n": 1, "m": 1}, {"n": 5, "m": 0}, {"n": 18, "m": 4}]
+# The sizes `n` and `m`, and the scalar argument `p`, take each of these in turn.
+SIZES = [
+    dict(zip("nmp", values, strict=True))
+    for values in [(7, 9, 2), (0, 3, 0), (1, 1, -1), (5, 0, 1), (18, 4, 5)]
+]
 _LARGEST = {"n": 18, "m": 9}
 _EXTENTS = [4, 1, 2, 3, 5, 7, 8, 8, 9, 12, 13, 16, 17]
 _DTYPES = ["float32", "float32", "int32"] * 3
@@ -98,9 +101,10 @@ class Writer:
         tensors = [*self.inputs, *program.outputs, *extra]
         shown = {extent for each in self.inputs for extent in each.shape}
         scalars = [name for name in self.symbols if name not in shown]
+        scalars += ["p"] * bool(self.symbols)
         program.arguments = [each.name for each in tensors]
         program.outputs = [each.name for each in program.outputs]
-        program.lines[:0] = [f'{name} = te.var("{name}")' for name in self.symbols]
+        program.lines[:0] = [f'{name} = te.var("{name}")' for name in "nmp" if self.symbols]
         program.lines.append(f"args = [{', '.join(program.arguments + scalars)}]")
         return program
 
@@ -153,6 +157,7 @@ class Writer:
             (extent, [f"te.max({axis} - 1, 0)", f"te.min({axis} + 1, {extent} - 1)"], False),
             (f"({extent}) * ({axes[other]})", [f"{axis} * ({axes[other]}) + {other}"], False),
             ("4", None, False),
+            (extent, [f"{axis} + {'p' if self.symbols else 3}", axis], True),
         ]
         extent, indices, strays = self.random.choice(forms)
         if indices is None:
@@ -291,6 +296,8 @@ class Writer:
                 ]
             elif form == 15:
                 start = "2"
+            elif form == 14:
+                stop = f"{extent} - 2"
             local.append(f'{name} = te.reduce_axis(({start}, {stop}), "{name}")')
             axes[name] = extent
         terms = math.prod(largest(axes[name]) for name in names)

@@ -22,8 +22,8 @@ class Scheduler:
         self.run(f"s = te.create_schedule([{', '.join(each + '.op' for each in program.outputs)}])")
         self.s = namespace["s"]
         self.ragged = set(program.ragged)
-        self.tiles, self.kinds, self.places = {}, {}, {}
-        self.inlined, self.laid_out, self.irregular, self.changed = set(), set(), set(), set()
+        self.tiles, self.places, self.unordered = {}, {}, set()
+        self.inlined, self.laid_out, self.irregular = set(), set(), set()
         self.unrolled = 1
 
     def run(self, line):
@@ -73,6 +73,7 @@ class Scheduler:
                 self.tensorize(name, *self.program.tileable[name])
         actions = [self.split] * 5 + [self.reorder] * 3 + [self.fuse] * 2
         actions += [self.cache_read, self.cache_write, self.rfactor, self.layout, self.tile]
+        actions += [self.mark_early]
         for _ in range(self.random.randint(0, 4 + 2 * len(self.stages()))):
             self.random.choice(actions)(self.random.choice(self.stages()))
         for name in reversed(self.stages()):
@@ -106,9 +107,9 @@ class Scheduler:
         position = self.random.randrange(self.free_loops(name)) if position is None else position
         is_ragged = name in self.ragged and self.loops(name)[position].is_reduce
         how = "nparts" if self.chance(0.2) and not is_ragged else "factor"
-        self.irregular |= {name} if how == "nparts" else set()
-        self.changed.add(name)
         factor = self.random.choice(_FACTORS)
+        factor = "p" if "p" in self.namespace and not is_ragged and self.chance(0.08) else factor
+        self.irregular |= {name} if how == "nparts" or factor == "p" else set()
         self.run(f"s[{name}].split({self.loop(name, position)}, {how}={factor})")
 
     def tile(self, name):
@@ -116,7 +117,6 @@ class Scheduler:
         if len(spatial) >= 2 and name not in self.tiles and self.free_loops(name) < _MAX_LOOPS:
             x, y = (self.loop(name, at) for at in self.random.sample(spatial, 2))
             factors = [self.random.choice(_FACTORS) for _ in range(2)]
-            self.changed.add(name)
             self.run(f"s[{name}].tile({x}, {y}, {factors[0]}, {factors[1]})")
 
     def fuse(self, name):
@@ -129,7 +129,6 @@ class Scheduler:
         ]
         if pairs or not self.loops(name):
             self.irregular.add(name)
-            self.changed.add(name)
             first = self.random.choice(pairs) if pairs else None
             fused = [self.loop(name, first + at) for at in range(2)] if pairs else []
             self.run(f"s[{name}].fuse({', '.join(fused)})")
@@ -140,6 +139,17 @@ class Scheduler:
         if len(movable) > 1:
             chosen = self.random.sample(movable, self.random.randint(2, len(movable)))
             self.run(f"s[{name}].reorder({', '.join(self.loop(name, at) for at in chosen)})")
+
+    def mark(self, name, position, kind):
+        self.unordered |= set() if kind == "unroll" else {self.loops(name)[position]}
+        self.run(f"s[{name}].{kind}({self.loop(name, position)})")
+
+    def mark_early(self, name):
+        """An annotation that the calls after it must carry along or drop."""
+        if self.free_loops(name):
+            position = self.random.randrange(self.free_loops(name))
+            is_reduce = self.loops(name)[position].is_reduce
+            self.mark(name, position, "vectorize" if is_reduce or self.chance(0.5) else "parallel")
 
     def new_stage(self, call, like):
         name = f"C{len(self.lines)}"
@@ -227,8 +237,7 @@ class Scheduler:
                 kind, self.unrolled = "unroll", self.unrolled * max(extent, 1)
             else:
                 continue
-            self.kinds[name, at] = kind
-            self.run(f"s[{name}].{kind}({self.loop(name, at)})")
+            self.mark(name, at, kind)
         read = set(self.stage(name).op.input_tensors)
         options = [key for key, tensor in self.tensors().items() if tensor in read]
         if loops and options and self.chance(0.06):
@@ -236,7 +245,7 @@ class Scheduler:
             self.run(f"s[{name}].prefetch({self.random.choice(options)}, {axis}, 2)")
 
     def roll(self, name):
-        site = self.places[name]
-        is_serial = self.kinds.get(site) not in ("parallel", "vectorize")
-        if is_serial and site[0] not in self.irregular and not self.touches_tile(name):
+        parent, position = self.places[name]
+        is_serial = self.loops(parent)[position] not in self.unordered
+        if is_serial and parent not in self.irregular and not self.touches_tile(name):
             self.run(f"s[{name}].rolling_buffer()")

@@ -5,7 +5,7 @@ form, such as a gather, can then be written lane by lane under each lane's own c
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
@@ -27,14 +27,21 @@ from tedsl.ir.rewrite import (
 from tedsl.ir.stmt import Stmt
 
 _MASK_RANGE = 2**30
-# Work done a lane at a time is no faster than a scalar loop, and much longer to compile. These
-# are the most lanes of it that one loop may have: in all, and each under a test of its own.
+# Work done a lane at a time is no faster than a scalar loop, and much longer to compile. This is
+# how many lanes of it one loop may have, and how many one nest may have that each make a test.
 _SINGLE_LANES = 2048
-_GUARDED_LANES = 64
+_TESTED_LANES = 256
 
 
 class NotVectorizableError(Exception):
     """The loop must run one iteration at a time."""
+
+
+@dataclass
+class Allowance:
+    """What the vector loops of one nest have left of `_TESTED_LANES`."""
+
+    lanes: int = _TESTED_LANES
 
 
 def _both(active: Expr, condition: Expr) -> Expr:
@@ -55,11 +62,13 @@ class Lanes:
     No other thread uses the buffers in `private`.
     """
 
-    def __init__(self, lane: Var, count: int, occupied: Expr, private: Iterable[Buffer]) -> None:
+    def __init__(
+        self, lane: Var, count: int, occupied: Expr, private: Iterable[Buffer], allowance: Allowance
+    ) -> None:
         self._lane, self._count, self._occupied = lane, count, occupied
         self._private = set(private)
         self._each = [substituter({lane: index.lift(at)}) for at in range(count)]
-        self._single = self._guarded = 0
+        self._allowance, self._single = allowance, 0
         self._done: dict[Expr, dict[Expr, Expr]] = {}
 
     def statement(self, statement: Stmt, active: Expr) -> Stmt:
@@ -219,11 +228,16 @@ class Lanes:
             raise NotVectorizableError
         zero = builder.const(0, node.dtype)
         safe = builder.if_then_else(active, node, zero) if node.reads_memory else node
-        lanes = [at(safe) for at in self._each]
-        self._single += self._count
-        self._guarded += sum(isinstance(each, e.IfThenElse) for each in lanes)
-        if self._single > _SINGLE_LANES or self._guarded > _GUARDED_LANES:
-            raise NotVectorizableError
+        lanes = []
+        for at in self._each:
+            lanes.append(at(safe))
+            self._single += 1
+            is_tested = any(
+                isinstance(x, (e.IfThenElse, e.Checked)) for x in e.postorder(lanes[-1])
+            )
+            self._allowance.lanes -= is_tested
+            if self._single > _SINGLE_LANES or (is_tested and self._allowance.lanes < 0):
+                raise NotVectorizableError
         return builder.concatenate(lanes)
 
     def _comparison(self, node: Expr, op: str, value: Expr, bound: int) -> Expr:

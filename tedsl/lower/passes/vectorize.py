@@ -14,7 +14,7 @@ from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Binary, Expr, External, Interval, Load, Poly, Var
 from tedsl.ir.rewrite import loop, map_children, nodes, statements, substitute_in
 from tedsl.ir.stmt import NOTHING, Stmt
-from tedsl.lower.passes.lanes import Lanes, NotVectorizableError
+from tedsl.lower.passes.lanes import Allowance, Lanes, NotVectorizableError
 from tedsl.lower.program import Program
 from tedsl.lower.stages import MAX_LANES
 from tedsl.target import Target
@@ -30,22 +30,22 @@ def vectorize(program: Program) -> Program:
 
 
 def _vectorized(program: Program, is_ready: Callable[[s.For], bool]) -> Program:
-    def visit(statement: Stmt, private: frozenset[Buffer]) -> Stmt:
+    def visit(statement: Stmt, private: frozenset[Buffer], allowance: Allowance) -> Stmt:
         if isinstance(statement, s.Allocate):
             private |= {statement.buffer}
         elif isinstance(statement, s.For) and statement.kind == "parallel":
             private = frozenset()
         elif isinstance(statement, s.Store):
             return statement
-        statement = map_children(statement, lambda inner: visit(inner, private))
+        statement = map_children(statement, lambda inner: visit(inner, private, allowance))
         if isinstance(statement, s.For) and statement.kind == "vectorized" and is_ready(statement):
             try:
-                return _VectorLoop(statement, program.target, private).code()
+                return _VectorLoop(statement, program.target, private, allowance).code()
             except NotVectorizableError:
                 return replace(statement, kind="range")
         return statement
 
-    return program.map_bodies(lambda body: visit(body, frozenset()))
+    return program.map_bodies(lambda body: visit(body, frozenset(), Allowance()))
 
 
 def _is_regular(whole: s.For) -> bool:
@@ -67,8 +67,10 @@ def _is_regular(whole: s.For) -> bool:
 class _VectorLoop:
     """`private` are the buffers that no other thread can be using."""
 
-    def __init__(self, whole: s.For, target: Target, private: frozenset[Buffer]) -> None:
-        self._whole, self._private = whole, private
+    def __init__(
+        self, whole: s.For, target: Target, private: frozenset[Buffer], allowance: Allowance
+    ) -> None:
+        self._whole, self._private, self._allowance = whole, private, allowance
         accessed = [each.buffer for each in statements(whole.body) if isinstance(each, s.Store)]
         for node in nodes(whole.body):
             is_opaque = isinstance(node, External) and node.name != "llvm.prefetch"
@@ -138,7 +140,7 @@ class _VectorLoop:
         lane = index.counter(var.name, 0, lanes)
         active = index.TRUE if limit is None else index.compare("lt", lane, limit)
         body = substitute_in(body, {var: index.add(first, lane)})
-        return Lanes(lane, lanes, active, self._private).statement(body, active)
+        return Lanes(lane, lanes, active, self._private, self._allowance).statement(body, active)
 
 
 def _named(name: str, value: Expr, body: Callable[[Expr], Stmt]) -> Stmt:

@@ -7,8 +7,8 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.shapes import as_bound
 from tedsl.errors import DeclarationError, LimitError, user_location
 from tedsl.ir import index
-from tedsl.ir.expr import Expr
-from tedsl.limits import LOOP_DEPTH
+from tedsl.ir.expr import Const, Expr, postorder
+from tedsl.limits import LOOP_DEPTH, SYMBOLIC_TILE
 from tedsl.schedule.loop_map import split_extents
 from tedsl.schedule.polyhedra import is_size
 from tedsl.schedule.primitives.reorder import reorder
@@ -32,11 +32,17 @@ def split(
         )
     count = _count(stage, axis, nparts if factor is None else factor)
     relation = Split(axis, axis, axis, *((None, count) if factor is None else (count, None)))
+    extents = split_extents(relation, axis.extent, True)
+    numbers = (abs(each.value) for each in postorder(*extents) if isinstance(each, Const))
+    if axis.extent.free and max(numbers, default=0) > SYMBOLIC_TILE:
+        raise LimitError(
+            f"the factors of `{axis.name}` of `{stage.name}` multiply to more than "
+            f"{SYMBOLIC_TILE}, which could overflow an index ({user_location()})",
+            "use smaller factors",
+        )
     outer, inner = (
         IterVar(f"{axis.name}.{part}", index.ZERO, extent, axis.is_reduce)
-        for part, extent in zip(
-            ("outer", "inner"), split_extents(relation, axis.extent, True), strict=True
-        )
+        for part, extent in zip(("outer", "inner"), extents, strict=True)
     )
     changed = stage.replacing(
         position, 1, [outer, inner], replace(relation, outer=outer, inner=inner)
