@@ -110,15 +110,16 @@ def _check_at(program: Program, touched: dict[Buffer, list[int]], values: dict[V
         )
     for home in tenants.values():
         present: list[tuple[int, int, int, int, Buffer]] = []
-        for tenant in sorted(home, key=lambda each: each[:2]):
+        for tenant in sorted(
+            (each for each in home if each[2] < each[3]), key=lambda each: each[:2]
+        ):
             first, _, start, end, buffer = tenant
             present = [each for each in present if each[1] >= first]
             for _, last, other_start, other_end, other in present:
-                in_place = (
-                    last == first
-                    and start == other_start
-                    and other in program.overwrites.get(buffer, ())
-                )
-                if max(start, other_start) < min(end, other_end) and not in_place:
-                    raise PlanError(f"`{buffer.name}` overlaps `{other.name}` while both are live")
+                if other_start < end and start < other_end:
+                    is_handover = last == first and start == other_start
+                    if not (is_handover and other in program.overwrites.get(buffer, ())):
+                        raise PlanError(
+                            f"`{buffer.name}` overlaps `{other.name}` while both are live"
+                        )
             present.append(tenant)

@@ -1,5 +1,6 @@
 """Packs blocks by offset, so that two which are live at once never overlap."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -68,11 +69,14 @@ class Home:
         begin, end = chain[0].first, chain[-1].last
         near = [each for each in self.residents if each[2] <= end and begin <= each[3]]
         # Open ranges of offsets at which some block of the chain would meet a resident.
+        spans = [(_extent(block), block.first, block.last) for block in chain]
         barred = sorted(
-            (start - _extent(block), stop)
-            for block in chain
-            for start, stop, first, last in near
-            if first <= block.last and block.first <= last
+            {
+                (start - extent, stop)
+                for extent, born, dies in spans
+                for start, stop, first, last in near
+                if first <= dies and born <= last
+            }
         )
         gaps: list[tuple[float, int]] = []
         offset = 0
@@ -81,7 +85,8 @@ class Home:
                 gaps.append((low - offset, offset))
             if high == math.inf:
                 break
-            offset = max(offset, -(-int(high) // ALIGNMENT) * ALIGNMENT)
+            if offset < high:
+                offset = int(high) + -int(high) % ALIGNMENT
         else:
             gaps.append((math.inf, offset))
         if not gaps:
@@ -180,10 +185,12 @@ def _slots(chains: Sequence[Chain]) -> list[list[Block]]:
 
 
 def largest(sizes: Iterable[Expr]) -> Expr:
-    result: Expr = index.ZERO
+    """The maximum of zero and the sizes, naming only those that no other always exceeds."""
+    kept: list[Expr] = [index.ZERO]
     for size in dict.fromkeys(sizes):
-        result = index.maximum(result, size)
-    return result
+        if not any(is_at_most(size, each) for each in kept):
+            kept = [*(each for each in kept if not is_at_most(each, size)), size]
+    return functools.reduce(index.maximum, kept)
 
 
 def live_bytes(chains: Sequence[Chain], size: Callable[[Block], index.Index]) -> list[Expr]:

@@ -146,7 +146,7 @@ def place_temporaries(
             chain = chain[:-count]
         if chain:
             free.append(chain)
-    in_arena = []
+    in_arena: list[Chain] = []
     smallest_first = sorted(outputs, key=lambda each: typical_size(each.bytes))
     for chain in sorted(free, key=lambda each: -max(typical_size(block.size) for block in each)):
         early = (each for each in smallest_first if chain[-1].last < live[each][0])
@@ -170,7 +170,7 @@ def place_temporaries(
 
 def _chains(
     blocks: Mapping[Buffer, Block], overwrites: Mapping[Buffer, tuple[Buffer, ...]]
-) -> list[list[Block]]:
+) -> list[Chain]:
     """Links each block to one that it may overwrite: one of its own size if there is one."""
     ending_in: dict[Buffer, list[Block]] = {}
     for block in sorted(blocks.values(), key=lambda each: each.first):

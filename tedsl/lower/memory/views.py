@@ -128,9 +128,6 @@ def _window_in(
     """Where the producer would have to live for this copy to have nothing to do."""
     if not all(map(poly.is_affine, read.indices)):
         return None
-    axes = [axis.index for axis in producer.op.axis]
-    if not producer.needed.is_subset(poly.keep(poly.image(points, axes, read.indices), axes)):
-        return None
     home = own.home()
     address = own.offset([axis.index for axis in model.op.axis])
     stored = source.place(read.indices)
@@ -138,8 +135,14 @@ def _window_in(
         if len(strides) == len(stored):
             offset = _fixed_gap(index.sub(address, index.dot(stored, strides)), points)
             if offset is not None:
-                return Window(home.base, offset, strides)
+                is_whole = _copies_all(producer, read, points)
+                return Window(home.base, offset, strides) if is_whole else None
     return None
+
+
+def _copies_all(producer: StageModel, read: Read, points: Set) -> bool:
+    axes = [axis.index for axis in producer.op.axis]
+    return producer.needed.is_subset(poly.keep(poly.image(points, axes, read.indices), axes))
 
 
 def copies_to_views(program: Program) -> Program:

@@ -19,8 +19,7 @@ class Graph:
     def __init__(self, seed, stages, side=None, symbolic=False):
         self.random = random.Random(seed)
         self.side = side or self.random.choice([4, 6, 9, 16, 20])
-        self.symbolic = symbolic
-        self.values = {}
+        self.values, self.unordered = {}, set()
         rows = te.var("n") if symbolic else self.side
         for at in range(self.random.randint(1, 3)):
             tensor = te.placeholder((rows, self.side), self.random.choice(DTYPES), name=f"in{at}")
@@ -106,7 +105,7 @@ class Graph:
     def slice(self, x):
         array = self.values[x]
         top, left = self.random.choice([(1, 0), (2, 0), (0, 1)])
-        if array.shape[0] > top and array.shape[1] > left and not (self.symbolic and top):
+        if array.shape[0] > top and array.shape[1] > left:
             shape = (x.shape[0] - top, x.shape[1] - left)
             self.add(shape, lambda i, j: x[i + top, j + left], array[top:, left:])
 
@@ -162,9 +161,16 @@ class Graph:
         for op in ops if scramble else ():
             for source in dict.fromkeys(each.op for each in op.input_tensors):
                 sole = isinstance(source, te.ComputeOp) and readers[source] == 1
-                if sole and source not in kept and self.random.random() < 0.25:
-                    s[source].compute_at(s[op], self.random.choice(list(s[op].leaf_iter_vars)))
+                if sole and source not in kept and self.random.random() < 0.3:
+                    self.attach(s[source], s[op])
         return s
+
+    def attach(self, stage, reader):
+        loop = self.random.choice(list(reader.leaf_iter_vars))
+        stage.compute_at(reader, loop)
+        is_plain = loop.name in ("i", "j") and loop not in self.unordered
+        if is_plain and self.random.random() < 0.4:
+            stage.rolling_buffer()
 
     def rewrite_loops(self, stage, is_argument):
         chance, choice = lambda p: self.random.random() < p, self.random.choice
@@ -182,8 +188,10 @@ class Graph:
             stage.reorder(*loops)
         spatial = [each for each in loops if not each.name.startswith("k")]
         if chance(0.3):
-            stage.parallel(choice([spatial[0], choice(spatial)]))
+            stage.parallel(loop := choice([spatial[0], choice(spatial)]))
+            self.unordered.add(loop)
         if chance(0.45):
-            stage.vectorize(choice([loops[-1], loops[-1], choice(loops)]))
+            stage.vectorize(loop := choice([loops[-1], loops[-1], choice(loops)]))
+            self.unordered.add(loop)
         if chance(0.3) and (inner := [each for each in loops if each.name.endswith(".inner")]):
             stage.unroll(inner[0])

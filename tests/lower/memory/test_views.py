@@ -68,6 +68,14 @@ def test_a_producer_that_is_needed_beyond_the_copied_part_keeps_its_own_buffer(a
         np.testing.assert_array_equal(actual, expected)
 
 
+def test_a_scrambling_copy_is_neither_a_view_nor_slow_to_rule_out(rng):
+    x = te.placeholder((997,), name="x")
+    t, at = scaled(x, 2.0, "t"), lambda i, j: ((17 * i + 13 * j) % 997 * 19 + 13 * j) % 994
+    f = build_default(x, te.compute((1000, 1000), lambda i, j: t[at(i, j)]))
+    array = rng.random(997, "float32")
+    np.testing.assert_array_equal(f(array), array[at(*np.indices((1000, 1000)))] * 2)
+
+
 def test_an_intrinsic_keeps_the_compact_operand_that_it_asked_for(array):
     tile = te.placeholder((2, 8), name="tile")
     doubled = scaled(tile, 2.0, "doubled")
