@@ -139,7 +139,8 @@ def _array(call: Call, parameter: Parameter, value: Any) -> np.ndarray:
 
 def _solve_sizes(call: Call, complete: bool) -> list[str]:
     """Fills in the sizes, and says where each came from."""
-    signature, origins = call.signature, []
+    signature = call.signature
+    origins: list[str] = []
     for solution in signature.solutions if complete else signature.input_solutions:
         parameter, word = signature.parameters[solution.position], signature.words[solution.word]
         shape = call.values[solution.position].shape
@@ -191,7 +192,7 @@ def machine_arrays(call: Call, workspace: np.ndarray | None) -> list[np.ndarray]
     outputs = [at for at in arrays if parameters[at].role == "output"]
     _check_outputs(call, outputs)
     donors = {parameters[at].donor: at for at in outputs}
-    ready = {}
+    ready: dict[int, np.ndarray] = {}
     for at in sorted(arrays, key=lambda each: each in donors):
         array, parameter = arrays[at], parameters[at]
         if workspace is not None and np.may_share_memory(array, workspace):
@@ -247,7 +248,7 @@ def caller_workspace(call: Call, given: Any, needed: int) -> np.ndarray:
     """The caller's buffer as bytes."""
     try:
         is_foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
-        source = np.from_dlpack(given) if is_foreign else given
+        source: Any = np.from_dlpack(given) if is_foreign else given
         # Scratch written over an array of objects would leave wild pointers in it.
         if "O" in memoryview(source).format:
             raise TypeError

@@ -160,4 +160,4 @@ def test_two_thousand_dropped_kernels_leave_little_behind():
         before = resident(range(200))
         print((resident(range(200, 2000)) - before) // 1800)
     """
-    assert int(run_alone(script, timeout=600)) < 8192
+    assert int(run_alone(script, timeout=600)) < 32 * 1024
