@@ -74,7 +74,7 @@ def _samples(declared: Sequence[Any], tame: bool) -> list[np.ndarray]:
             )
         dtype, shape = np.dtype(each.dtype), tuple(map(int, each.shape))
         if dtype.kind == "f":
-            values = rng.uniform(0.1 if tame else -1, 1, shape)
+            values: Any = rng.uniform(0.1 if tame else -1, 1, shape)
         else:
             low = -128 if dtype.kind == "i" else 0
             values = rng.integers(

@@ -44,7 +44,8 @@ class Campaign:
 
     def begin(self, earlier: Sequence[Record], trials: int) -> None:
         """Gets the reference and the workload's name from the first configuration that lowers."""
-        space, failures = Space(0), []
+        space = Space(0)
+        failures: list[Outcome] = []
         while len(failures) < trials and (proposal := space.propose()):
             outcome = _usable(self._submit(proposal[1]))
             if outcome.workload is not None:
