@@ -87,9 +87,10 @@ def as_bound(value: Any, what: str) -> Expr:
     """An integer, a whole float or an integer expression, as an index."""
     if isinstance(value, Const):
         value = value.value
-    if isinstance(value, numbers.Real) and not abs(value) < 2**62:
+    is_number: bool = isinstance(value, numbers.Real)
+    if is_number and not abs(value) < 2**62:
         raise invalid(f"{what} is out of range", "give a whole number below 2**62")
-    if isinstance(value, numbers.Real) and value == math.floor(value):
+    if is_number and value == math.floor(value):
         return index.lift(math.floor(value))
     if isinstance(value, Operators) and _is_scalar_integer(as_expr(value)):
         for variable in in_order(as_expr(value).free):

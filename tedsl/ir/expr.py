@@ -39,7 +39,7 @@ class _Interned(type):
     def __init__(cls, *definition: Any) -> None:
         super().__init__(*definition)
         if cls.__name__ != "Expr":
-            dataclass(frozen=True, eq=False, repr=False)(cls)
+            dataclass(frozen=True, eq=False, repr=False)(cast(Any, cls))
 
     def __call__(cls, *fields: Any) -> Any:
         if cls is Var:

@@ -187,7 +187,7 @@ class _Generator:
         if statement is self._code.main:
             cuts |= {*self._attached, *self._hoisted, *self._prefetches, self._fork}
             cuts |= {
-                self._code.whole and self._code.whole.depth,
+                self._code.whole.depth if self._code.whole else None,
                 *(test.depth for test in self.tests),
             }
         loops: list[Loop] = []

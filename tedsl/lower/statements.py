@@ -79,7 +79,8 @@ def stage_code(
     match = match_intrinsic(model, storage) if use_intrinsics else None
     reduction = model.op.reduction
     if reduction is None:
-        shortcut = match and _shortcut(model.steps, model.domain, match, match.intrinsic.body)
+        body = match.intrinsic.body if match else None
+        shortcut = _shortcut(model.steps, model.domain, match, body) if match else None
         return StageCode(Statement(model.steps, model.domain, _assign(targets, values), shortcut))
 
     def update(running: Sequence[Load]) -> Stmt:

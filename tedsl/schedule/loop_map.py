@@ -196,7 +196,7 @@ def _unfuse(
 def _interleaved(loops: list[Loop], definitions: list[Definition]) -> list[Step]:
     """Each definition as soon as all that it needs is known."""
     steps: list[Step] = []
-    own = {variable for step in (*loops, *definitions) for variable in step.variables}
+    own = {loop.variable for loop in loops}.union(*(each.variables for each in definitions))
     known: set[Var] = set()
     for loop in loops:
         steps.append(loop)

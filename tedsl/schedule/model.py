@@ -131,7 +131,7 @@ def model_stage(
     steps = loops.steps
     for axis, (names, ends) in runtime_ranges.items():
         _insert_range(stage, steps, axis, names, [bind(end) for end in ends])
-    bounds = [each for _, each in loops.constraints]
+    bounds: list[Expr] = [each for _, each in loops.constraints]
     if not all(map(poly.is_affine, bounds)):
         raise stage.refusal(
             "lower",

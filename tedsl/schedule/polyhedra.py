@@ -213,7 +213,8 @@ def within(value: Expr, start: index.Index, stop: index.Index) -> list[e.Compare
 
 def where(conditions: Iterable[Expr] = ()) -> Set:
     """The set on which all the conditions hold. They must be affine."""
-    rows, texts, used = [], [], set()
+    rows, texts = [], []
+    used: set[str] = set()
     for condition in conditions:
         if (row := _row(condition)) is not None:
             rows.append(row)
@@ -284,7 +285,8 @@ def sizes_of(points: Set) -> Set:
 
 
 def parameters(points: Set) -> list[Expr]:
-    return [parameter_named(points.get_dim_name(PARAM, each)) for each in range(points.dim(PARAM))]
+    names = (points.get_dim_name(PARAM, each) for each in range(points.dim(PARAM)))
+    return [parameter_named(str(name)) for name in names]
 
 
 def mentioned(points: Set) -> list[Expr]:

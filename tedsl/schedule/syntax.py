@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import islpy as isl
 
@@ -14,8 +15,11 @@ from tedsl.ir.stmt import Stmt
 from tedsl.schedule import polyhedra
 from tedsl.schedule.polyhedra import Set
 
-_Op = isl.ast_expr_op_type
-_OPERATORS: dict[isl.ast_expr_op_type, Callable[..., Expr]] = {
+# islpy's stubs lack some members of these, and say that the getters return plain integers.
+_Op: Any = isl.ast_expr_op_type
+_Expression: Any = isl.ast_expr_type
+_Node: Any = isl.ast_node_type
+_OPERATORS: dict[object, Callable[..., Expr]] = {
     _Op.add: index.add,
     _Op.sub: index.sub,
     _Op.mul: index.mul,
@@ -43,9 +47,9 @@ def _truth(value: Expr) -> Expr:
 
 def _expression(node: isl.AstExpr, lookup: Callable[[str], Expr]) -> Expr:
     kind = node.get_type()
-    if kind == isl.ast_expr_type.int:
+    if kind == _Expression.int:
         return index.lift(node.get_val().to_python())
-    if kind == isl.ast_expr_type.id:
+    if kind == _Expression.id:
         return lookup(node.get_id().get_name())
     operands = [_expression(node.get_op_arg(each), lookup) for each in range(node.get_op_n_arg())]
     return _OPERATORS[node.get_op_type()](*operands)
@@ -112,13 +116,13 @@ def loops(
             return scope[name] if name in scope else rename(polyhedra.parameter_named(name))
 
         kind = node.get_type()
-        if kind == isl.ast_node_type.user:
+        if kind == _Node.user:
             call = node.user_get_expr()
             return body({each: value(call.get_op_arg(at + 1)) for at, each in enumerate(variables)})
-        if kind == isl.ast_node_type.block:
+        if kind == _Node.block:
             children = node.block_get_children()
             return s.block(convert(children.get_at(at), scope) for at in range(len(children)))
-        if kind == isl.ast_node_type.if_:
+        if kind == _Node.if_:
             test = _truth(value(node.if_get_cond()))
             then = s.NOTHING if test is index.FALSE else convert(node.if_get_then(), scope)
             has_else = node.if_has_else() and test is not index.TRUE

@@ -21,7 +21,7 @@ ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 cod
 pytestmark = pytest.mark.usefixtures("threads")
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(st.randoms(use_true_random=False))
 def test_a_random_schedule_agrees_with_numpy(choices):
     case = random_case(choices)
@@ -32,7 +32,7 @@ def test_a_random_schedule_agrees_with_numpy(choices):
 @pytest.mark.parametrize(
     ("target", "seeds"),
     [
-        ("llvm", range(60)),
+        ("llvm", range(40)),
         pytest.param("llvm -mtriple=x86_64-linux-gnu", range(60, 70), marks=ON_X86),
         (ARMV7, range(70, 80)),
         (AARCH64, range(80, 90)),

@@ -32,7 +32,8 @@ def rfactor(
         )
 
     renamed: dict[Var, Expr] = {}
-    spatial, remaining = [], []
+    spatial: list[IterVar] = []
+    remaining: list[IterVar] = []
     for loop in loop_map.loops:
         is_reduce = loop.is_reduce and loop.axis is not factored
         fresh = IterVar(loop.axis.name, index.ZERO, loop.extent, is_reduce)

@@ -7,7 +7,7 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.shapes import as_bound
 from tedsl.errors import DeclarationError, LimitError, user_location
 from tedsl.ir import index
-from tedsl.ir.expr import Const, Expr, postorder
+from tedsl.ir.expr import Expr
 from tedsl.limits import LOOP_DEPTH, SYMBOLIC_TILE
 from tedsl.schedule.loop_map import split_extents
 from tedsl.schedule.polyhedra import is_size
@@ -33,8 +33,7 @@ def split(
     count = _count(stage, axis, nparts if factor is None else factor)
     relation = Split(axis, axis, axis, *((None, count) if factor is None else (count, None)))
     extents = split_extents(relation, axis.extent, True)
-    numbers = (abs(each.value) for each in postorder(*extents) if isinstance(each, Const))
-    if axis.extent.free and max(numbers, default=0) > SYMBOLIC_TILE:
+    if axis.extent.free and _stride(stage, axis) * (index.constant(count) or 1) > SYMBOLIC_TILE:
         raise LimitError(
             f"the factors of `{axis.name}` of `{stage.name}` multiply to more than "
             f"{SYMBOLIC_TILE}, which could overflow an index ({user_location()})",
@@ -48,6 +47,16 @@ def split(
         position, 1, [outer, inner], replace(relation, outer=outer, inner=inner)
     )
     return state.changed(changed), (outer, inner)
+
+
+def _stride(stage: StageState, axis: IterVar) -> int:
+    """The product of the constant factors that have been split off below a loop."""
+    stride = 1
+    for each in reversed(stage.relations):
+        if isinstance(each, Split) and (each.outer is axis or each.inner is axis):
+            stride *= (index.constant(each.inner.stop) or 1) if each.outer is axis else 1
+            axis = each.parent
+    return stride
 
 
 def _count(stage: StageState, axis: IterVar, given: Any) -> Expr:
