@@ -42,17 +42,20 @@ def unroll(stage: Stage, axes: Iterable[Any]) -> None:
         stage.unroll(axis)
 
 
-def _loads_are_free(target: Target) -> bool:
-    """Whether a step needs just one register beyond its vectors, however far it is unrolled.
-
-    Elsewhere a product needs one of its own, or LLVM starts loads early and spills to hold them.
-    """
-    return target.can("fused_multiply_add") and not target.can("multiply_by_lane")
+def _fits(target: Target, rows: int, vectors: int) -> bool:
+    """Whether a tile's sums and operands stay in registers, with its steps unrolled."""
+    held = rows * vectors + vectors
+    if target.can("multiply_by_lane"):
+        # Each row's values wait in lanes, and LLVM starts the next loads early.
+        return held + rows <= target.vector_registers * 7 // 8
+    # Without a fused instruction, products need registers too.
+    return held + (1 if target.can("fused_multiply_add") else 3) <= target.vector_registers
 
 
 def unroll_factors(target: Target) -> list[int]:
     """How many steps of a product to write out, the likely fastest first."""
-    return [4, 8, 2, 1] if _loads_are_free(target) else [1, 2, 4]
+    has_multiply_add = target.can("fused_multiply_add") or target.can("multiply_by_lane")
+    return [4, 8, 2, 1] if has_multiply_add else [1, 2, 4]
 
 
 def register_tiles(
@@ -64,7 +67,6 @@ def register_tiles(
     for each pair. It takes as long as its multiply-adds, its loads or its latency, edges included.
     """
     lanes, height, width = target.lanes(bits), max(1, estimate(rows)), max(1, estimate(columns))
-    spare = 1 if _loads_are_free(target) else 3
 
     def step(count: int, vectors: int) -> float:
         return max(count * vectors, count + vectors, _IN_FLIGHT) + 0.3 * (count + 2 * vectors)
@@ -83,7 +85,7 @@ def register_tiles(
         (count, vectors)
         for vectors in range(1, min(8, ceil_div(width, lanes)) + 1)
         for count in range(1, min(height, 16) + 1)
-        if count * vectors + vectors + spare <= target.vector_registers
+        if _fits(target, count, vectors)
     ]
     return [(count, vectors * lanes) for count, vectors in sorted(tiles, key=cost)[:8]]
 

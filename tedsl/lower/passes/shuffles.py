@@ -65,12 +65,15 @@ def _shuffled(statement: Stmt, target: Target) -> Stmt:
         for each in statements(part)
     ]
     columns: dict[tuple[object, ...], set[int]] = defaultdict(set)
-    for node in _certainly_evaluated(each for store in stores for each in own_expressions(store)):
+    evaluated = _certainly_evaluated(each for store in stores for each in own_expressions(store))
+    for node in evaluated:
         if isinstance(node, e.Load) and isinstance(node.index, e.Ramp) and node.mask is None:
             key, _, constant = _column(node, node.index)
             columns[key].add(constant)
 
     def load(node: Expr) -> Expr:
+        if isinstance(node, e.Broadcast) and node in evaluated and target.can("multiply_by_lane"):
+            return _from_lane(node, evaluated)
         if not isinstance(node, e.Load) or not isinstance(node.index, e.Ramp):
             return node
         stride = index.constant(node.index.stride)
@@ -101,6 +104,20 @@ def _shuffled(statement: Stmt, target: Target) -> Stmt:
         return map_children(part, lambda inner: _shuffled(inner, target))
 
     return s.block(map(rewritten, parts))
+
+
+def _from_lane(node: e.Broadcast, evaluated: set[Expr]) -> Expr:
+    """Neighbouring floats that are all broadcast share a load, and are used from its lanes."""
+    scalar = node.value
+    if not isinstance(scalar, e.Load) or scalar.dtype != "float32":
+        return node
+    for count in (4, 2):
+        lane = index.terms(scalar.index).get((), 0) % count
+        first = index.sub(scalar.index, lane)
+        group = (e.Load(scalar.buffer, index.add(first, at), None) for at in range(count))
+        if all(e.Broadcast(each, node.lanes) in evaluated for each in group):
+            return builder.shuffle([_row(scalar.buffer, first, count)], [lane] * node.lanes)
+    return node
 
 
 def _forwards(statement: Stmt) -> Stmt:
