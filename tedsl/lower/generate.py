@@ -31,6 +31,8 @@ from tedsl.schedule.storage import Storage
 
 # How many failed tile tests may lead to code that is tested again. Each doubles the edge code.
 _EDGE_DEPTH = 2
+# After this many bands in one nest, what remains gets one general version. Full tiles come first.
+_SPECIALISED_BANDS = 48
 
 
 def generate_loops(program: Program) -> Program:
@@ -39,12 +41,25 @@ def generate_loops(program: Program) -> Program:
             return nest
         with poly.budget(f"`{nest.name}` ({nest.model.op.location})"):
             generator = _Generator(nest.model, program.storage, use_intrinsics)
-            return replace(nest, body=generator.run(_Scope(poly.sizes_of(nest.model.domain), {})))
+            return replace(
+                nest, body=generator.run(_Scope(poly.sizes_of(nest.model.domain), {}, _Effort()))
+            )
 
     # The set-up runs on this machine, which may lack the target's instructions.
     setup = tuple(generated(nest, use_intrinsics=False) for nest in program.setup)
     nests = tuple(generated(nest, use_intrinsics=True) for nest in program.nests)
     return replace(program, nests=nests, setup=setup).map_bodies(lambda body: body)
+
+
+@dataclass
+class _Effort:
+    """How many bands have been generated for a nest, over all its stages and their versions."""
+
+    bands: int = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self.bands > _SPECIALISED_BANDS
 
 
 @dataclass(frozen=True)
@@ -53,9 +68,15 @@ class _Scope:
 
     known: Set
     names: Mapping[Var, Expr]
+    effort: _Effort
     tested: frozenset[TileTest] = frozenset()
     edges: int = 0
     in_parallel: bool = False
+
+    @property
+    def is_cold(self) -> bool:
+        """Whether this is an edge of a nest that already has much code, and so is kept short."""
+        return self.edges > 0 and self.effort.is_spent
 
     def given(self, fact: Set) -> _Scope:
         return replace(self, known=poly.tractable((self.known & fact).coalesce(), 2))
@@ -102,7 +123,7 @@ class _Generator:
         """All that runs inside the first `depth` steps."""
         if statement is not self._code.main:
             return self._steps(statement, depth, scope)
-        for test in self.tests:
+        for test in () if scope.is_cold else self.tests:
             if test.depth <= depth and test not in scope.tested and scope.edges < _EDGE_DEPTH:
                 scope = replace(scope, tested=scope.tested | {test})
                 full, edge = scope.given(test.holds), scope.given(test.holds.complement())
@@ -182,6 +203,9 @@ class _Generator:
         return s.branch(scope.test(valid), body)
 
     def _band(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
+        # The limit is on one band's work: how many bands there are is bounded by the loop depth.
+        poly.context().reset_operations()
+        scope.effort.bands += 1
         steps = statement.steps
         cuts = {statement.shortcut.depth if statement.shortcut else None}
         if statement is self._code.main:
@@ -209,7 +233,9 @@ class _Generator:
             else points.remove_unknown_divs()
         ).coalesce()
         # isl repeats the body for each piece, so the larger the body the fewer it may have.
-        points = poly.tractable(points, 1 if has_inner else 2 if end < len(steps) else 4)
+        pieces = 4 if end == len(steps) else 2 if self.model.stage.rolling else 1
+        pieces = 1 if has_inner or scope.effort.is_spent else pieces
+        points = poly.tractable(points, pieces)
         bounds = (
             each
             for each in self.model.bounds
@@ -238,7 +264,9 @@ class _Generator:
         kinds: list[s.LoopKind] = []
         for loop in loops:
             kind = self.model.stage.kind(loop.axis)
-            if kind == "parallel":
+            if scope.is_cold and kind == "unrolled":
+                kinds.append("range")
+            elif kind == "parallel":
                 spent = scope.in_parallel or "parallel" in kinds or loop.extent is index.ONE
                 kinds.append("range" if spent else "parallel")
             elif kind == "vectorized":

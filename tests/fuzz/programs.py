@@ -103,7 +103,7 @@ class Writer:
         scalars = [name for name in self.symbols if name not in shown]
         scalars += ["p"] * bool(self.symbols)
         program.arguments = [each.name for each in tensors]
-        program.outputs = [each.name for each in program.outputs]
+        program.outputs = [each.name for each in (*program.outputs, *extra)]
         program.lines[:0] = [f'{name} = te.var("{name}")' for name in "nmp" if self.symbols]
         program.lines.append(f"args = [{', '.join(program.arguments + scalars)}]")
         return program

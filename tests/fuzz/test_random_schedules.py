@@ -12,7 +12,10 @@ from tedsl.lower import generate
 from tests.fuzz.check import check, random_case
 from tests.support import AARCH64, ARMV7
 
-FINDINGS = sorted((Path(__file__).parent / "findings").glob("*.txt"))
+FINDINGS = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.parent.name == "slow"))
+    for path in sorted(Path(__file__).parent.glob("findings/**/*.txt"))
+]
 PRIMITIVES = """split tile fuse reorder vectorize unroll parallel tensorize compute_at
     compute_inline compute_root prefetch storage_align transform_layout rolling_buffer cache_read
     cache_write rfactor"""
@@ -49,7 +52,7 @@ def test_seeded_schedules_agree_with_numpy_on_each_target(target, seeds):
             raise
 
 
-@pytest.mark.parametrize("path", FINDINGS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", FINDINGS)
 def test_finding(path):
     check(path.read_text())
 

@@ -24,6 +24,8 @@ from tedsl.lower.stages import MAX_LANES
 
 # How many times one path through a nest may be divided; each division copies the body.
 _DIVISIONS = 6
+# A larger body is left whole, and the loops inside it are divided instead.
+_MAX_STATEMENTS = 150
 
 
 def peel_padding(program: Program) -> Program:
@@ -53,7 +55,8 @@ def _is_written_out(statement: Stmt) -> bool:
 
 def _peeled(statement: Stmt, allowance: int) -> Stmt:
     if isinstance(statement, s.For | s.Let) and allowance and not _is_written_out(statement):
-        interior = _interior(statement)
+        is_small = sum(1 for _ in statements(statement)) <= _MAX_STATEMENTS
+        interior = _interior(statement) if is_small else {}
         if interior:
             inner_loops = (each for each in statements(statement.body) if isinstance(each, s.For))
             if (
