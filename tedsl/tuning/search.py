@@ -63,7 +63,9 @@ def autotune(
         append_records(records, [])
     job = Job(pickled(template), machine.canonical, float(timeout), {}, inputs)
     search = Campaign(job, executor, int(in_flight) if executor else 1, records, int(seed))
-    with tqdm(total=trials, desc="tuning", unit="trial", leave=False, disable=not progress) as bar:
+    with tqdm(
+        total=trials, desc="tuning", unit="trial", leave=False, disable=None if progress else True
+    ) as bar:
         search.begin(earlier, trials)
 
         def show() -> None:
