@@ -17,8 +17,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-_ROUNDS = 7
-_ROUND_SECONDS = 0.08
+_ROUNDS = 20
+_ROUND_SECONDS = 0.025
 
 
 class Job(Protocol):
@@ -64,7 +64,7 @@ def _serve(side: str, threads: int, pipe: Connection) -> None:
             continue
         times: list[float] = []
         deadline = time.perf_counter() + _ROUND_SECONDS
-        while len(times) < 5 or time.perf_counter() < deadline:
+        while len(times) < 3 or time.perf_counter() < deadline:
             start = time.perf_counter()
             run()
             times.append(time.perf_counter() - start)

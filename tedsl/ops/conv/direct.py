@@ -62,7 +62,7 @@ def direct(conv: Convolution, knobs: Knobs) -> Tensor:
 
     # Weights that fit in cache all pass over each row. Larger ones pass over the whole image a
     # panel at a time, while the next is fetched, if there are panels enough to share out.
-    is_small = estimate(*weight_shape) * bits // 8 <= conv.target.cache_bytes(2) // 2
+    is_small = estimate(*weight_shape) * bits // 8 <= conv.target.cache_bytes(2) * 2 // 3
     orders = ["rows", "panels", "streamed"]
     default = "rows" if is_small else "streamed" if conv.groups * panels >= 16 else "panels"
     order = knobs.choice("direct.order", sorted(orders, key=lambda each: each != default))

@@ -51,9 +51,15 @@ def spatial_pack(conv: Convolution, knobs: Knobs, tile: tuple[int, ...] | None) 
     # Unrolled, neighbouring taps share their loads, and those need registers to wait in.
     accumulators = tile_h * tile_w * ceil_div(tile_c, lanes)
     unroll_taps = 2 * accumulators <= conv.target.vector_registers and kernel_w <= 11
-    # A row of tiles packed just before its use never leaves the cache. A tile given by the user
+    # A few rows of tiles packed just before their use stay in cache. A tile given by the user
     # gets the classic schedule, which packs all the data first.
-    pack_by_rows = tile is None and knobs.choice("spatial_pack.by_rows", [True, False])
+    row_bytes = estimate(*data_vec.shape[2:]) * bits // 8
+    fitting = max(1, min(conv.target.cache_bytes(2) // 4 // row_bytes, estimate(tiles[0]) // 24))
+    rows = (
+        0
+        if tile
+        else knobs.choice("spatial_pack.rows", list(dict.fromkeys([fitting, 1, 2, 4, 8, 0])))
+    )
 
     def apply(s: Schedule, group: Group) -> None:
         s[data_pad].compute_inline()
@@ -62,9 +68,12 @@ def spatial_pack(conv: Convolution, knobs: Knobs, tile: tuple[int, ...] | None) 
         n, c, h, w = stage.op.axis
         co, vc = stage.split(c, tile_c)
         ho, wo, vh, vw = stage.tile(h, w, tile_h, tile_w)
-        if pack_by_rows:
-            stage.reorder(n, ho, co, wo, vh, vc, vw)
-            s[data_vec].compute_at(stage, parallelize(stage, [n, ho], conv.multiply_adds // lanes))
+        if rows:
+            band, ho = stage.split(ho, rows)
+            stage.reorder(n, band, co, ho, wo, vh, vc, vw)
+            s[data_vec].compute_at(
+                stage, parallelize(stage, [n, band], conv.multiply_adds // lanes)
+            )
         else:
             stage.reorder(n, co, ho, wo, vh, vc, vw)
             parallelize(stage, [n, co, ho], conv.multiply_adds // lanes)
