@@ -93,7 +93,7 @@ def test_hundreds_of_nested_loops():
     B = te.compute(A.shape, lambda i: A[i] + 1, name="B")
     s = te.create_schedule(B.op)
     with pytest.raises(LimitError, match="loops"):
-        repeated(lambda axis, _: s[B].split(axis, factor=2)[0], 300, B.op.axis[0])
+        repeated(lambda axis, _: s[B].split(axis, factor=1)[0], 300, B.op.axis[0])
         tedsl.lower(s, [A, B])
 
 

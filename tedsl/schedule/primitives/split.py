@@ -35,7 +35,7 @@ def split(
     extents = split_extents(relation, axis.extent, True)
     if axis.extent.free and _stride(stage, axis) * (index.constant(count) or 1) > SYMBOLIC_TILE:
         raise LimitError(
-            f"the factors of `{axis.name}` of `{stage.name}` multiply to more than "
+            f"the factors of a symbolic axis of `{stage.name}` multiply to more than "
             f"{SYMBOLIC_TILE}, which could overflow an index ({user_location()})",
             "use smaller factors",
         )
