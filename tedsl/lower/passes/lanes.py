@@ -28,9 +28,9 @@ from tedsl.ir.stmt import Stmt
 
 _MASK_RANGE = 2**30
 # Work done a lane at a time is no faster than a scalar loop, and much longer to compile. This is
-# how many lanes of it one loop may have, and how many one nest may have that each make a test.
+# how many lanes of it one loop may have, and how many one nest may have that each test or divide.
 _SINGLE_LANES = 2048
-_TESTED_LANES = 256
+_COSTLY_LANES = 256
 
 
 class NotVectorizableError(Exception):
@@ -39,15 +39,19 @@ class NotVectorizableError(Exception):
 
 @dataclass
 class Allowance:
-    """What the vector loops of one nest have left of `_TESTED_LANES`."""
+    """What the vector loops of one nest have left of `_COSTLY_LANES`."""
 
-    lanes: int = _TESTED_LANES
+    lanes: int = _COSTLY_LANES
 
 
 def _both(active: Expr, condition: Expr) -> Expr:
     if condition.reads_memory and active is not TRUE:
         return builder.if_then_else(active, condition, FALSE)
     return builder.all_of([active, condition])
+
+
+def _is_division(node: Expr) -> bool:
+    return isinstance(node, e.Binary) and node.dtype == INDEX and node.op.startswith("floor")
 
 
 def _is_inside(buffer: Buffer, position: Expr) -> bool:
@@ -170,8 +174,12 @@ class Lanes:
     def _offsets(self, position: Expr) -> list[int] | None:
         """Each lane's distance from the first, if they are all constant."""
         first = self._each[0](position)
-        offsets = [index.constant(index.sub(at(position), first)) for at in self._each]
-        return None if None in offsets else [each or 0 for each in offsets]
+        offsets = []
+        for at in self._each:
+            if (offset := index.constant(index.sub(at(position), first))) is None:
+                return None
+            offsets.append(offset)
+        return offsets
 
     def vector(self, root: Expr, active: Expr) -> Expr:
         """A vector with the value in each active lane, and something harmless in the others."""
@@ -228,15 +236,17 @@ class Lanes:
             raise NotVectorizableError
         zero = builder.const(0, node.dtype)
         safe = builder.if_then_else(active, node, zero) if node.reads_memory else node
+        divides = any(_is_division(x) and self._lane in x.free for x in e.postorder(node))
         lanes = []
         for at in self._each:
             lanes.append(at(safe))
             self._single += 1
-            is_tested = any(
-                isinstance(x, (e.IfThenElse, e.Checked)) for x in e.postorder(lanes[-1])
+            is_costly = any(
+                isinstance(x, (e.IfThenElse, e.Checked)) or (divides and _is_division(x))
+                for x in e.postorder(lanes[-1])
             )
-            self._allowance.lanes -= is_tested
-            if self._single > _SINGLE_LANES or (is_tested and self._allowance.lanes < 0):
+            self._allowance.lanes -= is_costly
+            if self._single > _SINGLE_LANES or (is_costly and self._allowance.lanes < 0):
                 raise NotVectorizableError
         return builder.concatenate(lanes)
 
