@@ -37,11 +37,17 @@ class _Range:
 def spread_prefetches(program: Program) -> Program:
     def rule(statement: Stmt) -> Stmt:
         parts = statement.statements if isinstance(statement, s.Block) else ()
-        for at, part in reversed(list(enumerate(parts))):
+        # Each range goes over the work up to the next, so that no work takes more than one.
+        result: list[Stmt] = []
+        work: list[Stmt] = []
+        for part in reversed(parts):
             wanted = _range(part)
-            if wanted is not None and wanted.lines > _BURST and parts[at + 1 :]:
-                parts = (*parts[:at], _spread(wanted, s.block(parts[at + 1 :])))
-        return s.block(parts) if parts else statement
+            if wanted is None or wanted.lines <= _BURST:
+                work.append(part)
+            else:
+                result.append(_spread(wanted, s.block(reversed(work))) if work else part)
+                work = []
+        return s.block(reversed([*result, *work])) if result else statement
 
     return program.map_bodies(lambda body: map_statements(body, rule))
 
@@ -86,7 +92,7 @@ def _spread(wanted: _Range, work: Stmt) -> Stmt:
                     share = math.ceil(wanted.elements * _work(part) / total)
                     piece = _Range(wanted.buffer, index.add(wanted.start, done), share)
                     # A part that is a tiny share of the work, such as an initial value, gets none.
-                    is_heavy = 50 * _work(part) > total or len(parts) > 50
+                    is_heavy = 50 * _work(part) > total
                     result.append(_spread(piece, part) if is_heavy else part)
                     done += share * is_heavy
                 return s.block(result)
