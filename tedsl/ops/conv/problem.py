@@ -47,7 +47,7 @@ class Convolution:
 
     @property
     def workload(self) -> str:
-        """What tuning records know it by."""
+        """What tuning records know it by, so neither this text nor a knob's name may change."""
         tensors = (f"{each.dtype}{list(each.shape)}" for each in (self.data, self.weight))
         return (
             f"conv2d({', '.join(tensors)}, stride={self.stride}, padding={self.padding}, "

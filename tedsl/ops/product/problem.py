@@ -61,7 +61,7 @@ class Product:
 
     @property
     def workload(self) -> str:
-        """What tuning records know it by."""
+        """What tuning records know it by, so neither this text nor a knob's name may change."""
         operands = (f"{each.dtype}{list(each.shape)}" for each in (self.a, self.b))
         return f"{self.name}({', '.join(operands)})"
 
