@@ -32,7 +32,8 @@ def tune(template, **options):
     return tedsl.autotune(template, progress=False, **options)
 
 
-def test_a_run_begins_with_the_default_and_resumes_past_a_torn_line(tmp_path, capsys):
+def test_a_run_begins_with_the_default_and_resumes_past_a_torn_line(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     path, template = tmp_path / "records.jsonl", doubling((4, 8, 16))
     tedsl.autotune(template, trials=2, records=path)
     assert "/2 [" in capsys.readouterr().err
