@@ -41,7 +41,7 @@ def target_machine(target: Target) -> llvm.TargetMachine:
     architecture = target.architecture
     names = [*sorted(target.features), *_TUNING.get(architecture.name, [])]
     features = ",".join(f"+{name}" for name in names)
-    cpu = architecture.baseline_cpu or target.mcpu
+    cpu = architecture.baseline_cpu
     family = llvm.Target.from_triple(target.triple)
     return family.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
 

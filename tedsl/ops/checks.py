@@ -26,6 +26,16 @@ def check_tensor(operator: str, role: str, value: Any, layout: str | None = None
         )
 
 
+def check_bias(operator: str, bias: Any, weight: Tensor) -> None:
+    """A bias, if there is one, has a value for each of the weight's outputs."""
+    if bias is not None:
+        check_tensor(operator, "bias", bias, "O")
+        if not same_extent(bias.shape[0], weight.shape[0]):
+            raise refusal(
+                operator, f"the bias has the shape {bias.shape}", f"it needs {weight.shape[:1]}"
+            )
+
+
 def same_extent(a: Any, b: Any) -> bool:
     """Whether two extents are known to be equal."""
     return a == b if isinstance(a, int) and isinstance(b, int) else a is b

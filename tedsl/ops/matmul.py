@@ -1,6 +1,6 @@
 """`matmul` and `dense`: they check their operands, and hand the product to an algorithm."""
 
-from tedsl.ops.checks import check_tensor, refusal, same_extent
+from tedsl.ops.checks import check_bias, check_tensor, refusal, same_extent
 from tedsl.ops.product import dots
 from tedsl.ops.product.panels import by_panels
 from tedsl.ops.product.problem import Product
@@ -34,12 +34,7 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             f"the shapes are {x.shape} and {weight.shape}",
             "they must be (..., M, in) and (out, in)",
         )
-    if bias is not None:
-        check_tensor("dense", "bias", bias, "O")
-        if not same_extent(bias.shape[0], weight.shape[0]):
-            raise refusal(
-                "dense", f"the bias has the shape {bias.shape}", f"it needs {weight.shape[:1]}"
-            )
+    check_bias("dense", bias, weight)
     if (
         x.dtype in _BYTES
         and weight.dtype in _BYTES

@@ -36,19 +36,27 @@ def depthwise(conv: Convolution, knobs: Knobs) -> Tensor:
 
     def apply(s: Schedule, group: Group) -> None:
         conv.schedule_blocked_data(s, group, data)
-        stage = s[group.last]
-        n, c, h, w = stage.op.axis
-        co, lane = stage.split(c, lanes)
-        wo, vw = stage.split(w, pixels)
-        stage.reorder(n, co, h, wo, lane, vw)
-        parallelize(stage, [n, co, h], conv.multiply_adds // 4)
-        store_tile(s, group, lane, [], vw)
-        tile = s[sums]
-        tile.compute_at(stage, wo)
-        *_, tile_w, tile_lane = tile.op.axis
-        tile.reorder(kh, kw, tile_w, tile_lane)
-        unroll(tile, [kw, tile_w] if conv.kernel[1] <= 7 else [tile_w])
-        tile.vectorize(tile_lane)
+        schedule_depthwise(s, group, conv, sums, pixels, unroll_taps=conv.kernel[1] <= 7)
 
     recipe = Recipe((data, weight, sums), conv.target, apply, lanes)
     return conv.result(lambda n, c, h, w: sums[n, c // lanes, h, w, c % lanes], recipe)
+
+
+def schedule_depthwise(
+    s: Schedule, group: Group, conv: Convolution, sums: Tensor, pixels: int, unroll_taps: bool
+) -> None:
+    """Sums `pixels` of a row by one block of channels in registers. `sums` is NCHWc."""
+    stage = s[group.last]
+    n, c, h, w = stage.op.axis
+    co, lane = stage.split(c, sums.shape[-1])
+    wo, vw = stage.split(w, pixels)
+    stage.reorder(n, co, h, wo, lane, vw)
+    parallelize(stage, [n, co, h], conv.multiply_adds // 4)
+    store_tile(s, group, lane, [], vw)
+    tile = s[sums]
+    tile.compute_at(stage, wo)
+    *_, tile_w, tile_lane = tile.op.axis
+    kh, kw = tile.op.reduce_axis
+    tile.reorder(kh, kw, tile_w, tile_lane)
+    unroll(tile, [kw, tile_w] if unroll_taps else [tile_w])
+    tile.vectorize(tile_lane)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.checks import check_tensor, integers, refusal, same_extent
+from tedsl.ops.checks import check_bias, check_tensor, integers, refusal
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate, parallelize
 from tedsl.target import Target
@@ -131,12 +131,7 @@ def checked_convolution(
             f"the data {data.shape} does not fit the weight {weight.shape} in {groups} groups",
             "the weight is (out channels, in channels / groups, height, width)",
         )
-    if bias is not None:
-        check_tensor("conv2d", "bias", bias, "O")
-        if not same_extent(bias.shape[0], weight.shape[0]):
-            raise refusal(
-                "conv2d", f"the bias has the shape {bias.shape}", f"it needs {weight.shape[:1]}"
-            )
+    check_bias("conv2d", bias, weight)
     conv = Convolution(
         data,
         weight,

@@ -4,11 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from tedsl import te
+from tedsl.ops.conv.depthwise import schedule_depthwise
 from tedsl.ops.conv.problem import Convolution
 from tedsl.ops.int8.images import blocked_data
 from tedsl.ops.int8.product import channel_block, offsets
 from tedsl.ops.recipe import Group, Recipe
-from tedsl.ops.tiling import ceil_div, estimate, parallelize, store_tile, unroll
+from tedsl.ops.tiling import ceil_div, estimate
 from tedsl.records import Knobs
 from tedsl.te import Schedule, Tensor
 
@@ -28,7 +29,7 @@ def depthwise(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
     blocks = ceil_div(channels, block)
     data = blocked_data(conv, block, conv.padded_size, zero_point)
     weight = te.compute((blocks, *conv.kernel, block), packed_weight, "weight_packed")
-    kh, kw = te.reduce_axis((0, conv.kernel[0]), "kh"), te.reduce_axis((0, conv.kernel[1]), "kw")
+    _, kh, kw = conv.reduce_axes()
 
     # From the casts LLVM sees that the factors fit int16, and picks `pmaddwd` or `smlal`.
     def accumulate(n: Any, c: Any, h: Any, w: Any, lane: Any) -> Any:
@@ -42,19 +43,7 @@ def depthwise(conv: Convolution, knobs: Knobs, zero_point: int) -> Tensor:
 
     def apply(s: Schedule, group: Group) -> None:
         data.schedule(s, group)
-        stage = s[group.last]
-        n, c, h, w = stage.op.axis
-        co, lane = stage.split(c, block)
-        wo, vw = stage.split(w, pixels)
-        stage.reorder(n, co, h, wo, lane, vw)
-        parallelize(stage, [n, co, h], conv.multiply_adds // 4)
-        store_tile(s, group, lane, [], vw)
-        tile = s[sums]
-        tile.compute_at(stage, wo)
-        *_, tile_w, tile_lane = tile.op.axis
-        tile.reorder(kh, kw, tile_w, tile_lane)
-        unroll(tile, [kw, tile_w] if conv.kernel[1] <= 3 else [tile_w])
-        tile.vectorize(tile_lane)
+        schedule_depthwise(s, group, conv, sums, pixels, unroll_taps=conv.kernel[1] <= 3)
 
     recipe = Recipe((*data.stages, weight, sums, *added), conv.target, apply, block)
     return replace(conv, bias=added[-1] if added else conv.bias).result(
