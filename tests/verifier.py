@@ -111,7 +111,7 @@ def verify(body, removed=()):
     visit(body, frozenset())
 
 
-def lower_verified(schedule, args, target=None, observe=lambda name, program: None):
+def lower_verified(schedule, args, target=None, donate=None, observe=lambda name, program: None):
     """What `lower` returns, and the CPU time that went on verifying it."""
     removed, spent, seen = [], 0.0, set()
 
@@ -133,6 +133,6 @@ def lower_verified(schedule, args, target=None, observe=lambda name, program: No
 
     state = current_state(schedule)
     program = lower_state(
-        state, make_interface(state, args, None), "main", as_target(target), after
+        state, make_interface(state, args, donate), "main", as_target(target), after
     )
     return program, spent

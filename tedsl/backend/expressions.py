@@ -12,6 +12,10 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import HANDLE, INDEX
 from tedsl.ir.expr import Expr
 
+# LLVM selects instructions in time quadratic in a block's length, so an expression is cut into
+# blocks of about this many nodes.
+_BLOCK_NODES = 1024
+
 
 class Expressions:
     """`pointers` and `variables` hold what is in scope. `failure` gives a message its status."""
@@ -63,7 +67,7 @@ class Expressions:
                 self._values.pop(node, None)
 
     def emit(self, root: Expr) -> Value:
-        values, stack = self._values, [root]
+        values, stack, length = self._values, [root], 0
         while stack:
             node = stack[-1]
             if node in values:
@@ -75,6 +79,10 @@ class Expressions:
                 if isinstance(node, e.External) and node.token is not None:
                     self.forget()
                 self.bind(stack.pop(), result)
+                length += 1
+                if length > _BLOCK_NODES and isinstance(node, e.Binary | e.Call | e.Choice):
+                    self.code.cut(result)
+                    length = 0
         return values[root]
 
     def _node(self, node: Expr) -> Value:

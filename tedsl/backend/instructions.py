@@ -97,7 +97,7 @@ def _is_listed(call: External, target: Target) -> bool:
         # The form that the `prefetch` primitive makes.
         hints = [getattr(each, "value", None) for each in call.args[1:] if each.dtype == "int32"]
         kinds = [call.dtype, *(each.dtype for each in call.args)]
-        return hints == [0, 3, 1] and kinds == [HANDLE, HANDLE, *["int32"] * 3]
+        return hints in ([0, 3, 1], [0, 2, 1]) and kinds == [HANDLE, HANDLE, *["int32"] * 3]
     row = next((each for each in _INSTRUCTIONS if re.fullmatch(each.pattern, name[5:])), None)
     if row is None:
         return False

@@ -121,6 +121,13 @@ class Code:
     def branch(self, condition: Value, then: str, otherwise: str, suffix: str = "") -> None:
         self.do(f"br {condition}, label %{then}, label %{otherwise}{suffix}")
 
+    def cut(self, value: Value) -> None:
+        """Ends the block with `value` computed, in a way that LLVM cannot undo."""
+        self.do(f"store volatile {value}, {self.allocate(value.type, 1)}, align 1")
+        label = self.fresh("cut")
+        self.do(f'callbr void asm sideeffect "", ""() to label %{label} []')
+        self.start(label)
+
     def reserve(self) -> int:
         """A line to be written later with `fill`, such as a loop's phi."""
         self._lines.append("")

@@ -64,12 +64,13 @@ class Reducer:
             raise invalid(f"te.{self.name} lists an axis twice", "list each reduce axis once")
         is_tuple = isinstance(expr, tuple | list)
         widener = Widener()
-        values = [widener.value(self._term(each)) for each in _several(expr)]
+        terms = [self._term(each) for each in _several(expr)]
+        values = [widener.value(each) for each in terms]
         combiner = self._combiner([value.dtype for value in values], is_tuple)
         start = combiner.identities
         if init is not None:
             start = self._typed(init, combiner.left, "init", widener)
-        condition = TRUE if where is None else widener.value(as_condition(where))
+        condition = TRUE if where is None else widener.guard(as_condition(where), terms)
         ranges = tuple((each.start, each.stop) for each in axes)
         reduction = Reduction(combiner, tuple(axes), ranges, condition, start)
         results = [Reduce(reduction, values, position) for position in range(len(values))]

@@ -197,11 +197,12 @@ def map_children(
                 return on_statement(then if condition.value else otherwise)
             return s.branch(condition, on_statement(then), on_statement(otherwise))
         case s.For(var, start, stop, kind, body):
-            start, stop = on_expression(start), on_expression(stop)
-            if index.compare("lt", start, stop) is index.FALSE:
+            first, end = on_expression(start), on_expression(stop)
+            has_moved = first is not start or end is not stop
+            if has_moved and index.compare("lt", first, end) is index.FALSE:
                 return NOTHING
             body = on_statement(body)
-            return body if body is NOTHING else s.For(var, start, stop, kind, body)
+            return body if body is NOTHING else s.For(var, first, end, kind, body)
         case s.Let(var, value, body):
             body = on_statement(body)
             return body if body is NOTHING else s.Let(var, on_expression(value), body)

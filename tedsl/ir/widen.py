@@ -2,17 +2,17 @@
 
 Users' axes are int32 and wrap. isl and addresses need mathematical integers. Arithmetic on axes
 and sizes that is used as an index is pointer-wide by definition. Used as a value, it is widened
-only if it cannot overflow, so that it wraps where it would have. So it is in a comparison, except
-that sums of symbolic sizes are taken not to overflow: else no guard on them could be proved.
+only if it cannot overflow, so that it wraps where it would have. Between the two lies a comparison
+that guards a read. It counts as part of the index, or no guard on symbolic sizes could be proved.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
-from tedsl.ir.dtypes import INDEX, INT32, DType
-from tedsl.ir.expr import Expr
+from tedsl.ir.dtypes import BOOL, INDEX, INT32, DType
+from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import folder, rebuild
 
 # Products of sums multiply out, so long ones stay as the user wrote them.
@@ -27,7 +27,10 @@ class Widener:
     def __init__(self) -> None:
         self._exact: dict[Expr, Expr] = {}
         self._may_wrap: set[Expr] = set()
+        # The nodes that equal their exact form only if sums of symbolic sizes do not overflow.
         self._assumed: set[Expr] = set()
+        # The variables in the indices that each node reads at.
+        self._indexing: dict[Expr, frozenset[Var]] = {}
         self._depth: dict[Expr, int] = {}
         self.value: Callable[[Expr], Expr] = folder(self._combine)
 
@@ -37,29 +40,65 @@ class Widener:
         exact = self._exact.get(expression)
         return builder.cast(INDEX, value) if exact is None else exact
 
+    def guard(self, condition: Expr, guarded: Iterable[Expr]) -> Expr:
+        """A condition under which these expressions are evaluated."""
+        reading = [each for each in guarded if self.value(each).reads_memory]
+        indexing = self._indexing_of(reading)
+
+        def is_address(variables: frozenset[Var]) -> bool:
+            are_sizes = all(each.is_parameter and each.bounds[0] >= 0 for each in variables)
+            return bool(reading) and (are_sizes or not variables.isdisjoint(indexing))
+
+        return self._condition(condition, is_address)
+
+    def _indexing_of(self, nodes: Iterable[Expr]) -> frozenset[Var]:
+        return frozenset[Var]().union(*(self._indexing.get(each, ()) for each in nodes))
+
+    def _condition(self, condition: Expr, is_address: Callable[[frozenset[Var]], bool]) -> Expr:
+        """A condition, pointer-wide in each comparison whose variables make it an address."""
+
+        def is_open(node: Expr) -> bool:
+            return node.dtype == BOOL and node in self._assumed
+
+        def combine(node: Expr, operands: list[Expr]) -> Expr:
+            if isinstance(node, e.Compare) and node.a in self._exact:
+                a, b = self._exact[node.a], self._exact[node.b]
+                if is_address(a.free | b.free):
+                    return index.compare(node.op, a, b)
+            pairs = zip(node.operands, operands, strict=True)
+            return rebuild(node, [new if is_open(old) else self.value(old) for old, new in pairs])
+
+        value = self.value(condition)
+        return folder(combine, is_open)(condition) if is_open(condition) else value
+
     def _combine(self, node: Expr, operands: list[Expr]) -> Expr:
         exact = self._as_integer(node, operands)
+        is_assumed = any(operand in self._assumed for operand in node.operands)
+        if node.reads_memory:
+            self._indexing[node] = self._indexing_of(node.operands)
         wraps = any(operand in self._may_wrap for operand in node.operands)
         if exact is not None:
             self._exact[node] = exact
             if wraps or not _fits(exact, node.dtype) or _needs_64_bits(exact, node):
                 self._may_wrap.add(node)
-            elif node.dtype == INDEX or not node.operands or self._is_certain(node, exact):
+            elif node.dtype == INDEX or not node.operands or (_is_narrow(exact) and not is_assumed):
                 return builder.cast(node.dtype, exact)
             else:
                 self._assumed.add(node)
         match node:
             case e.Read(tensor, indices):
-                return e.Read(tensor, tuple(map(self.index, indices)))
+                read = e.Read(tensor, tuple(map(self.index, indices)))
+                self._indexing[node] = read.free
+                return read
             case e.Compare(op, a, b) if not wraps and a in self._exact and b in self._exact:
-                return index.compare(op, self._exact[a], self._exact[b])
+                if not is_assumed:
+                    return index.compare(op, self._exact[a], self._exact[b])
+                self._assumed.add(node)
+            case e.IfThenElse(condition, then, otherwise):
+                operands[0] = self.guard(condition, (then, otherwise))
+            case e.Binary(dtype="bool") | e.Call(dtype="bool") if is_assumed:
+                self._assumed.add(node)
         return rebuild(node, operands)
-
-    def _is_certain(self, node: Expr, exact: Expr) -> bool:
-        """Whether a value is known, and not just taken, to fit the narrowest index."""
-        low, high = index.interval(exact)
-        fits = INT32.range[0] <= low and high <= INT32.range[1]
-        return fits and not any(operand in self._assumed for operand in node.operands)
 
     def _as_integer(self, node: Expr, operands: list[Expr]) -> Expr | None:
         """The value of `node` in unbounded arithmetic, if it is made of axes and sizes."""
@@ -83,7 +122,8 @@ class Widener:
         if len(parts) != 2 or parts[0] is None or parts[1] is None:
             return None
         if isinstance(node, e.Choice) and not operands[0].reads_memory:
-            return self._shallow(builder.select(operands[0], parts[0], parts[1]))
+            condition = self._condition(node.condition, lambda _: True)
+            return self._shallow(builder.select(condition, parts[0], parts[1]))
         if isinstance(node, e.Binary) and _stays_simple(node.op, parts[0], parts[1]):
             return self._shallow(builder.binary(node.op, parts[0], parts[1]))
         return None
@@ -107,6 +147,12 @@ def _stays_simple(op: str, a: Expr, b: Expr) -> bool:
     if op == "and":
         return count is not None and count >= 0 and count & (count + 1) == 0
     return op not in ("or", "xor")
+
+
+def _is_narrow(exact: Expr) -> bool:
+    """Whether a value is known, and not just taken, to fit the narrowest index."""
+    low, high = index.interval(exact)
+    return INT32.range[0] <= low and high <= INT32.range[1]
 
 
 def _fits(exact: Expr, dtype: DType) -> bool:

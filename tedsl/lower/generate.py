@@ -8,6 +8,7 @@ constant bounds.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -53,7 +54,7 @@ def generate_loops(program: Program) -> Program:
 
 @dataclass
 class _Effort:
-    """How many bands have been generated for a nest, over all its stages and their versions."""
+    """How many bands a nest has so far, over all its stages, versions and unrolled copies."""
 
     bands: int = 0
 
@@ -72,6 +73,7 @@ class _Scope:
     tested: frozenset[TileTest] = frozenset()
     edges: int = 0
     in_parallel: bool = False
+    copies: int = 1
 
     @property
     def is_cold(self) -> bool:
@@ -205,7 +207,7 @@ class _Generator:
     def _band(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
         # The limit is on one band's work: how many bands there are is bounded by the loop depth.
         poly.context().reset_operations()
-        scope.effort.bands += 1
+        scope.effort.bands += scope.copies
         steps = statement.steps
         cuts = {statement.shortcut.depth if statement.shortcut else None}
         if statement is self._code.main:
@@ -248,7 +250,12 @@ class _Generator:
             return NOTHING
         points = syntax.scannable(points, scope.known, [loop.variable for loop in loops])
         kinds = self._kinds(loops, scope)
-        inside = replace(scope.given(points), in_parallel=scope.in_parallel or "parallel" in kinds)
+        unrolled = (loop for loop, kind in zip(loops, kinds, strict=True) if kind == "unrolled")
+        inside = replace(
+            scope.given(points),
+            in_parallel=scope.in_parallel or "parallel" in kinds,
+            copies=scope.copies * math.prod(index.constant(each.extent) or 1 for each in unrolled),
+        )
         return syntax.loops(
             points,
             scope.known,

@@ -13,18 +13,20 @@ import sys
 import traceback
 from pathlib import Path
 
+from tests.fuzz.careless import CarelessScheduler
 from tests.fuzz.check import check, random_case
+from tests.fuzz.schedules import Scheduler
 
 LOWERING_SECONDS = 2
 CASE_SECONDS = 20
 
 
-def _serve(pipe, target):
+def _serve(pipe, target, scheduler):
     """Answers each seed or script with the script, and then with its failure or None."""
     while True:
         case = pipe.recv()
         signal.setitimer(signal.ITIMER_VIRTUAL, CASE_SECONDS)
-        script = random_case(random.Random(case)) if isinstance(case, int) else case
+        script = random_case(random.Random(case), scheduler) if isinstance(case, int) else case
         pipe.send(script)
         try:
             check(script, target, LOWERING_SECONDS)
@@ -38,14 +40,14 @@ def _serve(pipe, target):
 class Checker:
     """A child process, which is replaced when it dies."""
 
-    def __init__(self, target):
-        self._target = target
+    def __init__(self, target, scheduler):
+        self._settings = target, scheduler
         self._start()
 
     def _start(self):
         context = multiprocessing.get_context("fork")
         self._pipe, other_end = context.Pipe()
-        self._child = context.Process(target=_serve, args=(other_end, self._target), daemon=True)
+        self._child = context.Process(target=_serve, args=(other_end, *self._settings), daemon=True)
         self._child.start()
         other_end.close()
 
@@ -66,6 +68,8 @@ class Checker:
         """Drops each scheduling call without which the case still fails in the same way."""
         lines = script.splitlines(keepends=True)
         for at in reversed(range(len(lines))):
+            if lines[at].startswith("may_refuse"):
+                continue
             if lines[at].startswith("s = ") or "slow" in _kind(failure):
                 break
             shorter = lines[:at] + lines[at + 1 :]
@@ -84,12 +88,14 @@ def main():
     parser.add_argument("--schedules", type=int, default=1000, help="how many to check")
     parser.add_argument("--seed", type=int, help="the first seed; random unless given")
     parser.add_argument("--target", default="llvm")
+    parser.add_argument("--careless", action="store_true", help="add calls that may be illegal")
     parser.add_argument("--whole", action="store_true", help="print findings without reducing them")
     parser.add_argument("--replay", type=Path, nargs="+", help="check these scripts instead")
     options = parser.parse_args()
     first = random.randrange(10**9) if options.seed is None else options.seed
     cases = options.replay or range(first, first + options.schedules)
-    checker, failures = Checker(options.target), 0
+    scheduler = CarelessScheduler if options.careless else Scheduler
+    checker, failures = Checker(options.target, scheduler), 0
     for done, case in enumerate(cases, 1):
         script, failure = checker.attempt(case if isinstance(case, int) else case.read_text())
         if failure is not None:

@@ -102,6 +102,15 @@ class Writer:
         shown = {extent for each in self.inputs for extent in each.shape}
         scalars = [name for name in self.symbols if name not in shown]
         scalars += ["p"] * bool(self.symbols)
+        alike = [
+            f"{output.name}: {source.name}"
+            for output in program.outputs
+            for source in self.inputs
+            if (output.shape, output.dtype) == (source.shape, source.dtype)
+            and all(each.isalnum() for each in source.shape)
+        ]
+        if alike and self.chance(0.5):
+            program.lines.append(f"donate = {{{self.random.choice(alike)}}}")
         program.arguments = [each.name for each in tensors]
         program.outputs = [each.name for each in (*program.outputs, *extra)]
         program.lines[:0] = [f'{name} = te.var("{name}")' for name in "nmp" if self.symbols]

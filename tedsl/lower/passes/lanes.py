@@ -251,7 +251,6 @@ class Lanes:
         return builder.concatenate(lanes)
 
     def _comparison(self, node: Expr, op: str, value: Expr, bound: int) -> Expr:
-        lanes = [at(node) for at in self._each]
         ramp = self._ramp(value)
         stride = None if ramp is None else index.constant(ramp.stride)
         if (
@@ -259,9 +258,9 @@ class Lanes:
             or stride is None
             or op in ("le", "gt")
             or abs(stride) * self._count >= _MASK_RANGE
-            or all(isinstance(each, e.Const) for each in lanes)
+            or all(isinstance(at(node), e.Const) for at in self._each)
         ):
-            return builder.concatenate(lanes)
+            return self._lane_by_lane(node, TRUE)
         # In 32-bit lanes, which takes half the registers: only the distance to the bound matters.
         distance, is_equality = index.sub(bound, ramp.base), op in ("eq", "ne")
         if stride < 0:
