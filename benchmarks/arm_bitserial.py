@@ -9,7 +9,7 @@ import numpy as np
 
 import tedsl
 from tedsl import ops, te
-from tedsl.driver.emulation import count_instructions
+from tedsl.testing import count_instructions
 from tedsl.topi.testing import conv2d_nhwc_python
 
 TARGETS = {

@@ -11,8 +11,7 @@ import numpy as np
 
 import tedsl
 from tedsl import ops, te
-from tedsl.driver.emulation import count_instructions
-from tedsl.visualize.assembly import inner_loops
+from tedsl.testing import count_instructions, inner_loops
 
 # For each processor: its target, and the multiply-adds in one instruction by type of data.
 PROCESSORS = {
@@ -49,7 +48,7 @@ def count(target: str, dtype: str, layer: tuple[int, ...]) -> Count:
     expected = np.einsum("chwij,ocij->ohw", windows[:, ::stride, ::stride], weight, optimize=True)
     tolerance = 0 if dtype == "uint8" else 1e-4 * np.abs(expected).max()
     np.testing.assert_allclose(result[0], expected, rtol=0, atol=tolerance)
-    hottest = inner_loops(kernel.get_source("asm"), target)[0]
+    hottest = inner_loops(kernel)[0]
     return Count(executed / (result.size * weight[0].size), hottest.spills)
 
 

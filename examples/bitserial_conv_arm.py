@@ -7,8 +7,8 @@ import numpy as np
 
 import tedsl
 from tedsl import ops, te
+from tedsl.testing import inner_loops
 from tedsl.topi.testing import conv2d_nhwc_python
-from tedsl.visualize.assembly import inner_loops
 
 PI = "llvm -device=arm_cpu -model=bcm2837 -mtriple=armv7l-linux-gnueabihf -mattr=+neon"
 
@@ -21,7 +21,7 @@ with tedsl.Target(PI):
     kernel = tedsl.build(ops.schedule(out), [data, weight, out])
 
 assembly = kernel.get_source("asm")
-loop = next(each for each in inner_loops(assembly, PI) if each.counts["vpadal"])
+loop = next(each for each in inner_loops(kernel) if each.counts["vpadal"])
 print(f"{loop.text}\n\n{loop}\n")
 for instruction in ("vcnt", "vpadd", "vpadal"):
     assert instruction in assembly

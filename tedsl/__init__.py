@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from tedsl.frontend.model import compile_onnx
     from tedsl.lower.pipeline import lower
     from tedsl.nd import cpu, device
-    from tedsl.records import use_records
+    from tedsl.records.knobs import use_records
     from tedsl.target import Target
     from tedsl.tuning.search import autotune
     from tedsl.visualize.trace import visualize_ir
@@ -56,7 +56,7 @@ _HOMES = {
     "load_module": "driver.library",
     "lower": "lower.pipeline",
     "set_num_threads": "backend.threads",
-    "use_records": "records",
+    "use_records": "records.knobs",
     "visualize_ir": "visualize.trace",
 }
 

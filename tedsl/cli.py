@@ -24,7 +24,6 @@ from tedsl.files import staging
 if TYPE_CHECKING:
     from tedsl.frontend.graph import Network
 
-__all__ = ["main"]
 
 _EXTRAS = {
     **dict.fromkeys(("onnx", "ml_dtypes", "tqdm", "ziglang", "elftools"), "tedsl[onnx]"),
@@ -142,13 +141,13 @@ def _network(options: Any, target: "tedsl.Target", records: Path | None) -> "Net
 
 def _compile(options: Any) -> None:
     """Compiles a model to a shared library that holds its weights."""
-    from tedsl.frontend.model import Compiled
+    from tedsl.frontend.model import CompiledNetwork
 
     target = tedsl.Target(options.target)
-    with _progress(len(Compiled.STEPS) + 2) as begin:
+    with _progress(len(CompiledNetwork.STEPS) + 2) as begin:
         begin("reading")
         network = _network(options, target, options.tuning_records)
-        compiled = Compiled(network, target, options.module_name, begin)
+        compiled = CompiledNetwork(network, target, options.module_name, begin)
         begin("linking")
         compiled.export_library(options.output)
 
@@ -169,14 +168,14 @@ def _explain(options: Any) -> None:
 
 def _tune(options: Any) -> None:
     """Tunes each distinct layer once, the slowest first."""
-    from tedsl.frontend.model import Compiled
+    from tedsl.frontend.model import CompiledNetwork
     from tedsl.frontend.tune import distinct_layers
 
     target, here = tedsl.Target(options.target), tedsl.Target("llvm")
     with _executor(options.scheduler) as executor:
-        with _progress(len(Compiled.STEPS) + 2) as begin:
+        with _progress(len(CompiledNetwork.STEPS) + 2) as begin:
             begin("reading")
-            compiled = Compiled(_network(options, here, None), here, progress=begin)
+            compiled = CompiledNetwork(_network(options, here, None), here, progress=begin)
             begin("profiling")
             layers = distinct_layers(compiled)
         for at, layer in enumerate(layers):
@@ -210,8 +209,7 @@ def _run(options: Any) -> None:
         _check_output(options.output, options.model, options.inputs)
     if options.model.suffix == ".onnx":
         raise CallError(f"`{options.model}` is not compiled", "pass what `tedsl compile` wrote")
-    kernel = tedsl.load_module(options.model)
-    model = NamedKernel(kernel, kernel._extra.get("layers", kernel._signature.stages))
+    model = NamedKernel.load(options.model)
     inputs = _read_arrays(options.inputs)
     outputs = model.run(inputs)
     if options.output is not None:
@@ -219,7 +217,8 @@ def _run(options: Any) -> None:
     elif not options.print_time and not options.profile:
         print(*(f"{name}:\n{array}" for name, array in outputs.items()), sep="\n")
     if options.print_time:
-        times = kernel.time_evaluator(number=1, repeat=options.repeat)(*model.arguments(inputs))
+        timer = model.kernel.time_evaluator(number=1, repeat=options.repeat)
+        times = timer(*model.arguments(inputs))
         figures = ("mean", "median", "max", "min", "std")
         print("".join(f"{name + ' (ms)':>13}" for name in figures))
         print("".join(f"{getattr(times, name) * 1e3:13.4f}" for name in figures))

@@ -52,6 +52,10 @@ class PreconditionError(CallError, BoundsError):
     """Sizes for which the kernel would read out of bounds, refused before it starts."""
 
 
+class NotANumberError(DeclarationError, TypeError):
+    """An expression where Python needs a number. NumPy probes for one by catching TypeError."""
+
+
 def user_location() -> str:
     """The innermost line on the stack that is not tedsl's own, as `file.py:12`."""
     frame: FrameType = sys._getframe(1)

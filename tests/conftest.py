@@ -6,6 +6,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tedsl
+from tedsl.lower import pipeline
+from tedsl.lower.pipeline import lower_state
+from tests.verifier import verifying
 
 settings.register_profile(
     "seeded",
@@ -27,6 +30,16 @@ def pytest_runtest_setup(item):
         if missing:
             report = pytest.fail if os.environ.get("TEDSL_NO_SKIPS") else pytest.skip
             report(f"needs {', '.join(missing)} on PATH")
+
+
+@pytest.fixture(autouse=True)
+def verified_passes(monkeypatch):
+    """Whatever a test lowers is verified after each pass."""
+
+    def lower_verifying(state, interface, name, target, *observe):
+        return lower_state(state, interface, name, target, verifying(*observe))
+
+    monkeypatch.setattr(pipeline, "lower_state", lower_verifying)
 
 
 @pytest.fixture

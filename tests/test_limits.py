@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import tedsl
 from tedsl import LimitError, te
 from tedsl.schedule import polyhedra
-from tests.support import build_default
+from tests.support import AARCH64, ARMV7, build_default
 
 
 def repeated(step, count, start):
@@ -34,12 +34,23 @@ def test_sixty_squarings_of_an_axis():
     assert_array_equal(build_default(B)(), expected)
 
 
-@pytest.mark.slow
-def test_a_sum_of_5000_terms():
-    A = te.placeholder((5003,), name="A")
-    B = te.compute((4,), lambda i: sum(A[i + at] for at in range(5000)), name="B")
-    a = np.arange(5003, dtype="float32")
-    assert_array_equal(build_default(A, B)(a), [a[i : i + 5000].sum() for i in range(4)])
+@pytest.mark.parametrize(
+    ("dtype", "target"),
+    [
+        ("int32", "llvm"),
+        pytest.param("float32", "llvm", marks=pytest.mark.slow),
+        pytest.param("int32", ARMV7, marks=pytest.mark.slow),
+        pytest.param("float32", AARCH64, marks=pytest.mark.slow),
+    ],
+)
+def test_a_sum_of_5000_terms(dtype, target):
+    A = te.placeholder((5004,), dtype, name="A")
+    B = te.compute((5,), lambda i: sum(A[i + at] for at in range(5000)), name="B")
+    s = te.create_schedule(B.op)
+    if target != "llvm":
+        s[B].vectorize(B.op.axis[0])
+    a = np.arange(5004).astype(dtype)
+    assert_array_equal(tedsl.build(s, [A, B], target)(a), [a[i : i + 5000].sum() for i in range(5)])
 
 
 def test_a_long_chain_of_conditions_on_one_value():

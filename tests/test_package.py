@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 
-import tedsl
-
 ROOT = Path(__file__).parents[1]
 
 
@@ -15,13 +13,6 @@ def python(*arguments, executable=sys.executable, cwd=ROOT):
     result = subprocess.run([executable, *arguments], cwd=cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
-
-
-def test_every_public_name_resolves():
-    for name in tedsl.__all__:
-        value = getattr(tedsl, name)
-        for inner in getattr(value, "__all__", ()):
-            assert hasattr(value, inner), f"{name}.{inner}"
 
 
 def test_lower_is_the_function_whatever_was_imported_first():

@@ -111,28 +111,36 @@ def verify(body, removed=()):
     visit(body, frozenset())
 
 
-def lower_verified(schedule, args, target=None, donate=None, observe=lambda name, program: None):
-    """What `lower` returns, and the CPU time that went on verifying it."""
-    removed, spent, seen = [], 0.0, set()
+def verifying(observe=lambda name, subject: None):
+    """An observer for one lowering, which verifies each step's result and then passes it on."""
+    removed, seen = [], set()
 
-    def after(name, program):
-        nonlocal spent
-        started = time.process_time()
+    def after(name, subject):
         if name in _REMOVES:
             removed.append(_REMOVES[name])
             seen.clear()
-        for nest in (*program.setup, *program.nests) if isinstance(program, Program) else ():
+        for nest in (*subject.setup, *subject.nests) if isinstance(subject, Program) else ():
             if nest.body is not None and nest.body not in seen:
                 seen.add(nest.body)
                 try:
                     verify(nest.body, removed)
                 except MalformedError as error:
                     raise MalformedError(f"after {name}, in `{nest.name}`: {error}") from None
-        observe(name, program)
+        observe(name, subject)
+
+    return after
+
+
+def lower_verified(schedule, args, target=None, donate=None, observe=lambda name, subject: None):
+    """What `lower` returns, and the CPU time that went on verifying it."""
+    check, spent = verifying(observe), 0.0
+
+    def timed(name, subject):
+        nonlocal spent
+        started = time.process_time()
+        check(name, subject)
         spent += time.process_time() - started
 
     state = current_state(schedule)
-    program = lower_state(
-        state, make_interface(state, args, donate), "main", as_target(target), after
-    )
-    return program, spent
+    interface = make_interface(state, args, donate)
+    return lower_state(state, interface, "main", as_target(target), timed), spent

@@ -10,6 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
+from tedsl.target.cpus import CACHE_LINE
+
 ENTRY = "tedsl_entry"
 # `tick`, unless null, is a `void(i32)` called after each stage. A failed run-time check writes
 # its status to `status`, which must start as zero, and the offending index to `index`.
@@ -35,7 +37,7 @@ class Machine(Protocol):
         ...
 
 
-def aligned_bytes(count: int, alignment: int = 64) -> np.ndarray:
+def aligned_bytes(count: int, alignment: int = CACHE_LINE) -> np.ndarray:
     """Uninitialised bytes that start on a cache line."""
     block = np.empty(count + alignment, np.uint8)
     start = -block.ctypes.data % alignment

@@ -1,29 +1,16 @@
 """Runs LLVM: parses a module, links imported IR, optimises it, and makes objects and assembly."""
 
 import functools
-import json
 import re
-import subprocess
-import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from tedsl.errors import IntrinsicError, TargetError
+from tedsl.errors import IntrinsicError
 from tedsl.target import Target
-
-_TRIAL = (
-    "import sys; sys.path.insert(0, sys.argv[1]); "
-    "from tedsl.backend.compiler import run_trials; run_trials(sys.argv[2])"
-)
-# The child's exit status when LLVM rejects a module in an orderly way.
-_REJECTED = 3
-# Without this, ARMv7 is scheduled with little regard for registers, and full tiles spill.
-_TUNING = {"armv7": ["use-misched"]}
 
 
 @functools.cache
@@ -39,7 +26,7 @@ def target_machine(target: Target) -> llvm.TargetMachine:
     """
     _initialise()
     architecture = target.architecture
-    names = [*sorted(target.features), *_TUNING.get(architecture.name, [])]
+    names = [*sorted(target.features), *architecture.tuning]
     features = ",".join(f"+{name}" for name in names)
     cpu = architecture.baseline_cpu
     family = llvm.Target.from_triple(target.triple)
@@ -143,40 +130,3 @@ def _check_calls(module: llvm.ModuleRef, defined: dict[str, llvm.ValueRef]) -> N
                     f"`{callee.name}` is called as `{call.type} {given}`, and is `{has}`",
                     "convert the arguments with .astype, or change the imported function",
                 )
-
-
-@functools.lru_cache(maxsize=256)
-def try_in_child(trials: tuple[tuple[str, str], ...], target: Target) -> None:
-    """Compiles modules in another process, so that if LLVM aborts, this one lives to say why.
-
-    Each trial is a module's text, and the call that it makes.
-    """
-    command = [sys.executable, "-c", _TRIAL, str(Path(__file__).parents[2]), target.canonical]
-    texts = json.dumps([text for text, _ in trials])
-    child = subprocess.run(command, input=texts, capture_output=True, text=True, check=False)
-    if not child.returncode:
-        return
-    call = trials[min(len(child.stdout), len(trials) - 1)][1]
-    reason = "; ".join(child.stderr.strip().splitlines()[:2])[:300] or "it crashed"
-    if child.returncode == _REJECTED:
-        raise IntrinsicError(
-            f"LLVM does not accept the call `{call}`",
-            reason,
-            "check its name and types against LLVM's table of intrinsics",
-        )
-    raise TargetError(
-        f"LLVM cannot generate `{call}` for the target `{target}`",
-        reason,
-        "enable the instruction's feature with -mattr, and check its operand types",
-    )
-
-
-def run_trials(target: str) -> None:
-    """The child's side. It prints one character for each module that compiles."""
-    for text in json.load(sys.stdin):
-        try:
-            compile_text(text, Target(target)).object_code()
-        except RuntimeError as error:
-            print(error, file=sys.stderr)
-            sys.exit(_REJECTED)
-        print(end=".", flush=True)

@@ -15,8 +15,6 @@ from tedsl.ir.expr import Binary, Call, Cast, Compare, Expr
 from tedsl.ir.rewrite import folder, rebuild
 from tedsl.target.target import Target
 
-__all__ = ["legalizer"]
-
 
 def legalizer(target: Target) -> Callable[[Expr], Expr]:
     """A function that legalizes expressions, sharing the work between its calls.

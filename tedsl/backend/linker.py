@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from tedsl.backend.compiler import compile_text
-from tedsl.backend.module import attributes
+from tedsl.backend.text import for_target
 from tedsl.errors import IntrinsicError, TargetError
 from tedsl.target import Target
 
@@ -27,9 +27,8 @@ def from_extra(module: str, purpose: str) -> ModuleType:
 
 
 def object_from(text: str, target: Target) -> bytes:
-    """An object from LLVM IR in which `WORD` is the pointer-wide integer and #0 is ours."""
-    source = text.replace("WORD", f"i{target.architecture.pointer_bits}") + attributes(target)
-    return compile_text(source, target, optimise=False).object_code()
+    """An object from IR that is written for any target: see `for_target`."""
+    return compile_text(for_target(text, target), target, optimise=False).object_code()
 
 
 @functools.lru_cache(maxsize=16)

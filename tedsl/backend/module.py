@@ -8,7 +8,7 @@ from tedsl.backend.arithmetic import DIVIDE_64
 from tedsl.backend.expressions import FAIL, Expressions
 from tedsl.backend.functions import Functions, emit_function
 from tedsl.backend.legalize import legalizer
-from tedsl.backend.text import Code, Value, identifier
+from tedsl.backend.text import Code, Value, attributes, identifier
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
@@ -16,7 +16,6 @@ from tedsl.ir.rewrite import map_expressions
 from tedsl.lower.memory.liveness import shared_arrays
 from tedsl.lower.memory.packing import aligned
 from tedsl.lower.program import Nest, Program
-from tedsl.target import Target
 
 
 @dataclass(frozen=True)
@@ -25,13 +24,6 @@ class Module:
 
     text: str
     messages: tuple[str, ...]
-
-
-def attributes(target: Target) -> str:
-    """Attribute group #0. `no-builtins` stops LLVM turning loops into library calls."""
-    bits = target.vector_bytes * 8
-    widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-    return f'attributes #0 = {{ nounwind "no-builtins" "tune-cpu"="{target.mcpu}" {widths} }}'
 
 
 def emit_module(

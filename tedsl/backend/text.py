@@ -145,3 +145,15 @@ class Code:
 
     def text(self) -> str:
         return "\n".join(["{", "entry:", *self._allocations, *self._lines, "}"])
+
+
+def attributes(target: Target) -> str:
+    """Attribute group #0. `no-builtins` stops LLVM turning loops into library calls."""
+    bits = target.vector_bytes * 8
+    widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+    return f'attributes #0 = {{ nounwind "no-builtins" "tune-cpu"="{target.mcpu}" {widths} }}'
+
+
+def for_target(template: str, target: Target) -> str:
+    """A module from IR in which `WORD` is the pointer-wide integer and #0 is ours."""
+    return template.replace("WORD", f"i{target.architecture.pointer_bits}") + attributes(target)

@@ -3,16 +3,11 @@
 import os
 from importlib import resources
 
-from tedsl.backend.module import attributes
+from tedsl.backend.text import for_target
 from tedsl.errors import CallError
 from tedsl.target import Target
 
 MAX_THREADS = 256
-_PAUSE = {
-    "x86_64": "call void @llvm.x86.sse2.pause()",
-    "aarch64": "call void @llvm.aarch64.isb(i32 15)",
-    "armv7": "call void @llvm.arm.hint(i32 1)",
-}
 # The pool's one setting. Empty until it is set or first needed.
 setting: list[int] = []
 
@@ -20,8 +15,9 @@ setting: list[int] = []
 def pool_source(target: Target) -> str:
     """LLVM IR that defines `tedsl_parallel`, and needs only libc and pthreads."""
     template = resources.files(__package__).joinpath("threads.ll").read_text()
-    word, pause = f"i{target.architecture.pointer_bits}", _PAUSE[target.architecture.name]
-    return template.replace("WORD", word).replace("PAUSE", pause) + attributes(target)
+    return for_target(
+        template.replace("PAUSE", f"call void {target.architecture.spin_hint}"), target
+    )
 
 
 def _checked(count: object, source: str) -> int:

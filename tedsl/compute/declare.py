@@ -11,7 +11,7 @@ from tedsl.compute.reducers import Reduce
 from tedsl.compute.shapes import as_extents, as_name, user_extent
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, PlaceholderOp, Tensor
 from tedsl.ir import builder, index
-from tedsl.ir.dtypes import SCALAR_NAMES, DType, as_dtype
+from tedsl.ir.dtypes import INDEX, SCALAR_NAMES, DType, as_dtype
 from tedsl.ir.expr import External, Load, in_order, postorder
 from tedsl.ir.promote import as_expr, invalid
 from tedsl.ir.widen import Widener
@@ -120,8 +120,9 @@ def _operation(name: str, axes: list[IterVar], results: list[Any]) -> ComputeOp:
 
 
 def _check_definition(op: ComputeOp) -> None:
-    for value in op.body:
-        _element_type(value.dtype, op.name)
+    for value in op.expressions:
+        if value.dtype != INDEX:
+            _element_type(value.dtype, op.name)
     if any(isinstance(node, Load | External) for node in postorder(*op.expressions)):
         raise invalid(
             f"`{op.name}` uses a buffer or an external call",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl.compute import functions
-from tedsl.compute.statements import malformed
+from tedsl.compute.buffers import malformed
 from tedsl.errors import suggestion
 from tedsl.ir import builder
 from tedsl.ir import expr as e

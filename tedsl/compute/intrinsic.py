@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from tedsl.compute.statements import BodyBuilder, BoundBuffer, as_statement, decl_buffer
+from tedsl.compute.buffers import BoundBuffer, decl_buffer
+from tedsl.compute.statements import BodyBuilder, as_statement
 from tedsl.compute.tensor import ComputeOp, Tensor
 from tedsl.errors import IntrinsicError, user_location
 from tedsl.ir import index
@@ -36,15 +38,19 @@ class Intrinsic:
         return IntrinsicError(f"the intrinsic `{self.name}` {summary} ({self.location})", *details)
 
 
+Kind = TypeVar("Kind", bound=Intrinsic)
+
+
 def declare_intrinsic(
+    kind: type[Kind],
     op: Any,
     fcompute: Callable[..., Any],
     name: str,
     binds: Mapping[Tensor, BoundBuffer] | None,
     scalar_params: Sequence[Var] | None,
     default_buffer_params: Mapping[str, Any] | None,
-) -> dict[str, Any]:
-    """Runs `fcompute` on the buffers, checks what it returns, and gives an Intrinsic's fields."""
+) -> Kind:
+    """Runs `fcompute` on the buffers, and checks what it returns."""
     location = user_location()
 
     def refusal(summary: str, remedy: str) -> IntrinsicError:
@@ -66,7 +72,7 @@ def declare_intrinsic(
         buffers[tensor] = buffer
     ins, outs = [buffers[each] for each in op.input_tensors], [buffers[each] for each in op.outputs]
     scalars = tuple(scalar_params or ())
-    takes_scalars = scalars and fcompute.__code__.co_argcount == 3
+    takes_scalars = scalars and len(inspect.signature(fcompute).parameters) == 3
     returned = fcompute(ins, outs, list(scalars)) if takes_scalars else fcompute(ins, outs)
     parts = list(returned) if isinstance(returned, tuple | list) else [returned]
     if len(parts) not in (1, 3) or (parts[0] is None and parts[-1] is None):
@@ -78,7 +84,7 @@ def declare_intrinsic(
         for part in (*parts, None, None)[:3]
     ]
     known = {variable for buffer in buffers.values() for variable in buffer.variables}
-    known |= {each.wide if each.wide is not None else each for each in scalars}
+    known |= {each.lowered for each in scalars}
     known |= {variable for expression in op.expressions for variable in expression.free}
     for statement in filter(None, statements):
         for variable in in_order(free_variables(statement) - known):
@@ -88,14 +94,8 @@ def declare_intrinsic(
             )
         for stray in set(free_buffers(statement)) - {each.storage for each in buffers.values()}:
             raise refusal(f"uses the buffer `{stray.name}`", "use those in `ins` and `outs`")
-    return {
-        **dict(zip(("body", "reset", "update"), statements, strict=True)),
-        "name": name,
-        "op": op,
-        "buffers": buffers,
-        "scalar_params": scalars,
-        "location": location,
-    }
+    body, reset, update = statements
+    return kind(name, op, buffers, body, reset, update, scalars, location)
 
 
 def describes(buffer: object, tensor: Tensor) -> bool:

@@ -1,18 +1,20 @@
 """`build`: from a schedule to a kernel that can be called, inspected and exported."""
 
+import functools
 import os
 from typing import Any
-
-import numpy as np
 
 from tedsl.backend.abi import Machine
 from tedsl.backend.compiler import Compiled, compile_text
 from tedsl.backend.instructions import check_instructions
 from tedsl.backend.module import Module, emit_module
 from tedsl.backend.native import load_by_jit
+from tedsl.driver import export
+from tedsl.driver.artifact import Artifact
 from tedsl.driver.constants import constant_block, constant_offsets
+from tedsl.driver.describe import describe
+from tedsl.driver.emulation import EmulatedMachine
 from tedsl.driver.kernel import Kernel
-from tedsl.driver.signature import signature_of
 from tedsl.errors import CallError, IntrinsicError
 from tedsl.ir.expr import External
 from tedsl.ir.promote import invalid
@@ -48,24 +50,20 @@ def compile_program(program: Program) -> tuple[Module, Compiled]:
     return module, compiled
 
 
+def _machine(artifact: Artifact) -> Machine:
+    if not artifact.compiled.target.is_foreign:
+        return load_by_jit(artifact.compiled, artifact.constants)
+    return EmulatedMachine(artifact)
+
+
 class BuiltKernel(Kernel):
     """A kernel that still has its source and its memory plan."""
 
     def __init__(self, program: Program) -> None:
         module, compiled = compile_program(program)
-        constants = constant_block(program)
-        signature = signature_of(program, module.messages)
-
-        def load() -> Machine:
-            if not compiled.target.is_foreign:
-                return load_by_jit(compiled, constants)
-            from tedsl.driver.emulation import load_in_emulator
-
-            return load_in_emulator(compiled, constants, signature)
-
-        super().__init__(signature, load)
-        self._compiled = compiled
-        self._constants: np.ndarray = constants
+        artifact = Artifact(compiled, constant_block(program), describe(program, module.messages))
+        super().__init__(artifact.signature, functools.partial(_machine, artifact))
+        self._artifact = artifact
         self.memory = program.memory
         if not program.target.is_foreign:
             self._ready_machine()
@@ -73,22 +71,24 @@ class BuiltKernel(Kernel):
     def get_source(self, fmt: str = "ll") -> str:
         """The optimised LLVM IR (`ll`) or the assembly (`asm`)."""
         if fmt in ("ll", ""):
-            return self._compiled.source()
+            return self._artifact.compiled.source()
         if fmt in ("asm", "s"):
-            return self._compiled.assembly()
+            return self._artifact.compiled.assembly()
         raise CallError(f"there is no source in the format {fmt!r}", 'ask for "ll" or "asm"')
 
     def save(self, file_name: str | os.PathLike[str], fmt: str = "") -> None:
         """Writes the kernel as an object (`.o`), assembly (`.s`) or LLVM IR (`.ll`)."""
-        from tedsl.driver.export import save
-
-        save(self._compiled, self._constants, self._signature, file_name, fmt)
+        export.save(self._artifact, file_name, fmt)
 
     def export_library(self, file_name: str | os.PathLike[str]) -> None:
         """Writes a shared library for the kernel's target, and its C header beside it."""
-        from tedsl.driver.export import export_library
+        export.export_library(self._artifact, file_name)
 
-        export_library(self._compiled, self._constants, self._signature, file_name)
+
+def artifact_of(kernel: object) -> Artifact:
+    if not isinstance(kernel, BuiltKernel):
+        raise CallError(f"{kernel!r:.60} has no source", "pass a kernel that tedsl.build returned")
+    return kernel._artifact
 
 
 def build(

@@ -4,19 +4,14 @@ import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from tedsl.backend.abi import ENTRY, TRAILER, Frame, Machine
-from tedsl.backend.compiler import Compiled
+from tedsl.backend.abi import ENTRY, TRAILER, Frame
 from tedsl.backend.emulator import Executable, Region, UnknownInstruction
 from tedsl.backend.linker import helpers, link, object_from
-from tedsl.driver.kernel import Kernel
-from tedsl.driver.signature import Signature
+from tedsl.driver.artifact import Artifact
 from tedsl.errors import TargetError
-
-__all__ = ["count_instructions", "load_in_emulator"]
 
 _SERIAL_POOL = """
 define i32 @tedsl_parallel(ptr %task, ptr %closure, WORD %begin, WORD %end, WORD %threads) #0 {
@@ -28,15 +23,12 @@ define i32 @tedsl_parallel(ptr %task, ptr %closure, WORD %begin, WORD %end, WORD
 _TOO_NEW = re.compile(r"^\s+((?:s|u|us)mmla|usdot|sudot|bf(?:dot|mmla|mlal[bt]|cvtn?2?))\s", re.M)
 
 
-class _EmulatedMachine:
-    def __init__(
-        self,
-        compiled: Compiled,
-        constants: np.ndarray,
-        signature: Signature,
-        on_block: Callable[[int], None] | None = None,
-    ) -> None:
-        self._compiled, self._constants, self._signature = compiled, constants, signature
+class EmulatedMachine:
+    """Runs each parallel loop serially. `on_block` is told the length of each block that runs."""
+
+    def __init__(self, artifact: Artifact, on_block: Callable[[int], None] | None = None) -> None:
+        compiled = self._compiled = artifact.compiled
+        self._constants, self._signature = artifact.constants, artifact.signature
         self._on_block = on_block
         target = compiled.target
         objects = [compiled.object_code(), object_from(_SERIAL_POOL, target), helpers(target)]
@@ -90,27 +82,3 @@ class _EmulatedMachine:
 def _padded(workspace: np.ndarray) -> np.ndarray:
     """A region ends at a page, so its start is only as aligned as its size."""
     return np.pad(workspace, (0, -workspace.size % 8))
-
-
-def load_in_emulator(compiled: Compiled, constants: np.ndarray, signature: Signature) -> Machine:
-    """Links the kernel with a pool that runs each parallel loop serially."""
-    return _EmulatedMachine(compiled, constants, signature)
-
-
-def count_instructions(kernel: Any, *args: Any) -> int:
-    """Calls a kernel that was built for ARM, and returns how many instructions it executed."""
-    if kernel.target.architecture.name == "x86_64" or not hasattr(kernel, "_compiled"):
-        raise TargetError(
-            f"the instructions of `{kernel.entry_name}` cannot be counted",
-            "pass a kernel that tedsl.build made for an ARMv7 or AArch64 target",
-        )
-    total = 0
-
-    def add(count: int) -> None:
-        nonlocal total
-        total += count
-
-    signature = kernel._signature
-    machine = _EmulatedMachine(kernel._compiled, kernel._constants, signature, add)
-    Kernel(signature, lambda: machine)(*args)
-    return total

@@ -16,16 +16,14 @@ import numpy as np
 from tedsl.backend.compiler import Compiled, compile_text
 from tedsl.backend.linker import helpers, link, object_from
 from tedsl.backend.threads import pool_source
+from tedsl.driver.artifact import Artifact
 from tedsl.driver.export_entry import CONSTANTS, entry_source, public_names, shared_source
 from tedsl.driver.export_header import check_name, header
 from tedsl.driver.library import as_path, manifest_note
 from tedsl.driver.library_elf import write_with_section
-from tedsl.driver.signature import Signature
 from tedsl.errors import CallError, TargetError
 from tedsl.files import staging
 from tedsl.target import Target
-
-__all__ = ["export_library", "save"]
 
 _SECTION = ".rodata.tedsl"
 # The constants as LLVM sees them: a stand-in, to be replaced in the object or in the text.
@@ -35,40 +33,28 @@ _STAND_IN = (
 _ELSEWHERE = f"@{CONSTANTS} = external dso_local constant [0 x i8], align 64"
 # The pool's threads never end, so the code that they run must never be unloaded.
 _SHARED = ("-shared", "-z", "defs", "-z", "nodelete", "--build-id")
-# Asked for no version, x86-64's glibc gives its oldest condition variables, which allocate.
-_SYMBOL_VERSIONS = {"x86_64": "GLIBC_2.3.2 { global: pthread_cond_*; };"}
 _CHUNK = 2**16
 
 
 def export_library(
-    compiled: Compiled,
-    constants: np.ndarray,
-    signature: Signature,
-    path: str | os.PathLike[str],
-    extra: Mapping[str, Any] | None = None,
+    artifact: Artifact, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None
 ) -> None:
     """Writes a shared library and its header. `load_module` hands `extra`, which is JSON, back."""
-    path, target = as_path(path), compiled.target
+    path, target, signature = as_path(path), artifact.compiled.target, artifact.signature
     if path.suffix == ".h":
         raise CallError(f"`{path}` is the name that the header would take", "end it with .so")
-    whole, imports = _with_entry_points(compiled, signature, _STAND_IN)
+    whole, imports = _with_entry_points(artifact, _STAND_IN)
     manifest = _manifest_object(manifest_note(signature, extra or {}), target)
     with staging(path, path.parent / f"{path.stem}.h") as (library, declarations):
         folder = library.parent
         with (folder / "kernel.o").open("wb") as file:
-            write_with_section(file, whole.object_code(), _SECTION, constants.data)
+            write_with_section(file, whole.object_code(), _SECTION, artifact.constants.data)
         options = ["kernel.o", *_stub_libraries(folder, imports, target), *_SHARED]
         link(folder, [helpers(target), manifest], options, library.name)
         declarations.write_text(header(signature))
 
 
-def save(
-    compiled: Compiled,
-    constants: np.ndarray,
-    signature: Signature,
-    path: str | os.PathLike[str],
-    fmt: str = "",
-) -> None:
+def save(artifact: Artifact, path: str | os.PathLike[str], fmt: str = "") -> None:
     """Writes an object, assembly, LLVM IR or their header: as `fmt` says, else the suffix."""
     path = as_path(path)
     fmt = fmt or path.suffix.removeprefix(".")
@@ -78,21 +64,19 @@ def save(
             "end the name with .o, .s, .ll or .h; for a shared library, use export_library",
         )
     is_object = fmt in ("o", "obj")
-    whole, _ = _with_entry_points(compiled, signature, _STAND_IN if is_object else _ELSEWHERE)
+    whole, _ = _with_entry_points(artifact, _STAND_IN if is_object else _ELSEWHERE)
     with staging(path) as (staged,), staged.open("wb") as file:
         if is_object:
-            write_with_section(file, whole.object_code(), _SECTION, constants.data)
+            write_with_section(file, whole.object_code(), _SECTION, artifact.constants.data)
         elif fmt == "h":
-            file.write(header(signature).encode())
+            file.write(header(artifact.signature).encode())
         else:
-            (_write_ir if fmt == "ll" else _write_assembly)(file, whole, constants)
+            (_write_ir if fmt == "ll" else _write_assembly)(file, whole, artifact.constants)
 
 
-def _with_entry_points(
-    compiled: Compiled, signature: Signature, constants: str
-) -> tuple[Compiled, list[str]]:
+def _with_entry_points(artifact: Artifact, constants: str) -> tuple[Compiled, list[str]]:
     """One module, in which only the C interface is public, and what it needs of the C library."""
-    target = compiled.target
+    compiled, signature, target = artifact.compiled, artifact.signature, artifact.compiled.target
     if "-linux" not in target.triple:
         raise TargetError(
             f"kernels are exported for Linux, not for {target.triple}",
@@ -139,7 +123,7 @@ def _stub_libraries(folder: Path, imports: list[str], target: Target) -> list[st
     Before glibc 2.34 the thread functions are in libpthread, so the library asks for both.
     """
     stubs = {"libc.so.6": imports, "libpthread.so.0": []}
-    (folder / "versions").write_text(_SYMBOL_VERSIONS.get(target.architecture.name, "{};"))
+    (folder / "versions").write_text(target.architecture.libc_versions)
     for soname, names in stubs.items():
         options = ["-shared", "-soname", soname, "--version-script", "versions"]
         text = "".join(f"define void @{name}() #0 {{ ret void }}\n" for name in names)

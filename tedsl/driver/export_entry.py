@@ -5,15 +5,14 @@ from enum import IntEnum
 from importlib import resources
 
 from tedsl.backend.abi import ENTRY, TRAILER
-from tedsl.backend.module import attributes
-from tedsl.backend.text import Code, Value
+from tedsl.backend.text import Code, Value, attributes
 from tedsl.backend.threads import MAX_THREADS
 from tedsl.driver.library import CONSTANTS_SUFFIX, ENTRY_SUFFIX
 from tedsl.driver.signature import Formula, Signature, Word
 from tedsl.ir.dtypes import as_dtype
 from tedsl.ir.scalars import COMPARISONS
-from tedsl.lower.memory.packing import ALIGNMENT
 from tedsl.target import Target
+from tedsl.target.cpus import CACHE_LINE
 
 CONSTANTS = "tedsl.constants"
 WORKSPACE_ALIGNMENT = 8
@@ -171,7 +170,7 @@ class _Numbers:
         """What `Signature.workspace_bytes` gives."""
         rules = self._signature.arena, self._signature.worker
         arena, worker = (self.evaluate(["max", 0, each]) for each in rules)
-        rounded = ["and", ["add", arena, ALIGNMENT - 1], -ALIGNMENT]
+        rounded = ["and", ["add", arena, CACHE_LINE - 1], -CACHE_LINE]
         whole = ["add", rounded, ["mul", self.threads, worker]]
         return self._addressable(self.evaluate(["select", worker, whole, arena]))
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tedsl.compute.buffers import BoundBuffer
 from tedsl.compute.intrinsic import Intrinsic, declare_intrinsic
-from tedsl.compute.statements import BoundBuffer
 from tedsl.compute.tensor import Tensor
 from tedsl.ir.expr import Var
 from tedsl.ir.promote import as_expr
@@ -47,6 +47,6 @@ def decl_tensor_intrin(
     default_buffer_params: Mapping[str, Any] | None = None,
 ) -> TensorIntrin:
     """An intrinsic for `op`. `fcompute(ins, outs)` gives a body, or (body, reset, update)."""
-    return TensorIntrin(
-        **declare_intrinsic(op, fcompute, name, binds, scalar_params, default_buffer_params)
+    return declare_intrinsic(
+        TensorIntrin, op, fcompute, name, binds, scalar_params, default_buffer_params
     )

@@ -40,7 +40,7 @@ class Kernel:
         self.entry_name = signature.name
         self.target = Target(signature.target)
         # Whether calls run in an emulator, because the code is for an ARM CPU unlike this one.
-        self.emulated = self.target.is_foreign and self.target.architecture.name != "x86_64"
+        self.emulated = self.target.is_foreign and self.target.architecture.has_emulator
 
     def _ready_machine(self) -> Machine:
         # Not under the lock, which a forked child could inherit held by a thread that it lacks.
@@ -182,3 +182,7 @@ class Kernel:
     def __repr__(self) -> str:
         names = ", ".join(each.name for each in self._signature.parameters)
         return f"<kernel {self.entry_name}({names}) for {self.target.architecture.name}>"
+
+
+def signature_of(kernel: Kernel) -> Signature:
+    return kernel._signature

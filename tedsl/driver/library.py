@@ -18,8 +18,6 @@ from tedsl.errors import CallError, TargetError
 from tedsl.target import Target
 from tedsl.target.host import host
 
-__all__ = ["LoadedKernel", "load_module"]
-
 # Raise it whenever an older tedsl would misread the manifest or the slots of `backend/abi.py`.
 FORMAT = 1
 # After a kernel's name, the function that takes slots and the one that finds its constants.
@@ -32,11 +30,16 @@ _LOADING = threading.Lock()
 
 
 class LoadedKernel(Kernel):
-    """A kernel from a library. `_extra` is whatever was exported with it."""
+    """A kernel from a library."""
 
     def __init__(self, signature: Signature, machine: NativeMachine, extra: dict[str, Any]) -> None:
         super().__init__(signature, lambda: machine)
         self._extra = extra
+
+
+def extra_of(kernel: LoadedKernel) -> Mapping[str, Any]:
+    """Whatever was exported beside the kernel."""
+    return kernel._extra
 
 
 def manifest_note(signature: Signature, extra: Mapping[str, Any]) -> bytes:

@@ -17,7 +17,7 @@ from tedsl.backend.abi import TRAILER
 from tedsl.backend.native import NativeMachine
 from tedsl.backend.threads import setting
 from tedsl.driver.signature import Signature
-from tedsl.lower.memory.packing import ALIGNMENT
+from tedsl.target.cpus import CACHE_LINE
 
 # Overlap is tested pair by pair.
 _MAX_PAIRS = 1024
@@ -105,8 +105,8 @@ def _source(signature: Signature, pattern: Pattern, sizes: Sequence[int], consta
     attempt.append(f"if {' or '.join(overlaps) or False}: return DECLINED")
     for at in fresh:
         attempt += [
-            f"block = empty({lengths[at] + ALIGNMENT}, byte)",
-            f"start = data[id(block) // {_WORD}]; skip = -start % {ALIGNMENT}",
+            f"block = empty({lengths[at] + CACHE_LINE}, byte)",
+            f"start = data[id(block) // {_WORD}]; skip = -start % {CACHE_LINE}",
             f"a{at} = ndarray({shapes[at]}, d{at}, block, skip); p{at} = start + skip",
         ]
     needed = signature.workspace_bytes(sizes, threads)

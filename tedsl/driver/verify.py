@@ -66,7 +66,7 @@ def verify(intrinsic: Intrinsic, target: str | Target | None, imports: Sequence[
     }
     free = {each for buffer in intrinsic.buffers.values() for each in buffer.variables}
     free |= {each for part in op.expressions for each in part.free if each.is_parameter}
-    free |= {each if each.wide is None else each.wide for each in intrinsic.scalar_params}
+    free |= {each.lowered for each in intrinsic.scalar_params}
     variables = in_order(free)
     tested = _build_statements(intrinsic, list(parts.values()), variables, target, imports)
     declared = _build_declaration(intrinsic, variables)

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from tedsl.driver.build import BuiltKernel, build
+from tedsl.driver.build import BuiltKernel, artifact_of, build
 from tedsl.driver.export import export_library
+from tedsl.driver.kernel import signature_of
 from tedsl.errors import CallError, ModelError
 from tedsl.frontend.element_types import carrier
 from tedsl.frontend.graph import Network
@@ -19,13 +20,9 @@ from tedsl.frontend.source import Source, read_source
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.lower.pipeline import lower
 from tedsl.ops.scheduling import schedule
-from tedsl.records import use_records
+from tedsl.records.knobs import use_records
 from tedsl.target.target import Target, as_target
-
-if TYPE_CHECKING:
-    from tedsl.visualize.trace import Trace
-
-__all__ = ["Model", "compile_onnx"]
+from tedsl.visualize.trace import Trace, visualize_ir
 
 Path = str | os.PathLike[str]
 # How many kernels a model keeps, when it needs one for each value of an input.
@@ -40,14 +37,12 @@ def declare(
         return Network(source, fixed)
 
 
-def visualize(network: Network, target: Target) -> "Trace":
-    from tedsl.visualize.trace import visualize_ir
-
+def visualize(network: Network, target: Target) -> Trace:
     s = schedule(network.outputs, target)
     return visualize_ir(s, [*network.inputs, *network.outputs], target)
 
 
-class Compiled:
+class CompiledNetwork:
     """A network and its one kernel. `progress` is told as each of the `STEPS` begins."""
 
     STEPS = ("scheduling", "lowering", "generating code")
@@ -66,11 +61,10 @@ class Compiled:
         program = lower(s, [*network.inputs, *network.outputs], name, target=target)
         progress(next(steps))
         self.kernel = build(program)
-        self.named = NamedKernel(self.kernel, network.layers(self.kernel._signature.stages))
+        self.named = NamedKernel(self.kernel, network.layers(signature_of(self.kernel).stages))
 
     def export_library(self, file_name: Path) -> None:
-        kernel, extra = self.kernel, {"layers": self.named.layers}
-        export_library(kernel._compiled, kernel._constants, kernel._signature, file_name, extra)
+        export_library(artifact_of(self.kernel), file_name, self.named.extra)
 
 
 class Model:
@@ -90,13 +84,13 @@ class Model:
         except ContentsNeeded as error:
             self._decide_by(error)
 
-    def _compile_for(self, contents: tuple[tuple[str, bytes], ...]) -> Compiled:
+    def _compile_for(self, contents: tuple[tuple[str, bytes], ...]) -> CompiledNetwork:
         source = self._source
         fixed = {
             name: np.frombuffer(data, carrier(source.types[name])).reshape(source.inputs[name])
             for name, data in contents
         }
-        return Compiled(declare(source, self.target, self._records, fixed), self.target)
+        return CompiledNetwork(declare(source, self.target, self._records, fixed), self.target)
 
     def _decide_by(self, error: ContentsNeeded) -> None:
         for name in error.inputs:
@@ -106,7 +100,7 @@ class Model:
         self._deciding = [*self._deciding, *error.inputs]
 
     @property
-    def _only(self) -> Compiled:
+    def _only(self) -> CompiledNetwork:
         if self._deciding:
             raise ModelError(
                 f"the model has a kernel for each value of its input `{self._deciding[0]}`",
@@ -167,7 +161,7 @@ class Model:
         """Writes a shared library that holds the weights, and its C header beside it."""
         self._only.export_library(file_name)
 
-    def visualize_ir(self) -> "Trace":
+    def visualize_ir(self) -> Trace:
         return visualize(self._only.network, self.target)
 
 

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tedsl.driver.kernel import Kernel
+from tedsl.driver.kernel import Kernel, signature_of
+from tedsl.driver.library import extra_of, load_module
 from tedsl.errors import CallError, suggestion
 
 
@@ -31,8 +33,18 @@ class NamedKernel:
     kernel: Kernel
     layers: Sequence[str]
 
+    @staticmethod
+    def load(path: Path) -> "NamedKernel":
+        kernel = load_module(path)
+        return NamedKernel(kernel, extra_of(kernel).get("layers", signature_of(kernel).stages))
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        """What to export beside the kernel, for `load` to find."""
+        return {"layers": self.layers}
+
     def _names(self, role: str) -> list[str]:
-        return [each.name for each in self.kernel._signature.parameters if each.role == role]
+        return [each.name for each in signature_of(self.kernel).parameters if each.role == role]
 
     def arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
         check_names(inputs, self._names("input"))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tedsl import te
-from tedsl.frontend.model import Compiled
+from tedsl.frontend.model import CompiledNetwork
 from tedsl.frontend.node import Call, contents
 from tedsl.ops.checks import is_constant
 from tedsl.ops.scheduling import schedule
@@ -40,7 +40,7 @@ class Layer:
         return schedule(result), [*inputs, result]
 
 
-def distinct_layers(compiled: Compiled) -> list[Layer]:
+def distinct_layers(compiled: CompiledNetwork) -> list[Layer]:
     """One of each kind, starting with the kind in which this machine spends the most time."""
     network = compiled.network
     zeros = {each.name: np.zeros(each.shape, each.dtype) for each in network.inputs}

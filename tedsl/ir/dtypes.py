@@ -14,6 +14,8 @@ SCALAR_NAMES = (
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *(f"float{bits}" for bits in (16, 32, 64)),
 )
+# The most lanes that a vectorised loop gives one statement. Longer loops are strip-mined.
+MAX_LANES = 64
 _PARTS = re.compile(r"([a-z]+?)(\d*)(?:x([1-9]\d{0,3}))?")
 
 
@@ -73,7 +75,6 @@ def make_dtype(kind: str, bits: int, lanes: int) -> DType:
 BOOL = make_dtype("bool", 8, 1)
 INT32 = make_dtype("int", 32, 1)
 INT64 = make_dtype("int", 64, 1)
-UINT8 = make_dtype("uint", 8, 1)
 UINT16 = make_dtype("uint", 16, 1)
 UINT32 = make_dtype("uint", 32, 1)
 UINT64 = make_dtype("uint", 64, 1)

@@ -108,12 +108,6 @@ class Const(Expr):
     def __int__(self) -> int:
         return int(self.value)
 
-    def __float__(self) -> float:
-        return float(self.value)
-
-    def __index__(self) -> int:
-        return range(self.value).stop
-
 
 class Var(Expr):
     """A variable, distinct from every other whatever its name.
@@ -129,6 +123,11 @@ class Var(Expr):
     wide: Var | None = None
     # Whether it is fixed for a whole call (a size or a scalar argument), unlike a loop's.
     is_parameter: bool = False
+
+    @property
+    def lowered(self) -> Var:
+        """The variable by which programs refer to this one."""
+        return self if self.wide is None else self.wide
 
 
 Monomial = tuple[Expr, ...]

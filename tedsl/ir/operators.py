@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -71,6 +72,15 @@ class Operators:
 
     def __bool__(self) -> bool:
         return bool(_typing().truth(self.asobject()))
+
+    def __float__(self) -> float:
+        return float(_typing().number(self.asobject()))
+
+    def __index__(self) -> int:
+        return operator.index(_typing().number(self.asobject()))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(_typing().number(self.asobject()), ndigits)
 
     def __repr__(self) -> str:
         from tedsl.ir.printer import show

@@ -116,7 +116,7 @@ class Printer:
             case e.Const():
                 return _constant(node)
             case e.Var():
-                return self.name(node.wide if node.wide is not None else node), _ATOM
+                return self.name(node.lowered), _ATOM
             case e.Poly(terms, constant):
                 return _polynomial(terms, constant, inside)
             case e.Binary(op, a, b) if op in _INFIX:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tedsl.errors import DeclarationError, user_location
+from tedsl.errors import DeclarationError, NotANumberError, user_location
 from tedsl.ir import builder
 from tedsl.ir.dtypes import (
     BOOL,
@@ -213,4 +213,15 @@ def truth(value: Expr) -> bool:
         f"`{value}` has no Python truth value: it is known only when the kernel runs",
         "for `and`, `or` and `a < i < b` use te.all and te.any; for `if` use te.if_then_else",
         "for Python's max and min use te.max and te.min",
+    )
+
+
+def number(value: Expr) -> Any:
+    if isinstance(value, Const):
+        return value.value
+    raise NotANumberError(
+        f"`{value}` is not a Python number: it is known only when the kernel runs "
+        f"({user_location()})",
+        "for `math.exp`, `round` or `float` use te.exp, te.round or .astype",
+        "for a `range` use te.reduce_axis, and for a list index a te.constant",
     )

@@ -21,14 +21,14 @@ from tedsl.ir.rewrite import substitute, substitute_in, substituter
 from tedsl.ir.stmt import NOTHING, Stmt
 from tedsl.lower.prefetch import prefetches
 from tedsl.lower.program import Nest, Program
-from tedsl.lower.statements import Shortcut, Statement, loader, stage_code, vector_loop
+from tedsl.lower.statements import Shortcut, Statement, stage_code, vector_loop
 from tedsl.lower.tiles import TileTest, tile_tests
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule import syntax
 from tedsl.schedule.loop_map import Definition, Loop
 from tedsl.schedule.model import StageModel, reached
 from tedsl.schedule.polyhedra import Set
-from tedsl.schedule.storage import Storage
+from tedsl.schedule.storage import Storage, loader
 
 # How many failed tile tests may lead to code that is tested again. Each doubles the edge code.
 _EDGE_DEPTH = 2

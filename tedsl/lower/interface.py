@@ -41,7 +41,7 @@ class Interface:
     def scalars(self) -> list[Var]:
         """The listed variables, under the names by which the program refers to them."""
         listed = (each for each in self.arguments if isinstance(each, Var))
-        return [each if each.wide is None else each.wide for each in listed]
+        return [each.lowered for each in listed]
 
     @property
     def sizes(self) -> list[Var]:

@@ -5,11 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from tedsl.compute.intrinsic import describes
-from tedsl.compute.tensor import ConstantOp
 from tedsl.ir.promote import invalid
 from tedsl.limits import bounded_nesting
-from tedsl.lower import stages
 from tedsl.lower.constants import hoist_constants
+from tedsl.lower.draft import Draft, infer_regions, prove_bounds, remove_dead_stages
 from tedsl.lower.generate import generate_loops
 from tedsl.lower.interface import Interface, make_interface
 from tedsl.lower.memory.donation import honour_donations
@@ -19,21 +18,26 @@ from tedsl.lower.memory.plan import plan_memory
 from tedsl.lower.memory.views import copies_to_views, write_into_consumers
 from tedsl.lower.passes.dead_stores import remove_dead_stores
 from tedsl.lower.passes.flatten import flatten
+from tedsl.lower.passes.inline import inline
 from tedsl.lower.passes.peel import peel_padding
 from tedsl.lower.passes.separate import separate_tails
 from tedsl.lower.passes.shuffles import strides_to_shuffles
 from tedsl.lower.passes.spread import spread_prefetches
+from tedsl.lower.passes.strip_mine import strip_mine_reductions
 from tedsl.lower.passes.unroll import unroll
 from tedsl.lower.passes.vectorize import vectorize, vectorize_regular
-from tedsl.lower.program import Nest, Program
+from tedsl.lower.program import Program
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.bounds import Demand, prove_bounds
 from tedsl.schedule.handles import Schedule, current_state
-from tedsl.schedule.regions import model_schedule
 from tedsl.schedule.state import State
-from tedsl.schedule.storage import declared_storage
 from tedsl.target.target import Target, as_target
 
+STAGE_PASSES: tuple[Callable[[Draft], Draft], ...] = (
+    remove_dead_stages,
+    prove_bounds,
+    inline,
+    strip_mine_reductions,
+)
 PASSES: tuple[Callable[[Program], Program], ...] = (
     hoist_constants,
     write_into_consumers,
@@ -53,6 +57,7 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     strides_to_shuffles,
     plan_memory,
 )
+STEPS: tuple[Callable[[Any], object], ...] = (*STAGE_PASSES, infer_regions, *PASSES)
 
 # Called with each step's name and result, while the isl sets in it can still be used.
 Observer = Callable[[str, State | Program], None]
@@ -65,18 +70,13 @@ def lower_state(
     target: Target,
     observe: Observer = lambda *_: None,
 ) -> Program:
-    wanted = {each.op for each in interface.outputs} or set(state.outputs)
+    draft = Draft(name, target, interface, state)
     with poly.session(), bounded_nesting():
-        state = stages.remove_dead_stages(state, wanted)
-        observe("remove_dead_stages", state)
-        demand = prove_bounds(state, wanted)
-        observe("prove_bounds", demand.state)
-        state = stages.inline(demand.state, wanted)
-        observe("inline", state)
-        state = stages.strip_mine_reductions(state, target)
-        observe("strip_mine_reductions", state)
-        program = _modelled(state, demand, interface, name, target)
-        observe("infer_regions", program)
+        for rewrite in STAGE_PASSES:
+            draft = rewrite(draft)
+            observe(rewrite.__name__, draft.state)
+        program = infer_regions(draft)
+        observe(infer_regions.__name__, program)
         for each in PASSES:
             with poly.budget(f"the program `{name}`"):
                 program = each(program)
@@ -86,26 +86,6 @@ def lower_state(
         tuple(replace(nest, model=None) for nest in part) for part in (program.nests, program.setup)
     )
     return replace(program, nests=nests, setup=setup)
-
-
-def _modelled(
-    state: State, demand: Demand, interface: Interface, name: str, target: Target
-) -> Program:
-    model = model_schedule(state, demand.sets, set(interface.tensors))
-    storage = {each.op: declared_storage(each.op) for each in interface.tensors} | model.storage
-    return Program(
-        name,
-        target,
-        interface,
-        nests=tuple(Nest(root.stage.name, root) for root in model.roots),
-        storage=storage,
-        arguments={each: storage[each.op].buffers[each.value_index] for each in interface.tensors},
-        constants={
-            storage[op].buffers[0]: op.array for op in storage if isinstance(op, ConstantOp)
-        },
-        preconditions=tuple({each.condition: each for each in demand.preconditions}.values()),
-        imports=tuple(dict.fromkeys(text for stage in state for text in stage.imports)),
-    )
 
 
 def lower(

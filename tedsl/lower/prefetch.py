@@ -1,24 +1,23 @@
 """Code that touches each cache line of the region which a later iteration will read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from tedsl.compute.axis import IterVar
-from tedsl.compute.tensor import Operation
+from tedsl.compute.tensor import Operation, Tensor
 from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
+from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import HANDLE, INT32
 from tedsl.ir.expr import Address, Expr, External, Var
 from tedsl.ir.rewrite import loop, substitute
 from tedsl.ir.stmt import Stmt
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.boxes import Span, box
+from tedsl.schedule.loop_map import Definition
 from tedsl.schedule.model import Site, StageModel
 from tedsl.schedule.state import Prefetch
 from tedsl.schedule.storage import Storage
-
-_CACHE_LINE = 64
-# llvm.prefetch's operands: a read, to be kept in every level, of data.
-_HINTS = tuple(builder.const(each, INT32) for each in (0, 3, 1))
+from tedsl.target.cpus import CACHE_LINE
 
 
 def prefetches(model: StageModel, storage: Mapping[Operation, Storage]) -> dict[int, Stmt]:
@@ -33,9 +32,44 @@ def prefetches(model: StageModel, storage: Mapping[Operation, Storage]) -> dict[
     return found
 
 
+def prefetch_line(buffer: Buffer, position: Expr, level: int) -> Stmt:
+    """Asks for the line that holds an element, as far in as the cache of this level."""
+    # llvm.prefetch's operands: a read, how near to keep it, and data rather than code.
+    hints = (builder.const(each, INT32) for each in (0, 4 - level, 1))
+    call = External("llvm.prefetch", (Address(buffer, position), *hints), HANDLE, object())
+    return s.Evaluate(call)
+
+
 def _prefetch(site: Site, axis: IterVar, request: Prefetch, storage: Storage) -> Stmt:
     model, tensor = site.model, request.tensor
-    family = list(model.family())
+    home, depth = storage.home(tensor.value_index), model.depth_of(axis)
+    spans = _region(site, tensor, storage)
+    if spans is None:
+        return s.NOTHING
+    corner = index.add(home.offset, index.dot([span.origin for span in spans], home.strides))
+    for step in reversed(model.steps[depth + 1 : site.depth]):
+        assert isinstance(step, Definition)
+        corner = substitute(corner, dict(zip(step.variables, step.values, strict=True)))
+    (variable,) = model.steps[depth].variables
+    corner = substitute(corner, {variable: index.add(variable, request.distance)})
+
+    def sweep(position: Expr, dimension: int) -> Stmt:
+        if dimension == len(spans):
+            return prefetch_line(home.base, position, level=1)
+        step = CACHE_LINE // tensor.dtype.bytes if dimension == len(spans) - 1 else 1
+        stride = index.mul(home.strides[dimension], step)
+
+        def line(at: Expr) -> Stmt:
+            return sweep(index.add(position, index.mul(at, stride)), dimension + 1)
+
+        return loop("line", index.ZERO, index.ceildiv(spans[dimension].extent, step), "range", line)
+
+    return sweep(corner, 0)
+
+
+def _region(site: Site, tensor: Tensor, storage: Storage) -> list[Span] | None:
+    """The box in a tensor's buffer that is read at a site, unless it is computed there."""
+    family = list(site.model.family())
     uses = [
         use
         for each in family
@@ -43,41 +77,12 @@ def _prefetch(site: Site, axis: IterVar, request: Prefetch, storage: Storage) ->
         if use.access.read.tensor is tensor and site.contains(use.site)
     ]
     if not uses or any(each.stage.key is tensor.op for each in family):
-        return s.NOTHING
-    home = storage.home(tensor.value_index)
-    stored = [Var("stored") for _ in home.strides]
+        return None
+    stored = [Var("stored") for _ in storage.spans]
     regions = (
         poly.image(use.instances, stored, storage.place(use.access.read.indices)) for use in uses
     )
     region = poly.union(
         [poly.keep(each, [*site.variables, *stored]).remove_divs() for each in regions]
     )
-    spans = box(poly.hull(region), stored, [Span(index.ZERO, index.ONE)] * len(stored))
-    (variable,) = model.steps[model.depth_of(axis)].variables
-    later = {variable: index.add(variable, request.distance)}
-
-    def sweep(position: Expr, rest: Sequence[tuple[Span, Expr]]) -> Stmt:
-        if not rest:
-            call = External(
-                "llvm.prefetch", (Address(home.base, position), *_HINTS), HANDLE, object()
-            )
-            return s.Evaluate(call)
-        span, stride = rest[0]
-        step = _CACHE_LINE // tensor.dtype.bytes if len(rest) == 1 else 1
-        origin = span.origin
-        for definition in reversed(model.steps[model.depth_of(axis) + 1 : site.depth]):
-            origin = substitute(
-                origin,
-                dict(zip(definition.variables, getattr(definition, "values", ()), strict=True)),
-            )
-        start = index.add(position, index.mul(substitute(origin, later), stride))
-        lines = index.ceildiv(span.extent, step)
-        return loop(
-            "line",
-            index.ZERO,
-            lines,
-            "range",
-            lambda at: sweep(index.add(start, index.mul(at, stride, step)), rest[1:]),
-        )
-
-    return sweep(home.offset, list(zip(spans, home.strides, strict=True)))
+    return box(poly.hull(region), stored, [Span(index.ZERO, index.ONE)] * len(stored))

@@ -8,15 +8,15 @@ from tedsl.errors import IntrinsicError
 from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import compact
-from tedsl.ir.expr import Expr, Load, Read
-from tedsl.ir.rewrite import loop, relocate, rewriter, substitute_in
+from tedsl.ir.expr import Expr, Load
+from tedsl.ir.rewrite import loop, relocate, substitute_in
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.tiles import partial_tiles
 from tedsl.schedule.loop_map import Loop, Step
 from tedsl.schedule.matching import Match, match_intrinsic
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.polyhedra import Set
-from tedsl.schedule.storage import Storage
+from tedsl.schedule.storage import Storage, loader
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,17 +51,6 @@ class StageCode:
     scratch: tuple[Load, ...] = ()
     # An intrinsic that covers a whole reduction, initial value included.
     whole: Shortcut | None = None
-
-
-def loader(storage: Mapping[Operation, Storage]) -> Callable[[Expr], Expr]:
-    """A function that turns reads of tensors into loads from their storage."""
-
-    def load(node: Expr) -> Expr:
-        if not isinstance(node, Read):
-            return node
-        return storage[node.tensor.op].load(node.indices, node.tensor.value_index)
-
-    return rewriter(load)
 
 
 def _assign(targets: Sequence[Load], values: Sequence[Expr]) -> Stmt:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import islpy as isl
 
 from tedsl.ir import index
+from tedsl.ir.dtypes import MAX_LANES
 from tedsl.ir.expr import Expr, Var
-from tedsl.lower.stages import MAX_LANES
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.loop_map import Definition, Loop
 from tedsl.schedule.model import StageModel, tile_axes

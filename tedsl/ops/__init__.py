@@ -1,6 +1,6 @@
 """Operators, written in the DSL. Each returns a tensor; `schedule` schedules a graph of them."""
 
-from tedsl.ops.bitserial import bitserial_conv2d, bitserial_dense
+from tedsl.ops.bitserial.operators import bitserial_conv2d, bitserial_dense
 from tedsl.ops.conv.choose import conv2d
 from tedsl.ops.elementwise import dequantize, quantize, relu
 from tedsl.ops.matmul import dense, matmul

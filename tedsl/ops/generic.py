@@ -1,29 +1,13 @@
 """The schedule of a stage that has no recipe: threads outside, vector lanes inside."""
 
-from typing import Any
-
 from tedsl.compute.tensor import ComputeOp
-from tedsl.ir.expr import Read, postorder
+from tedsl.ops.graph import is_pointwise, reads
 from tedsl.ops.recipe import Group
 from tedsl.ops.tiling import estimate, parallelize
 from tedsl.te import Schedule
 
 # Elements in one thread's share of a flat loop.
 _CHUNK = 4096
-
-
-def reads(op: Any) -> list[Read]:
-    return [node for node in postorder(*op.expressions) if isinstance(node, Read)]
-
-
-def is_pointwise(op: Any, read: Read) -> bool:
-    """Whether a read is of the very element being computed, in a tensor of the same shape."""
-    own = [axis.index for axis in op.axis]
-    extents = read.tensor.op.extents
-    return len(own) == len(extents) and all(
-        extent is mine and (position is axis or axis.bounds == (0, 0))
-        for position, axis, extent, mine in zip(read.indices, own, extents, op.extents, strict=True)
-    )
 
 
 def schedule_generic(s: Schedule, group: Group) -> None:

@@ -1,10 +1,11 @@
 """`matmul` and `dense`: they check their operands, and hand the product to an algorithm."""
 
 from tedsl.ops.checks import check_bias, check_tensor, refusal, same_extent
+from tedsl.ops.int8.dense import int8_dense
 from tedsl.ops.product import dots
 from tedsl.ops.product.panels import by_panels
 from tedsl.ops.product.problem import Product
-from tedsl.records import knobs_for
+from tedsl.records.knobs import knobs_for
 from tedsl.target.target import as_target
 from tedsl.te import Tensor
 
@@ -41,8 +42,6 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and x.ndim == 2
         and all(isinstance(each, int) for each in weight.shape)
     ):
-        from tedsl.ops.int8.dense import int8_dense
-
         return int8_dense(x, weight, bias, as_target())
     return _product("dense", x, weight, is_transposed=True, bias=bias)
 

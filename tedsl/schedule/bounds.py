@@ -51,7 +51,7 @@ def elements_read(instances: Set, access: Access, producer: Operation) -> Set:
     return poly.image(instances, [axis.index for axis in producer.axis], access.read.indices)
 
 
-def prove_bounds(state: State, wanted: Collection[Operation]) -> Demand:
+def find_demand(state: State, wanted: Collection[Operation]) -> Demand:
     """The demand that follows from needing all of the `wanted` stages."""
     demand = Demand(state)
     try:

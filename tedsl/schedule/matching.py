@@ -13,7 +13,6 @@ from tedsl.compute.intrinsic import Intrinsic
 from tedsl.compute.tensor import Operation
 from tedsl.errors import IntrinsicError
 from tedsl.ir import builder, index
-from tedsl.ir import expr as e
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr, Read, Var
 from tedsl.ir.rewrite import substitute, substituter
@@ -21,11 +20,12 @@ from tedsl.ir.widen import Widener
 from tedsl.schedule.loop_map import Loop
 from tedsl.schedule.model import StageModel, tile_axes
 from tedsl.schedule.operands import MismatchError, bind_operands
+from tedsl.schedule.patterns import Matcher, Pairs
 from tedsl.schedule.storage import Storage
 
-_MAX_ATTEMPTS = 512
-# Pairs of a leaf in the loops and the leaf of the intrinsic that it corresponds to.
-Pairs = list[tuple[Expr, Expr]]
+# How many orders of the loops are looked at, how many that fit are tried, and for each how many
+# orders of commutative operands.
+_MAX_ORDERS, _MAX_PAIRINGS, _MAX_ATTEMPTS = 720, 24, 512
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def match_intrinsic(model: StageModel, storage: Mapping[Operation, Storage]) -> 
         _check_nothing_inside(model, tile)
         if _never_full(model, loops, intrinsic):
             return None
-        for pairing in itertools.islice(_pairings(loops, intrinsic), 24):
+        for pairing in itertools.islice(_pairings(loops, intrinsic), _MAX_PAIRINGS):
             try:
                 return _match(model, storage, intrinsic, loops, pairing)
             except MismatchError as mismatch:
@@ -117,7 +117,7 @@ def _pairings(loops: Sequence[Loop], intrinsic: Intrinsic) -> Iterator[list[tupl
         wanted = [axis for axis in axes if axis.extent is not index.ONE]
         fitting = [
             list(zip(order, wanted, strict=True))
-            for order in itertools.islice(itertools.permutations(own), 720)
+            for order in itertools.islice(itertools.permutations(own), _MAX_ORDERS)
             if len(own) == len(wanted)
             and all(
                 a.extent is b.extent or b.extent.free for a, b in zip(order, wanted, strict=True)
@@ -133,14 +133,10 @@ def _pairings(loops: Sequence[Loop], intrinsic: Intrinsic) -> Iterator[list[tupl
     return (spatial + reduce for spatial, reduce in itertools.product(*choices))
 
 
-def _match(
-    model: StageModel,
-    storage: Mapping[Operation, Storage],
-    intrinsic: Intrinsic,
-    loops: list[Loop],
-    pairing: list[tuple[Loop, IterVar]],
-) -> Match:
-    op = intrinsic.op
+def _known_values(
+    model: StageModel, intrinsic: Intrinsic, pairing: list[tuple[Loop, IterVar]]
+) -> dict[Var, Expr]:
+    """The intrinsic's symbolic extents under this pairing, and the scalars that it was given."""
     values: dict[Var, Expr] = {}
     for loop, axis in pairing:
         size = axis.extent
@@ -149,42 +145,52 @@ def _match(
             raise MismatchError(
                 f"`{axis.name}` cannot have the extent {loop.extent}", "split to fit"
             )
-    given = zip(intrinsic.scalar_params, intrinsic.scalar_values, strict=False)
-    for parameter, value in given:
-        name = parameter.wide if parameter.wide is not None else parameter
-        values[name] = builder.cast(
-            name.dtype, substitute(Widener().value(value), model.axis_values)
-        )
+    for parameter, value in zip(intrinsic.scalar_params, intrinsic.scalar_values, strict=False):
+        given = substitute(Widener().value(value), model.axis_values)
+        values[parameter.lowered] = builder.cast(parameter.lowered.dtype, given)
+    return values
+
+
+def _with_scalars(values: Mapping[Var, Expr], pairs: Pairs) -> dict[Var, Expr]:
+    """Adds the values that a match gives to scalar parameters."""
+    bound = dict(values)
+    for actual, hole in pairs:
+        if isinstance(hole, Var) and bound.setdefault(hole, actual) is not actual:
+            raise MismatchError(f"`{hole.name}` would have two values", "use two")
+    return bound
+
+
+def _match(
+    model: StageModel,
+    storage: Mapping[Operation, Storage],
+    intrinsic: Intrinsic,
+    loops: list[Loop],
+    pairing: list[tuple[Loop, IterVar]],
+) -> Match:
+    op, values = intrinsic.op, _known_values(model, intrinsic, pairing)
     positions = {axis.index: axis.start for axis in (*op.axis, *op.reduce_axis)}
     positions |= {axis.index: index.add(axis.start, loop.variable) for loop, axis in pairing}
     theirs = substituter({**positions, **values})
     ours = substituter({loop.variable: index.ZERO for loop in loops if loop.extent is index.ONE})
-    sides = _compared(model, intrinsic)
-    tile = {loop.variable for loop in loops}
-    matcher = _Matcher(
-        tile, {each.wide if each.wide is not None else each for each in intrinsic.scalar_params}
-    )
+    element = tuple(map(ours, model.element))
+    its_element = tuple(positions[axis.index] for axis in op.axis)
     written = [
-        (
-            Read(mine, tuple(map(ours, model.element))),
-            Read(its, tuple(positions[a.index] for a in op.axis)),
-        )
+        (Read(mine, element), Read(its, its_element))
         for mine, its in zip(model.stage.key.outputs, op.outputs, strict=True)
     ]
-    first = None
+    sides, tile = _compared(model, intrinsic), {loop.variable for loop in loops}
+    matcher = Matcher(tile, {each.lowered for each in intrinsic.scalar_params})
     candidates = matcher.match_all([ours(a) for a, _ in sides], [theirs(b) for _, b in sides])
 
     def unlike(pairs: Pairs) -> int:
         """How many reads vary with other loops than their partners. The likeliest go first."""
         return sum(actual.free & tile != pattern.free & tile for actual, pattern in pairs)
 
+    first = None
     for pairs in sorted(itertools.islice(candidates, _MAX_ATTEMPTS), key=unlike):
+        reads = [(a, b) for a, b in pairs if isinstance(a, Read) and isinstance(b, Read)]
         try:
-            bound = dict(values)
-            reads = [(a, b) for a, b in pairs if isinstance(a, Read) and isinstance(b, Read)]
-            for actual, hole in pairs:
-                if isinstance(hole, Var) and bound.setdefault(hole, actual) is not actual:
-                    raise MismatchError(f"`{hole.name}` would have two values", "use two")
+            bound = _with_scalars(values, pairs)
             moves = bind_operands(model, storage, intrinsic, loops, [*written, *reads], bound)
         except MismatchError as mismatch:
             first = first or mismatch
@@ -213,45 +219,3 @@ def _compared(model: StageModel, intrinsic: Intrinsic) -> Pairs:
         sides.append((model.where, theirs.where))
         sides += zip(ours.combiner.results, theirs.combiner(left, right), strict=True)
     return sides
-
-
-class _Matcher:
-    """Finds each way in which two expressions have one structure."""
-
-    def __init__(self, tile: set[Var], parameters: set[Var]) -> None:
-        self._tile, self._parameters = tile, parameters
-        self.difference: tuple[Expr, Expr] | None = None
-
-    def match_all(self, actual: Sequence[Expr], pattern: Sequence[Expr]) -> Iterator[Pairs]:
-        if not actual:
-            yield []
-            return
-        for head in self._match(actual[0], pattern[0]):
-            for rest in self.match_all(actual[1:], pattern[1:]):
-                yield head + rest
-
-    def _match(self, actual: Expr, pattern: Expr) -> Iterator[Pairs]:
-        hole = pattern.value if isinstance(pattern, e.Cast) else pattern
-        if actual.dtype != pattern.dtype:
-            self.difference = self.difference or (actual, pattern)
-        elif isinstance(actual, Read) and isinstance(pattern, Read):
-            yield [(actual, pattern)]
-        elif isinstance(hole, Var) and hole in self._parameters and self._is_scalar(actual):
-            yield [(builder.cast(hole.dtype, actual), hole)]
-        elif actual is pattern:
-            yield []
-        elif type(actual) is type(pattern) and _same_operator(actual, pattern):
-            yield from self.match_all(actual.operands, pattern.operands)
-            if getattr(actual, "op", None) in builder.COMMUTATIVE:
-                yield from self.match_all(actual.operands[::-1], pattern.operands)
-        else:
-            self.difference = self.difference or (actual, pattern)
-
-    def _is_scalar(self, value: Expr) -> bool:
-        return value.free.isdisjoint(self._tile) and not value.reads_memory
-
-
-def _same_operator(a: Expr, b: Expr) -> bool:
-    if not isinstance(a, e.Binary | e.Compare | e.Call | e.Cast | e.Choice):
-        return False
-    return all(getattr(a, key, None) == getattr(b, key, None) for key in ("op", "name"))

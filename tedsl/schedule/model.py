@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tedsl.compute.axis import IterVar
@@ -66,9 +66,9 @@ class StageModel:
     domain: Set
     axis_values: dict[Var, Expr]
     values: list[Expr]
-    init: list[Expr]
+    init: list[Expr] = field(default_factory=list)
     # The part of a reduction's `where` that is not affine; the rest is in the domain.
-    where: Expr
+    where: Expr = field(default_factory=lambda: index.TRUE)
     uses: list[Use] = field(default_factory=list)
     attached: list[StageModel] = field(default_factory=list)
 
@@ -139,40 +139,18 @@ def model_stage(
             "and either varies from element to element or is tensorized",
             "split such a loop by a constant factor instead",
         )
-    axes = [axis.index for axis in op.axis]
-    element = [values[axis] for axis in axes]
-    in_range = [each for is_reduce, each in loops.constraints if not is_reduce]
-    if stage.layout is not None and stage.layout.axes:
-        # Padding in the layout stands for no element, whatever the inverse maps it to.
-        stored = zip(stage.layout.axes, stage.layout.indices, strict=True)
-        exact = poly.where(poly.relation("eq", axis.index, position) for axis, position in stored)
-        laid_out = [axis.index for axis in stage.layout.axes]
-        points = poly.eliminate(needed & exact, axes)
-        elements = poly.pull_back(points, laid_out, [values[each] for each in laid_out])
-    else:
-        elements = poly.pull_back(needed, axes, element)
-    elements = (elements & poly.where(in_range)).coalesce()
+    in_range = poly.where(each for is_reduce, each in loops.constraints if not is_reduce)
+    elements = (_over_loops(stage, needed, values) & in_range).coalesce()
     body = [bind(value) for value in op.body]
     model = StageModel(
-        stage,
-        site,
-        needed,
-        spatial,
-        steps,
-        bounds,
-        elements,
-        elements,
-        values,
-        body,
-        [],
-        index.TRUE,
+        stage, site, needed, spatial, steps, bounds, elements, elements, values, body
     )
     if op.reduction is not None:
         ranges = zip(op.reduce_axis, op.reduction.ranges, strict=True)
         stops = [
-            poly.relation("lt", values[a.index], bind(r[1]))
-            for a, r in ranges
-            if a not in runtime_ranges
+            poly.relation("lt", values[axis.index], bind(stop))
+            for axis, (_, stop) in ranges
+            if axis not in runtime_ranges
         ]
         filters = builder.conjuncts(bind(op.reduction.where))
         affine = [each for each in filters if poly.is_affine(each)]
@@ -182,6 +160,19 @@ def model_stage(
         model.init = [bind(value) for value in op.reduction.init]
     model.uses = _uses(model)
     return model
+
+
+def _over_loops(stage: StageState, needed: Set, values: Mapping[Var, Expr]) -> Set:
+    """A set of declared indices, as the iterations that compute them."""
+    axes = [axis.index for axis in stage.op.axis]
+    if stage.layout is not None and stage.layout.axes:
+        # Padding in the layout stands for no element, whatever the inverse maps it to.
+        stored = [axis.index for axis in stage.layout.axes]
+        needed, axes = (
+            poly.eliminate(poly.image(needed, stored, stage.layout.indices), axes),
+            stored,
+        )
+    return poly.pull_back(needed, axes, [values[each] for each in axes])
 
 
 def _name_runtime_ranges(
@@ -238,10 +229,3 @@ def _uses(model: StageModel) -> list[Use]:
 def reached(model: StageModel, depth: int) -> Set:
     """The points at which a range that depends on data is evaluated, before the step `depth`."""
     return poly.keep(model.domain, Site(model, depth).variables)
-
-
-def shifted(points: Set, variable: Var, distance: int) -> Set:
-    """The points at which the set holds `distance` iterations of a loop later."""
-    later = Var("later")
-    moved = poly.pull_back(points, [variable], [index.add(later, distance)])
-    return poly.pull_back(moved, [later], [variable])

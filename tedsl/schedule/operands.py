@@ -10,7 +10,7 @@ from tedsl.ir.expr import Expr, Read, Var
 from tedsl.ir.rewrite import substitute
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.loop_map import Loop
-from tedsl.schedule.model import StageModel, shifted
+from tedsl.schedule.model import StageModel
 from tedsl.schedule.storage import Storage
 
 
@@ -63,7 +63,8 @@ def bind_operands(
         starts = {substitute(gap[0], values) for gap in gaps}
         if len(starts) > 1:
             raise MismatchError(
-                f"the reads of `{tensor.name}` are not spaced as those of `{operand.name}`", ""
+                f"the reads of `{tensor.name}` are not spaced as those of `{operand.name}`",
+                "give the intrinsic's declaration the same offsets as the stage's",
             )
         start = starts.pop()
         _check_offset(model, start, declared.offset_factor, tensor)
@@ -92,7 +93,7 @@ def _linear(model: StageModel, tile: Sequence[Var], position: Expr, read: Read) 
         return position
     result = substitute(position, dict.fromkeys(tile, index.ZERO))
     for variable in tile:
-        neighbours = model.domain & shifted(model.domain, variable, 1)
+        neighbours = model.domain & poly.shifted(model.domain, variable, 1)
         if neighbours.is_empty():
             continue
         step = index.sub(substitute(position, {variable: index.add(variable, 1)}), position)

@@ -168,6 +168,9 @@ def _translate(node: Expr, part: Callable[[Expr], str], opaque: Callable[[Expr],
             return f"floor(({part(a)})/{divisor})"
         case e.Binary("floormod", a, e.Const(divisor)):
             return f"({part(a)}) mod {divisor}"
+        case e.Binary("max", a, e.Const(1)) if is_size(a):
+            # A symbolic split factor. Spelt out, it would cut every set of its stage in two.
+            return opaque(node)
         case e.Binary("min" | "max" as op, a, b) if node.dtype == INDEX:
             return f"{op}({part(a)}, {part(b)})"
         case e.Binary("and" | "or" as op):
@@ -225,8 +228,9 @@ def where(conditions: Iterable[Expr] = ()) -> Set:
             texts.append(f"({found[0]})")
             used |= found[1]
     ordered = sorted(used, key=lambda name: int(name[1:]))
-    sizes = (name for name in ordered if is_size(parameter_named(name)))
-    rows += [_Row({x: 1}, 0, False) for x in sizes if index.interval(parameter_named(x))[0] >= 0]
+    for name in ordered:
+        if is_size(size := parameter_named(name)) and (least := index.interval(size)[0]) >= 0:
+            rows.append(_Row({name: 1}, -int(least), False))
     result = _from_matrix(rows, ordered)
     if texts:
         text = f"[{', '.join(ordered)}] -> {{ : {' and '.join(texts)} }}"
@@ -386,3 +390,10 @@ def labelled(points: Set, name: str, variables: Sequence[Var]) -> Set:
             unique = word + "'" * words[:position].count(word)
             result = result.set_dim_name(kind, position, unique.replace("\0", ""))
     return result.set_tuple_name(name.replace("\0", ""))
+
+
+def shifted(points: Set, variable: Var, distance: int) -> Set:
+    """The points at which the set holds `distance` iterations of a loop later."""
+    later = Var("later")
+    moved = pull_back(points, [variable], [index.add(later, distance)])
+    return pull_back(moved, [later], [variable])

@@ -10,7 +10,7 @@ from tedsl.limits import LOOP_DEPTH
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.bounds import elements_read
 from tedsl.schedule.loop_map import Definition, Loop
-from tedsl.schedule.model import Site, StageModel, Use, model_stage, shifted
+from tedsl.schedule.model import Site, StageModel, Use, model_stage
 from tedsl.schedule.polyhedra import Set
 from tedsl.schedule.state import StageState, State
 from tedsl.schedule.storage import Storage, declared_storage, laid_out_box, temporary_storage
@@ -61,7 +61,7 @@ def _model(
     if stage.rolling is not None:
         site, moving = _rolling_loop(stage, site)
         executed = poly.keep(site.model.domain, site.variables)
-        needed = (needed - shifted(needed & executed, moving, -1)).coalesce()
+        needed = (needed - poly.shifted(needed & executed, moving, -1)).coalesce()
     storage = (
         declared_storage(stage.key) if is_argument else temporary_storage(stage, stored, moving)
     )

@@ -12,13 +12,13 @@ from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, Tensor
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, Read, Var
 from tedsl.ir.printer import INDENT, Printer, printable
-from tedsl.ir.rewrite import rewriter, substituter
+from tedsl.ir.rewrite import substituter
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule import syntax
 from tedsl.schedule.loop_map import Definition, Step, declared_loops
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.state import StageState, State
-from tedsl.schedule.storage import Storage
+from tedsl.schedule.storage import Storage, loader
 
 # A line of text, or the place of a loop's attached stages, each with its depth of indentation.
 _Line = tuple[int, str | IterVar]
@@ -122,13 +122,7 @@ class Sketcher:
         single = {loop.variable: index.ZERO for loop in model.loops if loop.extent is index.ONE}
         known = {**(known or {}), **single}
         bind = substituter(known)
-        load = rewriter(
-            lambda node: (
-                storage[node.tensor.op].load(node.indices, node.tensor.value_index)
-                if isinstance(node, Read)
-                else node
-            )
-        )
+        load = loader(storage)
         targets = [Read(each, tuple(model.element)) for each in model.stage.key.outputs]
         starts, runs = self._tests[model]
         outline = _Outline(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.intrinsic import Intrinsic
@@ -109,11 +109,14 @@ class StageState:
 
     @property
     def definition(self) -> ComputeOp:
+        self.refuse_if_input()
+        return cast(ComputeOp, self.op)
+
+    def refuse_if_input(self) -> None:
         if not isinstance(self.op, ComputeOp):
             raise self.refusal(
                 "schedule", "it is an input, and has no loops", "schedule a s.cache_read of it"
             )
-        return self.op
 
     @property
     def spatial_roots(self) -> list[IterVar]:
@@ -152,7 +155,7 @@ class StageState:
 
     def position(self, axis: Any, verb: str) -> int:
         """Where `axis` stands among the loops, which it must be one of."""
-        self.definition  # noqa: B018 - refuses an input
+        self.refuse_if_input()
         for position, leaf in enumerate(self.leaves):
             if leaf is axis or leaf.var is axis:
                 return position

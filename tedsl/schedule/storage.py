@@ -1,13 +1,13 @@
 """Where a stage's elements are kept: its buffers, and the index of each element in them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tedsl.compute.tensor import Operation
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer, compact
-from tedsl.ir.expr import Expr, Load, Var
-from tedsl.ir.rewrite import substituter
+from tedsl.ir.expr import Expr, Load, Read, Var
+from tedsl.ir.rewrite import rewriter, substituter
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.boxes import Span, box, span_of
 from tedsl.schedule.polyhedra import Set
@@ -100,3 +100,14 @@ def temporary_storage(
     )
     circular = frozenset(at for at, span in enumerate(spans) if moving in span.origin.free)
     return Storage(buffers, tuple(spans), stage.layout, circular)
+
+
+def loader(storage: Mapping[Operation, Storage]) -> Callable[[Expr], Expr]:
+    """A function that turns reads of tensors into loads from their storage."""
+
+    def load(node: Expr) -> Expr:
+        if not isinstance(node, Read):
+            return node
+        return storage[node.tensor.op].load(node.indices, node.tensor.value_index)
+
+    return rewriter(load)

@@ -6,6 +6,9 @@ LLVM ends the process on a name that it does not know, so only the names here re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+# The bytes in a cache line, on every processor here. Buffers are aligned to one.
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -27,6 +30,14 @@ class Architecture:
     register_files: tuple[tuple[str, int, int], ...]
     # A capability that the compiler asks about -> features, any one of which provides it.
     capabilities: Mapping[str, str]
+    # The LLVM call that tells a core that it is only waiting.
+    spin_hint: str
+    # Whether its code can run in the emulator.
+    has_emulator: bool = False
+    # LLVM features that only steer code generation.
+    tuning: tuple[str, ...] = ()
+    # The linker's version script for the C library's symbols.
+    libc_versions: str = "{};"
 
     def closure(self, features: Iterable[str]) -> frozenset[str]:
         """`features` and everything that they imply."""
@@ -106,6 +117,9 @@ X86_64 = Architecture(
         "saturating_conversion": "",
         "multiply_by_lane": "",
     },
+    spin_hint="@llvm.x86.sse2.pause()",
+    # Asked for no version, glibc gives its oldest condition variables, which allocate.
+    libc_versions="GLIBC_2.3.2 { global: pthread_cond_*; };",
 )
 
 AARCH64 = Architecture(
@@ -141,6 +155,8 @@ AARCH64 = Architecture(
         "multiply_by_lane": "neon",
         "masked_memory": "",
     },
+    spin_hint="@llvm.aarch64.isb(i32 15)",
+    has_emulator=True,
 )
 
 ARMV7 = Architecture(
@@ -170,6 +186,10 @@ ARMV7 = Architecture(
         "divide32": "hwdiv-arm",
         "multiply_by_lane": "neon",
     },
+    spin_hint="@llvm.arm.hint(i32 1)",
+    has_emulator=True,
+    # Without this, code is scheduled with little regard for registers, and full tiles spill.
+    tuning=("use-misched",),
 )
 
 ARCHITECTURES = (X86_64, AARCH64, ARMV7)

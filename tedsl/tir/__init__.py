@@ -1,5 +1,7 @@
 """What the bodies of intrinsics are written with, and TVM's `tir` names for scalar functions."""
 
+from tedsl.compute.buffers import BoundBuffer as Buffer
+from tedsl.compute.buffers import decl_buffer
 from tedsl.compute.functions import select as Select
 from tedsl.compute.instructions import broadcast as Broadcast
 from tedsl.compute.instructions import (
@@ -13,8 +15,6 @@ from tedsl.compute.instructions import (
 from tedsl.compute.instructions import cast as Cast
 from tedsl.compute.instructions import ramp as Ramp
 from tedsl.compute.instructions import shuffle as Shuffle
-from tedsl.compute.statements import BoundBuffer as Buffer
-from tedsl.compute.statements import decl_buffer
 from tedsl.te import (
     abs,
     all,

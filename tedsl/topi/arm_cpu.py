@@ -6,7 +6,7 @@ from tedsl import ops, te
 from tedsl.ops import bitserial_dense
 from tedsl.ops.checks import check_tensor, integers
 from tedsl.te import Schedule, Tensor
-from tedsl.topi.utils import get_pad_tuple
+from tedsl.topi.nn import get_pad_tuple
 
 __all__ = [
     "bitserial_conv2d_nhwc", "bitserial_dense", "conv2d_nchw_spatial_pack", "conv2d_nchw_winograd",

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tedsl import ops
-from tedsl.ops.checks import check_tensor, refusal
+from tedsl.ops.checks import check_tensor, integers, refusal
 from tedsl.te import Tensor
-from tedsl.topi.utils import get_pad_tuple
 
 __all__ = ["get_pad_tuple", "pad", "relu"]
 
@@ -34,3 +33,13 @@ def pad(
     result = ops.pad(data, list(zip(pad_before, after, strict=True)), constant_values=pad_value)
     result.op.name = name
     return result
+
+
+def get_pad_tuple(padding: Any, kernel: Sequence[int]) -> tuple[int, ...]:
+    """(top, left, bottom, right) from one, two or four numbers, `"VALID"` or `"SAME"`.
+
+    As in TVM, `"SAME"` ignores the stride, and puts an odd row or column first.
+    """
+    if padding == "SAME":
+        return (*(size // 2 for size in kernel), *((size - 1) // 2 for size in kernel))
+    return integers("get_pad_tuple", "padding", 0 if padding == "VALID" else padding, 4, 0)

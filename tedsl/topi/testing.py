@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tedsl.ops.checks import integers
-from tedsl.topi.utils import get_pad_tuple
+from tedsl.topi.nn import get_pad_tuple
 
 __all__ = ["conv2d_nchw_python", "conv2d_nhwc_python"]
 

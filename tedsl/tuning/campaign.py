@@ -6,7 +6,8 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from dataclasses import replace
 
 from tedsl.errors import CallError, LimitError, ScheduleError
-from tedsl.records import Record, append_records, as_json, fastest_first
+from tedsl.records.format import Record, append_records, fastest_first
+from tedsl.records.knobs import as_json
 from tedsl.tuning.config import Choices, Knob
 from tedsl.tuning.space import Branch, Space
 from tedsl.tuning.trial import Job, Outcome, run_job

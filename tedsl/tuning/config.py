@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tedsl.errors import DeclarationError, user_location
-from tedsl.records import Knobs, Option, as_json, knobs_from
+from tedsl.records.knobs import Knobs, Option, as_json, knobs_from
 from tedsl.schedule.handles import Schedule
 from tedsl.target import Target
 

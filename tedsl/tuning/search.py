@@ -10,12 +10,10 @@ from typing import Any
 
 from tedsl.driver.build import BuiltKernel, build
 from tedsl.errors import CallError
-from tedsl.records import Record, append_records, fastest_first, read_records
+from tedsl.records.format import Record, append_records, fastest_first, read_records
 from tedsl.target.target import Target, as_target
 from tedsl.tuning.config import Config, Template, instantiate
 from tedsl.tuning.trial import Job
-
-__all__ = ["Tuned", "autotune"]
 
 
 @dataclass(frozen=True)

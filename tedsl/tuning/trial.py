@@ -12,7 +12,7 @@ from typing import Any
 
 from tedsl.backend.threads import get_num_threads
 from tedsl.errors import CallError, TedslError
-from tedsl.records import cpu_model
+from tedsl.records.format import cpu_model
 from tedsl.tuning.answers import Reference
 from tedsl.tuning.config import Choices, Knob
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from tedsl.target.target import Target, as_target
 from tedsl.visualize.dialects import DIALECTS, Block, Instruction, functions
 
-__all__ = ["InnerLoop", "inner_loops"]
-
 _MULTIPLY_ADD = re.compile(
     r"vfn?m(add|sub).*|v?pmadd.*|vpdp.*"  # x86
     r"|vn?ml[as]l?|vfn?m[as]|v[su]dot"  # ARMv7

@@ -13,7 +13,8 @@ from string import Template
 
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import LimitError
-from tedsl.lower.program import Program, buffer_printer
+from tedsl.lower.listing import buffer_printer
+from tedsl.lower.program import Program
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.state import StageState, State
 from tedsl.target import Target

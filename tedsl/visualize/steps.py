@@ -14,7 +14,8 @@ from tedsl.backend.compiler import Compiled
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import TedslError
 from tedsl.lower.interface import Interface
-from tedsl.lower.program import Program, listing, signature
+from tedsl.lower.listing import listing, signature
+from tedsl.lower.program import Program
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.sketch import Section, Sketcher

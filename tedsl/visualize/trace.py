@@ -18,7 +18,8 @@ from tedsl.ir.expr import in_order
 from tedsl.ir.rewrite import free_variables
 from tedsl.lower import pipeline
 from tedsl.lower.interface import make_interface
-from tedsl.lower.program import Program, buffer_printer
+from tedsl.lower.listing import buffer_printer
+from tedsl.lower.program import Program
 from tedsl.schedule.handles import Schedule, current_state, history
 from tedsl.schedule.state import State
 from tedsl.target.target import Target, as_target
@@ -27,17 +28,6 @@ from tedsl.visualize.assembly import InnerLoop, inner_loops
 from tedsl.visualize.evaluate import SAMPLE_SIZE
 from tedsl.visualize.loops import Loops, walk_loops
 from tedsl.visualize.steps import NAME, Kind, Renderer, Step
-
-__all__ = ["Trace", "visualize_ir"]
-
-# What lowering does before its passes. A step that is refused never reports its own name.
-_FIRST_STEPS = {
-    "remove_dead_stages": "Drops the stages that no output needs.",
-    "prove_bounds": "Proves each read in bounds, or else has it checked at run time.",
-    "inline": "Substitutes each inlined stage's definition for the reads of it.",
-    "strip_mine_reductions": "Splits each long vectorised reduce loop to fit in registers.",
-    "infer_regions": "Cuts each stage's loops and storage down to what its readers demand.",
-}
 
 
 class Trace(Sequence[Step]):
@@ -172,18 +162,18 @@ def visualize_ir(
 
     for event in events:
         add("schedule", event.name, event.state, call=event.call, location=event.location)
-    summaries = _FIRST_STEPS | {each.__name__: _summary(each) for each in pipeline.PASSES}
+    summaries = {each.__name__: _summary(each) for each in pipeline.STEPS}
+    # A step that is refused never reports its own name.
     pending = list(summaries)
 
     def observe(name: str, subject: State | Program) -> None:
         renderer.keep_session()
-        add("pass", name, subject, summary=summaries.get(name))
-        del pending[: pending.index(name) + 1 if name in pending else 0]
+        add("pass", name, subject, summary=summaries[name])
+        pending.remove(name)
 
     try:
-        compiled = compile_program(pipeline.lower_state(state, interface, NAME, machine, observe))[
-            1
-        ]
+        program = pipeline.lower_state(state, interface, NAME, machine, observe)
+        _, compiled = compile_program(program)
     except TedslError as error:
         add("pass" if pending else "llvm", pending[0] if pending else "llvm", error=error)
     else:

@@ -1,5 +1,7 @@
 """A declaration with no meaning is refused at the user's line, with a remedy."""
 
+import math
+
 import pytest
 
 import tedsl
@@ -24,6 +26,10 @@ CASES = [
     (lambda: vector(lambda i: te.if_then_else(i > 0 and i < 5, A[i], 0.0)), "te.all"),
     (lambda: vector(lambda i: A[i] if i > 0 else 0.0), "te.if_then_else"),
     (lambda: vector(lambda i: max(A[i], 0.0)), "te.max"),
+    (lambda: vector(lambda i: math.exp(A[i])), "te.exp"),
+    (lambda: vector(lambda i: round(A[i])), "te.round"),
+    (lambda: vector(lambda i: [1.0, 2.0][i]), "te.constant"),
+    (lambda: vector(lambda i: sum(A[at] for at in range(n))), "te.reduce_axis"),
     (lambda: vector(lambda i: A[i / 2]), "`//`"),
     (lambda: vector(lambda i: A[A[i]]), "astype"),
     (lambda: vector(lambda i: M[i]), "2 dimensions and is used with 1"),

@@ -1,5 +1,7 @@
 """What can be declared, and what it computes."""
 
+import itertools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -150,6 +152,40 @@ def test_arithmetic_on_an_axis_wraps_as_int32_whatever_the_shape(symbolic):
     assert_array_equal(
         build_default(n, B)(length), (np.arange(length, dtype="int32") * 4001 + 7) % 1000
     )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda p, q, _: p + q > 0,
+        lambda p, q, _: abs(p) < 0,
+        lambda p, q, _: p * 1000 // 1000 == p,
+        lambda p, q, _: p // q > 0,
+        lambda p, q, choose: choose(~(p - q < 0) & (q > -5), p + 1 > p, q < 0),
+    ],
+)
+def test_sums_of_scalar_arguments_wrap_before_they_are_compared(function):
+    p, q = te.var("p"), te.var("q")
+    A = te.placeholder((2,), "int32", "A")
+    B = te.compute((2,), lambda i: te.if_then_else(function(p, q, te.if_then_else), A[i], 0))
+    kernel = build_default(A, p, q, B)
+    for x, y in itertools.product([-(2**31), -1, 2**30, 2**31 - 1], repeat=2):
+        with np.errstate(all="ignore"):
+            holds = function(np.int32(x), np.int32(y), np.where)
+        assert_array_equal(kernel(np.ones(2, "int32"), x, y), [holds, holds], f"{x}, {y}")
+
+
+def test_a_comparison_wraps_on_a_symbolic_axis_unless_it_guards_a_read():
+    n, shift, length = te.var("n"), te.var("shift"), 600_000
+    A = te.placeholder((n,), "int8", "A")
+    wraps = te.compute((n,), lambda i: i * 4000 < 0)
+    moved = te.compute(
+        (n,), lambda i: te.if_then_else(te.all(i + shift >= 0, i + shift < n), A[i + shift], -1)
+    )
+    assert "checked" not in str(tedsl.lower(te.create_schedule(moved.op), [A, shift, moved]))
+    signs, values = build_default(A, shift, wraps, moved)(np.ones(length, "int8"), 2**31 - 1)
+    assert_array_equal(signs, np.arange(length, dtype="int32") * 4000 < 0)
+    assert_array_equal(values, -1)
 
 
 def test_an_int64_used_as_a_value_can_later_be_a_size():

@@ -6,8 +6,8 @@ import pytest
 
 import tedsl
 from tedsl import te, tir
-from tedsl.driver.emulation import count_instructions
 from tedsl.target.host import host
+from tedsl.testing import count_instructions
 from tests.qemu import programs, run_under_qemu
 from tests.support import AARCH64, ARMV7, build_default
 

@@ -12,7 +12,9 @@ import pytest
 import tedsl
 from tedsl import te
 from tedsl.driver import library
+from tedsl.driver.build import artifact_of
 from tedsl.driver.export import export_library
+from tedsl.driver.library import extra_of
 from tedsl.target.host import host
 from tests.support import AARCH64, ARMV7, build_default
 
@@ -95,8 +97,8 @@ def test_large_constants_are_aligned_and_never_copied(tmp_path):
 
 def test_extra_fields_come_back(tmp_path):
     f, extra = adder(), {"inputs": ['x"\n\\é'], "opset": 17}
-    export_library(f._compiled, f._constants, f._signature, tmp_path / "k.so", extra)
-    assert tedsl.load_module(tmp_path / "k.so")._extra == extra
+    export_library(artifact_of(f), tmp_path / "k.so", extra)
+    assert extra_of(tedsl.load_module(tmp_path / "k.so")) == extra
 
 
 @x86
@@ -115,10 +117,10 @@ def test_stripped_library_loads(exported, tmp_path):
     assert tedsl.load_module(tmp_path / "k.so")(ONES)[0] == 2
 
 
-def test_loading_needs_no_extra(exported):
+def test_loading_needs_no_extra_and_no_isl(exported):
     script = f"""
 import sys
-sys.modules.update(dict.fromkeys(["onnx", "unicorn", "ziglang", "elftools", "sympy"]))
+sys.modules.update(dict.fromkeys(["onnx", "unicorn", "ziglang", "elftools", "sympy", "islpy"]))
 import numpy, tedsl
 print(tedsl.load_module({str(exported)!r})(numpy.ones(9, "float32")).sum())
 """

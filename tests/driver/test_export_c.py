@@ -213,6 +213,7 @@ def test_every_operator_of_a_size_formula_means_what_it_does_in_python(target, t
     A = te.placeholder([te.var(name) for name in "abc"], name="A")
     f = build_default(A, te.compute(A.shape, lambda *i: A[i]), target=target, name="f")
     f._signature = dataclasses.replace(f._signature, arena=["add", 1000, *chosen])
+    f._artifact = dataclasses.replace(f._artifact, signature=f._signature)
     body = f"""
     for (int a = 0; a < 15; a++) for (int b = 0; b < 7; b++) for (int c = 0; c < {len(rules)}; c++)
         printf("%zu ", f_workspace_size(a, b, c));

@@ -9,7 +9,9 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from tedsl.lower import generate
+from tests.fuzz.careless import CarelessScheduler
 from tests.fuzz.check import check, random_case
+from tests.fuzz.schedules import Scheduler
 from tests.support import AARCH64, ARMV7
 
 FINDINGS = [
@@ -24,7 +26,16 @@ ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 cod
 pytestmark = pytest.mark.usefixtures("threads")
 
 
-@settings(max_examples=80)
+def check_seed(seed, target="llvm", scheduler=Scheduler):
+    case = random_case(random.Random(seed), scheduler)
+    try:
+        check(case, target)
+    except Exception as error:
+        error.add_note(case)
+        raise
+
+
+@settings(max_examples=120)
 @given(st.randoms(use_true_random=False))
 def test_a_random_schedule_agrees_with_numpy(choices):
     case = random_case(choices)
@@ -35,7 +46,7 @@ def test_a_random_schedule_agrees_with_numpy(choices):
 @pytest.mark.parametrize(
     ("target", "seeds"),
     [
-        ("llvm", range(40)),
+        ("llvm", range(60)),
         pytest.param("llvm -mtriple=x86_64-linux-gnu", range(60, 70), marks=ON_X86),
         (ARMV7, range(70, 80)),
         (AARCH64, range(80, 90)),
@@ -44,12 +55,13 @@ def test_a_random_schedule_agrees_with_numpy(choices):
 )
 def test_seeded_schedules_agree_with_numpy_on_each_target(target, seeds):
     for seed in seeds:
-        case = random_case(random.Random(seed))
-        try:
-            check(case, target)
-        except Exception as error:
-            error.add_note(case)
-            raise
+        check_seed(seed, target)
+
+
+@pytest.mark.parametrize("first", [0, 20])
+def test_a_careless_schedule_is_refused_or_agrees_with_numpy(first):
+    for seed in range(first, first + 20):
+        check_seed(seed, scheduler=CarelessScheduler)
 
 
 @pytest.mark.parametrize("path", FINDINGS)

@@ -8,8 +8,8 @@ from benchmarks.arm_bitserial import CASES, TARGETS, excess
 from tedsl import ops, te
 from tedsl.ops.bitserial.counters import COUNTERS, counter_for
 from tedsl.ops.bitserial.tile import Depth, tile_intrinsic
+from tedsl.testing import inner_loops
 from tedsl.topi.testing import conv2d_nhwc_python
-from tedsl.visualize.assembly import inner_loops
 from tests.support import AARCH64, ARMV7, fenced
 
 DOTPROD = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76"
@@ -110,7 +110,7 @@ def test_the_inner_loop_counts_bits_without_spilling(name):
     target, wanted = MACHINES[name]
     assert counter_for(tedsl.Target(target)).name == name
     kernel = build_conv(target, (1, 56, 56, 64), (3, 3, 64, 64))
-    loop = inner_loops(kernel.get_source("asm"), target)[0]
+    loop = inner_loops(kernel)[0]
     assert all(loop.counts[each] >= 4 for each in wanted), loop
     assert loop.spills == 0, loop.text
 

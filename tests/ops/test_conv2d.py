@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import tedsl
 from tedsl import ops, te
-from tedsl.visualize.assembly import inner_loops
+from tedsl.testing import inner_loops
 from tests.ops.reference import assert_close, convolve
 from tests.support import AARCH64, ARMV7, fenced
 
@@ -102,7 +102,7 @@ def test_winograd_stays_within_its_stated_error(tile):
 def test_each_target_keeps_its_tile_in_registers_and_gets_the_answer(target, algorithm):
     data, weight = operands((1, 32, 12, 12), (32, 32, 3, 3))
     kernel = built(data, weight, target, padding=1, algorithm=algorithm)
-    loops = inner_loops(kernel.get_source("asm"), target)
+    loops = inner_loops(kernel)
     hot = max((loop for loop in loops if loop.multiply_adds >= 8), key=lambda loop: loop.depth)
     assert hot.spills == 0, hot.text
     if tedsl.Target(target).is_foreign and not kernel.emulated:

@@ -5,13 +5,12 @@ import pytest
 
 import tedsl
 from tedsl import ops, te
-from tedsl.driver.emulation import count_instructions
 from tedsl.ops.conv.problem import checked_convolution
 from tedsl.ops.int8.conv import int8_conv2d
 from tedsl.ops.int8.dense import int8_dense
 from tedsl.ops.int8.instructions import INSTRUCTIONS, intrinsic
-from tedsl.records import Knobs
-from tedsl.visualize.assembly import inner_loops
+from tedsl.records.knobs import Knobs
+from tedsl.testing import count_instructions, inner_loops
 from tests.qemu import programs, run_under_qemu
 from tests.support import AARCH64, ARMV7, fenced
 
@@ -261,7 +260,7 @@ def test_inner_loop_uses_the_best_instruction_and_does_not_spill(target, mnemoni
     x = te.placeholder((1, 64, 28, 28), "uint8", "x")
     weight, bias = sample(rng, (64, 64, 3, 3), "int8", 63), np.zeros(64, "int32")
     kernel = build([x, declare(x, weight, bias, target, stride=2, padding=1)], target)
-    loop = inner_loops(kernel.get_source("asm"), target)[0]
+    loop = inner_loops(kernel)[0]
     assert loop.counts[mnemonic] >= 6
     assert loop.spills == 0
 
@@ -272,7 +271,7 @@ def test_inner_loop_uses_the_best_instruction_and_does_not_spill(target, mnemoni
 def test_arm_is_within_twice_the_least_instructions(target, mnemonic, width, rng):
     data, weight = sample(rng, (1, 64, 14, 14), "uint8"), sample(rng, (64, 64, 3, 3), "int8")
     kernel = check(target, data, weight, stride=2, padding=1)
-    loop = inner_loops(kernel.get_source("asm"), target)[0]
+    loop = inner_loops(kernel)[0]
     assert loop.counts[mnemonic] >= 6
     assert loop.spills == 0
     assert count_instructions(kernel, data) < 2 * 7 * 7 * weight.size / width

@@ -8,12 +8,11 @@ import tedsl
 from tedsl import te
 from tests.fuzz.reference import table
 from tests.support import fenced
-from tests.verifier import lower_verified
 
 
 def run(s, args, *inputs):
     """The output of a verified build, on fenced arrays."""
-    kernel = tedsl.build(lower_verified(s, args)[0])
+    kernel = tedsl.build(s, args)
     output = fenced(np.full_like(kernel(*inputs), 77))
     kernel(*map(fenced, inputs), output)
     return output

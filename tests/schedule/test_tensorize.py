@@ -213,3 +213,28 @@ def test_a_malformed_body_is_refused_where_it_is_declared(body, message):
     a = te.placeholder((4,), "int32", "a")
     with pytest.raises(tedsl.IntrinsicError, match=message):
         te.decl_tensor_intrin(te.compute((4,), lambda i: a[i] + 1).op, body)
+
+
+def test_a_body_may_branch_loop_and_keep_values_of_its_own(rng):
+    x = te.placeholder((4,), "int32", "x")
+    y = te.compute((4,), lambda i: te.abs(x[i]), "y")
+
+    def body(ins, outs):
+        code = tir.ir_builder.create()
+        kept, out = code.allocate("int32", 4, "kept"), code.buffer_ptr(outs[0])
+        with code.for_range(0, 4) as i:
+            with code.if_scope(ins[0][i] < 0):
+                kept[i] = -ins[0][i]
+            with code.else_scope():
+                kept[i] = ins[0][i]
+        with code.for_range(0, 4, kind="vectorize") as i:
+            out[i] = kept[i]
+        return code.get()
+
+    A = te.placeholder((10,), "int32", "A")
+    B = te.compute((10,), lambda i: te.abs(A[i]), "B")
+    s = te.create_schedule(B.op)
+    s[B].tensorize(s[B].split(B.op.axis[0], 4)[1], te.decl_tensor_intrin(y.op, body))
+    assert "kept" in str(tedsl.lower(s, [A, B]))
+    a = fenced(rng.integers(-9, 9, 10, "int32"))
+    np.testing.assert_array_equal(tedsl.build(s, [A, B])(a), np.abs(a))

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 import tedsl
-from tedsl.records import cpu_model, knobs_for
+from tedsl.records.format import cpu_model
+from tedsl.records.knobs import knobs_for
 
 # Written by autotune in the first format. Every later version must read it.
 SAMPLE = Path(__file__).with_name("format_1.jsonl")

@@ -11,7 +11,7 @@ import pytest
 
 import tedsl
 from tedsl import ops, te
-from tedsl.records import read_records
+from tedsl.records.format import read_records
 from tedsl.tuning.config import Knob
 from tedsl.tuning.space import Space
 from tests.support import AARCH64, ARMV7

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from tedsl.backend.math import exponential, logarithm, power, remainder, rounding, trigonometric
 from tedsl.ir.expr import Expr
 
-__all__ = ["FUNCTIONS"]
-
 # Each takes the target, then float32 or float64 operands.
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "floor": rounding.floor,

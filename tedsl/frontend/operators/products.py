@@ -18,7 +18,7 @@ from tedsl.ops.int8.dense import int8_dense
 from tedsl.ops.matmul import dense, matmul
 from tedsl.ops.movement import reshape, transpose
 from tedsl.ops.pooling import Window
-from tedsl.records import knobs_for
+from tedsl.records.knobs import knobs_for
 from tedsl.target.target import as_target
 from tedsl.te import Tensor
 

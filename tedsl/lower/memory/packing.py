@@ -10,8 +10,8 @@ from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import substitute
+from tedsl.target.cpus import CACHE_LINE
 
-ALIGNMENT = 64
 # Where a choice depends on symbolic sizes, it is made as if each were this.
 _TYPICAL_EXTENT = 128
 # How often a packing is retried, and a cap on retries times the square of the number of chains.
@@ -42,7 +42,7 @@ def typical_size(size: Expr) -> int:
 
 
 def aligned(size: index.Index) -> Expr:
-    return index.mul(index.ceildiv(size, ALIGNMENT), ALIGNMENT)
+    return index.mul(index.ceildiv(size, CACHE_LINE), CACHE_LINE)
 
 
 def is_at_most(a: Expr, b: Expr) -> bool:
@@ -55,7 +55,7 @@ class Home:
 
     capacity: Expr | None
     # Its alignment is only that of its own elements, so it takes no wider ones.
-    element_bytes: int = ALIGNMENT
+    element_bytes: int = CACHE_LINE
     residents: list[tuple[int, float, int, int]] = field(default_factory=list)
 
     def admit(self, chain: Chain, offset: int) -> None:
@@ -86,7 +86,7 @@ class Home:
             if high == math.inf:
                 break
             if offset < high:
-                offset = int(high) + -int(high) % ALIGNMENT
+                offset = int(high) + -int(high) % CACHE_LINE
         else:
             gaps.append((math.inf, offset))
         if not gaps:

@@ -6,30 +6,38 @@ from collections.abc import Mapping
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
-from tedsl.ir.expr import Expr, Var
+from tedsl.ir.dtypes import MAX_LANES
+from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import (
     folder,
-    loop,
     map_children,
     map_expressions,
     nodes,
     rebuild,
     statements,
     substitute,
-    substitute_in,
 )
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.program import Program
-from tedsl.lower.stages import MAX_LANES
+from tedsl.lower.ranges import part_of, slope_of, turning_point
 
 # How many times one path through a nest may be divided; each division copies the body.
 _DIVISIONS = 6
 # A larger body is left whole, and the loops inside it are divided instead.
 _MAX_STATEMENTS = 150
+# A nest that is longer than this already has many versions, and gets no more.
+_MAX_NEST = 300
 
 
 def peel_padding(program: Program) -> Program:
-    return program.map_bodies(lambda body: _peeled(body, _DIVISIONS) if _tests(body) else body)
+    def peeled(body: Stmt) -> Stmt:
+        return _peeled(body, _DIVISIONS) if _length(body) <= _MAX_NEST and _tests(body) else body
+
+    return program.map_bodies(peeled)
+
+
+def _length(body: Stmt) -> int:
+    return sum(1 for _ in statements(body))
 
 
 def _tests(body: Stmt) -> list[e.Compare]:
@@ -55,8 +63,7 @@ def _is_written_out(statement: Stmt) -> bool:
 
 def _peeled(statement: Stmt, allowance: int) -> Stmt:
     if isinstance(statement, s.For | s.Let) and allowance and not _is_written_out(statement):
-        is_small = sum(1 for _ in statements(statement)) <= _MAX_STATEMENTS
-        interior = _interior(statement) if is_small else {}
+        interior = _interior(statement) if _length(statement) <= _MAX_STATEMENTS else {}
         if interior:
             inner_loops = (each for each in statements(statement.body) if isinstance(each, s.For))
             if (
@@ -76,7 +83,7 @@ def _interior(binding: s.For | s.Let) -> dict[Expr, e.Compare]:
     found: dict[Expr, e.Compare] = {}
     low, high = var.bounds
     for test in _tests(binding.body):
-        slopes = {each: _slope(test.a, each) for each in test.free & {var, *inner}}
+        slopes = {each: slope_of(test.a, each) for each in test.free & {var, *inner}}
         if var not in slopes or 0 in slopes.values():
             continue
         reach = {
@@ -97,22 +104,6 @@ def _interior(binding: s.For | s.Let) -> dict[Expr, e.Compare]:
             if narrowed[0] <= narrowed[1]:
                 (low, high), found[test] = narrowed, always
     return found
-
-
-def _slope(value: Expr, var: Var) -> int:
-    linear = index.linear_in(value, var)
-    return (linear and index.constant(linear[0])) or 0
-
-
-def turning_point(test: e.Compare, var: Var) -> tuple[bool, Expr] | None:
-    """Whether an inequality holds from some value of `var` on or until it, and that value."""
-    slope = 0 if test.reads_memory or test.a.dtype != "index" else _slope(test.a, var)
-    if slope == 0 or var in test.b.free:
-        return None
-    gap = index.sub(test.b, index.sub(test.a, index.mul(var, slope)))
-    if slope > 0:
-        return test.op == "ge", index.ceildiv(gap, slope)
-    return test.op == "lt", index.add(index.floordiv(gap, slope), 1)
 
 
 def _assuming(body: Stmt, tests: Mapping[Expr, object], truth: Expr = index.TRUE) -> Stmt:
@@ -140,9 +131,7 @@ def _split(whole: s.For, interior: dict[Expr, e.Compare], allowance: int) -> Stm
     end = index.maximum(end, begin)
 
     def part(start: Expr, stop: Expr, body: Stmt) -> Stmt:
-        piece = loop(
-            whole.var.name, start, stop, whole.kind, lambda at: substitute_in(body, {whole.var: at})
-        )
+        piece = part_of(whole, start, stop, body)
         # Between constant bounds the tests just used have folded, so any that remain are new.
         is_fixed = index.constant(start) is not None and index.constant(stop) is not None
         return _peeled(piece, allowance // 2) if is_fixed else piece

@@ -6,11 +6,11 @@ serial one the test costs a branch in every trip, and keeps accumulators out of 
 
 from tedsl.ir import index
 from tedsl.ir import stmt as s
-from tedsl.ir.expr import Compare, Expr
-from tedsl.ir.rewrite import loop, map_children, substitute_in
+from tedsl.ir.expr import Compare
+from tedsl.ir.rewrite import map_children
 from tedsl.ir.stmt import Stmt
-from tedsl.lower.passes.peel import turning_point
 from tedsl.lower.program import Program
+from tedsl.lower.ranges import part_of, turning_point
 
 
 def separate_tails(program: Program) -> Program:
@@ -24,15 +24,8 @@ def _separated(whole: Stmt) -> Stmt:
                 holds_after, point = turn
                 middle = index.minimum(index.maximum(point, start), stop)
                 first, second = (otherwise, then) if holds_after else (then, otherwise)
-                parts = (_part(whole, start, middle, first), _part(whole, middle, stop, second))
+                parts = (part_of(whole, start, middle, first), part_of(whole, middle, stop, second))
                 return s.block(map(_separated, parts))
         case s.Store():
             return whole
     return map_children(whole, _separated)
-
-
-def _part(whole: s.For, start: Expr, stop: Expr, body: Stmt) -> Stmt:
-    def at(position: Expr) -> Stmt:
-        return substitute_in(body, {whole.var: position})
-
-    return loop(whole.var.name, start, stop, whole.kind, at)

@@ -7,20 +7,18 @@ does. Asked for one at a time, at the pace of the work, they arrive for free.
 import math
 from dataclasses import dataclass, replace
 
-from tedsl.ir import builder, index
+from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.dtypes import HANDLE, INT32
 from tedsl.ir.expr import Address, Expr, External
 from tedsl.ir.rewrite import bodies, map_children, map_statements
 from tedsl.ir.stmt import Stmt
+from tedsl.lower.prefetch import prefetch_line
 from tedsl.lower.program import Program
+from tedsl.target.cpus import CACHE_LINE
 
-_CACHE_LINE = 64
 # A range of up to this many lines stays where it was asked for.
 _BURST = 16
-# llvm.prefetch's operands: a read, into the second cache since it is not needed yet, of data.
-_HINTS = tuple(builder.const(each, INT32) for each in (0, 2, 1))
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class _Range:
 
     @property
     def lines(self) -> float:
-        return self.elements * self.buffer.dtype.bytes / _CACHE_LINE
+        return self.elements * self.buffer.dtype.bytes / CACHE_LINE
 
 
 def spread_prefetches(program: Program) -> Program:
@@ -60,7 +58,7 @@ def _range(statement: Stmt) -> _Range | None:
         statement = statement.body
     match statement:
         case s.Evaluate(External("llvm.prefetch", (Address(buffer, start), *_))):
-            line = elements = _CACHE_LINE // buffer.dtype.bytes
+            line = elements = CACHE_LINE // buffer.dtype.bytes
             for variable, trips in loops:
                 slope, start = index.linear_in(start, variable) or (variable, start)
                 if (step := index.constant(slope)) is None or step < 0:
@@ -104,12 +102,9 @@ def _spread(wanted: _Range, work: Stmt) -> Stmt:
                 return map_children(
                     work, lambda inner: inner if inner is s.NOTHING else _spread(wanted, inner)
                 )
-    line = _CACHE_LINE // wanted.buffer.dtype.bytes
+    line = CACHE_LINE // wanted.buffer.dtype.bytes
     positions = (
         index.add(wanted.start, at) for at in range(0, min(wanted.elements, _BURST * line), line)
     )
-    calls = (
-        External("llvm.prefetch", (Address(wanted.buffer, each), *_HINTS), HANDLE, object())
-        for each in positions
-    )
-    return s.block([*map(s.Evaluate, calls), work])
+    # Into the second cache, since the lines are not needed yet.
+    return s.block([*(prefetch_line(wanted.buffer, each, level=2) for each in positions), work])

@@ -10,13 +10,12 @@ from dataclasses import replace
 from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.dtypes import INDEX
+from tedsl.ir.dtypes import INDEX, MAX_LANES
 from tedsl.ir.expr import Binary, Expr, External, Interval, Load, Poly, Var
 from tedsl.ir.rewrite import loop, map_children, nodes, statements, substitute_in
 from tedsl.ir.stmt import NOTHING, Stmt
 from tedsl.lower.passes.lanes import Allowance, Lanes, NotVectorizableError
 from tedsl.lower.program import Program
-from tedsl.lower.stages import MAX_LANES
 from tedsl.target import Target
 
 

@@ -15,7 +15,7 @@ from tedsl.ops.bitserial.counters import WORD_BYTES, counter_for
 from tedsl.ops.bitserial.tile import Depth, tile_intrinsic, tiles
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate, parallelize
-from tedsl.records import knobs_for
+from tedsl.records.knobs import knobs_for
 from tedsl.target import Target
 from tedsl.te import Schedule, Tensor
 

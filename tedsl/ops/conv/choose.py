@@ -10,8 +10,9 @@ from tedsl.ops.conv.direct import direct
 from tedsl.ops.conv.planar import planar
 from tedsl.ops.conv.problem import Convolution, checked_convolution
 from tedsl.ops.conv.spatial_pack import spatial_pack
+from tedsl.ops.int8.conv import int8_conv2d
 from tedsl.ops.tiling import estimate
-from tedsl.records import knobs_for
+from tedsl.records.knobs import knobs_for
 from tedsl.target.target import as_target
 from tedsl.te import Tensor
 
@@ -47,8 +48,6 @@ def conv2d(
         and weight.dtype in ("uint8", "int8")
         and algorithm != "winograd"
     ):
-        from tedsl.ops.int8.conv import int8_conv2d
-
         return int8_conv2d(conv, knobs)
     if not (data.dtype.is_float and data.dtype == weight.dtype) and not (
         data.dtype == weight.dtype == "int32"

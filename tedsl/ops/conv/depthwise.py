@@ -6,7 +6,7 @@ from tedsl import te
 from tedsl.ops.conv.problem import Convolution
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate, parallelize, store_tile, unroll
-from tedsl.records import Knobs
+from tedsl.records.knobs import Knobs
 from tedsl.te import Schedule, Tensor
 
 

@@ -15,7 +15,7 @@ from tedsl.ops.tiling import (
     unroll,
     unroll_factors,
 )
-from tedsl.records import Knobs
+from tedsl.records.knobs import Knobs
 from tedsl.te import Schedule, Tensor
 
 

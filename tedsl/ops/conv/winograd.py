@@ -1,28 +1,24 @@
 """Winograd convolution: transform tiles of data, multiply matrices, and transform back."""
 
+from functools import partial
 from typing import Any
 
 from tedsl import te
 from tedsl.ops.conv.cook_toom import apply_row, transforms
 from tedsl.ops.conv.problem import Convolution
+from tedsl.ops.conv.tiles import Tiles, can_be_tiled
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate, parallelize, register_tiles, unroll, unroll_factors
-from tedsl.records import Knobs
-from tedsl.te import Schedule, Tensor
+from tedsl.records.knobs import Knobs
+from tedsl.te import Schedule, Stage, Tensor
 
 # Multiply-adds that a core makes in the time that it takes to stream one weight, per lane.
 _STREAMING_COST = 1.0
 
 
 def applies(conv: Convolution) -> bool:
-    plain = conv.kernel == (3, 3) and conv.stride == conv.dilation == (1, 1) and conv.groups == 1
-    sized = all(isinstance(each, int) for each in conv.shape[2:])
-    return (
-        plain
-        and sized
-        and conv.data.dtype == conv.weight.dtype
-        and conv.data.dtype in ("float32", "float64")
-    )
+    is_float = conv.data.dtype in ("float32", "float64")
+    return can_be_tiled(conv) and is_float and conv.data.dtype == conv.weight.dtype
 
 
 def cost(conv: Convolution, outputs: int | None) -> float:
@@ -40,46 +36,29 @@ def cost(conv: Convolution, outputs: int | None) -> float:
 
 
 def winograd(conv: Convolution, knobs: Knobs, outputs: int | None) -> Tensor:
-    batch, filters, height, width = conv.shape
+    batch, filters = conv.shape[:2]
     depth, bits = conv.data.shape[1], conv.data.dtype.bits
     lanes = conv.target.lanes(bits)
-    m = outputs or knobs.choice(
-        "winograd.outputs", sorted((4, 2), key=lambda each: cost(conv, each))
-    )
-    size, matrices = m + 2, transforms(m, 3, whole=False)
-    down, across = ceil_div(height, m), ceil_div(width, m)
+    m = outputs or knobs.choice("winograd.outputs", sorted((4, 2), key=partial(cost, conv)))
+    tiles, matrices = Tiles(conv, m, lanes, unrolled=2), transforms(m, 3, whole=False)
+    size, down, across = tiles.size, tiles.down, tiles.across
 
     # A band is some rows of tiles. If the weights stay in cache, each band is transformed just
     # before it is multiplied; if not, there is one band, and the weights are read once.
     cache = conv.target.cache_bytes(2)
     row_bytes = size * size * across * depth * bits // 8
     is_banded = size * size * depth * filters * bits // 8 <= 2 * cache and down * row_bytes > cache
-    fitting = max(1, cache // 2 // row_bytes)
-    rows = knobs.choice(
-        "winograd.rows",
-        list(
-            dict.fromkeys(
-                [min(fitting, down) if is_banded else down, down, 1, min(2, down), min(4, down)]
-            )
-        ),
-    )
+    fitting = min(max(1, cache // 2 // row_bytes), down)
+    rows = knobs.choice("winograd.rows", tiles.band_rows(fitting if is_banded else down))
     count, channels = knobs.choice(
         "winograd.tile", register_tiles(conv.target, rows * across, min(filters, 2 * lanes), bits)
     )
-
     prefetches = knobs.choice("winograd.prefetch", [not is_banded, is_banded])
 
-    data = conv.blocked_data(lanes, (down * m + 2, across * m + 2))
-    blocks, panels = data.shape[1], ceil_div(filters, channels)
-    tiles = down * across
-
-    def data_columns(n: Any, t: Any, c: Any, x: Any, a: Any, lane: Any) -> Any:
-        top, left = t // across * m, t % across * m
-        return apply_row(matrices.data, a, lambda y: data[n, c, top + y, left + x, lane])
-
-    half_data = te.compute((batch, tiles, blocks, size, size, lanes), data_columns, "data_half")
+    data = conv.blocked_data(lanes, tiles.data_size)
+    half_data = tiles.half_data(matrices.data, data)
     data_points = te.compute(
-        (batch, size, size, tiles, blocks, lanes),
+        (batch, size, size, tiles.count, data.shape[1], lanes),
         lambda n, a, b, t, c, lane: apply_row(
             matrices.data, b, lambda x: half_data[n, t, c, x, a, lane]
         ),
@@ -88,7 +67,7 @@ def winograd(conv: Convolution, knobs: Knobs, outputs: int | None) -> Tensor:
     weight_points = _transformed_weights(conv, matrices.weight, channels)
     ci = te.reduce_axis((0, depth), "ci")
     sums = te.compute(
-        (batch, panels, size, size, tiles, channels),
+        (batch, ceil_div(filters, channels), size, size, tiles.count, channels),
         lambda n, co, a, b, t, vc: te.sum(
             data_points[n, a, b, t, ci // lanes, ci % lanes] * weight_points[co, a, b, ci, vc],
             axis=ci,
@@ -98,81 +77,25 @@ def winograd(conv: Convolution, knobs: Knobs, outputs: int | None) -> Tensor:
     products = te.compute(
         sums.shape, lambda n, co, a, b, t, vc: sums[n, co, a, b, t, vc], "products"
     )
-    vectors = channels // lanes
-
-    def output_columns(n: Any, c: Any, th: Any, tw: Any, b: Any, y: Any, lane: Any) -> Any:
-        vc = c % vectors * lanes + lane
-        return apply_row(
-            matrices.output, y, lambda a: products[n, c // vectors, a, b, th * across + tw, vc]
-        )
-
-    half_output = te.compute(
-        (batch, panels * vectors, down, across, size, m, lanes), output_columns, "output_half"
-    )
-    output = te.compute(
-        (batch, panels * vectors, height, width, lanes),
-        lambda n, c, h, w, lane: apply_row(
-            matrices.output, w % m, lambda b: half_output[n, c, h // m, w // m, b, h % m, lane]
-        ),
-        "output_blocked",
-    )
+    half_output, output = tiles.output(matrices.output, products, channels)
 
     def apply(s: Schedule, group: Group) -> None:
         conv.schedule_blocked_data(s, group, data)
         parallelize(s[weight_points], s[weight_points].op.axis[:1], estimate(*weight_points.shape))
-        stage = s[group.last]
-        n, c, h, w = stage.op.axis
-        co, c = stage.split(c, channels)
-        cv, lane = stage.split(c, lanes)
-        band, h = stage.split(h, rows * m)
-        th, y = stage.split(h, m)
-        wo, x = stage.split(w, lanes if group.block is None else m)
-        work = conv.multiply_adds // lanes
-        if group.block is None:
-            stage.reorder(n, band, co, cv, th, y, wo, lane, x)
-            stage.unroll(lane)
-            stage.vectorize(x)
-            s[output].compute_at(stage, th)
-            *_, out_h, out_w, out_lane = s[output].op.axis
-            host = s[output]
-            wo, x = host.split(out_w, m)
-            y, lane = out_h, out_lane
-            host.reorder(wo, y, x, lane)
-        else:
-            s[output].compute_inline()
-            host = stage
-            stage.reorder(n, band, co, cv, th, wo, y, x, lane)
-        unroll(host, [y, x])
-        host.vectorize(lane)
-        _schedule_half(s, half_output, host, wo)
+        tiles.schedule_result(
+            s, group, (half_output, output), rows, channels, partial(_store_planes, lanes)
+        )
 
         points = s[data_points]
-        point_n, a, b, t, point_c, point_lane = points.op.axis
-        points.reorder(point_n, t, point_c, a, b, point_lane)
-        unroll(points, [a, b])
-        points.vectorize(point_lane)
+        n, a, b, t, c, lane = points.op.axis
+        points.reorder(n, t, c, a, b, lane)
         # Rows a power of two apart would all fall in one set of the cache.
         points.storage_align(b, 32, 16)
         s[products].storage_align(s[products].op.axis[3], 32, 16)
-        if rows < down:
-            points.compute_at(stage, parallelize(stage, [n, band], work))
-        else:
-            co = parallelize(stage, [n, band, co], work)
-            parallelize(points, [point_n, t], work)
-        _schedule_half(s, half_data, points, point_c)
+        tiles.schedule_transform(s, half_data, points, c)
 
-        s[products].compute_at(stage, co)
-        *_, product_t, product_c = s[products].op.axis
-        strip, within = s[products].split(product_t, count)
-        s[products].unroll(within)
-        s[products].vectorize(product_c)
-        tile = s[sums]
-        tile.compute_at(s[products], strip)
-        *_, tile_t, tile_c = tile.op.axis
-        steps, step = tile.split(ci, unroll_factors(conv.target)[0])
-        tile.reorder(steps, step, tile_t, tile_c)
-        unroll(tile, [step, tile_t])
-        tile.vectorize(tile_c)
+        s[products].compute_at(s[group.last], tiles.share_out(s[group.last], points, rows))
+        _schedule_products(s[products], s[sums], count, unroll_factors(conv.target)[0])
         if prefetches:
             s[products].prefetch(weight_points, s[products].op.axis[3], 1)
 
@@ -181,12 +104,26 @@ def winograd(conv: Convolution, knobs: Knobs, outputs: int | None) -> Tensor:
     return conv.result(lambda n, c, h, w: output[n, c // lanes, h, w, c % lanes], recipe)
 
 
-def _schedule_half(s: Schedule, half: Tensor, host: te.Stage, axis: Any) -> None:
-    """A transform is separable. Its first half is done for one tile at a time, in registers."""
-    *_, outer, inner, lane = s[half].op.axis
-    s[half].compute_at(host, axis)
-    unroll(s[half], [outer, inner])
-    s[half].vectorize(lane)
+def _store_planes(lanes: int, stage: Stage, channel: Any, column: Any) -> None:
+    """Stores NCHW from a block of channels, a transposed square at a time."""
+    columns, column = stage.split(column, lanes)
+    stage.reorder(columns, channel, column)
+    stage.unroll(channel)
+    stage.vectorize(column)
+
+
+def _schedule_products(products: Stage, sums: Stage, count: int, unrolled: int) -> None:
+    """Sums `count` tiles by one panel of channels in registers."""
+    *_, t, vc = products.op.axis
+    strip, within = products.split(t, count)
+    products.unroll(within)
+    products.vectorize(vc)
+    sums.compute_at(products, strip)
+    *_, t, vc = sums.op.axis
+    steps, step = sums.split(sums.op.reduce_axis[0], unrolled)
+    sums.reorder(steps, step, t, vc)
+    unroll(sums, [step, t])
+    sums.vectorize(vc)
 
 
 def _transformed_weights(conv: Convolution, matrix: Any, channels: int) -> Tensor:

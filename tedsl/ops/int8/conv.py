@@ -8,7 +8,7 @@ from tedsl.ops.int8.depthwise import depthwise
 from tedsl.ops.int8.direct import direct
 from tedsl.ops.int8.product import FETCH_COST, Product, check_operands
 from tedsl.ops.tiling import estimate
-from tedsl.records import Knobs
+from tedsl.records.knobs import Knobs
 from tedsl.te import Tensor
 
 

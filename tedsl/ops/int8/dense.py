@@ -6,7 +6,7 @@ from tedsl import te
 from tedsl.ops.int8.product import Product, check_operands, offsets
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate, parallelize
-from tedsl.records import knobs_for
+from tedsl.records.knobs import knobs_for
 from tedsl.target import Target
 from tedsl.te import Schedule, Tensor
 

@@ -10,7 +10,7 @@ from tedsl.ops.int8.images import blocked_data
 from tedsl.ops.int8.product import channel_block, offsets
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate
-from tedsl.records import Knobs
+from tedsl.records.knobs import Knobs
 from tedsl.te import Schedule, Tensor
 
 

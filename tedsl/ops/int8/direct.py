@@ -9,7 +9,7 @@ from tedsl.ops.int8.images import SQUARE, blocked_data, store_planes
 from tedsl.ops.int8.product import Product, channel_block, offsets
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate, parallelize, store_tile
-from tedsl.records import Knobs
+from tedsl.records.knobs import Knobs
 from tedsl.te import Schedule, Tensor
 
 

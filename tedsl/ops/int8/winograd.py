@@ -6,22 +6,22 @@ if it is small enough. The weights must prove that it is.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tedsl import te
-from tedsl.ops.conv.cook_toom import apply_row, transforms
+from tedsl.ops.conv.cook_toom import Matrix, Transforms, apply_row, transforms
 from tedsl.ops.conv.problem import Convolution
+from tedsl.ops.conv.tiles import Tiles, can_be_tiled
 from tedsl.ops.int8.images import blocked_data, store_planes
 from tedsl.ops.int8.product import FETCH_COST, Product, channel_block, extreme_products, offsets
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate, parallelize
-from tedsl.records import Knobs
-from tedsl.te import Schedule, Stage, Tensor
+from tedsl.records.knobs import Knobs
+from tedsl.te import Schedule, Tensor
 
-Matrix = tuple[tuple[int, ...], ...]
 # The square of the denominators' common multiple in F(outputs, 3).
 _MULTIPLES = {2: 2**2, 4: 24**2}
 # With rows that sum to no more, int8 weights stay within int16 when both sides are transformed.
@@ -30,19 +30,12 @@ _ROW_SUM = 15
 _LONG_BAND = 48
 
 
-@dataclass(frozen=True)
-class _Transforms:
-    data: Matrix
-    weight: Matrix
-    output: Matrix
-
-
-def _whole_transforms(outputs: int) -> _Transforms:
+def _whole_transforms(outputs: int) -> Transforms:
     exact, scale = transforms(outputs, 3, whole=True), math.isqrt(_MULTIPLES[outputs])
     weight = np.array([[round(each * scale) for each in row] for row in exact.weight])
     moved = np.where(np.abs(weight).sum(axis=1) > _ROW_SUM, 2, 1)
-    matrices = np.array(exact.data), weight // moved[:, None], np.array(exact.output) * moved
-    return _Transforms(*(tuple(tuple(map(int, row)) for row in each) for each in matrices))
+    matrices = np.array(exact.output) * moved, weight // moved[:, None], np.array(exact.data)
+    return Transforms(*(tuple(tuple(map(int, row)) for row in each) for each in matrices))
 
 
 def _twos(number: int) -> int:
@@ -51,9 +44,7 @@ def _twos(number: int) -> int:
 
 def exact_sizes(conv: Convolution) -> list[int]:
     """The outputs along a tile's side with which no data can give a wrong result."""
-    plain = conv.kernel == (3, 3) and conv.stride == conv.dilation == (1, 1) and conv.groups == 1
-    sized = all(isinstance(each, int) for each in conv.shape[2:])
-    if not (plain and sized and conv.weight.dtype == "int8"):
+    if not can_be_tiled(conv) or conv.weight.dtype != "int8":
         return []
     extremes = extreme_products(conv.weight, str(conv.data.dtype))
     if extremes is None:
@@ -73,10 +64,10 @@ def instructions(conv: Convolution, outputs: int) -> float:
 
 
 def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor:
-    batch, filters, height, width = conv.shape
+    batch, filters = conv.shape[:2]
     depth, block = conv.data.shape[1], channel_block(conv.target)
-    size, matrices = m + 2, _whole_transforms(m)
-    down, across = ceil_div(height, m), ceil_div(width, m)
+    tiles, matrices = Tiles(conv, m, block, unrolled=1), _whole_transforms(m)
+    size, down, across = tiles.size, tiles.down, tiles.across
     product = Product.of_words(conv.target, filters)
     terms, blocks = product.instruction.depth, ceil_div(depth, block)
 
@@ -85,100 +76,55 @@ def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor
     cache, row_bytes = conv.target.cache_bytes(2), 2 * size * size * across * depth
     is_cached = 2 * size * size * depth * filters <= cache
     fitting = max(cache // 4 // row_bytes, ceil_div(1 if is_cached else _LONG_BAND, across))
-    # Threads share out the bands, or if there is only one, the panels of weights.
-    options = [fitting if down >= 4 * fitting else down, down, 1, min(2, down), min(4, down)]
-    rows = knobs.choice("int8.rows", list(dict.fromkeys(options)))
+    rows = knobs.choice("int8.rows", tiles.band_rows(fitting if down >= 4 * fitting else down))
     count, channels = knobs.choice("int8.tile", product.tiles(rows * across, filters, block))
-    panels, vectors, tiles = ceil_div(filters, channels), channels // block, down * across
-    data = blocked_data(conv, block, (down * m + 2, across * m + 2), zero_point)
+    unrolled = knobs.choice("int8.unroll", product.unrollings)
+    prefetches = knobs.choice("int8.prefetch", [not is_cached, is_cached])
 
-    def data_columns(n: Any, t: Any, c: Any, x: Any, a: Any, lane: Any) -> Any:
-        top, left = t // across * m, t % across * m
-        return apply_row(
-            matrices.data, a, lambda y: data.padded[n, c, top + y, left + x, lane].astype("int16")
-        )
-
-    half_data = te.compute((batch, tiles, blocks, size, size, block), data_columns, "data_half")
+    data = blocked_data(conv, block, tiles.data_size, zero_point)
+    half_data = tiles.half_data(matrices.data, lambda *at: data.padded[at].astype("int16"))
     points = te.compute(
-        (batch, size, size, tiles, blocks * block),
+        (batch, size, size, tiles.count, blocks * block),
         lambda n, a, b, t, c: apply_row(
             matrices.data, b, lambda x: half_data[n, t, c // block, x, a, c % block]
         ),
         "data_points",
     )
-    steps = blocks * block // terms
+    panels, steps = ceil_div(filters, channels), blocks * block // terms
     weight = _transformed_weights(
         conv, matrices.weight, (panels, size, size, steps, channels, terms)
     )
     step = te.reduce_axis((0, steps), "step")
     sums = te.compute(
-        (batch, panels, size, size, tiles, channels, 1),
+        (batch, panels, size, size, tiles.count, channels, 1),
         lambda n, co, a, b, t, vc, _: product.instruction.total(
             lambda k: (points[n, a, b, t, step * terms + k], weight[co, a, b, step, vc, k]), [step]
         ),
         "sums",
     )
-
-    def output_columns(n: Any, c: Any, th: Any, tw: Any, b: Any, y: Any, lane: Any) -> Any:
-        t, vc = th * across + tw, c % vectors * block + lane
-        return apply_row(matrices.output, y, lambda a: sums[n, c // vectors, a, b, t, vc, 0])
-
-    half_shape = (batch, panels * vectors, down, across, size, m, block)
-    half_output = te.compute(half_shape, output_columns, "output_half")
-
-    def output_element(n: Any, c: Any, h: Any, w: Any, lane: Any) -> Any:
-        multiple = apply_row(
-            matrices.output, w % m, lambda b: half_output[n, c, h // m, w // m, b, h % m, lane]
-        )
-        return _exact_quotient(multiple, _MULTIPLES[m])
-
-    output = te.compute(
-        (batch, panels * vectors, height, width, block), output_element, "output_blocked"
+    half_output, output = tiles.output(
+        matrices.output,
+        lambda *at: sums(*at, 0),
+        channels,
+        lambda multiple: _exact_quotient(multiple, _MULTIPLES[m]),
     )
     added = offsets(conv.weight, conv.bias, zero_point)
-    unrolled = knobs.choice("int8.unroll", product.unrollings)
-    prefetches = knobs.choice("int8.prefetch", [not is_cached, is_cached])
 
     def apply(s: Schedule, group: Group) -> None:
         data.schedule(s, group)
         parallelize(s[weight], s[weight].op.axis[:1], estimate(*weight.shape))
-        stage = s[group.last]
-        n, c, h, w = stage.op.axis
-        co, c = stage.split(c, channels)
-        cv, lane = stage.split(c, block)
-        band, h = stage.split(h, rows * m)
-        th, y = stage.split(h, m)
-        stage.reorder(n, band, co, cv, th, y, w, lane)
-        if group.block is None:
-            store_planes(stage, lane, w)
-            host = s[output]
-            host.compute_at(stage, th)
-            *_, y, w, lane = host.op.axis
-        else:
-            s[output].compute_inline()
-            host = stage
-        wo, x = host.split(w, m)
-        host.reorder(wo, y, x, lane)
-        host.unroll(x)
-        host.vectorize(lane)
-        _schedule_half(s, half_output, host, wo)
+        tiles.schedule_result(s, group, (half_output, output), rows, channels, store_planes)
 
-        transform, work = s[points], conv.multiply_adds // (2 * block)
-        point_n, a, b, t, point_c = transform.op.axis
-        point_c, point_lane = transform.split(point_c, block)
-        transform.reorder(point_n, t, point_c, a, b, point_lane)
-        transform.unroll(b)
-        transform.vectorize(point_lane)
+        transform = s[points]
+        n, a, b, t, c = transform.op.axis
+        c, lane = transform.split(c, block)
+        transform.reorder(n, t, c, a, b, lane)
         # Rows a power of two apart would all fall in one set of the cache.
         transform.storage_align(b, 64, 32)
         s[sums].storage_align(s[sums].op.axis[3], 32, 16)
-        if rows < down:
-            transform.compute_at(stage, parallelize(stage, [n, band], work))
-        else:
-            co = parallelize(stage, [n, band, co], work)
-            parallelize(transform, [point_n, t], work)
-        _schedule_half(s, half_data, transform, point_c)
-        s[sums].compute_at(stage, co)
+        tiles.schedule_transform(s, half_data, transform, c)
+
+        s[sums].compute_at(s[group.last], tiles.share_out(s[group.last], transform, rows))
         if prefetches:
             s[sums].prefetch(weight, s[sums].op.axis[3], 1)
         product.tensorize(s[sums], s[sums].op.axis[-3], count, steps * terms, unrolled)
@@ -195,14 +141,6 @@ def _exact_quotient(multiple: Any, divisor: int) -> Any:
     twos = _twos(divisor)
     inverse = pow(divisor >> twos, -1, 2**32)
     return (multiple * te.const((inverse + 2**31) % 2**32 - 2**31, "int32")) >> twos
-
-
-def _schedule_half(s: Schedule, half: Tensor, host: Stage, axis: Any) -> None:
-    """A transform is separable. Its first half is done for one tile at a time."""
-    *_, row, lane = s[half].op.axis
-    s[half].compute_at(host, axis)
-    s[half].unroll(row)
-    s[half].vectorize(lane)
 
 
 def _transformed_weights(conv: Convolution, matrix: Matrix, shape: tuple[int, ...]) -> Tensor:

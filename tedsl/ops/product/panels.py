@@ -7,7 +7,7 @@ from tedsl.ops.checks import is_constant
 from tedsl.ops.product.problem import Product, batched, own_batch
 from tedsl.ops.recipe import Group, Recipe
 from tedsl.ops.tiling import ceil_div, estimate, parallelize, register_tiles, unroll, unroll_factors
-from tedsl.records import Knobs
+from tedsl.records.knobs import Knobs
 from tedsl.te import Schedule, Tensor
 
 

@@ -10,7 +10,7 @@ from tedsl.schedule.state import Attachment, StageState, State
 def compute_at(
     state: State, stage: StageState, parent: StageState, axis: Any
 ) -> tuple[State, None]:
-    stage.definition  # noqa: B018 - refuses an input
+    stage.refuse_if_input()
     if not _reads(state, parent, stage.key):
         raise stage.refusal(
             "attach",
@@ -49,5 +49,5 @@ def compute_root(state: State, stage: StageState) -> tuple[State, None]:
 
 
 def rolling_buffer(state: State, stage: StageState) -> tuple[State, None]:
-    stage.definition  # noqa: B018 - refuses an input
+    stage.refuse_if_input()
     return state.changed(stage, rolling=user_location()), None

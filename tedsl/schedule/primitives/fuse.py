@@ -11,7 +11,7 @@ def fuse(state: State, stage: StageState, *axes: Any) -> tuple[State, IterVar]:
     positions = [stage.position(axis, "fuse") for axis in axes]
     if not positions:
         single = IterVar("singleton", index.ZERO, index.ONE)
-        stage.definition  # noqa: B018 - refuses an input
+        stage.refuse_if_input()
         return state.changed(stage.replacing(0, 0, [single], Fuse(None, None, single))), single
     if len(positions) == 2:
         # TVM takes a pair in either order.

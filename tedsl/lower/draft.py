@@ -1,0 +1,65 @@
+"""A schedule on its way to a program, and the first steps, which find what it must compute."""
+
+from dataclasses import dataclass, replace
+
+from tedsl.compute.tensor import ConstantOp, Operation
+from tedsl.lower.interface import Interface
+from tedsl.lower.program import Nest, Program
+from tedsl.schedule.bounds import Demand, find_demand
+from tedsl.schedule.regions import model_schedule
+from tedsl.schedule.state import State
+from tedsl.schedule.storage import declared_storage
+from tedsl.target import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """What the steps before `infer_regions` rewrite. `demand` is known once bounds are proved."""
+
+    name: str
+    target: Target
+    interface: Interface
+    state: State
+    demand: Demand | None = None
+
+    @property
+    def wanted(self) -> set[Operation]:
+        """The stages that must be computed whole."""
+        return {each.op for each in self.interface.outputs} or set(self.state.outputs)
+
+
+def remove_dead_stages(draft: Draft) -> Draft:
+    """Drops the stages that no output needs."""
+    live = draft.wanted
+    for stage in reversed(list(draft.state)):
+        if stage.key in live:
+            live.update(tensor.op for tensor in stage.op.input_tensors)
+    stages = {stage.key: stage for stage in draft.state if stage.key in live}
+    return replace(draft, state=replace(draft.state, stages=stages))
+
+
+def prove_bounds(draft: Draft) -> Draft:
+    """Proves each read in bounds, or else has it checked at run time."""
+    demand = find_demand(draft.state, draft.wanted)
+    return replace(draft, state=demand.state, demand=demand)
+
+
+def infer_regions(draft: Draft) -> Program:
+    """Cuts each stage's loops and storage down to what its readers demand."""
+    interface, demand = draft.interface, draft.demand
+    assert demand is not None
+    model = model_schedule(draft.state, demand.sets, set(interface.tensors))
+    storage = {each.op: declared_storage(each.op) for each in interface.tensors} | model.storage
+    return Program(
+        draft.name,
+        draft.target,
+        interface,
+        nests=tuple(Nest(root.stage.name, root) for root in model.roots),
+        storage=storage,
+        arguments={each: storage[each.op].buffers[each.value_index] for each in interface.tensors},
+        constants={
+            storage[op].buffers[0]: op.array for op in storage if isinstance(op, ConstantOp)
+        },
+        preconditions=tuple({each.condition: each for each in demand.preconditions}.values()),
+        imports=tuple(dict.fromkeys(text for stage in draft.state for text in stage.imports)),
+    )

@@ -1,0 +1,1 @@
+"""Tuning records, and the knobs through which operators take their configuration from them."""
