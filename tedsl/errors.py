@@ -64,10 +64,10 @@ def user_location() -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: object, known: Iterable[str]) -> str:
     """A remedy for a misspelt name: the nearest known names, or else all of them."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(word, names, n=3)
+    nearest = difflib.get_close_matches(str(word), names, n=3)
     if nearest:
         return "did you mean " + " or ".join(f"`{name}`" for name in nearest) + "?"
     return "choose from: " + ", ".join(names)

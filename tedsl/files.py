@@ -1,5 +1,6 @@
-"""Writing files whole or not at all."""
+"""File names, and writing files whole or not at all."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,3 +23,9 @@ def staging(*paths: Path) -> Iterator[list[Path]]:
                 source.replace(path)
     except OSError as error:
         raise CallError(f"cannot write `{paths[0]}`", error.strerror or str(error)) from None
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+        raise CallError(f"{path!r:.60} is not a file name", "pass a string or a Path")
+    return Path(os.fsdecode(path))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tedsl
-from tedsl import te
+from tedsl import te, tir
 
 
 def setting():
@@ -15,7 +15,17 @@ def setting():
     C = te.compute((n,), lambda i: te.sum(B[i, k], axis=k), name="C")
     s = te.create_schedule(C.op)
     names = {"n": n, "A": A, "B": B, "C": C, "k": k, "s": s, "i": B.op.axis[0], "j": B.op.axis[1]}
-    return {**names, "te": te, "tedsl": tedsl, "np": np}
+    V = te.placeholder((4,), name="V")
+    W = te.compute((4,), lambda x: V[x] + 1, name="W")
+    names |= {"V": V, "W": W, "buffer": tir.decl_buffer((4,)), "four": te.const(1, "float32x4")}
+    names["body"] = lambda ins, outs: outs[0].vstore([0], ins[0].vload([0], "float32x4") + 1.0)
+
+    def tensorized(*declaration, **options):
+        schedule = te.create_schedule(W.op)
+        schedule[W].tensorize(W.op.axis[0], te.decl_tensor_intrin(*declaration, **options))
+        return tedsl.lower(schedule, [V, W])
+
+    return {**names, "te": te, "tir": tir, "tedsl": tedsl, "np": np, "tensorized": tensorized}
 
 
 JUNK = """None; -1; 0; 2**70; 10**400; 1.5; float("nan"); True; "x"; b"x"; (); [[]];
@@ -65,6 +75,17 @@ CALLS = [
     "s.rfactor(<C>, <k>, <0>)",
     'tedsl.lower(<s>, <[A, C]>, <"f">, <None>, target=<None>, donate=<None>)',
     "tedsl.lower(s, [A, C, <n>])",
+    'tir.decl_buffer(<(4,)>, <"int8">, <"b">, strides=<[1]>, offset_factor=<1>)',
+    'buffer.vload(<0>, <"float32x4">), buffer.vstore(<0>, <1.0>), buffer.access_ptr(offset=<0>)',
+    'tir.ir_builder.create().allocate(<"int8">, <4>, <"b">)[<0>]',
+    "tir.ir_builder.create().buffer_ptr(<buffer>)",
+    'tir.ir_builder.create().for_range(<0>, <4>, <"i">, <"int32">, <"serial">).__enter__()',
+    'tir.call_llvm_pure_intrin(<"float32x4">, <"llvm.fabs">, <1>, <four>)',
+    'tir.call_intrin(<"float32x2">, <"tir.vectorlow">, <four>)',
+    "tir.Broadcast(<1>, <4>), tir.Ramp(<0>, <1>, <4>), tir.Shuffle(<[four]>, <[0]>)",
+    'tensorized(<W.op>, body, <"add">, <None>, <None>, <None>)',
+    "tensorized(W.op, lambda ins, outs: <None>)",
+    "tensorized(W.op, body, binds={V: tir.decl_buffer((4,), strides=[<1>])})",
 ]
 
 

@@ -1,5 +1,6 @@
 """The native thread pool's source, and how many threads kernels use."""
 
+import numbers
 import os
 from importlib import resources
 
@@ -21,9 +22,9 @@ def pool_source(target: Target) -> str:
 
 
 def _checked(count: object, source: str) -> int:
-    if not hasattr(count, "__index__") or (number := count.__index__()) < 1:
+    if not isinstance(count, numbers.Integral) or int(count) < 1:
         raise CallError(f"{source} is {count!r}", "give a number of threads: 1 or more")
-    return min(int(number), MAX_THREADS)
+    return min(int(count), MAX_THREADS)
 
 
 def set_num_threads(n: int) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tedsl.compute.shapes import Extent, as_bound, as_extents, user_extent
+from tedsl.compute.shapes import Extent, as_bound, as_extents, as_name, user_extent
 from tedsl.errors import IntrinsicError, user_location
 from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
@@ -19,6 +20,12 @@ from tedsl.ir.stmt import Stmt
 
 def malformed(summary: str, *details: str) -> IntrinsicError:
     return IntrinsicError(f"{summary} ({user_location()})", *details)
+
+
+def as_list(given: Any, what: str) -> list[Any]:
+    if not isinstance(given, list | tuple | range):
+        raise malformed(f"{what} are {given!r:.60}", "give a list")
+    return list(given)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,12 +143,19 @@ def decl_buffer(
     With `offset_factor`, the operand must start at a multiple of that many elements. `data`,
     `elem_offset`, `scope`, `data_alignment` and `buffer_type` are accepted for TVM's sake.
     """
-    extents = as_extents(shape, name)
-    steps = tuple(as_bound(each, f"a stride of `{name}`") for each in strides or ())
+    extents = as_extents(shape, as_name(name))
+    given = as_list(() if strides is None else strides, f"the strides of `{name}`")
+    steps = tuple(as_bound(each, f"a stride of `{name}`") for each in given)
+    if any(each.reads_memory or not all(v.is_parameter for v in each.free) for each in steps):
+        raise malformed(f"the strides of `{name}` are {given}", "give integers or te.var sizes")
+    if not isinstance(offset_factor, numbers.Integral) or offset_factor < 0:
+        raise malformed(f"the offset_factor of `{name}` is {offset_factor!r}", "give 0 or more")
     if steps and len(steps) != len(extents):
         raise malformed(
             f"the buffer `{name}` has {len(extents)} dimensions and {len(steps)} strides",
             "give one stride for each dimension",
         )
     element = as_dtype("float32" if dtype is None else dtype)
-    return BoundBuffer(Buffer(name, element, extents, steps or row_major(extents)), offset_factor)
+    return BoundBuffer(
+        Buffer(name, element, extents, steps or row_major(extents)), int(offset_factor)
+    )

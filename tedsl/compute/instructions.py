@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl.compute import functions
-from tedsl.compute.buffers import malformed
+from tedsl.compute.buffers import as_list, malformed
 from tedsl.errors import suggestion
 from tedsl.ir import builder
 from tedsl.ir import expr as e
@@ -31,7 +31,7 @@ def _llvm_call(dtype: object, name: str, args: Sequence[Any], token: object) -> 
 
 
 def _result_type(dtype: object) -> DType:
-    return as_dtype("handle" if dtype in ("", "void") else dtype)
+    return as_dtype("handle" if str(dtype) in ("", "void") else dtype)
 
 
 def call_llvm_pure_intrin(dtype: object, name: str, *args: Any) -> Expr:
@@ -86,7 +86,7 @@ def call_intrin(dtype: object, func_name: str, *args: Any) -> Expr:
     name = str(func_name).removeprefix("tir.")
     if name not in _BUILT_INS:
         known = [f"tir.{each}" for each in _BUILT_INS]
-        raise malformed(f"unknown built-in {func_name!r}", suggestion(str(func_name), known))
+        raise malformed(f"unknown built-in {func_name!r}", suggestion(func_name, known))
     count, function = _BUILT_INS[name]
     if len(args) != count:
         raise malformed(f"`{func_name}` is given {len(args)} operands", f"it takes {count}")
@@ -116,12 +116,14 @@ def ramp(base: Any, stride: Any, lanes: Any) -> Expr:
 
 def shuffle(vectors: Sequence[Any], indices: Sequence[Any]) -> Expr:
     """Picks the lanes at `indices` from `vectors` laid end to end."""
-    sources = [as_expr(vector) for vector in vectors]
-    picks = [builder.uniform_value(as_expr(each)) for each in indices]
+    sources = [as_expr(vector) for vector in as_list(vectors, "a shuffle's vectors")]
+    picks = [
+        builder.uniform_value(as_expr(each)) for each in as_list(indices, "a shuffle's indices")
+    ]
     total = sum(source.dtype.lanes for source in sources)
     if len({source.dtype.scalar for source in sources}) != 1:
         raise malformed("a shuffle's vectors differ in element type", "reinterpret one of them")
-    if not picks or any(pick not in range(total) for pick in picks):
+    if not picks or not all(type(pick) is int and 0 <= pick < total for pick in picks):
         raise malformed(f"a shuffle picks the lanes {picks}", f"pick constants below {total}")
     return builder.shuffle(sources, picks)
 

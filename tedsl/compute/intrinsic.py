@@ -7,14 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tedsl.compute.buffers import BoundBuffer, decl_buffer
+from tedsl.compute.buffers import BoundBuffer, as_list, decl_buffer
+from tedsl.compute.shapes import as_name
 from tedsl.compute.statements import BodyBuilder, as_statement
 from tedsl.compute.tensor import ComputeOp, Tensor
-from tedsl.errors import IntrinsicError, user_location
+from tedsl.errors import IntrinsicError, suggestion, user_location
 from tedsl.ir import index
 from tedsl.ir.expr import Var, in_order
 from tedsl.ir.rewrite import free_buffers, free_variables
 from tedsl.ir.stmt import Stmt
+
+_BUFFER_OPTIONS = list(inspect.signature(decl_buffer).parameters)[3:]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +54,7 @@ def declare_intrinsic(
     default_buffer_params: Mapping[str, Any] | None,
 ) -> Kind:
     """Runs `fcompute` on the buffers, and checks what it returns."""
-    location = user_location()
+    name, location = as_name(name), user_location()
 
     def refusal(summary: str, remedy: str) -> IntrinsicError:
         return IntrinsicError(f"the intrinsic `{name}` {summary} ({location})", remedy)
@@ -59,11 +62,23 @@ def declare_intrinsic(
     op = op.op if isinstance(op, Tensor) else op
     if not isinstance(op, ComputeOp):
         raise refusal(f"is declared by {op!r}", "pass the `.op` of a te.compute")
+    if not callable(fcompute):
+        raise refusal(f"has the function {fcompute!r}", "pass one that takes `ins, outs`")
+    if not all(isinstance(each, Mapping | None) for each in (binds, default_buffer_params)):
+        raise refusal("has `binds` or `default_buffer_params` of the wrong kind", "give a dict")
+    scalars = tuple(as_list(() if scalar_params is None else scalar_params, "the scalar_params"))
+    if not all(isinstance(each, Var) and each.is_parameter for each in scalars):
+        raise refusal(f"has the scalar_params {list(scalars)}", "list te.var scalars")
     buffers = {}
     for tensor in (*op.input_tensors, *op.outputs):
-        buffer = (binds or {}).get(tensor) or decl_buffer(
-            tensor.shape, tensor.dtype, tensor.name, **(default_buffer_params or {})
-        )
+        buffer = (binds or {}).get(tensor)
+        if buffer is None:
+            options = dict(default_buffer_params or {})
+            for option in options.keys() - _BUFFER_OPTIONS:
+                raise refusal(
+                    f"has the buffer option {option!r}", suggestion(option, _BUFFER_OPTIONS)
+                )
+            buffer = decl_buffer(tensor.shape, tensor.dtype, tensor.name, **options)
         if not describes(buffer, tensor):
             raise refusal(
                 f"binds {tensor!r} to {buffer!r}",
@@ -71,7 +86,6 @@ def declare_intrinsic(
             )
         buffers[tensor] = buffer
     ins, outs = [buffers[each] for each in op.input_tensors], [buffers[each] for each in op.outputs]
-    scalars = tuple(scalar_params or ())
     takes_scalars = scalars and len(inspect.signature(fcompute).parameters) == 3
     returned = fcompute(ins, outs, list(scalars)) if takes_scalars else fcompute(ins, outs)
     parts = list(returned) if isinstance(returned, tuple | list) else [returned]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tedsl.compute.buffers import BoundBuffer, malformed
-from tedsl.compute.shapes import as_bound, as_extents
+from tedsl.compute.shapes import as_bound, as_extents, as_name
 from tedsl.errors import suggestion
 from tedsl.ir import index
 from tedsl.ir import stmt as s
@@ -75,12 +75,14 @@ class BodyBuilder:
         """A local array that lives to the end of the current scope."""
         element = as_dtype(dtype)
         extents = (*as_extents(shape, name), *[index.lift(element.lanes)] * (element.lanes > 1))
-        storage = compact(name, element.scalar, extents)
+        storage = compact(as_name(name), element.scalar, extents)
         self._scopes[-1].append(lambda rest: s.Allocate(storage, rest))
         return Variable(self, BoundBuffer(storage), element)
 
     def buffer_ptr(self, buf: BoundBuffer) -> Variable:
         """A view of an operand whose elements can be assigned to."""
+        if not isinstance(buf, BoundBuffer):
+            raise malformed(f"{buf!r:.60} is not a buffer", "pass one of `ins` or `outs`")
         return Variable(self, buf, buf.dtype)
 
     @contextmanager
@@ -95,10 +97,10 @@ class BodyBuilder:
         self, begin: Any, end: Any, name: str = "i", dtype: str = "int32", kind: str = "serial"
     ) -> Iterator[Expr]:
         """A loop over `[begin, end)`; `kind` is `serial`, `unroll` or `vectorize`."""
-        if kind not in _LOOP_KINDS:
+        if as_name(kind) not in _LOOP_KINDS:
             raise malformed(f"unknown kind of loop {kind!r}", suggestion(kind, _LOOP_KINDS))
         start, stop = as_bound(begin, "a loop's start"), as_bound(end, "a loop's end")
-        counter = index.counter(name, start, stop)
+        counter = index.counter(as_name(name), start, stop)
         with self._scope(lambda body: s.For(counter, start, stop, _LOOP_KINDS[kind], body)):
             yield Var(name, as_dtype(dtype), UNBOUNDED, counter)
 

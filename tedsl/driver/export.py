@@ -19,10 +19,10 @@ from tedsl.backend.threads import pool_source
 from tedsl.driver.artifact import Artifact
 from tedsl.driver.export_entry import CONSTANTS, entry_source, public_names, shared_source
 from tedsl.driver.export_header import check_name, header
-from tedsl.driver.library import as_path, manifest_note
+from tedsl.driver.library import manifest_note
 from tedsl.driver.library_elf import write_with_section
 from tedsl.errors import CallError, TargetError
-from tedsl.files import staging
+from tedsl.files import as_path, staging
 from tedsl.target import Target
 
 _SECTION = ".rodata.tedsl"

@@ -32,7 +32,10 @@ class TensorIntrin(Intrinsic):
         """
         from tedsl.driver.verify import verify
 
-        verify(self, target, [imports] if isinstance(imports, str) else imports)
+        texts: Sequence[Any] = imports if isinstance(imports, list | tuple) else [imports]
+        if not all(isinstance(each, str) for each in texts):
+            raise self.refusal(f"is given the imports {imports!r:.60}", "pass LLVM IR as text")
+        verify(self, target, texts)
 
     def __repr__(self) -> str:
         return f"TensorIntrin({self.name!r})"

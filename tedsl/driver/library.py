@@ -15,6 +15,7 @@ from tedsl.driver.kernel import Kernel
 from tedsl.driver.library_elf import note, read_notes
 from tedsl.driver.signature import Signature
 from tedsl.errors import CallError, TargetError
+from tedsl.files import as_path
 from tedsl.target import Target
 from tedsl.target.host import host
 
@@ -46,12 +47,6 @@ def manifest_note(signature: Signature, extra: Mapping[str, Any]) -> bytes:
     """The manifest as an ELF note, which `strip` keeps."""
     fields = {"format": FORMAT, "signature": signature.to_json(), "extra": dict(extra)}
     return note(*_MANIFEST, json.dumps(fields, separators=(",", ":")).encode())
-
-
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
-        raise CallError(f"{path!r:.60} is not a file name", "pass a string or a Path")
-    return Path(os.fsdecode(path))
 
 
 def load_module(path: str | os.PathLike[str], fmt: str = "") -> LoadedKernel:

@@ -20,7 +20,7 @@ def check_names(given: object, names: Collection[str]) -> None:
         )
     for name in given:
         if name not in names:
-            raise CallError(f"the model has no input `{name}`", suggestion(str(name), names))
+            raise CallError(f"the model has no input `{name}`", suggestion(name, names))
     for name in names:
         if name not in given:
             raise CallError(f"the input `{name}` is missing", f"give each of {list(names)}")

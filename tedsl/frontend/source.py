@@ -140,7 +140,7 @@ def _fixed_shapes(
     named: dict[str, int] = {}
     for name, shape in given.items():
         if name not in declared:
-            raise ModelError(f"the model has no input `{name}`", suggestion(str(name), declared))
+            raise ModelError(f"the model has no input `{name}`", suggestion(name, declared))
         is_valid = isinstance(shape, tuple | list) and all(
             isinstance(each, numbers.Integral) and int(each) >= 0 for each in shape
         )

@@ -100,7 +100,7 @@ def as_dtype(value: object) -> DType:
     parts = _PARTS.fullmatch(_ALIASES.get(value, value)) if isinstance(value, str) else None
     if parts is None or parts[1] + parts[2] not in SCALAR_NAMES:
         raise DeclarationError(
-            f"unknown dtype {value!r} ({user_location()})", suggestion(str(value), SCALAR_NAMES)
+            f"unknown dtype {value!r} ({user_location()})", suggestion(value, SCALAR_NAMES)
         )
     return make_dtype(parts[1], int(parts[2] or 8), int(parts[3] or 1))
 

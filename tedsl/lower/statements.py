@@ -9,7 +9,7 @@ from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import compact
 from tedsl.ir.expr import Expr, Load
-from tedsl.ir.rewrite import loop, relocate, substitute_in
+from tedsl.ir.rewrite import loop
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.tiles import partial_tiles
 from tedsl.schedule.loop_map import Loop, Step
@@ -139,8 +139,7 @@ def _shortcut(
     if body is None:
         return None
     loops = [step for step in steps if step in match.loops and isinstance(step, Loop)]
-    code = relocate(substitute_in(body, match.values), match.moves)
-    return Shortcut(len(steps) - len(loops), partial_tiles(domain, loops), code)
+    return Shortcut(len(steps) - len(loops), partial_tiles(domain, loops), match.bound(body))
 
 
 def _tensorized(model: StageModel, match: Match, before: Statement, main: Statement) -> StageCode:

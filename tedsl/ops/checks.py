@@ -44,10 +44,12 @@ def same_extent(a: Any, b: Any) -> bool:
 def integers(operator: str, name: str, value: Any, count: int, least: int) -> tuple[int, ...]:
     """`count` integers from one, or from a sequence that repeats to that length."""
     given = list(value) if isinstance(value, tuple | list) else [value]
-    valid = all(isinstance(each, numbers.Integral) and int(each) >= least for each in given)
+    valid = all(isinstance(each, numbers.Integral) and least <= int(each) < 2**31 for each in given)
     if not valid or not given or count % len(given):
         raise refusal(
-            operator, f"{name} is {value!r}", f"give one integer or {count}, each at least {least}"
+            operator,
+            f"{name} is {value!r}",
+            f"give one integer or {count}, each from {least} to 2**31",
         )
     return tuple(int(each) for each in given) * (count // len(given))
 

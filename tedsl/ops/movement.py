@@ -97,7 +97,7 @@ def pad(data: Tensor, pad_width: Any, mode: str = "constant", constant_values: A
     """
     check_tensor("pad", "data", data)
     if mode not in _PAD_MODES:
-        raise refusal("pad", f"unknown mode {mode!r}", suggestion(str(mode), _PAD_MODES))
+        raise refusal("pad", f"unknown mode {mode!r}", suggestion(mode, _PAD_MODES))
     is_nested = isinstance(pad_width, tuple | list) and all(
         isinstance(each, tuple | list) for each in pad_width
     )

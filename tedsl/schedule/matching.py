@@ -13,9 +13,18 @@ from tedsl.compute.intrinsic import Intrinsic
 from tedsl.compute.tensor import Operation
 from tedsl.errors import IntrinsicError
 from tedsl.ir import builder, index
-from tedsl.ir.buffer import Buffer
+from tedsl.ir.buffer import Buffer, compact
 from tedsl.ir.expr import Expr, Read, Var
-from tedsl.ir.rewrite import substitute, substituter
+from tedsl.ir.rewrite import (
+    free_buffers,
+    map_expressions,
+    map_statements,
+    relocate,
+    statements,
+    substitute,
+    substituter,
+)
+from tedsl.ir.stmt import Allocate, Stmt
 from tedsl.ir.widen import Widener
 from tedsl.schedule.loop_map import Loop
 from tedsl.schedule.model import StageModel, tile_axes
@@ -38,6 +47,26 @@ class Match:
     values: dict[Var, Expr]
     # Whether the stage starts from the intrinsic's own initial value.
     same_init: bool
+
+    def bound(self, statement: Stmt) -> Stmt:
+        """One of the intrinsic's statements, on the real buffers and with locals of its own."""
+        bind, moves = substituter(self.values), dict(self.moves)
+        for each in statements(statement):
+            if isinstance(each, Allocate):
+                old = each.buffer
+                moves[old] = compact(old.name, old.dtype, [*map(bind, old.shape)]), index.ZERO
+        for stray in set(free_buffers(statement)) - moves.keys():
+            raise self.intrinsic.refusal(
+                f"uses `{stray.name}`, which stands for nothing in the loops that it replaces",
+                "read an operand in the reduced expression, and not only in `init` or a range",
+            )
+
+        def renewed(each: Stmt) -> Stmt:
+            return (
+                Allocate(moves[each.buffer][0], each.body) if isinstance(each, Allocate) else each
+            )
+
+        return map_statements(relocate(map_expressions(statement, bind), moves), renewed)
 
 
 def match_intrinsic(model: StageModel, storage: Mapping[Operation, Storage]) -> Match | None:
@@ -168,8 +197,9 @@ def _match(
     pairing: list[tuple[Loop, IterVar]],
 ) -> Match:
     op, values = intrinsic.op, _known_values(model, intrinsic, pairing)
-    positions = {axis.index: axis.start for axis in (*op.axis, *op.reduce_axis)}
-    positions |= {axis.index: index.add(axis.start, loop.variable) for loop, axis in pairing}
+    positions = {axis.index: substitute(axis.start, values) for axis in (*op.axis, *op.reduce_axis)}
+    for loop, axis in pairing:
+        positions[axis.index] = index.add(positions[axis.index], loop.variable)
     theirs = substituter({**positions, **values})
     ours = substituter({loop.variable: index.ZERO for loop in loops if loop.extent is index.ONE})
     element = tuple(map(ours, model.element))
@@ -190,13 +220,14 @@ def _match(
     for pairs in sorted(itertools.islice(candidates, _MAX_ATTEMPTS), key=unlike):
         reads = [(a, b) for a, b in pairs if isinstance(a, Read) and isinstance(b, Read)]
         try:
-            bound = _with_scalars(values, pairs)
-            moves = bind_operands(model, storage, intrinsic, loops, [*written, *reads], bound)
+            known = _with_scalars(values, pairs)
+            moves, bound = bind_operands(model, storage, intrinsic, loops, written + reads, known)
         except MismatchError as mismatch:
             first = first or mismatch
         else:
             init = op.reduction.init if op.reduction else ()
-            same_init = all(a is theirs(b) for a, b in zip(model.init, init, strict=True))
+            starts = zip(model.init, init, strict=True)
+            same_init = all(a is theirs(b) and not a.reads_memory for a, b in starts)
             return Match(intrinsic, loops, moves, bound, same_init)
     actual, pattern = matcher.difference or sides[0]
     raise first or MismatchError(

@@ -1,13 +1,15 @@
 """Binds an intrinsic's buffers to real storage: solves for their strides and offsets."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
+from tedsl.compute.buffers import BoundBuffer
 from tedsl.compute.intrinsic import Intrinsic
 from tedsl.compute.tensor import Operation, Tensor
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.expr import Expr, Read, Var
-from tedsl.ir.rewrite import substitute
+from tedsl.ir.expr import Expr, Read, Var, in_order
+from tedsl.ir.rewrite import substitute, substituter
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.loop_map import Loop
 from tedsl.schedule.model import StageModel
@@ -24,12 +26,16 @@ def bind_operands(
     intrinsic: Intrinsic,
     loops: Sequence[Loop],
     reads: Sequence[tuple[Read, Read]],
-    values: dict[Var, Expr],
-) -> dict[Buffer, tuple[Buffer, Expr]]:
-    """Where each of the intrinsic's buffers starts. Adds the strides that it finds to `values`."""
+    known: Mapping[Var, Expr],
+) -> tuple[dict[Buffer, tuple[Buffer, Expr]], dict[Var, Expr]]:
+    """Where each of the intrinsic's buffers starts, and `known` with the strides that it finds."""
+    # The program may use the very variables that are unknowns here. Its uses go by other names.
+    own = {each for buffer in intrinsic.buffers.values() for each in buffer.variables}
+    twins = {each: Var(each.name, each.dtype, each.bounds, None, True) for each in in_order(own)}
+    hide, reveal = substituter(twins), substituter({twin: each for each, twin in twins.items()})
+    values = {name: hide(value) for name, value in known.items()}
     moves: dict[Buffer, tuple[Buffer, Expr]] = {}
     tile = [loop.variable for loop in loops]
-    corner = dict.fromkeys(tile, index.ZERO)
     for operand, declared in intrinsic.buffers.items():
         pairs = [(actual, pattern) for actual, pattern in reads if pattern.tensor is operand]
         if not pairs:
@@ -37,39 +43,48 @@ def bind_operands(
         tensor: Tensor = pairs[0][0].tensor
         if any(actual.tensor is not tensor for actual, _ in pairs):
             raise MismatchError(f"`{operand.name}` stands for two tensors", "declare two inputs")
-        real = storage[tensor.op].home(tensor.value_index)
-        unknowns = declared.variables - values.keys()
-        gaps = []
+        held = storage[tensor.op]
+        real = held.home(tensor.value_index)
+        addresses = []
         for actual, pattern in pairs:
-            stored = [
-                _linear(model, tile, each, actual)
-                for each in storage[tensor.op].place(actual.indices)
-            ]
+            stored = [_linear(model, tile, each, actual) for each in held.place(actual.indices)]
             address = index.add(real.offset, index.dot(stored, real.strides))
-            expected = index.dot(pattern.indices, declared.storage.strides)
-            gaps.append((index.sub(address, expected), address, expected))
-        steps = [(variable, gap) for gap in gaps for variable in tile]
-        equations = [_step(gap[0], variable) for variable, gap in steps]
-        equations += [substitute(index.sub(gap[0], gaps[0][0]), corner) for gap in gaps[1:]]
-        _solve(equations, unknowns, values)
-        for variable, (_, address, expected) in steps:
-            has, wants = (_step(substitute(each, values), variable) for each in (address, expected))
-            if has is not wants:
-                raise MismatchError(
-                    f"along `{variable.name}`, `{tensor.name}` has the stride {has}, and the "
-                    f"intrinsic's `{declared.name}` the stride {wants}",
-                    "reorder the loops, change the layout, or declare that stride as a te.var",
-                )
-        starts = {substitute(gap[0], values) for gap in gaps}
-        if len(starts) > 1:
-            raise MismatchError(
-                f"the reads of `{tensor.name}` are not spaced as those of `{operand.name}`",
-                "give the intrinsic's declaration the same offsets as the stage's",
-            )
-        start = starts.pop()
+            expected = index.dot(map(hide, pattern.indices), declared.storage.strides)
+            addresses.append((hide(address), expected))
+        start = reveal(_start(tensor, declared, addresses, tile, values))
         _check_offset(model, start, declared.offset_factor, tensor)
         moves[declared.storage] = real.base, start
-    return moves
+    return moves, {name: reveal(value) for name, value in values.items()}
+
+
+def _start(
+    tensor: Tensor,
+    declared: BoundBuffer,
+    addresses: Sequence[tuple[Expr, Expr]],
+    tile: Sequence[Var],
+    values: dict[Var, Expr],
+) -> Expr:
+    """The one gap between each real address and the intrinsic's. Adds its strides to `values`."""
+    gaps = [index.sub(*pair) for pair in addresses]
+    corner = dict.fromkeys(tile, index.ZERO)
+    equations = [_step(gap, variable) for gap in gaps for variable in tile]
+    equations += [substitute(index.sub(gap, gaps[0]), corner) for gap in gaps[1:]]
+    _solve(equations, declared.variables - values.keys(), values)
+    for pair, variable in itertools.product(addresses, tile):
+        has, wants = (_step(substitute(each, values), variable) for each in pair)
+        if has is not wants:
+            raise MismatchError(
+                f"along `{variable.name}`, `{tensor.name}` has the stride {has}, and the "
+                f"intrinsic's `{declared.name}` the stride {wants}",
+                "reorder the loops, change the layout, or declare that stride as a te.var",
+            )
+    starts = {substitute(gap, values) for gap in gaps}
+    if len(starts) > 1:
+        raise MismatchError(
+            f"the reads of `{tensor.name}` are not spaced as those of `{declared.name}`",
+            "give the intrinsic's declaration the same offsets as the stage's",
+        )
+    return starts.pop()
 
 
 def _step(address: Expr, variable: Var) -> Expr:

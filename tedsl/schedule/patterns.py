@@ -36,7 +36,7 @@ class Matcher:
             yield [(actual, pattern)]
         elif isinstance(hole, Var) and hole in self._parameters and self._is_scalar(actual):
             yield [(builder.cast(hole.dtype, actual), hole)]
-        elif actual is pattern:
+        elif actual is pattern and not actual.reads_memory:
             yield []
         elif type(actual) is type(pattern) and _same_operator(actual, pattern):
             yield from self.match_all(actual.operands, pattern.operands)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tedsl import ops
+from tedsl.compute.shapes import as_name
 from tedsl.ops.checks import check_tensor, integers, refusal
 from tedsl.te import Tensor
 
@@ -23,15 +24,15 @@ def pad(
 ) -> Tensor:
     """Pads each dimension with `pad_value`; by as much after as before, unless told otherwise."""
     check_tensor("pad", "data", data)
-    after = pad_after or pad_before
-    if not len(pad_before) == len(after) == data.ndim:
+    after = pad_before if pad_after is None else pad_after
+    if not all(isinstance(x, list | tuple) and len(x) == data.ndim for x in (pad_before, after)):
         raise refusal(
             "pad",
             f"the data has {data.ndim} dimensions, and the padding is {pad_before} and {after}",
             "give one width for each dimension",
         )
     result = ops.pad(data, list(zip(pad_before, after, strict=True)), constant_values=pad_value)
-    result.op.name = name
+    result.op.name = as_name(name)
     return result
 
 

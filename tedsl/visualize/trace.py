@@ -8,12 +8,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any, overload
 
 from tedsl.driver.build import compile_program
 from tedsl.errors import CallError, TedslError, suggestion
-from tedsl.files import staging
+from tedsl.files import as_path, staging
 from tedsl.ir.expr import in_order
 from tedsl.ir.rewrite import free_variables
 from tedsl.lower import pipeline
@@ -80,10 +79,12 @@ class Trace(Sequence[Step]):
         nests = [(each.title(sketcher), each.code) for each in program.nests]
         chosen = [code for title, code in nests if stage in (None, title)]
         if stage is not None and not chosen:
-            remedy = suggestion(str(stage), (title for title, _ in nests))
+            remedy = suggestion(stage, (title for title, _ in nests))
             raise CallError(f"no stage at the root is called `{stage}`", remedy)
         variables = in_order({each for code in chosen for each in free_variables(code)})
         known = {each.name for each in (*program.interface.sizes, *program.interface.scalars)}
+        if not isinstance(sizes, Mapping | None):
+            raise CallError(f"the sizes are {sizes!r:.60}", 'give a dict, such as {"n": 100}')
         for name, size in (sizes or {}).items():
             if name not in known or not isinstance(size, int) or size < 0:
                 raise CallError(
@@ -127,7 +128,7 @@ class Trace(Sequence[Step]):
 
     def save(self, file_name: str | os.PathLike[str]) -> None:
         """Writes the explorer, whole or not at all."""
-        with staging(Path(file_name)) as (staged,):
+        with staging(as_path(file_name)) as (staged,):
             staged.write_text(self.html(), encoding="utf-8")
 
     def _repr_html_(self) -> str:

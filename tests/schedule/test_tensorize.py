@@ -238,3 +238,55 @@ def test_a_body_may_branch_loop_and_keep_values_of_its_own(rng):
     assert "kept" in str(tedsl.lower(s, [A, B]))
     a = fenced(rng.integers(-9, 9, 10, "int32"))
     np.testing.assert_array_equal(tedsl.build(s, [A, B])(a), np.abs(a))
+
+
+def test_an_intrinsic_may_be_declared_with_the_stages_own_operation():
+    A = te.placeholder((4,), name="A")
+    B = te.compute((4,), lambda i: A[i] + 1, "B")
+    body = lambda ins, outs: outs[0].vstore([0], ins[0].vload([0], "float32x4") + 1.0)
+    s = te.create_schedule(B.op)
+    s[B].tensorize(B.op.axis[0], te.decl_tensor_intrin(B.op, body))
+    a = np.arange(4, dtype="float32")
+    np.testing.assert_array_equal(tedsl.build(s, [A, B])(a), a + 1)
+
+
+def doubling(shape, row_stride):
+    """Doubles a tile by way of a local copy of it."""
+    x = te.placeholder(shape, name="x")
+    y = te.compute(shape, lambda i, j: x[i, j] * 2, "y")
+
+    def body(ins, outs):
+        code = tir.ir_builder.create()
+        kept = code.allocate("float32", shape, "kept")
+        for source, target, factor in (ins[0], kept, 1), (kept, code.buffer_ptr(outs[0]), 2):
+            with code.for_range(0, shape[0]) as i, code.for_range(0, shape[1]) as j:
+                target[i, j] = source[i, j] * factor
+        return code.get()
+
+    return te.decl_tensor_intrin(y.op, body, default_buffer_params={"strides": [row_stride, 1]})
+
+
+@pytest.mark.parametrize("shared", ["stride", "extent"])
+def test_an_intrinsic_may_use_the_programs_variables_as_its_own(shared, rng):
+    n = te.var("n")
+    A = te.placeholder((4, n), name="A")
+    B = te.compute((4, n), lambda i, j: A[i, j] * 2, "B")
+    s = te.create_schedule(B.op)
+    intrinsic = doubling((2, 3), n) if shared == "stride" else doubling((2, n), te.var())
+    s[B].tensorize(s[B].tile(*B.op.axis, 2, 3)[2], intrinsic)
+    a = fenced(rng.random((4, 7), "float32"))
+    np.testing.assert_array_equal(tedsl.build(s, [A, B])(a), a * 2)
+
+
+def test_each_use_of_an_intrinsic_has_its_own_locals(rng):
+    stages = [te.placeholder((4, 3000), name="A")]
+    for _ in range(4):
+        stages.append(te.compute((4, 3000), lambda i, j: stages[-1][i, j] * 2))
+    s, intrinsic = te.create_schedule(stages[-1].op), doubling((2, 3000), 3000)
+    for at, each in enumerate(stages[1:]):
+        outer, inner = s[each].split(each.op.axis[0], 2)
+        s[each].tensorize(inner, intrinsic)
+        if at == 1:
+            s[each].parallel(outer)
+    a = rng.random((4, 3000), "float32")
+    np.testing.assert_array_equal(tedsl.build(s, [stages[0], stages[-1]])(a), a * 16)

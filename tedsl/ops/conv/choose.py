@@ -38,7 +38,7 @@ def conv2d(
     conv = checked_convolution(data, weight, bias, stride, padding, dilation, groups, as_target())
     if algorithm not in _ALGORITHMS:
         raise refusal(
-            "conv2d", f"unknown algorithm {algorithm!r}", suggestion(str(algorithm), _ALGORITHMS)
+            "conv2d", f"unknown algorithm {algorithm!r}", suggestion(algorithm, _ALGORITHMS)
         )
     if tile is not None and algorithm not in ("spatial_pack", "winograd"):
         raise refusal("conv2d", f"{algorithm!r} takes no tile", 'add algorithm="spatial_pack"')

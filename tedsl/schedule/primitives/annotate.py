@@ -89,7 +89,7 @@ def pragma(state: State, stage: StageState, axis: Any, kind: Any, value: Any) ->
         return state, None
     if kind != "import_llvm":
         known = ("import_llvm", "unroll", "vectorize", *_HINTS)
-        raise stage.refusal(f"apply the pragma {kind!r} to", suggestion(str(kind), known))
+        raise stage.refusal(f"apply the pragma {kind!r} to", suggestion(kind, known))
     if not isinstance(value, str):
         raise stage.refusal("import LLVM into", f"the value is {value!r}", "pass LLVM IR as text")
     return state.changed(stage, imports=(*stage.imports, value)), None
