@@ -1,24 +1,42 @@
 """Axes: the loops of a declaration, and those that a schedule derives from them."""
 
+import math
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 from tedsl.compute.shapes import as_bound, as_name, user_extent
 from tedsl.ir import index
 from tedsl.ir.dtypes import INT32, INT64
-from tedsl.ir.expr import UNBOUNDED, Expr, Var
+from tedsl.ir.expr import UNBOUNDED, Const, Expr, Var
 from tedsl.ir.operators import Operators
 from tedsl.ir.promote import invalid
 
 
-class IterVar(Operators):
-    """An axis over `[start, stop)`. In an expression it stands for its current value."""
+def _is_symbolic(end: Any) -> bool:
+    return isinstance(end, Operators) and not isinstance(end.asobject(), Const)
 
-    def __init__(self, name: str, start: Expr, stop: Expr, is_reduce: bool = False) -> None:
+
+class IterVar(Operators):
+    """An axis over `[start, stop)`. In an expression it stands for its current value.
+
+    That is an int32, or an int64 if the range, or the type that it was `written` in, needs one.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        start: Expr,
+        stop: Expr,
+        is_reduce: bool = False,
+        written: Sequence[Any] = (),
+    ) -> None:
         self.name, self.start, self.stop, self.is_reduce = name, start, stop, is_reduce
         self.index = index.counter(name, start, stop)
-        large = 2**31 <= self.index.bounds[1] < float("inf")
-        self.var = Var(name, INT64 if large else INT32, UNBOUNDED, self.index)
+        ends = [each for each in self.index.bounds if not math.isinf(each)]
+        ends += [end for each in written if _is_symbolic(each) for end in each.dtype.range]
+        fits = all(INT32.range[0] <= each <= INT32.range[1] for each in ends)
+        self.var = Var(name, INT32 if fits else INT64, UNBOUNDED, self.index)
         self.dtype = self.var.dtype
 
     @property
@@ -41,4 +59,4 @@ def reduce_axis(dom: Any, name: str = "rv") -> IterVar:
             f"the range of the reduce axis `{name}` is {dom!r}", "give a pair, such as (0, n)"
         )
     start, stop = (as_bound(end, f"a bound of the axis `{name}`") for end in dom)
-    return IterVar(as_name(name), start, stop, is_reduce=True)
+    return IterVar(as_name(name), start, stop, is_reduce=True, written=dom)

@@ -9,10 +9,10 @@ import numpy as np
 from tedsl.compute.axis import IterVar
 from tedsl.compute.reducers import Reduce
 from tedsl.compute.shapes import as_extents, as_name, user_extent
-from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, PlaceholderOp, Tensor
+from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor
 from tedsl.ir import builder, index
 from tedsl.ir.dtypes import INDEX, SCALAR_NAMES, DType, as_dtype
-from tedsl.ir.expr import External, Load, in_order, postorder
+from tedsl.ir.expr import Expr, External, Load, in_order, postorder
 from tedsl.ir.promote import as_expr, invalid
 from tedsl.ir.widen import Widener
 from tedsl.limits import bounded_nesting
@@ -22,7 +22,7 @@ def placeholder(shape: Any, dtype: object = None, name: str = "placeholder") -> 
     """An input tensor; float32 unless told otherwise."""
     kind = _element_type(as_dtype("float32" if dtype is None else dtype), name)
     op = PlaceholderOp(as_name(name), as_extents(shape, name), [kind])
-    _keep_written_shape(op, shape)
+    op.shape = _written_shape(shape, op.extents)
     return op.outputs[0]
 
 
@@ -56,13 +56,16 @@ def compute(
     if not isinstance(varargs_names, list | tuple | None):
         raise invalid(f"the varargs_names of `{name}` are {varargs_names!r}", "give a list")
     names, passed = axis_names(fcompute, len(extents), name, varargs_names)
-    axes = [IterVar(each, index.ZERO, extent) for each, extent in zip(names, extents, strict=True)]
+    written = _written_shape(shape, extents)
+    axes = [
+        IterVar(each, index.ZERO, extent, written=[end])
+        for each, extent, end in zip(names, extents, written, strict=True)
+    ]
     returned = fcompute(*(axis.var for axis in axes[:passed]))
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     with bounded_nesting():
         op = _operation(name, axes, results)
-    op.tag, op.attrs = tag, dict(attrs or {})
-    _keep_written_shape(op, shape)
+    op.shape, op.tag, op.attrs = written, tag, dict(attrs or {})
     _check_definition(op)
     return op.outputs if len(results) > 1 else op.outputs[0]
 
@@ -152,6 +155,6 @@ def _element_type(dtype: DType, owner: str) -> DType:
     return dtype
 
 
-def _keep_written_shape(op: Operation, shape: Any) -> None:
-    written = shape if isinstance(shape, tuple | list) else [shape] * len(op.extents)
-    op.shape = tuple(map(user_extent, op.extents, written))
+def _written_shape(shape: Any, extents: Sequence[Expr]) -> tuple[Any, ...]:
+    written = shape if isinstance(shape, tuple | list) else [shape] * len(extents)
+    return tuple(map(user_extent, extents, written))

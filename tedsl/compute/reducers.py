@@ -94,11 +94,13 @@ class Reducer:
         identities = self._typed(
             self._called(self._identity, dtypes, "identity"), left, "identity", widener
         )
-        if any(each.reads_memory for each in (*results, *identities)):
-            raise invalid(
-                f"the reducer `{self.name}` reads a tensor",
-                "it may use only its two operands: read the tensor in the reduced expression",
-            )
+        operand_names = {*left, *right}
+        for part in (*results, *identities):
+            if part.reads_memory or not all(v.is_parameter for v in part.free - operand_names):
+                raise invalid(
+                    f"the reducer `{self.name}` uses a tensor or an axis",
+                    "it may use only its two operands: put the rest in the reduced expression",
+                )
         return Combiner(self.name, left, right, results, identities)
 
     def _called(self, function: Callable[..., Any], arguments: Sequence[Any], what: str) -> Any:

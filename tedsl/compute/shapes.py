@@ -9,8 +9,8 @@ from typing import Any
 
 from tedsl.errors import LimitError, user_location
 from tedsl.ir import index
-from tedsl.ir.dtypes import INDEX, INT32, INT64, as_dtype
-from tedsl.ir.expr import UNBOUNDED, Cast, Const, Expr, Var, in_order
+from tedsl.ir.dtypes import BOOL, INDEX, INT32, INT64, as_dtype
+from tedsl.ir.expr import UNBOUNDED, Call, Cast, Const, Expr, Var, in_order, postorder
 from tedsl.ir.operators import Operators
 from tedsl.ir.promote import as_expr, convert, invalid
 from tedsl.ir.widen import as_index
@@ -122,11 +122,25 @@ def as_extents(shape: Any, owner: str) -> tuple[Expr, ...]:
                 "made of sizes",
                 "build a shape from integers and int32 or int64 te.var sizes",
             )
+        check_integer_arithmetic(extent, f"the extent `{extent}` of `{owner}`")
         if index.interval(extent)[1] < 0:
             raise invalid(f"`{owner}` has the negative extent {extent}", "use zero or more")
         for variable in extent.free:
             _declare_size(variable)
     return extents
+
+
+def check_integer_arithmetic(size: Expr, what: str) -> None:
+    """Callers work out shapes before a kernel runs, and have only integer operators to do it."""
+    for node in postorder(size):
+        is_whole = node.dtype in (INDEX, INT32, INT64, BOOL) or (
+            isinstance(node, Var) and node.dtype.is_integer
+        )
+        if not is_whole or (isinstance(node, Call) and node.dtype != BOOL):
+            raise invalid(
+                f"{what} is not plain integer arithmetic: it has the {node.dtype} `{node}`",
+                "use int32 or int64 operators; to round `n / 4` up, write `(n + 3) // 4`",
+            )
 
 
 def user_extent(extent: Expr, written: Any = None) -> Any:

@@ -126,8 +126,8 @@ class ComputeOp(Operation):
         if self.reduction is None:
             return list(self.body)
         bounds = [end for ends in self.reduction.ranges for end in ends]
-        results = self.reduction.combiner.results
-        return [*self.body, self.reduction.where, *self.reduction.init, *bounds, *results]
+        combining = (*self.reduction.combiner.results, *self.reduction.combiner.identities)
+        return [*self.body, self.reduction.where, *self.reduction.init, *bounds, *combining]
 
     def mapped(self, function: Callable[[Expr], Expr], axis: Sequence[IterVar] = ()) -> ComputeOp:
         """A definition with `function` applied to each expression, over other axes if given."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
+from tedsl.compute.shapes import check_integer_arithmetic
 from tedsl.compute.tensor import Tensor
 from tedsl.driver.signature import Formula, Parameter, Signature, Solution, Word
 from tedsl.ir import expr as e
 from tedsl.ir import index
-from tedsl.ir.dtypes import INDEX, INT64, UINT64
+from tedsl.ir.dtypes import BOOL, INDEX, INT64, UINT64
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import nodes
 from tedsl.lower.interface import Binding
@@ -28,8 +30,8 @@ def formula(value: Expr, words: Sequence[Var]) -> Formula:
                 for atoms, factor in terms
             )
             return ["add", constant, *products]
-        case e.Cast(_, source):
-            return formula(source, words)
+        case e.Cast(dtype, source):
+            return ["ne", formula(source, words), 0] if dtype == BOOL else formula(source, words)
         case e.Call("not", (source,)):
             return ["eq", formula(source, words), 0]
     return [getattr(value, "op", "select"), *(formula(each, words) for each in value.operands)]
@@ -41,6 +43,9 @@ def describe(program: Program, messages: Sequence[str]) -> Signature:
     positions: dict[object, int] = {each: at for at, each in enumerate(interface.arguments)}
     outputs = set(interface.outputs)
     declared = {each.wide: each.dtype for each in interface.arguments if isinstance(each, Var)}
+
+    for size in (plan.arena, plan.worker):
+        check_integer_arithmetic(size, "the size of the workspace")
 
     def parameter(argument: Tensor | Var) -> Parameter:
         if isinstance(argument, Var):
@@ -74,6 +79,9 @@ def describe(program: Program, messages: Sequence[str]) -> Signature:
         if dtype == INDEX:
             return Word(variable.name, str(INT64), 0, limit)
         low, high = UINT64.range if dtype.is_float else dtype.range
+        if variable.dtype == INDEX:
+            least, most = _index_range(program, variable)
+            low, high = max(low, least), min(high, most)
         return Word(variable.name, str(dtype), int(max(low, variable.bounds[0])), high)
 
     return Signature(
@@ -102,3 +110,17 @@ def _size_limit(program: Program) -> int:
         for node in nodes(nest.code)
     )
     return 2 ** (31 if narrows else program.target.architecture.pointer_bits - 1) - 1
+
+
+def _index_range(program: Program, scalar: Var) -> tuple[int, int]:
+    """The values of a scalar that fit an index, with room to spare for any sum that it is in."""
+    conditions = e.postorder(*(each.condition for each in program.preconditions))
+    factors = [
+        abs(factor)
+        for node in itertools.chain(conditions, *(nodes(nest.code) for nest in program.nests))
+        if isinstance(node, e.Poly) and scalar in node.free
+        for atoms, factor in node.terms
+        if any(scalar in atom.free for atom in atoms)
+    ]
+    half = 2 ** (program.target.architecture.pointer_bits - 1)
+    return (-(room := half // 4 // max(factors)), room) if factors else (-half, half - 1)

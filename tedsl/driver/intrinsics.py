@@ -22,7 +22,10 @@ class TensorIntrin(Intrinsic):
             raise self.refusal(
                 f"is given {len(scalars)} scalars", f"it has {len(self.scalar_params)}"
             )
-        return replace(self, scalar_values=tuple(map(as_expr, scalars)))
+        values = tuple(map(as_expr, scalars))
+        if any(each.reads_memory for each in values):
+            raise self.refusal("is given a scalar that reads a tensor", "make that an operand")
+        return replace(self, scalar_values=values)
 
     def verify(self, target: str | Target | None = None, imports: Sequence[str] | str = ()) -> None:
         """Runs the body against the declaration, and raises IntrinsicError where they differ.

@@ -27,7 +27,7 @@ from tedsl.ir.rewrite import (
 from tedsl.ir.stmt import Allocate, Stmt
 from tedsl.ir.widen import Widener
 from tedsl.schedule.loop_map import Loop
-from tedsl.schedule.model import StageModel, tile_axes
+from tedsl.schedule.model import Site, StageModel, tile_axes
 from tedsl.schedule.operands import MismatchError, bind_operands
 from tedsl.schedule.patterns import Matcher, Pairs
 from tedsl.schedule.storage import Storage
@@ -169,13 +169,21 @@ def _known_values(
     values: dict[Var, Expr] = {}
     for loop, axis in pairing:
         size = axis.extent
-        is_bound = isinstance(size, Var) and values.setdefault(size, loop.extent) is loop.extent
-        if size.free and not is_bound:
+        if isinstance(size, Var) and size.is_parameter:
+            size = values.setdefault(size, loop.extent)
+        if size is not loop.extent:
             raise MismatchError(
-                f"`{axis.name}` cannot have the extent {loop.extent}", "split to fit"
+                f"the intrinsic's `{axis.name}` cannot have the extent {loop.extent}",
+                "give each of its axes a constant extent, or a te.var of its own",
             )
+    outside = set(Site(model, len(model.steps)).variables) - {each.variable for each, _ in pairing}
     for parameter, value in zip(intrinsic.scalar_params, intrinsic.scalar_values, strict=False):
         given = substitute(Widener().value(value), model.axis_values)
+        if not given.free <= outside | {each for each in given.free if each.is_parameter}:
+            raise MismatchError(
+                f"the scalar `{value}` has no one value in a tile",
+                "make it of sizes and of this stage's axes outside the tile",
+            )
         values[parameter.lowered] = builder.cast(parameter.lowered.dtype, given)
     return values
 

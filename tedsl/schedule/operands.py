@@ -13,7 +13,7 @@ from tedsl.ir.rewrite import substitute, substituter
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.loop_map import Loop
 from tedsl.schedule.model import StageModel
-from tedsl.schedule.storage import Storage
+from tedsl.schedule.storage import Storage, loader
 
 
 class MismatchError(Exception):
@@ -53,7 +53,7 @@ def bind_operands(
             addresses.append((hide(address), expected))
         start = reveal(_start(tensor, declared, addresses, tile, values))
         _check_offset(model, start, declared.offset_factor, tensor)
-        moves[declared.storage] = real.base, start
+        moves[declared.storage] = real.base, loader(storage)(start)
     return moves, {name: reveal(value) for name, value in values.items()}
 
 

@@ -22,6 +22,14 @@ def lowered(output, args):
     return tedsl.lower(te.create_schedule(output.op), args)
 
 
+def capped_at(limit):
+    return te.comm_reducer(lambda x, y: te.min(x + y, limit), lambda t: te.const(0, t))
+
+
+def largest_from(identity):
+    return te.comm_reducer(te.max, lambda _: identity)
+
+
 CASES = [
     (lambda: vector(lambda i: te.if_then_else(i > 0 and i < 5, A[i], 0.0)), "te.all"),
     (lambda: vector(lambda i: A[i] if i > 0 else 0.0), "te.if_then_else"),
@@ -30,6 +38,10 @@ CASES = [
     (lambda: vector(lambda i: round(A[i])), "te.round"),
     (lambda: vector(lambda i: [1.0, 2.0][i]), "te.constant"),
     (lambda: vector(lambda i: sum(A[at] for at in range(n))), "te.reduce_axis"),
+    (lambda: te.placeholder((te.ceil(n.astype("float32") / 4).astype("int32"),)), r"n \+ 3"),
+    (lambda: te.placeholder((n.astype("int8"),)), "integer arithmetic"),
+    (lambda: vector(lambda i: capped_at(i.astype("float32"))(A[k], axis=k)), "or an axis"),
+    (lambda: lowered(vector(lambda i: largest_from(n)(M[i, k], k, init=0)), [M]), "`n`"),
     (lambda: vector(lambda i: A[i / 2]), "`//`"),
     (lambda: vector(lambda i: A[A[i]]), "astype"),
     (lambda: vector(lambda i: M[i]), "2 dimensions and is used with 1"),

@@ -188,6 +188,24 @@ def test_a_comparison_wraps_on_a_symbolic_axis_unless_it_guards_a_read():
     assert_array_equal(values, -1)
 
 
+def test_an_axis_is_int64_if_its_range_is():
+    ends, start = te.placeholder((2,), "int64", "ends"), te.var("start", "int64")
+    ranges = [(ends[0], ends[1]), (start, start + 2), (-(2**40), 2 - 2**40)]
+    axes = [te.reduce_axis(each) for each in ranges]
+    totals = [te.compute((), lambda k=k: te.sum(k, axis=k)) for k in axes]
+    results = build_default(ends, start, *totals)(np.array([2**40, 2**40 + 2]), 2**50)
+    assert_array_equal(results, [2**41 + 1, 2**51 + 1, 1 - 2**41])
+
+
+def test_a_scalar_too_large_for_a_32_bit_index_is_refused():
+    shift, A = te.size_var("shift", "int64"), te.placeholder((5,), name="A")
+    B = te.compute((5,), lambda i: te.if_then_else(i + shift < 5, A[i + shift], -1.0))
+    kernel, a = build_default(A, shift, B, target=ARMV7), np.arange(5, dtype="float32")
+    assert_array_equal(kernel(a, 3), [3, 4, -1, -1, -1])
+    with pytest.raises(tedsl.CallError, match="`shift` is 4294967297"):
+        kernel(a, 2**32 + 1)
+
+
 def test_an_int64_used_as_a_value_can_later_be_a_size():
     n = te.var("n", "int64")
     first = te.compute((1,), lambda i: n * 2, name="first")

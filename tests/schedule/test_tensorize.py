@@ -290,3 +290,25 @@ def test_each_use_of_an_intrinsic_has_its_own_locals(rng):
             s[each].parallel(outer)
     a = rng.random((4, 3000), "float32")
     np.testing.assert_array_equal(tedsl.build(s, [stages[0], stages[-1]])(a), a * 16)
+
+
+def test_a_tile_may_start_at_an_index_that_depends_on_data(rng):
+    W, rows = te.placeholder((10, 6), name="W"), te.placeholder((3,), "int32", "rows")
+    B = te.compute((3, 6), lambda i, j: W[rows[i], j] * 2, "B")
+    s = te.create_schedule(B.op)
+    s[B].tensorize(s[B].tile(*B.op.axis, 1, 3)[2], doubling((1, 3), te.var()))
+    kernel, w = tedsl.build(s, [W, rows, B]), fenced(rng.random((10, 6), "float32"))
+    np.testing.assert_array_equal(kernel(w, np.array([9, 0, 2], "int32")), w[[9, 0, 2]] * 2)
+    with pytest.raises(tedsl.BoundsError):
+        kernel(w, np.array([9, 10, 2], "int32"))
+
+
+def test_a_running_sum_does_not_match_a_whole_one():
+    A, k = te.placeholder((4,), name="A"), te.reduce_axis((0, 4), "k")
+    running = te.compute((4,), lambda i: te.sum(A[r := te.reduce_axis((0, i), "r")], axis=r))
+    intrinsic = te.decl_tensor_intrin(running.op, lambda _, outs: outs[0].vstore([0], 0.0))
+    B = te.compute((4,), lambda i: te.sum(A[k], axis=k), "B")
+    s = te.create_schedule(B.op)
+    s[B].tensorize(B.op.axis[0], intrinsic)
+    with pytest.raises(tedsl.IntrinsicError, match="`r` cannot have the extent 4"):
+        tedsl.lower(s, [A, B])
