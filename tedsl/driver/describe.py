@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from tedsl.compute.shapes import check_integer_arithmetic
 from tedsl.compute.tensor import Tensor
+from tedsl.driver.ranges import scalar_range, size_limit
 from tedsl.driver.signature import Formula, Parameter, Signature, Solution, Word
 from tedsl.ir import expr as e
-from tedsl.ir import index
 from tedsl.ir.dtypes import BOOL, INDEX, INT64, UINT64
 from tedsl.ir.expr import Expr, Var
-from tedsl.ir.rewrite import nodes
 from tedsl.lower.interface import Binding
 from tedsl.lower.program import Program
 
@@ -72,7 +70,7 @@ def describe(program: Program, messages: Sequence[str]) -> Signature:
             for each in bindings
         ]
 
-    limit = _size_limit(program) if interface.sizes else 0
+    limit = size_limit(program) if interface.sizes else 0
 
     def word(variable: Var) -> Word:
         dtype = declared.get(variable, variable.dtype)
@@ -80,7 +78,7 @@ def describe(program: Program, messages: Sequence[str]) -> Signature:
             return Word(variable.name, str(INT64), 0, limit)
         low, high = UINT64.range if dtype.is_float else dtype.range
         if variable.dtype == INDEX:
-            least, most = _index_range(program, variable)
+            least, most = scalar_range(program, variable)
             low, high = max(low, least), min(high, most)
         return Word(variable.name, str(dtype), int(max(low, variable.bounds[0])), high)
 
@@ -97,30 +95,3 @@ def describe(program: Program, messages: Sequence[str]) -> Signature:
         len({each.message for each in program.preconditions}),
         [nest.name for nest in program.nests],
     )
-
-
-def _size_limit(program: Program) -> int:
-    """Addresses are pointer-wide, but an axis or a size that is used as a value is an int32."""
-    narrows = any(
-        isinstance(node, e.Cast)
-        and node.dtype == "int32"
-        and node.value.dtype == INDEX
-        and index.interval(node.value)[1] > 2**31
-        for nest in program.nests
-        for node in nodes(nest.code)
-    )
-    return 2 ** (31 if narrows else program.target.architecture.pointer_bits - 1) - 1
-
-
-def _index_range(program: Program, scalar: Var) -> tuple[int, int]:
-    """The values of a scalar that fit an index, with room to spare for any sum that it is in."""
-    conditions = e.postorder(*(each.condition for each in program.preconditions))
-    factors = [
-        abs(factor)
-        for node in itertools.chain(conditions, *(nodes(nest.code) for nest in program.nests))
-        if isinstance(node, e.Poly) and scalar in node.free
-        for atoms, factor in node.terms
-        if any(scalar in atom.free for atom in atoms)
-    ]
-    half = 2 ** (program.target.architecture.pointer_bits - 1)
-    return (-(room := half // 4 // max(factors)), room) if factors else (-half, half - 1)

@@ -46,7 +46,7 @@ class Widener:
         indexing = self._indexing_of(reading)
 
         def is_address(variables: frozenset[Var]) -> bool:
-            are_sizes = all(each.is_parameter and each.bounds[0] >= 0 for each in variables)
+            are_sizes = all(map(_is_size, variables))
             return bool(reading) and (are_sizes or not variables.isdisjoint(indexing))
 
         return self._condition(condition, is_address)
@@ -82,6 +82,9 @@ class Widener:
             if wraps or not _fits(exact, node.dtype) or _needs_64_bits(exact, node):
                 self._may_wrap.add(node)
             elif node.dtype == INDEX or not node.operands or (_is_narrow(exact) and not is_assumed):
+                if isinstance(exact, Var) and exact.is_parameter and not _is_size(exact):
+                    # A scalar may be as large as a 32-bit index, which leaves no room to compare.
+                    self._assumed.add(node)
                 return builder.cast(node.dtype, exact)
             else:
                 self._assumed.add(node)
@@ -147,6 +150,10 @@ def _stays_simple(op: str, a: Expr, b: Expr) -> bool:
     if op == "and":
         return count is not None and count >= 0 and count & (count + 1) == 0
     return op not in ("or", "xor")
+
+
+def _is_size(variable: Var) -> bool:
+    return variable.is_parameter and variable.bounds[0] >= 0
 
 
 def _is_narrow(exact: Expr) -> bool:

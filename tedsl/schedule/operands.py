@@ -72,7 +72,7 @@ def _start(
     _solve(equations, declared.variables - values.keys(), values)
     for pair, variable in itertools.product(addresses, tile):
         has, wants = (_step(substitute(each, values), variable) for each in pair)
-        if has is not wants:
+        if has is not wants or not has.free.isdisjoint(tile):
             raise MismatchError(
                 f"along `{variable.name}`, `{tensor.name}` has the stride {has}, and the "
                 f"intrinsic's `{declared.name}` the stride {wants}",

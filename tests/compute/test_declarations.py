@@ -206,6 +206,16 @@ def test_a_scalar_too_large_for_a_32_bit_index_is_refused():
         kernel(a, 2**32 + 1)
 
 
+def test_the_largest_int32_can_stand_for_no_limit_on_a_32_bit_target():
+    limit, A = te.var("limit"), te.placeholder((te.var("n"),), name="A")
+    B = te.compute(A.shape, lambda i: te.if_then_else(i < limit, A[i], -1.0))
+    kernel, a = build_default(A, limit, B, target=ARMV7), np.arange(5, dtype="float32")
+    assert_array_equal(kernel(a, 2**31 - 1), a)
+    assert_array_equal(kernel(a, -5), -1)
+    with pytest.raises(tedsl.CallError, match="`limit` is -2147483648"):
+        kernel(a, -(2**31))
+
+
 def test_an_int64_used_as_a_value_can_later_be_a_size():
     n = te.var("n", "int64")
     first = te.compute((1,), lambda i: n * 2, name="first")
