@@ -175,9 +175,7 @@ class _Generator:
 
     def _step(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
         if depth == len(statement.steps):
-            return s.branch(
-                scope.test(statement.domain), substitute_in(statement.code, scope.names)
-            )
+            return s.branch(scope.test(statement.guard), substitute_in(statement.code, scope.names))
         step = statement.steps[depth]
         if isinstance(step, Definition):
             return self._define(statement, depth, step, scope)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tedsl.compute.tensor import Operation
 from tedsl.errors import IntrinsicError
@@ -39,6 +40,11 @@ class Statement:
     domain: Set
     code: Stmt
     shortcut: Shortcut | None = None
+
+    @cached_property
+    def guard(self) -> Set:
+        """The domain as a test needs it, with each division spelt out. That can be slow to find."""
+        return self.domain.compute_divs()
 
 
 @dataclass(frozen=True)

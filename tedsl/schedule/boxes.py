@@ -34,6 +34,9 @@ def box(points: Set, variables: Sequence[Var], wholes: Sequence[Span]) -> list[S
     spans = []
     for variable, whole in zip(variables, wholes, strict=True):
         line = polyhedra.eliminate(points, [each for each in variables if each is not variable])
+        if polyhedra.existentials(line) > 2:
+            # Its exact minimum would be many pieces, which every index in the stage would repeat.
+            line = polyhedra.hull(line.remove_divs())
         spans.append(_span(line.drop_unused_params(), variable) or whole)
     return spans
 
