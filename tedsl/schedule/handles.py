@@ -183,7 +183,7 @@ class Stage:
         self._apply(annotate.vectorize, var)
 
     def unroll(self, var: IterVar) -> None:
-        """Writes out a loop's iterations. One of unbounded extent stays a loop."""
+        """Writes out a loop's iterations, unless their number varies and may pass 64."""
         self._apply(annotate.unroll, var)
 
     def parallel(self, var: IterVar) -> None:

@@ -80,6 +80,9 @@ def _tree(domain: Set, given: Set) -> isl.AstNode:
         used = set(polyhedra.parameters(domain))
         for at, parameter in reversed(list(enumerate(polyhedra.parameters(given)))):
             given = given if parameter in used else given.remove_dims(polyhedra.PARAM, at, 1)
+    # Unless the two list their parameters alike, AstBuild can write `i % 2` where it means `m % 2`.
+    given = given.align_params(domain.get_space())
+    domain = domain.align_params(given.get_space())
     context, rank = polyhedra.context(), domain.dim(polyhedra.DIMENSION)
     iterators = isl.IdList.alloc(context, rank)
     for depth in range(rank):
@@ -161,11 +164,10 @@ def loops(
 def scannable(points: Set, given: Set, variables: Sequence[Var]) -> Set:
     """`points`, or a superset without divisions if isl's loops for it would not be exact.
 
-    Where strides in several dimensions interact, AstBuild can write a guard that skips points.
+    Where strides in several dimensions interact, AstBuild can write a guard that skips points. So
+    whatever it writes for a set with divisions is checked against that set.
     """
-    spread = polyhedra.along(points, variables)
-    plain = spread.remove_divs_involving_dims(polyhedra.DIMENSION, 0, len(variables))
-    if spread.plain_is_equal(plain):
+    if not polyhedra.existentials(points):
         return points
 
     def point(values: Mapping[Var, Expr]) -> Stmt:
