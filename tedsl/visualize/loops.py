@@ -1,37 +1,25 @@
-"""Walks outward from a program's busiest statement, counting the bytes that each loop touches.
+"""Walks outward from a program's busiest statement, counting the bytes that each loop touches."""
 
-An access's variables fall into groups that nothing ties together. Each group is enumerated on its
-own and the offsets are then added set to set, so the counts are exact without running the nest.
-"""
-
-import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from tedsl.ir import builder, index
-from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
-from tedsl.ir.buffer import Buffer
-from tedsl.ir.dtypes import INDEX
-from tedsl.ir.expr import Expr, Var, in_order, postorder
+from tedsl.ir.expr import postorder
 from tedsl.ir.printer import Printer
-from tedsl.ir.rewrite import bodies, folder, own_expressions, substitute
-from tedsl.visualize.evaluate import evaluate, is_known
+from tedsl.ir.rewrite import own_expressions
+from tedsl.visualize.footprint import (
+    Frame,
+    Values,
+    bytes_touched,
+    leaves,
+    value_of,
+)
 
-# The most points to enumerate for one group of variables.
-_MAX_POINTS = 2**25
 # How many iterations are tried to estimate how often a statement runs.
 _SAMPLES = 512
-# Choices nested deeper than this count as if both branches ran, since each doubles the work.
-_MAX_TESTS = 6
-
-# What lies around a statement: a loop, a named index, or a condition that holds.
-_Frame = s.For | s.Let | Expr
-_Values = dict[Var, Any]
 
 
 @dataclass(frozen=True)
@@ -69,11 +57,11 @@ class Loops(list[LoopUse]):
         return "\n".join([*lines, *([f"with {sizes}"] if sizes else [])])
 
 
-def walk_loops(nests: Sequence[s.Stmt], printer: Printer, sizes: _Values) -> Loops:
+def walk_loops(nests: Sequence[s.Stmt], printer: Printer, sizes: Values) -> Loops:
     """The loops around the statements that do the most work in these nests."""
-    places: dict[tuple[int, ...], tuple[_Frame, ...]] = {}
+    places: dict[tuple[int, ...], tuple[Frame, ...]] = {}
     work: Counter[tuple[int, ...]] = Counter()
-    for frames, leaf in (each for nest in nests for each in _leaves(nest, ())):
+    for frames, leaf in (each for nest in nests for each in leaves(nest, ())):
         if any(isinstance(each, s.For) for each in frames):
             key = tuple(map(id, frames))
             places[key] = frames
@@ -90,186 +78,35 @@ def walk_loops(nests: Sequence[s.Stmt], printer: Printer, sizes: _Values) -> Loo
         if isinstance(loop, s.For):
             outer = [each.var for each in frames[:at] if isinstance(each, s.For | s.Let)]
             fixed = sizes | {each: values[each] for each in outer if each in values}
-            touched = {printer.name(each): size for each, size in _touched(loop, fixed).items()}
+            touched = {
+                printer.name(each): size for each, size in bytes_touched(loop, fixed).items()
+            }
             trips = _range(loop, values)
             uses.append(LoopUse(headers.pop(), None if trips is None else len(trips), touched))
     return Loops(uses, {printer.name(each): size for each, size in sizes.items()})
 
 
-def _leaves(root: s.Stmt, frames: tuple[_Frame, ...]) -> Iterator[tuple[Any, s.Stmt]]:
-    match root:
-        case s.Store() | s.Evaluate():
-            yield frames, root
-        case s.If(condition, then, otherwise):
-            yield from _leaves(then, (*frames, condition))
-            yield from _leaves(otherwise, (*frames, builder.negate(condition)))
-        case s.For() | s.Let():
-            yield from _leaves(root.body, (*frames, root))
-        case _:
-            for each in bodies(root):
-                yield from _leaves(each, frames)
-
-
-def _value(value: Expr, values: _Values) -> Any:
-    return evaluate(value, values) if is_known(value) and value.free <= values.keys() else None
-
-
-def _range(loop: s.For, values: _Values) -> range | None:
-    start, stop = _value(loop.start, values), _value(loop.stop, values)
+def _range(loop: s.For, values: Values) -> range | None:
+    start, stop = value_of(loop.start, values), value_of(loop.stop, values)
     return None if start is None or stop is None else range(start, stop)
 
 
-def _sample(frames: Sequence[_Frame], sizes: _Values) -> tuple[float, _Values]:
+def _sample(frames: Sequence[Frame], sizes: Values) -> tuple[float, Values]:
     """About how often a statement runs, and an iteration in which it does: the middle, if so."""
     random = np.random.default_rng(0)
     values, runs = dict(sizes), np.ones(_SAMPLES)
     for frame in frames:
         if isinstance(frame, s.For):
-            start, stop = _value(frame.start, values), _value(frame.stop, values)
+            start, stop = value_of(frame.start, values), value_of(frame.stop, values)
             if start is not None and stop is not None:
                 trips, share = np.maximum(stop - start, 0), np.r_[0.5, random.random(_SAMPLES - 1)]
                 values[frame.var] = start + (trips * share).astype(np.int64)
                 runs *= trips
         elif isinstance(frame, s.Let):
-            if (value := _value(frame.value, values)) is not None:
+            if (value := value_of(frame.value, values)) is not None:
                 values[frame.var] = value
-        elif (holds := _value(frame, values)) is not None:
+        elif (holds := value_of(frame, values)) is not None:
             runs *= holds
     first = np.argmax(runs > 0)
     chosen = {each: int(np.broadcast_to(value, _SAMPLES)[first]) for each, value in values.items()}
     return float(runs.mean()), chosen
-
-
-def _accesses(leaf: s.Stmt) -> Iterator[tuple[Buffer, Expr, tuple[Expr, ...]]]:
-    """Each buffer that a statement touches, at what index, and under which of its own tests."""
-    if isinstance(leaf, s.Store):
-        yield leaf.buffer, leaf.index, () if leaf.mask is None else (leaf.mask,)
-    pending: list[tuple[Expr, tuple[Expr, ...]]] = [(each, ()) for each in own_expressions(leaf)]
-    seen: set[tuple[Expr, tuple[Expr, ...]]] = set()
-    while pending:
-        node, tests = pending.pop()
-        if not node.reads_memory or (node, tests) in seen:
-            continue
-        seen.add((node, tests))
-        if isinstance(node, e.Load):
-            yield node.buffer, node.index, tests if node.mask is None else (*tests, node.mask)
-        if isinstance(node, e.IfThenElse) and len(tests) < _MAX_TESTS:
-            pending += [(node.condition, tests), (node.then, (*tests, node.condition))]
-            pending.append((node.otherwise, (*tests, builder.negate(node.condition))))
-        else:
-            pending += [(each, tests) for each in node.operands]
-
-
-def _touched(loop: s.For, fixed: _Values) -> dict[Buffer, int]:
-    lanes: dict[int, Var] = {}
-
-    def one_lane(node: Expr, operands: list[Expr]) -> Expr:
-        """A vector index or mask, as a function of the lane. Masks compare narrow integers."""
-        match node:
-            case e.Ramp(lanes=count):
-                lane = lanes.setdefault(count, index.counter("lane", 0, count))
-                base, stride = (builder.cast(INDEX, each) for each in operands)
-                return index.add(base, index.mul(lane, stride))
-            case e.Broadcast():
-                return builder.cast(INDEX, operands[0]) if node.dtype.is_integer else operands[0]
-            case e.Compare(op) if all(each.dtype == INDEX for each in operands):
-                return e.Compare(op, *operands)
-            case e.Binary("and" | "or" as op) if all(each.dtype == "bool" for each in operands):
-                return builder.binary(op, *operands)
-        return node
-
-    scalar = folder(one_lane, lambda node: node.dtype.lanes > 1 and not node.reads_memory)
-    constants: dict[Var, Expr] = {each: index.lift(int(value)) for each, value in fixed.items()}
-    # Accesses that differ only by a constant, as unrolled ones do, are enumerated once.
-    shifts: dict[tuple[Buffer, Expr, frozenset[Expr], tuple[s.For, ...]], set[int]] = {}
-    for frames, leaf in _leaves(loop, ()):
-        names, around = dict(constants), []
-        for frame in frames:
-            if isinstance(frame, s.Let):
-                names[frame.var] = substitute(frame.value, names)
-            elif isinstance(frame, s.For):
-                around += [e.Compare("ge", frame.var, frame.start)]
-                around += [e.Compare("lt", frame.var, frame.stop)]
-            else:
-                around.append(frame)
-        ranges = tuple(each for each in frames if isinstance(each, s.For))
-        for buffer, position, tests in _accesses(leaf):
-            parts = (part for each in (*around, *tests) for part in builder.conjuncts(each))
-            bound = (_bound(scalar(part), names) for part in parts if not part.reads_memory)
-            position = substitute(scalar(position), names)
-            shift = index.terms(position).get((), 0) if is_known(position) else 0
-            varying = index.sub(position, shift) if shift else position
-            key = buffer, varying, frozenset(filter(is_known, bound)), ranges
-            shifts.setdefault(key, set()).add(shift)
-    offsets: dict[Buffer, list[np.ndarray | None]] = {}
-    for (buffer, position, guard, ranges), added in shifts.items():
-        spans = {each: range(count) for count, each in lanes.items()}
-        found = _offsets(position, guard, _boxes(ranges, constants, spans), np.array(sorted(added)))
-        offsets.setdefault(buffer, []).append(found)
-    sizes = {}
-    for buffer, found_sets in offsets.items():
-        known = [each for each in found_sets if each is not None]
-        exact = len(known) == len(found_sets)
-        count = len(_distinct(np.concatenate(known))) if exact else _value(buffer.elements, fixed)
-        if count:
-            sizes[buffer] = int(count) * buffer.dtype.bytes
-    return sizes
-
-
-def _bound(test: Expr, names: Mapping[Var, Expr]) -> Expr:
-    """Substitutes without simplifying a comparison, which a loop's own bounds would make true."""
-    if isinstance(test, e.Compare):
-        return e.Compare(test.op, substitute(test.a, names), substitute(test.b, names))
-    return substitute(test, names)
-
-
-def _boxes(
-    loops: Sequence[s.For], constants: Mapping[Var, Expr], spans: dict[Var, range]
-) -> dict[Var, range]:
-    """A range for each loop that has one, wide enough for every iteration of those around it."""
-    for loop in loops:
-        narrow = {v: index.counter(v.name, r.start, r.stop) for v, r in spans.items() if r}
-        start, stop = (substitute(end, {**constants, **narrow}) for end in (loop.start, loop.stop))
-        low = max(index.interval(start)[0], loop.var.bounds[0])
-        high = min(index.interval(stop)[1], loop.var.bounds[1] + 1)
-        if high - low < _MAX_POINTS:
-            spans[loop.var] = range(int(low), int(high))
-    return spans
-
-
-def _offsets(
-    position: Expr, tests: frozenset[Expr], spans: Mapping[Var, range], result: np.ndarray
-) -> np.ndarray | None:
-    """Every sum of one of `result` and a value that `position` takes where the tests hold."""
-    if not is_known(position) or not position.free <= spans.keys():
-        return None
-    terms = [index.from_terms({atoms: k}) for atoms, k in index.terms(position).items()]
-    groups: list[tuple[frozenset[Var], list[Expr]]] = []
-    for part in (*terms, *(test for test in tests if test.free <= spans.keys())):
-        joined = [group for group in groups if group[0] & part.free]
-        groups = [group for group in groups if not group[0] & part.free]
-        members = [part, *(each for group in joined for each in group[1])]
-        groups.append((part.free.union(*(group[0] for group in joined)), members))
-    for variables, parts in groups:
-        order = in_order(variables)
-        shape = [len(spans[each]) for each in order]
-        if math.prod(shape) > _MAX_POINTS:
-            return None
-        axes = np.ix_(*(np.arange(spans[each].start, spans[each].stop) for each in order))
-        values = dict(zip(order, axes, strict=True))
-        total, holds = np.zeros(shape, np.int64), np.ones(shape, bool)
-        for part in parts:
-            if part.dtype == "bool":
-                holds &= evaluate(part, values)
-            else:
-                total += evaluate(part, values)
-        steps = _distinct(total[holds])
-        if len(result) * len(steps) > _MAX_POINTS:
-            return None
-        result = _distinct(np.add.outer(result, steps).ravel())
-    return result
-
-
-def _distinct(values: np.ndarray) -> np.ndarray:
-    ordered = np.sort(values)
-    return ordered[np.diff(ordered, prepend=ordered[:1] - 1) > 0]
