@@ -11,7 +11,7 @@ from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX, MAX_LANES
-from tedsl.ir.expr import Binary, Expr, External, Interval, Load, Poly, Var
+from tedsl.ir.expr import Binary, Checked, Expr, External, Interval, Load, Poly, Var
 from tedsl.ir.rewrite import loop, map_children, nodes, statements, substitute_in
 from tedsl.ir.stmt import NOTHING, Stmt
 from tedsl.lower.passes.lanes import Allowance, Lanes, NotVectorizableError
@@ -73,7 +73,8 @@ class _VectorLoop:
         accessed = [each.buffer for each in statements(whole.body) if isinstance(each, s.Store)]
         for node in nodes(whole.body):
             is_opaque = isinstance(node, External) and node.name != "llvm.prefetch"
-            if node.dtype.lanes > 1 or is_opaque:
+            is_costly = isinstance(node, Checked) and whole.var in node.free
+            if node.dtype.lanes > 1 or is_opaque or (is_costly and allowance.lanes < 0):
                 raise NotVectorizableError
             if isinstance(node, Load) and whole.var in node.free:
                 accessed.append(node.buffer)
