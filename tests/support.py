@@ -1,6 +1,7 @@
 """What many test files use."""
 
 import ctypes
+import dataclasses
 import mmap
 
 import numpy as np
@@ -9,6 +10,7 @@ import tedsl
 from tedsl import te
 
 ARMV7 = "llvm -device=arm_cpu -model=bcm2837 -mtriple=armv7l-linux-gnueabihf -mattr=+neon"
+AVX512 = "llvm -mtriple=x86_64-linux-gnu -mcpu=skylake-avx512"
 AARCH64 = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72"
 
 
@@ -31,3 +33,16 @@ def build_default(*args, **options):
     """Builds the arguments' computed tensors with no scheduling."""
     outputs = [each.op for each in args if isinstance(getattr(each, "op", None), te.ComputeOp)]
     return tedsl.build(te.create_schedule(outputs), list(args), **options)
+
+
+def runnable(program):
+    """A kernel for a lowered program that this machine can call.
+
+    No emulator here has AVX-512. Such a program is compiled for its target, to show that LLVM can,
+    and then its very loops and vectors are compiled for this CPU.
+    """
+    kernel = tedsl.build(program)
+    if kernel.emulated or not kernel.target.is_foreign:
+        return kernel
+    kernel.get_source("asm")
+    return tedsl.build(dataclasses.replace(program, target=tedsl.Target("llvm")))

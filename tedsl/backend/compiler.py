@@ -14,9 +14,11 @@ from tedsl.target import Target
 
 
 @functools.cache
-def _initialise() -> None:
+def _initialise(options: tuple[str, ...]) -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    for option in options:
+        llvm.set_option("tedsl", option)
 
 
 def target_machine(target: Target) -> llvm.TargetMachine:
@@ -24,8 +26,8 @@ def target_machine(target: Target) -> llvm.TargetMachine:
 
     The code then uses exactly `target.features`, which is what a call is checked against.
     """
-    _initialise()
     architecture = target.architecture
+    _initialise(architecture.llvm_options)
     names = [*sorted(target.features), *architecture.tuning]
     features = ",".join(f"+{name}" for name in names)
     cpu = architecture.baseline_cpu

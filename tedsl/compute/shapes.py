@@ -72,7 +72,7 @@ def size_var(name: str = "size", dtype: object = "int32") -> Var:
 def _use_as_index(variable: Var) -> None:
     """An int64 becomes pointer-wide only if it bounds a loop: as a value it needs all its bits."""
     if variable.is_parameter and variable.wide is None and variable.dtype in (INT32, INT64):
-        variable.__dict__["wide"] = Var(variable.name, INDEX, UNBOUNDED, None, True)
+        variable.__dict__["wide"] = Var(variable.name, INDEX, UNBOUNDED, None, True, variable)
 
 
 def _declare_size(variable: Var) -> None:
@@ -147,4 +147,9 @@ def user_extent(extent: Expr, written: Any = None) -> Any:
     """An index as users see it in a shape: what they wrote, if that was an expression."""
     if isinstance(extent, Const):
         return Extent(extent.value)
-    return written if isinstance(written, Expr) else Cast(INT32, extent)
+    if isinstance(written, Expr):
+        return written
+    if isinstance(extent, Var) and extent.narrow is not None:
+        return extent.narrow
+    is_long = any(each.narrow is not None and each.narrow.dtype == INT64 for each in extent.free)
+    return Cast(INT64 if is_long else INT32, extent)

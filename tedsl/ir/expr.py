@@ -114,7 +114,7 @@ class Var(Expr):
 
     An `index` variable takes only values within `bounds`, and every expression built on it is
     simplified under that fact. A variable that users hold has their dtype, and stands for the
-    `index` variable in `wide`.
+    `index` variable in `wide`. For a parameter, `narrow` leads back from that one.
     """
 
     name: str
@@ -123,6 +123,7 @@ class Var(Expr):
     wide: Var | None = None
     # Whether it is fixed for a whole call (a size or a scalar argument), unlike a loop's.
     is_parameter: bool = False
+    narrow: Var | None = None
 
     @property
     def lowered(self) -> Var:

@@ -36,6 +36,8 @@ class Architecture:
     has_emulator: bool = False
     # LLVM features that only steer code generation.
     tuning: tuple[str, ...] = ()
+    # LLVM's command-line options, which hold for the whole process.
+    llvm_options: tuple[str, ...] = ()
     # The linker's version script for the C library's symbols.
     libc_versions: str = "{};"
 
@@ -118,6 +120,8 @@ X86_64 = Architecture(
         "multiply_by_lane": "",
     },
     spin_hint="@llvm.x86.sse2.pause()",
+    # That pass aborts the process on some masked loads, whose size it takes to be known.
+    llvm_options=("-x86-disable-avoid-SFB",),
     # Asked for no version, glibc gives its oldest condition variables, which allocate.
     libc_versions="GLIBC_2.3.2 { global: pthread_cond_*; };",
 )

@@ -10,7 +10,7 @@ from tests.fuzz import intrinsics
 from tests.fuzz.programs import SIZES, random_program
 from tests.fuzz.reference import Evaluator, table
 from tests.fuzz.schedules import Scheduler
-from tests.support import fenced
+from tests.support import fenced, runnable
 from tests.verifier import lower_verified
 
 
@@ -58,7 +58,7 @@ def check(case, target="llvm", seconds=None):
         raise
     spent = time.process_time() - started - verifying
     assert seconds is None or spent < seconds, f"lowering is slow: {spent:.1f} s"
-    kernel = tedsl.build(program)
+    kernel = runnable(program)
     for turn, sizes in enumerate(SIZES if "te.var" in case else SIZES[:2]):
         namespace = _namespace(Evaluator(sizes))
         with np.errstate(all="ignore"):

@@ -194,16 +194,27 @@ class Writer:
         for _ in range(self.random.choice([1, 1, 2, 3])):
             indices = [self.random.choice(each[1]) for each in dimensions]
             tests = [
-                f"{at} >= 0, {at} < {extent}"
+                self.guard(at, extent, axes)
                 for at, (extent, _, strays) in zip(indices, dimensions, strict=True)
                 if strays
             ]
             found += [(indices, tests)] * ((indices, tests) not in found)
         return tensor, found
 
+    def guard(self, position, extent, axes):
+        """What keeps an index inside: a test of it, or at times of the sizes alone."""
+        sizes = f"{axes.get(position)} <= {extent}"
+        if position in axes and {*sizes} & {*_LARGEST} and self.chance(0.4):
+            return sizes
+        return f"{position} >= 0, {position} < {extent}"
+
     def condition(self, axes):
         a, b = (self.random.choice(list(axes)) for _ in range(2))
-        kind = self.random.randrange(6)
+        kind = self.random.randrange(8 if self.symbols else 7)
+        if kind == 7:
+            return self.random.choice(["n > 6", "p > 0", f"{a} < p + 3", f"{a} + 1 < m"])
+        if kind == 6:
+            return _read(self.input([], "bool"), [])
         if kind == 5:
             return _read(self.input([axes[a]], "bool"), [a])
         if kind == 4:

@@ -1,111 +1,24 @@
 """Random integer expressions of axes, scalars and data mean what Python's integers say they do.
 
-Much of such an expression is simplified as an index, which must not show in its value.
+Much of such an expression is simplified as an index, which must not show in its value. Used as an
+index, it reads that element, or raises BoundsError exactly if some read is outside.
 """
 
-import operator
+import functools
 import random
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 import tedsl
-from tedsl import te, tir
-from tests.support import AARCH64, ARMV7
+from tedsl import te
+from tests.fuzz.expressions import Writer
+from tests.support import AARCH64, ARMV7, fenced
 
 ROWS, COLUMNS = 3, 11
-DTYPES = ["int32"] * 4 + ["int64"] * 2 + ["int8", "uint8", "int16", "uint32", "uint64"]
 CONSTANTS = [0, 1, 1, 2, 2, 3, 4, 5, 7, 8, 15, 31, 32, -1, -2, -3, 1000, 4000, 2**20, 2**30]
 CONSTANTS += [2**31 - 1, -(2**31)]
 SCALARS = [(3, -2), (0, 7), (2**31 - 1, 2**31 - 1), (-(2**31), -1), (2**30, 5000)]
-
-
-def wrapped(value, dtype):
-    limits = np.iinfo(dtype)
-    return (value - limits.min) % 2**limits.bits + limits.min
-
-
-def truncated(a, b):
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1) if b else 0
-
-
-# What tedsl is given, and what it means on unbounded integers.
-ARITHMETIC = [(each, each) for each in (operator.add, operator.sub, operator.mul)] * 3
-ARITHMETIC += [(each, each) for each in (operator.and_, operator.or_, operator.xor)]
-ARITHMETIC += [
-    (te.min, min),
-    (te.max, max),
-    (te.truncdiv, truncated),
-    (te.truncmod, lambda a, b: a - truncated(a, b) * b if b else 0),
-    (operator.lshift, lambda a, b: a << b if 0 <= b < 64 else 0),
-    (operator.rshift, lambda a, b: a >> (b if 0 <= b < 64 else 64)),
-    *[(operator.floordiv, lambda a, b: a // b if b else 0)] * 2,
-    *[(operator.mod, lambda a, b: a % b if b else 0)] * 2,
-]
-COMPARISONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
-
-
-@dataclass
-class Term:
-    """An expression, its dtype, and its value as a function of the leaves' values."""
-
-    expression: object
-    dtype: str
-    value: object
-
-    def astype(self, dtype):
-        return Term(self.expression.astype(dtype), dtype, lambda at: wrapped(self.value(at), dtype))
-
-
-class Writer:
-    def __init__(self, choices, leaves):
-        self.random, self.leaves = choices, leaves
-
-    def pair(self, depth):
-        a = self.term(depth - 1)
-        b = self.constant() if self.random.random() < 0.5 else self.term(depth - 1)
-        dtype = max(a.dtype, b.dtype, key=lambda each: (np.iinfo(each).bits, each[0] == "u"))
-        return a.astype(dtype), b.astype(dtype)
-
-    def constant(self):
-        number = self.random.choice(CONSTANTS)
-        return Term(te.const(number, "int32"), "int32", lambda _: number)
-
-    def condition(self, depth):
-        if depth > 1 and self.random.random() < 0.3:
-            a, b = self.condition(depth - 1), self.condition(depth - 1)
-            if self.random.random() < 0.5:
-                both = te.all(a.expression, b.expression)
-                return Term(both, "bool", lambda at: a.value(at) and b.value(at))
-            either = te.any(a.expression, ~b.expression)
-            return Term(either, "bool", lambda at: a.value(at) or not b.value(at))
-        (a, b), test = self.pair(depth), self.random.choice(COMPARISONS)
-        holds = te.all(test(a.expression, b.expression))
-        return Term(holds, "bool", lambda at: test(a.value(at), b.value(at)))
-
-    def term(self, depth):
-        kind = self.random.randrange(20)
-        if depth <= 0 or kind == 0:
-            name = self.random.choice("iijjjnpqa")
-            return Term(self.leaves[name], "int32", operator.itemgetter(name))
-        if kind <= 2:
-            return self.term(depth - 1).astype(self.random.choice(DTYPES))
-        if kind == 3:
-            a, function = self.term(depth - 1), self.random.choice([abs, operator.neg])
-            return Term(function(a.expression), a.dtype, lambda at: function(a.value(at))).astype(
-                a.dtype
-            )
-        if kind == 4:
-            return self.condition(depth).astype("int32")
-        a, b = self.pair(depth)
-        if kind <= 6:
-            test = self.condition(depth - 1)
-            chosen = tir.Select(test.expression, a.expression, b.expression)
-            return Term(chosen, a.dtype, lambda at: (a if test.value(at) else b).value(at))
-        build, meaning = self.random.choice(ARITHMETIC)
-        result = build(a.expression, b.expression)
-        return Term(result, a.dtype, lambda at: meaning(a.value(at), b.value(at))).astype(a.dtype)
 
 
 def check_expressions(seed, target):
@@ -115,7 +28,7 @@ def check_expressions(seed, target):
     A, terms = te.placeholder((ROWS, n), "int32", "A"), []
 
     def elements(i, j):
-        writer = Writer(choices, {"i": i, "j": j, "n": n, "p": p, "q": q, "a": A[i, j]})
+        writer = Writer(choices, {"i": i, "j": j, "n": n, "p": p, "q": q, "a": A[i, j]}, CONSTANTS)
         terms.extend(writer.term(choices.randint(2, 4)) for _ in range(6))
         return [each.expression for each in terms]
 
@@ -150,3 +63,52 @@ def check_expressions(seed, target):
 def test_a_random_expression_has_the_value_that_python_gives_it(target, seeds):
     for seed in seeds:
         check_expressions(seed, target)
+
+
+def check_index(seed):
+    choices = random.Random(seed)
+    p, length = te.var("p"), choices.choice([4, 11, 40, 300])
+    n = te.var("n") if seed % 2 else te.const(COLUMNS)
+    A, X = te.placeholder((ROWS, n), "int32", "A"), te.placeholder((length,), "int32", "X")
+    Y, terms = te.compute((length,), lambda y: X[y] + y, "Y"), []
+
+    def element(i, j):
+        leaves = {"i": i, "j": j, "n": n, "p": p} | ({"a": A[i, j]} if seed % 5 == 0 else {})
+        writer = Writer(choices, leaves, [0, 1, 2, 2, 3, 4, 5, 7, -1, -2])
+        terms.extend([writer.term(choices.randint(1, 3)), writer.condition(2)])
+        position, tests = terms[0].expression, [terms[1].expression]
+        tests += [position >= 0, position < length][: seed % 3]
+        return te.if_then_else(te.all(*tests), Y[position], -1)
+
+    B = te.compute((ROWS, n), element, "B")
+    s = te.create_schedule(B.op)
+    outer, inner = s[B].split(B.op.axis[1], choices.choice([2, 4, 8]))
+    s[B].vectorize(inner)
+    if Y in B.op.input_tensors and choices.random() < 0.7:
+        s[Y].compute_at(s[B], choices.choice([B.op.axis[0], outer, inner]))
+    build = functools.cache(lambda: tedsl.build(s, [A, X, p, B]))
+    a = np.random.default_rng(seed).integers(-2, 6, (ROWS, COLUMNS), "int32")
+    for scalar in (0, 3, -2):
+        positions = np.full(a.shape, None)
+        for i, j in np.ndindex(a.shape):
+            at = {"i": i, "j": j, "n": COLUMNS, "p": scalar, "a": int(a[i, j])}
+            position = terms[0].value(at)
+            if terms[1].value(at) and all([position >= 0, position < length][: seed % 3]):
+                positions[i, j] = position
+        note = f"Y[{terms[0].expression}] if {terms[1].expression}, at p={scalar}"
+        try:
+            actual = build()(a, fenced(np.full(length, 7, "int32")), scalar).ravel().tolist()
+        except tedsl.BoundsError:
+            # A read that is outside whenever it happens is refused once and for all.
+            if not build.cache_info().currsize and set(positions.flat) == {None}:
+                continue
+            actual = None
+        is_inside = all(each is None or 0 <= each < length for each in positions.flat)
+        expected = [-1 if each is None else 7 + each for each in positions.flat]
+        assert actual == (expected if is_inside else None), note
+
+
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 900), marks=pytest.mark.slow)])
+def test_a_random_index_is_read_or_refused_as_its_values_decide(seeds):
+    for seed in seeds:
+        check_index(seed)

@@ -12,7 +12,7 @@ from tedsl.lower import generate
 from tests.fuzz.careless import CarelessScheduler
 from tests.fuzz.check import check, random_case
 from tests.fuzz.schedules import Scheduler
-from tests.support import AARCH64, ARMV7
+from tests.support import AARCH64, ARMV7, AVX512
 
 FINDINGS = [
     pytest.param(path, id=path.stem, marks=[pytest.mark.slow] * (path.parent.name == "slow"))
@@ -48,10 +48,11 @@ def test_a_random_schedule_agrees_with_numpy(choices):
     [
         ("llvm", range(60)),
         pytest.param("llvm -mtriple=x86_64-linux-gnu", range(60, 70), marks=ON_X86),
+        (AVX512, range(90, 100)),
         (ARMV7, range(70, 80)),
         (AARCH64, range(80, 90)),
     ],
-    ids=["host", "x86-64", "armv7", "aarch64"],
+    ids=["host", "x86-64", "avx512", "armv7", "aarch64"],
 )
 def test_seeded_schedules_agree_with_numpy_on_each_target(target, seeds):
     for seed in seeds:

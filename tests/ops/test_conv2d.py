@@ -7,10 +7,9 @@ import tedsl
 from tedsl import ops, te
 from tedsl.testing import inner_loops
 from tests.ops.reference import assert_close, convolve
-from tests.support import AARCH64, ARMV7, fenced
+from tests.support import AARCH64, ARMV7, AVX512, fenced, runnable
 
 AVX2 = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
-AVX512 = "llvm -mtriple=x86_64-linux-gnu -mcpu=skylake-avx512"
 # The Winograd error that docs/operators.md states, relative to the largest output.
 WINOGRAD_ERROR = {2: 3e-6, 4: 1e-5}
 
@@ -106,11 +105,11 @@ def test_each_target_keeps_its_tile_in_registers_and_gets_the_answer(target, alg
     hot = max((loop for loop in loops if loop.multiply_adds >= 8), key=lambda loop: loop.depth)
     assert hot.spills == 0, hot.text
     if tedsl.Target(target).is_foreign and not kernel.emulated:
-        # This CPU cannot run it, so the same declaration and schedule run in narrower registers.
+        # This CPU cannot run it, so the same loops run in narrower registers.
         with tedsl.Target(target):
             x = te.placeholder(data.shape)
             y = ops.conv2d(x, te.constant(weight), padding=1, algorithm=algorithm)
-        kernel = tedsl.build(ops.schedule(y), [x, y], "llvm")
+        kernel = runnable(tedsl.lower(ops.schedule(y), [x, y], target=target))
     assert_close(kernel(data), convolve(data, weight, padding=(1,) * 4), 5e-5)
 
 

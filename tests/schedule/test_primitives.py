@@ -216,3 +216,10 @@ def test_a_later_annotation_replaces_the_earlier_even_after_a_build():
     text = str(tedsl.lower(s, [A, B]))
     assert "for " not in text
     assert text.count("B[") == 4
+
+
+def test_a_new_stages_shape_is_in_the_users_own_variables():
+    n = te.var("n")
+    A, k = te.placeholder((n, n), name="A"), te.reduce_axis((0, n), "k")
+    B = te.compute((n,), lambda i: te.sum(A[i, k], axis=k), name="B")
+    assert te.create_schedule(B.op).rfactor(B, k).shape == (n, n)

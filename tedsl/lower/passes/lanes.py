@@ -6,6 +6,7 @@ form, such as a gather, can then be written lane by lane under each lane's own c
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
@@ -31,6 +32,7 @@ _MASK_RANGE = 2**30
 # how many lanes of it one loop may have, and how many one nest may have that each test or divide.
 _SINGLE_LANES = 2048
 _COSTLY_LANES = 256
+Part = TypeVar("Part", Stmt, Expr)
 
 
 class NotVectorizableError(Exception):
@@ -73,6 +75,7 @@ class Lanes:
         self._private = set(private)
         self._each = [substituter({lane: index.lift(at)}) for at in range(count)]
         self._allowance, self._single = allowance, 0
+        # For each condition, the values that are certainly evaluated where it holds.
         self._done: dict[Expr, dict[Expr, Expr]] = {}
 
     def statement(self, statement: Stmt, active: Expr) -> Stmt:
@@ -88,16 +91,17 @@ class Lanes:
                 writes = sum(isinstance(each, s.Store | s.For) for each in statements(statement))
                 if condition.reads_memory and writes > 1 and not isinstance(then, s.Together):
                     raise NotVectorizableError
-                sides = (condition, then), (builder.negate(condition), otherwise)
-                return s.block(self.statement(body, _both(active, test)) for test, body in sides)
+                cases = (condition, then), (builder.negate(condition), otherwise)
+                return s.block(self.statement(body, _both(active, test)) for test, body in cases)
             case s.If(condition, then, otherwise):
-                return s.branch(
-                    condition, self.statement(then, active), self.statement(otherwise, active)
+                sides = (
+                    self._in_branch(self.statement, each, active) for each in (then, otherwise)
                 )
-            case s.For(_, start, stop, _, body) if self._is_plain(start, active) and self._is_plain(
-                stop, active
-            ):
-                return replace(statement, body=self.statement(body, active))
+                return s.branch(condition, *sides)
+            case s.For(_, start, stop) if all(self._is_plain(x, active) for x in (start, stop)):
+                return replace(
+                    statement, body=self._in_branch(self.statement, statement.body, active)
+                )
             case s.Let(_, _, body):
                 return replace(statement, body=self.statement(body, active))
             case s.Allocate():
@@ -106,6 +110,14 @@ class Lanes:
             case s.Evaluate():
                 return substitute_in(statement, {self._lane: index.ZERO})
         raise NotVectorizableError
+
+    def _in_branch(self, widen: Callable[[Part, Expr], Part], part: Part, active: Expr) -> Part:
+        """Widens code that may not run. That it loads something says nothing of other code."""
+        outside = self._done
+        self._done = {each: dict(done) for each, done in outside.items()}
+        result = widen(part, active)
+        self._done = outside
+        return result
 
     def _is_plain(self, value: Expr, active: Expr) -> bool:
         """Whether a value is the same in each lane, and safe to evaluate whatever is active."""
@@ -277,15 +289,10 @@ class Lanes:
         parts = builder.conjuncts(node.condition)
         plain = builder.all_of(each for each in parts if self._is_plain(each, active))
         varying = builder.all_of(each for each in parts if not self._is_plain(each, active))
-        if varying is TRUE:
-            return builder.if_then_else(
-                plain, self.vector(node.then, active), self.vector(node.otherwise, active)
-            )
-        if plain is not TRUE and not node.otherwise.reads_memory:
+        if varying is TRUE or (plain is not TRUE and not node.otherwise.reads_memory):
             inner = builder.if_then_else(varying, node.then, node.otherwise)
-            return builder.if_then_else(
-                plain, self.vector(inner, active), self.vector(node.otherwise, active)
-            )
+            branches = (self._in_branch(self.vector, x, active) for x in (inner, node.otherwise))
+            return builder.if_then_else(plain, *branches)
         mask = self.vector(node.condition, active)
         if (decided := builder.uniform_value(mask)) is not None:
             return self.vector(node.then if decided else node.otherwise, active)
