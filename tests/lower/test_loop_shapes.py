@@ -70,3 +70,19 @@ def test_the_interior_of_a_padded_loop_has_no_test():
         "B[i] = A[i - 1]",
         "B[101] = 0.0",
     ]
+
+
+def test_threads_inside_a_vector_loop_never_rewrite_the_lanes_that_they_skip():
+    A = te.placeholder((5, 64, 8), name="A")
+    B = te.compute(A.shape, lambda b, j, i: A[b, j, i] + 1, "B")
+    k = te.reduce_axis((0, 64))
+    C = te.compute((5,), lambda b: te.sum(B[b, k, r := te.reduce_axis((0, b))], axis=[k, r]), "C")
+    s = te.create_schedule(C.op)
+    s[B].compute_at(s[C], C.op.axis[0])
+    _, j, i = B.op.axis
+    s[B].reorder(i, j)
+    s[B].vectorize(i)
+    s[B].parallel(j)
+    stores = [line.partition(" = ") for line in listing(s, [A, C]) if line.startswith("B[")]
+    assert any("where=" in target for target, _, _ in stores)
+    assert not any("B[" in value for _, _, value in stores)

@@ -69,7 +69,9 @@ class _VectorLoop:
     def __init__(
         self, whole: s.For, target: Target, private: frozenset[Buffer], allowance: Allowance
     ) -> None:
-        self._whole, self._private, self._allowance = whole, private, allowance
+        inner = (each for each in statements(whole.body) if isinstance(each, s.For))
+        self._private = frozenset() if any(each.kind == "parallel" for each in inner) else private
+        self._whole, self._allowance = whole, allowance
         accessed = [each.buffer for each in statements(whole.body) if isinstance(each, s.Store)]
         for node in nodes(whole.body):
             is_opaque = isinstance(node, External) and node.name != "llvm.prefetch"
