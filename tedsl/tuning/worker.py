@@ -1,6 +1,7 @@
 """The inside of a trial's process: declare, build, check the answer, and only then time."""
 
 import hashlib
+import json
 import pickle
 import resource
 import signal
@@ -11,8 +12,11 @@ from tedsl.backend.threads import set_num_threads
 from tedsl.driver.build import build
 from tedsl.driver.kernel import Kernel
 from tedsl.errors import TargetError, TedslError
+from tedsl.lower.listing import signature
 from tedsl.lower.pipeline import lower
-from tedsl.schedule.handles import Schedule
+from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.handles import Schedule, current_state
+from tedsl.schedule.sketch import Sketcher
 from tedsl.target import Target
 from tedsl.tuning.answers import mistake, reference
 from tedsl.tuning.config import Config, instantiate
@@ -67,9 +71,18 @@ def main(folder: str, threads: int) -> None:
 
 
 def _workload(config: Config, schedule: Schedule, args: list[Any], target: Target) -> str:
-    """Names a template by what it does in this configuration, not by where it was written."""
+    """Names a template by what it does in this configuration, not by where it was written.
+
+    Searches resume by this name, so it leaves out the passes, which change between releases.
+    """
     program = lower(schedule, args, target=target)
-    digest = hashlib.sha256(f"{config.choices}\n{program}".encode(errors="replace")).hexdigest()
+    with poly.session():
+        sketcher = Sketcher()
+        sections = [signature("", program.interface, sketcher.names)]
+        sections += sketcher.declared(current_state(schedule))
+    knobs = [(knob.name, knob.options, position) for knob, position in config.choices]
+    text = json.dumps([knobs, [section.lines for section in sections]])
+    digest = hashlib.sha256(text.encode()).hexdigest()
     names = config.operators or [each.name for each in program.interface.outputs]
     return f"{'+'.join(names)}-{digest[:16]}"
 

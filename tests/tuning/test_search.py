@@ -49,6 +49,11 @@ def test_a_run_begins_with_the_default_and_resumes_past_a_torn_line(tmp_path, ca
     np.testing.assert_array_equal(best.kernel(np.arange(100, dtype="float32")), range(0, 200, 2))
 
 
+def test_a_templates_name_stays_the_same_from_release_to_release():
+    (trial,) = tune(doubling(), trials=1).trials
+    assert trial.workload == "y-3aba559f3d545a10"
+
+
 def test_a_refused_wrong_or_crashing_candidate_costs_one_trial():
     def fault(cfg):
         kind = cfg.choice("fault", ["refused", "none", "wrong", "crash"])
