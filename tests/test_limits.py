@@ -161,3 +161,36 @@ def test_running_out_of_isl_operations(monkeypatch):
     B = te.compute((99, 99), lambda i, j: A[i // 2, j] + 1, name="B")
     with pytest.raises(LimitError, match=r"`B` \(test_limits.py:\d+\) is too intricate"):
         build_default(A, B)
+
+
+def test_unrolling_a_long_expression_many_times():
+    A = te.placeholder((2000,), name="A")
+    B = te.compute((1000,), lambda i: sum(A[i + at] for at in range(500)), name="B")
+    s = te.create_schedule(B.op)
+    s[B].unroll(B.op.axis[0])
+    with pytest.raises(LimitError, match="operations"):
+        tedsl.lower(s, [A, B])
+
+
+def test_an_extent_that_doubles_with_each_step():
+    with pytest.raises(LimitError, match="of its own"):
+        te.placeholder((repeated(lambda x, _: x * x + 1, 30, te.var("n")),))
+
+
+def test_a_chain_of_two_thousand_inlined_stages():
+    stages = [te.placeholder((8,), "int32", "A")]
+    for _ in range(2000):
+        stages.append(te.compute((8,), lambda i: stages[-1][7 - i] + 1))
+    s = te.create_schedule(stages[-1].op)
+    for stage in stages[1:-1]:
+        s[stage].compute_inline()
+    a = np.arange(8, dtype="int32")
+    assert_array_equal(tedsl.build(s, [stages[0], stages[-1]])(a), a + 2000)
+
+
+def test_a_choice_among_many_reads_by_equality():
+    A = te.placeholder((150,), "int32", "A")
+    step = lambda i: lambda rest, at: te.if_then_else(i == at, A[149 - at], rest)
+    B = te.compute((151,), lambda i: repeated(step(i), 150, A[i - 150]), name="B")
+    a = np.arange(150, dtype="int32")
+    assert_array_equal(build_default(A, B)(a), [*a[::-1], 0])

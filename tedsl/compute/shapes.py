@@ -14,7 +14,7 @@ from tedsl.ir.expr import UNBOUNDED, Call, Cast, Const, Expr, Var, in_order, pos
 from tedsl.ir.operators import Operators
 from tedsl.ir.promote import as_expr, convert, invalid
 from tedsl.ir.widen import as_index
-from tedsl.limits import TENSOR_RANK
+from tedsl.limits import EXTENT_NODES, TENSOR_RANK
 
 
 def _closed(name: str) -> Callable[..., Any]:
@@ -122,12 +122,25 @@ def as_extents(shape: Any, owner: str) -> tuple[Expr, ...]:
                 "made of sizes",
                 "build a shape from integers and int32 or int64 te.var sizes",
             )
+        _check_length(extent, owner)
         check_integer_arithmetic(extent, f"the extent `{extent}` of `{owner}`")
         if index.interval(extent)[1] < 0:
             raise invalid(f"`{owner}` has the negative extent {extent}", "use zero or more")
         for variable in extent.free:
             _declare_size(variable)
     return extents
+
+
+def _check_length(extent: Expr, owner: str) -> None:
+    """A signature spells an extent out, so a part that is used twice counts twice."""
+    lengths: dict[Expr, int] = {}
+    for node in postorder(extent):
+        lengths[node] = 1 + sum(lengths[each] for each in node.operands)
+    if lengths[extent] > EXTENT_NODES:
+        raise LimitError(
+            f"an extent of `{owner}` has over {EXTENT_NODES} operations ({user_location()})",
+            "work it out in Python, and pass it as a te.var of its own",
+        )
 
 
 def check_integer_arithmetic(size: Expr, what: str) -> None:

@@ -33,6 +33,8 @@ _LOGICAL = {"and": ("and", 2), "or": ("or", 1)}
 _RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 # A value that is used twice, and whose text is longer than this, gets a name.
 _SHARED_LENGTH = 48
+# In a message, an expression of more nodes than this is shown by its outermost levels alone.
+_SHOWN_NODES, _SHOWN_LEVELS = 200, 5
 
 Text = tuple[str, int]
 
@@ -44,8 +46,15 @@ def printable(name: str) -> str:
 
 def show(expression: Expr) -> str:
     """An expression on one line, cut short if it is very long."""
-    lines, (text,) = Printer().expressions([expression])
-    whole = f"{text} where {'; '.join(lines)}" if lines else text
+    nearest = [expression]
+    for node in nearest:
+        nearest += node.operands if len(nearest) <= _SHOWN_NODES else ()
+    printer = Printer()
+    if len(nearest) > _SHOWN_NODES:
+        whole = printer.outermost(expression, _SHOWN_LEVELS)[0]
+    else:
+        lines, (text,) = printer.expressions([expression])
+        whole = f"{text} where {'; '.join(lines)}" if lines else text
     return whole if len(whole) < 400 else whole[:400] + " ..."
 
 
@@ -103,6 +112,11 @@ class Printer:
                 text, level = f"%{len(lines) - 1}", _ATOM
             texts[node] = text, level
         return lines, [texts[root][0] for root in roots]
+
+    def outermost(self, node: Expr, levels: int) -> Text:
+        if not levels and node.operands:
+            return "...", _ATOM
+        return self._node(node, lambda operand: self.outermost(operand, levels - 1))
 
     def _node(self, node: Expr, text: Callable[[Expr], Text]) -> Text:
         def inside(operand: Expr, level: int) -> str:

@@ -13,6 +13,9 @@ from tedsl.ir.index import TRUE
 from tedsl.limits import EXPRESSION_NODES
 from tedsl.schedule.polyhedra import is_affine, within
 
+# How many conditions such as `i != 3` one guard keeps. Each can double the pieces of a set.
+_MAX_DIVIDING = 8
+
 
 @dataclass(frozen=True, eq=False)
 class Guard:
@@ -26,7 +29,15 @@ class Guard:
         more = [] if implied is TRUE else [implied]
         if not is_affine(implied):
             more = [x for x in builder.conjuncts(implied) if getattr(x, "op", "") in ("lt", "ge")]
-        return Guard((*self.conditions, *more), self.exact and is_affine(condition))
+        exact = self.exact and is_affine(condition)
+        if sum(map(_divides_a_set, (*self.conditions, *more))) > _MAX_DIVIDING:
+            more, exact = [], False
+        return Guard((*self.conditions, *more), exact)
+
+
+def _divides_a_set(condition: Expr) -> bool:
+    operators = {getattr(each, "op", "") for each in builder.conjuncts(condition)}
+    return not operators <= {"lt", "ge", "eq"}
 
 
 @dataclass(frozen=True, eq=False)

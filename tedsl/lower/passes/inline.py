@@ -1,12 +1,13 @@
 """Substitutes each inlined stage's definition for the reads of it."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import LimitError
 from tedsl.ir.builder import cast
 from tedsl.ir.expr import Expr, Read, postorder
-from tedsl.ir.rewrite import rewriter, substitute, substituter
+from tedsl.ir.rewrite import rebuild, substitute, substituter
 from tedsl.limits import EXPRESSION_NODES
 from tedsl.lower.draft import Draft, remove_dead_stages
 from tedsl.schedule.state import StageState
@@ -16,11 +17,11 @@ def inline(draft: Draft) -> Draft:
     definitions: dict[Operation, ComputeOp] = {}
     stages = {}
     for stage in map(_with_late_sizes, draft.state):
-        if any(tensor.op in definitions for tensor in stage.op.input_tensors):
-            stage = replace(stage, op=_expanded(stage, definitions))
-        elif isinstance(stage.op, ComputeOp):
-            _check_size(stage, sum(1 for _ in postorder(*stage.op.expressions)))
         if stage.inlined is None:
+            if any(tensor.op in definitions for tensor in stage.op.input_tensors):
+                stage = replace(stage, op=stage.definition.mapped(_expander(stage, definitions)))
+            if isinstance(stage.op, ComputeOp):
+                _check_size(stage, sum(1 for _ in postorder(*stage.op.expressions)))
             stages[stage.key] = stage
         elif stage.key in draft.wanted:
             raise stage.refusal(
@@ -41,21 +42,39 @@ def _with_late_sizes(stage: StageState) -> StageState:
     return replace(stage, op=stage.definition.mapped(substituter(late))) if late else stage
 
 
-def _expanded(stage: StageState, definitions: dict[Operation, ComputeOp]) -> ComputeOp:
-    seen: set[Expr] = set()
+def _expander(
+    stage: StageState, definitions: Mapping[Operation, ComputeOp]
+) -> Callable[[Expr], Expr]:
+    """Expands from the reader down. From the producers up, a chain would take quadratic time."""
+    done: dict[Expr, Expr] = {}
+    meanings: dict[Expr, Expr] = {}
 
-    def expand(node: Expr) -> Expr:
-        if isinstance(node, Read) and (producer := definitions.get(node.tensor.op)):
-            axes = (axis.index for axis in producer.axis)
-            node = substitute(
-                producer.body[node.tensor.value_index], dict(zip(axes, node.indices, strict=True))
-            )
-            seen.update(postorder(node))
-        seen.add(node)
-        _check_size(stage, len(seen))
-        return node
+    def meaning(node: Expr) -> Expr:
+        """A node on its expanded operands, or for an inlined read the definition that it names."""
+        new = rebuild(node, [done[each] for each in node.operands])
+        if not isinstance(new, Read) or (producer := definitions.get(new.tensor.op)) is None:
+            return done.setdefault(new, new)
+        place = dict(zip((axis.index for axis in producer.axis), new.indices, strict=True))
+        return substitute(producer.body[new.tensor.value_index], place)
 
-    return stage.definition.mapped(rewriter(expand))
+    def expand(root: Expr) -> Expr:
+        stack = [root]
+        while stack:
+            node = stack[-1]
+            if node in done:
+                stack.pop()
+            elif pending := [each for each in node.operands if each not in done]:
+                stack += pending
+            elif node not in meanings:
+                meanings[node] = meaning(node)
+                stack.append(meanings[node])
+                # Each node of the result is met at most three times on its way.
+                _check_size(stage, len(done) // 3)
+            else:
+                done[stack.pop()] = done[meanings[node]]
+        return done[root]
+
+    return expand
 
 
 def _check_size(stage: StageState, nodes: int) -> None:

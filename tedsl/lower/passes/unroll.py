@@ -1,23 +1,33 @@
 """Writes out unrolled loops, which gives accumulators the constant indices that registers need."""
 
+import itertools
+from collections.abc import Callable
+
 from tedsl.errors import LimitError
 from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
-from tedsl.ir.rewrite import bodies, map_children, substitute_in
+from tedsl.ir.expr import Call, postorder
+from tedsl.ir.rewrite import bodies, map_children, own_expressions, substitute_in
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import UNROLLED_STATEMENTS
+from tedsl.limits import UNROLLED_NODES, UNROLLED_STATEMENTS
 from tedsl.lower.program import Program
 
 # A loop whose bounds vary needs a test on each copy. One that may pass this stays a loop.
 _MAX_TESTED_COPIES = 64
+_CALL_NODES = 64
 
 
 def unroll(program: Program) -> Program:
-    for nest in (*program.setup, *program.nests):
-        if (count := _unrolled_size(nest.code)) > UNROLLED_STATEMENTS:
+    limits = {
+        "statements": (lambda each: int(not bodies(each)), UNROLLED_STATEMENTS),
+        "operations": (_operations, UNROLLED_NODES),
+    }
+    for nest, unit in itertools.product((*program.setup, *program.nests), limits):
+        size, limit = limits[unit]
+        if (count := _unrolled_size(nest.code, size)) > limit:
             raise LimitError(
-                f"unrolling the loops of `{nest.name}` would give {count} statements, and the "
-                f"limit is {UNROLLED_STATEMENTS}",
+                f"unrolling the loops of `{nest.name}` would give {count} {unit}, and the "
+                f"limit is {limit}",
                 "split the loop, and unroll only its inner part",
             )
     return program.map_bodies(_unrolled)
@@ -30,9 +40,17 @@ def _copies(loop: s.For) -> int | None:
     return int(loop.most_trips)
 
 
-def _unrolled_size(statement: Stmt) -> int:
-    inner = sum(map(_unrolled_size, bodies(statement))) or 1
-    return inner * (_copies(statement) or 1) if isinstance(statement, s.For) else inner
+def _unrolled_size(statement: Stmt, size: Callable[[Stmt], int], copies: int = 1) -> int:
+    """The total size of the statements that unrolling repeats."""
+    inside = copies * (_copies(statement) or 1) if isinstance(statement, s.For) else copies
+    own = copies * size(statement) if copies > 1 else 0
+    return own + sum(_unrolled_size(each, size, inside) for each in bodies(statement))
+
+
+def _operations(statement: Stmt) -> int:
+    """A function such as `exp` becomes dozens of them in the back end."""
+    nodes = postorder(*own_expressions(statement))
+    return sum(_CALL_NODES if isinstance(x, Call) and x.dtype.is_float else 1 for x in nodes)
 
 
 def _unrolled(statement: Stmt) -> Stmt:
