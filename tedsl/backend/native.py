@@ -10,7 +10,7 @@ import numpy as np
 
 from tedsl.backend.abi import ENTRY, Frame
 from tedsl.backend.compiler import Compiled, compile_text, target_machine
-from tedsl.backend.threads import pool_source
+from tedsl.backend.pool import pool_source
 from tedsl.errors import IntrinsicError
 from tedsl.target import Target
 

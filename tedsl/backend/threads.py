@@ -1,24 +1,13 @@
-"""The native thread pool's source, and how many threads kernels use."""
+"""How many threads kernels use."""
 
 import numbers
 import os
-from importlib import resources
 
-from tedsl.backend.text import for_target
 from tedsl.errors import CallError
-from tedsl.target import Target
 
 MAX_THREADS = 256
 # The pool's one setting. Empty until it is set or first needed.
 setting: list[int] = []
-
-
-def pool_source(target: Target) -> str:
-    """LLVM IR that defines `tedsl_parallel`, and needs only libc and pthreads."""
-    template = resources.files(__package__).joinpath("threads.ll").read_text()
-    return for_target(
-        template.replace("PAUSE", f"call void {target.architecture.spin_hint}"), target
-    )
 
 
 def _checked(count: object, source: str) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 
 from tedsl.backend.compiler import Compiled, compile_text
 from tedsl.backend.linker import helpers, link, object_from
-from tedsl.backend.threads import pool_source
+from tedsl.backend.pool import pool_source
 from tedsl.driver.artifact import Artifact
 from tedsl.driver.export_entry import CONSTANTS, entry_source, public_names, shared_source
 from tedsl.driver.export_header import check_name, header

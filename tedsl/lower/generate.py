@@ -206,44 +206,9 @@ class _Generator:
         # The limit is on one band's work: how many bands there are is bounded by the loop depth.
         poly.context().reset_operations()
         scope.effort.bands += scope.copies
-        steps = statement.steps
-        cuts = {statement.shortcut.depth if statement.shortcut else None}
-        if statement is self._code.main:
-            cuts |= {*self._attached, *self._hoisted, *self._prefetches, self._fork}
-            cuts |= {
-                self._code.whole.depth if self._code.whole else None,
-                *(test.depth for test in self.tests),
-            }
-        loops: list[Loop] = []
-        for at, step in enumerate(steps[depth:], depth):
-            if not isinstance(step, Loop) or (loops and at in cuts):
-                break
-            loops.append(step)
+        loops = self._band_loops(statement, depth)
         end = depth + len(loops)
-        visible = {*scope.names, *(loop.variable for loop in loops)}
-        # Outside the reduce loops, an element is visited even if its reduction is empty.
-        shared = self._fork is not None and end <= self._fork
-        points = poly.keep(
-            (self.model.elements if shared else statement.domain) & scope.known, visible
-        )
-        has_inner = statement is self._code.main and any(at >= end for at in self._attached)
-        points = (
-            points
-            if end == len(steps) and poly.existentials(points) < 2
-            else points.remove_unknown_divs()
-        ).coalesce()
-        # isl repeats the body for each piece, so the larger the body the fewer it may have.
-        pieces = 4 if end == len(steps) else 2 if self.model.stage.rolling else 1
-        pieces = 1 if has_inner or scope.effort.is_spent else pieces
-        points = poly.tractable(points, pieces)
-        bounds = (
-            each
-            for each in self.model.bounds
-            if all(v in visible or v.is_parameter for v in each.free)
-        )
-        points &= poly.where(
-            each for each in bounds if each.free & {loop.variable for loop in loops}
-        )
+        points = self._band_points(statement, loops, end, scope)
         if points.is_empty():
             return NOTHING
         points = syntax.scannable(points, scope.known, [loop.variable for loop in loops])
@@ -262,6 +227,42 @@ class _Generator:
             lambda values: self._at(
                 statement, end, replace(inside, names={**scope.names, **values})
             ),
+        )
+
+    def _band_loops(self, statement: Statement, depth: int) -> list[Loop]:
+        """The loops from `depth` on, as far as the first place where something comes between."""
+        cuts = {statement.shortcut.depth if statement.shortcut else None}
+        if statement is self._code.main:
+            cuts |= {*self._attached, *self._hoisted, *self._prefetches, self._fork}
+            cuts |= {test.depth for test in self.tests}
+            cuts.add(self._code.whole.depth if self._code.whole else None)
+        loops: list[Loop] = []
+        for at, step in enumerate(statement.steps[depth:], depth):
+            if not isinstance(step, Loop) or (loops and at in cuts):
+                break
+            loops.append(step)
+        return loops
+
+    def _band_points(self, statement: Statement, loops: list[Loop], end: int, scope: _Scope) -> Set:
+        """What a band visits. It may be more than is needed: the innermost code is guarded."""
+        own = {loop.variable for loop in loops}
+        visible, is_innermost = {*scope.names, *own}, end == len(statement.steps)
+        # Outside the reduce loops, an element is visited even if its reduction is empty.
+        is_shared = self._fork is not None and end <= self._fork
+        domain = self.model.elements if is_shared else statement.domain
+        points = poly.keep(domain & scope.known, visible)
+        if not is_innermost or poly.existentials(points) > 1:
+            points = points.remove_unknown_divs()
+        # isl repeats the body for each piece, so the larger the body the fewer it may have.
+        has_inner = statement is self._code.main and any(at >= end for at in self._attached)
+        pieces = 4 if is_innermost else 2 if self.model.stage.rolling else 1
+        points = poly.tractable(
+            points.coalesce(), 1 if has_inner or scope.effort.is_spent else pieces
+        )
+        return points & poly.where(
+            bound
+            for bound in self.model.bounds
+            if bound.free & own and all(each.is_parameter for each in bound.free - visible)
         )
 
     def _kinds(self, loops: Sequence[Loop], scope: _Scope) -> list[s.LoopKind]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tedsl.compute.tensor import Operation
+from tedsl.compute.tensor import Combiner, Operation
 from tedsl.errors import IntrinsicError
 from tedsl.ir import index
 from tedsl.ir import stmt as s
@@ -81,23 +81,29 @@ def stage_code(
     def update(running: Sequence[Load]) -> Stmt:
         return s.branch(load(model.where), _assign(running, reduction.combiner(running, values)))
 
-    init = [load(value) for value in model.init]
-    spatial = [step for step in model.steps if not step.is_reduce]
-    lane = _lane_loop(model)
-    if lane is None or match is not None:
-        before = Statement(spatial, model.elements, _assign(targets, init))
-        main = Statement(model.steps, model.domain, update(targets))
-        return _tensorized(model, match, before, main) if match else StageCode(main, before)
+    init, lane = [load(value) for value in model.init], _lane_loop(model)
+    if lane is not None and match is None:
+        return _in_lanes(model, lane, reduction.combiner, targets, init, update)
+    before = _for_each_element(model, _assign(targets, init))
+    main = Statement(model.steps, model.domain, update(targets))
+    return _tensorized(model, match, before, main) if match else StageCode(main, before)
 
-    # Each lane keeps a partial result, for each element that the reduce loops have in progress.
-    loops = [
-        *(
-            step
-            for step in model.steps[model.reduce_depth :]
-            if isinstance(step, Loop) and not step.is_reduce
-        ),
-        lane,
-    ]
+
+def _for_each_element(model: StageModel, code: Stmt) -> Statement:
+    return Statement([step for step in model.steps if not step.is_reduce], model.elements, code)
+
+
+def _in_lanes(
+    model: StageModel,
+    lane: Loop,
+    combine: Combiner,
+    targets: Sequence[Load],
+    init: Sequence[Expr],
+    update: Callable[[Sequence[Load]], Stmt],
+) -> StageCode:
+    """Each lane keeps a partial result, for each element that the reduce loops have in progress."""
+    inner = model.steps[model.reduce_depth :]
+    loops = [*(step for step in inner if isinstance(step, Loop) and not step.is_reduce), lane]
     buffers = [
         compact(f"{each.name}.lanes", each.dtype, [loop.extent for loop in loops])
         for each in model.stage.key.outputs
@@ -113,7 +119,7 @@ def stage_code(
 
         return loop("lane", index.ZERO, index.lift(count), "vectorized", body)
 
-    combine, width = reduction.combiner, index.constant(lane.extent) or 0
+    width = index.constant(lane.extent) or 0
     clear, folds = across(width, lambda _: combine.identities), []
     while half := width // 2:
         width -= half
@@ -122,8 +128,8 @@ def stage_code(
     lanes = partials(lane.variable)
     return StageCode(
         Statement(model.steps, model.domain, update(lanes)),
-        Statement(spatial, model.elements, clear),
-        Statement(spatial, model.elements, finish),
+        _for_each_element(model, clear),
+        _for_each_element(model, finish),
         tuple(lanes),
     )
 

@@ -1,5 +1,6 @@
 """rfactor: one loop of a reduction becomes a dimension of a new stage of partial results."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -7,9 +8,9 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp, Reduction, Tensor
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, Read, Var
-from tedsl.ir.rewrite import substituter
+from tedsl.ir.rewrite import substitute, substituter
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.loop_map import declared_loops
+from tedsl.schedule.loop_map import LoopMap, declared_loops
 from tedsl.schedule.state import StageState, State
 
 
@@ -24,28 +25,53 @@ def rfactor(
     if not isinstance(factor_axis, int) or not -rank <= factor_axis < rank:
         raise stage.refusal(action, f"factor_axis is {factor_axis!r}", f"give one below {rank}")
     with poly.session():
+        # The spatial axes as declared, and after them the reduce loops as they now are.
         bare = replace(stage.restricted(is_reduce=True), layout=None)
         loop_map, values = declared_loops(replace(bare, leaves=(*op.axis, *bare.leaves)))
     if not all(poly.is_size(loop.extent) for loop in loop_map.loops):
         raise stage.refusal(
             action, "its range depends on data", "reduce over a fixed range, with `where=`"
         )
+    position = factor_axis % rank
+    partial = _partial_results(op, op.reduction, loop_map, values, factored, position)
+    across = IterVar(f"{factored.name}.v", index.ZERO, partial.extents[position], is_reduce=True)
+    element = [each.index for each in (*op.axis[:position], across, *op.axis[position:])]
+    ranges = ((across.start, across.stop),)
+    total = ComputeOp(
+        op.name,
+        op.axis,
+        [Read(each, tuple(element)) for each in partial.outputs],
+        Reduction(op.reduction.combiner, (across,), ranges, index.TRUE, op.reduction.init),
+    )
+    partial.location = total.location = op.location
+    kept = stage.restricted(is_reduce=False)
+    state = state.changed(kept, op=total, leaves=(*kept.leaves, across))
+    new = replace(StageState.fresh(partial), imports=stage.imports)
+    return state.inserted(new, before=stage.key), partial.outputs
 
-    renamed: dict[Var, Expr] = {}
+
+def _partial_results(
+    op: ComputeOp,
+    reduction: Reduction,
+    loop_map: LoopMap,
+    values: Mapping[Var, Expr],
+    factored: IterVar,
+    position: int,
+) -> ComputeOp:
+    """The reduction over all its loops but `factored`, which becomes the dimension `position`."""
+    axes: dict[Var, IterVar] = {}
     spatial: list[IterVar] = []
     remaining: list[IterVar] = []
     for loop in loop_map.loops:
         is_reduce = loop.is_reduce and loop.axis is not factored
-        fresh = IterVar(loop.axis.name, index.ZERO, loop.extent, is_reduce)
-        renamed[loop.variable] = fresh.index
+        axis = axes[loop.variable] = IterVar(loop.axis.name, index.ZERO, loop.extent, is_reduce)
         if loop.axis is factored:
-            partial_axis = fresh
+            spatial.insert(position, axis)
         else:
-            (remaining if is_reduce else spatial).append(fresh)
-    spatial.insert(factor_axis % rank, partial_axis)
+            (remaining if is_reduce else spatial).append(axis)
 
     def rename(value: Expr) -> Expr:
-        return substituter(renamed)(loop_map.expanded(value))
+        return substitute(loop_map.expanded(value), {old: new.index for old, new in axes.items()})
 
     bind = substituter({name: rename(value) for name, value in values.items()})
     tests = [
@@ -55,38 +81,16 @@ def rfactor(
     ]
     tests += [
         index.compare("lt", bind(k.index), bind(stop))
-        for k, (_, stop) in zip(op.reduce_axis, op.reduction.ranges, strict=True)
+        for k, (_, stop) in zip(op.reduce_axis, reduction.ranges, strict=True)
     ]
-    combiner = op.reduction.combiner
-    in_range = builder.all_of(tests)
+    in_range, where = builder.all_of(tests), bind(reduction.where)
     # The user's condition may read memory, which is only safe within the range.
-    where = bind(op.reduction.where)
     where = builder.if_then_else(in_range, where, index.FALSE) if where.reads_memory else where
     where = builder.all_of([in_range, where])
-    terms = [bind(value) for value in op.body]
-    if remaining:
-        ranges = tuple((each.start, each.stop) for each in remaining)
-        inner = Reduction(combiner, tuple(remaining), ranges, where, combiner.identities)
-        partial = ComputeOp(f"{op.name}.rf", spatial, terms, inner)
-    else:
+    terms, combiner = [bind(value) for value in op.body], reduction.combiner
+    if not remaining:
         pairs = zip(terms, combiner.identities, strict=True)
-        partial = ComputeOp(
-            f"{op.name}.rf", spatial, [builder.if_then_else(where, *pair) for pair in pairs]
-        )
-    partial.location = op.location
-
-    across = IterVar(f"{factored.name}.v", index.ZERO, partial_axis.stop, is_reduce=True)
-    element: list[Expr] = [each.index for each in op.axis]
-    element.insert(factor_axis % rank, across.index)
-    outer = Reduction(
-        combiner, (across,), ((across.start, across.stop),), index.TRUE, op.reduction.init
-    )
-    total = ComputeOp(
-        op.name, op.axis, [Read(each, tuple(element)) for each in partial.outputs], outer
-    )
-    total.location = op.location
-    kept = stage.restricted(is_reduce=False)
-    state = state.changed(kept, op=total, leaves=(*kept.leaves, across))
-    return state.inserted(
-        replace(StageState.fresh(partial), imports=stage.imports), before=stage.key
-    ), partial.outputs
+        return ComputeOp(f"{op.name}.rf", spatial, [builder.if_then_else(where, *x) for x in pairs])
+    ranges = tuple((each.start, each.stop) for each in remaining)
+    inner = Reduction(combiner, tuple(remaining), ranges, where, combiner.identities)
+    return ComputeOp(f"{op.name}.rf", spatial, terms, inner)

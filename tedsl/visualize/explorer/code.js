@@ -1,5 +1,6 @@
 // The program after a step, with its diff. A listing may have 100,000 lines, so each chunk of it
 // is plain text, which the browser can still search, until it scrolls into view.
+// That is also why lines are coloured here, and not by Pygments as the page is written.
 
 const ROW_HEIGHT = 19;
 const CHUNK = 100;
