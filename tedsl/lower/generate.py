@@ -81,6 +81,9 @@ class _Scope:
         return self.edges > 0 and self.effort.is_spent
 
     def given(self, fact: Set) -> _Scope:
+        # Facts tend to repeat a division, and isl slows down with each copy. Knowing less is safe.
+        if poly.existentials(self.known) + poly.existentials(fact) > 2:
+            fact = fact.remove_divs()
         return replace(self, known=poly.tractable((self.known & fact).coalesce(), 2))
 
     def test(self, points: Set) -> Expr:

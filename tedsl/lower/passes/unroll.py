@@ -2,22 +2,33 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 from tedsl.errors import LimitError
 from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
 from tedsl.ir.expr import Call, postorder
-from tedsl.ir.rewrite import bodies, map_children, own_expressions, substitute_in
+from tedsl.ir.rewrite import (
+    bodies,
+    map_children,
+    map_statements,
+    own_expressions,
+    statements,
+    substitute_in,
+)
 from tedsl.ir.stmt import Stmt
 from tedsl.limits import UNROLLED_NODES, UNROLLED_STATEMENTS
 from tedsl.lower.program import Program
 
 # A loop whose bounds vary needs a test on each copy. One that may pass this stays a loop.
 _MAX_TESTED_COPIES = 64
+# In a nest that would have more operations than this, only code with no tests is written out.
+_AMPLE = 16_000
 _CALL_NODES = 64
 
 
 def unroll(program: Program) -> Program:
+    program = program.map_bodies(_within_reason)
     limits = {
         "statements": (lambda each: int(not bodies(each)), UNROLLED_STATEMENTS),
         "operations": (_operations, UNROLLED_NODES),
@@ -31,6 +42,20 @@ def unroll(program: Program) -> Program:
                 "split the loop, and unroll only its inner part",
             )
     return program.map_bodies(_unrolled)
+
+
+def _within_reason(nest: Stmt) -> Stmt:
+    def rolled(loop: Stmt) -> Stmt:
+        if not isinstance(loop, s.For) or loop.kind != "unrolled":
+            return loop
+        return replace(loop, kind="range") if any(map(_decides, statements(loop))) else loop
+
+    return map_statements(nest, rolled) if _unrolled_size(nest, _operations) > _AMPLE else nest
+
+
+def _decides(statement: Stmt) -> bool:
+    is_uneven = isinstance(statement, s.For) and statement.trips is None
+    return is_uneven or isinstance(statement, s.If)
 
 
 def _copies(loop: s.For) -> int | None:
