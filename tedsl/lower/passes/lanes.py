@@ -163,13 +163,21 @@ class Lanes:
             if mask is not None and is_private:
                 # LLVM keeps a buffer in registers only if no access to it is masked.
                 value, mask = builder.select(mask, value, e.Load(store.buffer, ramp, None)), None
-            return [s.Store(store.buffer, ramp, value, mask)]
+            return [s.Store(store.buffer, self._charged(ramp), value, mask)]
         if mask is not None:
             raise NotVectorizableError
         return [
             s.Store(store.buffer, at(store.index), builder.shuffle([value], [lane]))
             for lane, at in enumerate(self._each)
         ]
+
+    def _charged(self, access: e.Ramp) -> e.Ramp:
+        """An access with a symbolic stride is made a lane at a time, and counts as a costly one."""
+        if index.constant(access.stride) is None:
+            self._allowance.lanes -= 1
+            if self._allowance.lanes < 0:
+                raise NotVectorizableError
+        return access
 
     def _mask(self, active: Expr) -> Expr | None:
         mask = self.vector(active, TRUE)
@@ -319,7 +327,7 @@ class Lanes:
         if ramp is not None and (
             mask is None or (ramp.stride is index.ONE and not position.reads_memory)
         ):
-            return e.Load(buffer, ramp, mask)
+            return e.Load(buffer, self._charged(ramp), mask)
         offsets = self._offsets(position) if mask is None else None
         if offsets is not None:
             least, span = min(offsets), max(offsets) - min(offsets) + 1
