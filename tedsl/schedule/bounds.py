@@ -126,7 +126,9 @@ def _merged(demand: Demand, requests: list[Set], declared: Set, may_relax: bool)
     if may_relax and (poly.existentials(needed) > 1 or needed.n_basic_set() > 4):
         demand.is_exact = False
         needed = poly.hull(needed.remove_divs()) & declared
-    return declared if declared.is_subset(needed) else needed.remove_redundancies()
+    # Solving for existentials can take seconds, and the superset without them often settles it.
+    is_whole = declared.is_subset(needed.remove_divs()) and declared.is_subset(needed)
+    return declared if is_whole else needed.remove_redundancies()
 
 
 def _prove(
