@@ -156,7 +156,8 @@ def model_stage(
         affine = [each for each in filters if poly.is_affine(each)]
         affine = affine if poly.is_affine(builder.all_of(affine)) else []
         model.domain = elements & poly.where([*bounds, *stops, *affine])
-        model.where = builder.all_of(each for each in filters if each not in set(affine))
+        in_domain = set(affine)
+        model.where = builder.all_of(each for each in filters if each not in in_domain)
         model.init = [bind(value) for value in op.reduction.init]
     model.uses = _uses(model)
     return model
