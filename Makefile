@@ -36,8 +36,11 @@ clean:
 $(BASE)/ready: EXTRAS = arm
 $(DEV)/ready: EXTRAS = dev
 $(FULL)/ready: EXTRAS = dev,bench
+# OpenVINO runs without the telemetry package that it would bring with it.
+$(FULL)/ready: WITHOUT_DEPENDENCIES = openvino
 
 .venv/%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable ".[$(EXTRAS)]"
+	$(if $(WITHOUT_DEPENDENCIES),$(@D)/bin/pip install --quiet --no-deps $(WITHOUT_DEPENDENCIES))
 	touch $@

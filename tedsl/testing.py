@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from tedsl.driver.build import BuiltKernel, artifact_of
-from tedsl.driver.emulation import EmulatedMachine
 from tedsl.driver.kernel import Kernel
+from tedsl.driver.kernel.emulation import EmulatedMachine
 from tedsl.errors import TargetError
 from tedsl.visualize import assembly
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import tedsl
-from tedsl.driver import arguments
-from tedsl.driver.export_header import c_type
+from tedsl.driver.export.header import c_type
+from tedsl.driver.kernel import arguments
 from tedsl.target.host import host
 
 _CROSS = {

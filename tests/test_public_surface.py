@@ -9,7 +9,7 @@ from tedsl import nd, te, tir
 from tedsl.compute.statements import BodyBuilder
 from tedsl.driver.build import BuiltKernel
 from tedsl.driver.intrinsics import TensorIntrin
-from tedsl.driver.timing import Timings
+from tedsl.driver.kernel.timing import Timings
 from tedsl.frontend.model import Model
 from tedsl.visualize.trace import Trace
 

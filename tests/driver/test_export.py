@@ -11,10 +11,10 @@ import pytest
 
 import tedsl
 from tedsl import te
-from tedsl.driver import library
 from tedsl.driver.build import artifact_of
 from tedsl.driver.export import export_library
 from tedsl.driver.library import extra_of
+from tedsl.driver.library import loading as library
 from tedsl.target.host import host
 from tests.support import AARCH64, ARMV7, build_default
 

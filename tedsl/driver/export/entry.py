@@ -7,7 +7,7 @@ from importlib import resources
 from tedsl.backend.abi import ENTRY, TRAILER
 from tedsl.backend.text import Code, Value, attributes
 from tedsl.backend.threads import MAX_THREADS
-from tedsl.driver.library import CONSTANTS_SUFFIX, ENTRY_SUFFIX
+from tedsl.driver.library.loading import CONSTANTS_SUFFIX, ENTRY_SUFFIX
 from tedsl.driver.signature import Formula, Signature, Word
 from tedsl.ir.dtypes import as_dtype
 from tedsl.ir.scalars import COMPARISONS
@@ -48,7 +48,7 @@ def size_positions(signature: Signature) -> list[int]:
 
 def shared_source(target: Target) -> str:
     """The part that is the same for every kernel, and makes every call to the C library."""
-    text = resources.files(__package__).joinpath("export_entry.ll").read_text()
+    text = resources.files(__package__).joinpath("entry.ll").read_text()
     blanks = {"WORD": Code(target).index, "LIMIT": MAX_THREADS, **Refusal.__members__}
     for blank, value in blanks.items():
         text = text.replace(blank, str(value))

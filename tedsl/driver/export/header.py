@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Collection, Sequence
 
-from tedsl.driver.export_entry import WORKSPACE_ALIGNMENT, Refusal, size_positions
-from tedsl.driver.library import FORMAT
+from tedsl.driver.export.entry import WORKSPACE_ALIGNMENT, Refusal, size_positions
+from tedsl.driver.library.loading import FORMAT
 from tedsl.driver.signature import Parameter, Signature, Word
 from tedsl.errors import DeclarationError
 

@@ -12,11 +12,11 @@ import numpy as np
 from tedsl.backend.abi import Frame, Machine
 from tedsl.backend.native import NativeMachine
 from tedsl.backend.threads import get_num_threads
-from tedsl.driver import arguments
-from tedsl.driver.arguments import Call
-from tedsl.driver.shortcut import DECLINED, Pattern, Shortcut, Spares, decline, make_shortcut
+from tedsl.driver.kernel import arguments
+from tedsl.driver.kernel.arguments import Call
+from tedsl.driver.kernel.shortcut import DECLINED, Pattern, Shortcut, Spares, decline, make_shortcut
+from tedsl.driver.kernel.timing import Timings, check_counts, measure
 from tedsl.driver.signature import Signature
-from tedsl.driver.timing import Timings, check_counts, measure
 from tedsl.errors import BoundsError, CallError, PreconditionError, TargetError
 from tedsl.target import Target
 from tedsl.target.host import host

@@ -14,13 +14,13 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from tedsl.backend.compiler import Compiled, compile_text
+from tedsl.backend.elf import write_with_section
 from tedsl.backend.linker import helpers, link, object_from
 from tedsl.backend.pool import pool_source
 from tedsl.driver.artifact import Artifact
-from tedsl.driver.export_entry import CONSTANTS, entry_source, public_names, shared_source
-from tedsl.driver.export_header import check_name, header
-from tedsl.driver.library import manifest_note
-from tedsl.driver.library_elf import write_with_section
+from tedsl.driver.export.entry import CONSTANTS, entry_source, public_names, shared_source
+from tedsl.driver.export.header import check_name, header
+from tedsl.driver.library.loading import manifest_note
 from tedsl.errors import CallError, TargetError
 from tedsl.files import as_path, staging
 from tedsl.target import Target

@@ -11,9 +11,9 @@ from tedsl.backend.module import Module, emit_module
 from tedsl.backend.native import load_by_jit
 from tedsl.driver import export
 from tedsl.driver.artifact import Artifact
-from tedsl.driver.constants import constant_block, constant_offsets
-from tedsl.driver.describe import describe
-from tedsl.driver.emulation import EmulatedMachine
+from tedsl.driver.build.constants import constant_block, constant_offsets
+from tedsl.driver.build.describe import describe
+from tedsl.driver.kernel.emulation import EmulatedMachine
 from tedsl.driver.kernel import Kernel
 from tedsl.errors import CallError, IntrinsicError
 from tedsl.ir.expr import External

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from tedsl.backend.elf import note, read_notes
 from tedsl.backend.native import NativeMachine
 from tedsl.driver.kernel import Kernel
-from tedsl.driver.library_elf import note, read_notes
 from tedsl.driver.signature import Signature
 from tedsl.errors import CallError, TargetError
 from tedsl.files import as_path

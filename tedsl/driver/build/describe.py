@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tedsl.compute.shapes import check_integer_arithmetic
 from tedsl.compute.tensor import Tensor
-from tedsl.driver.ranges import scalar_range, size_limit
+from tedsl.driver.build.ranges import scalar_range, size_limit
 from tedsl.driver.signature import Formula, Parameter, Signature, Solution, Word
 from tedsl.ir import expr as e
 from tedsl.ir.dtypes import BOOL, INDEX, INT64, UINT64

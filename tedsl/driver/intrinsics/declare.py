@@ -33,7 +33,7 @@ class TensorIntrin(Intrinsic):
         It tries random and extreme values, and the strides and offsets that the buffers leave
         free. `imports` is the LLVM IR that defines what the body calls with `call_extern`.
         """
-        from tedsl.driver.verify import verify
+        from tedsl.driver.intrinsics.verify import verify
 
         texts: Sequence[Any] = imports if isinstance(imports, list | tuple) else [imports]
         if not all(isinstance(each, str) for each in texts):

@@ -1,0 +1,3 @@
+"""Writes a kernel to files that C programs use."""
+
+from tedsl.driver.export.writing import export_library, save

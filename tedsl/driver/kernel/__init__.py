@@ -1,0 +1,3 @@
+"""Calls a kernel from Python."""
+
+from tedsl.driver.kernel.calling import Kernel, signature_of
