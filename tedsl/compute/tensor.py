@@ -52,6 +52,10 @@ class Operation:
         return []
 
     @property
+    def expressions(self) -> list[Expr]:
+        return []
+
+    @property
     def num_outputs(self) -> int:
         return len(self.outputs)
 

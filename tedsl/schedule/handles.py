@@ -2,36 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import Operation, Tensor, ancestry
 from tedsl.errors import ScheduleError, user_location
+from tedsl.ir.expr import Var
+from tedsl.schedule.calls import Event, calling
 from tedsl.schedule.primitives import annotate, attach, cache, fuse, layout, reorder, rfactor, split
+from tedsl.schedule.script import script
+from tedsl.schedule.stage_map import differences
 from tedsl.schedule.state import StageState, State
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Event:
-    """A scheduling call that succeeded, and the state after it."""
-
-    name: str
-    call: str
-    location: str
-    state: State
-
-
-def _written(argument: Any) -> str:
-    if isinstance(argument, StageState):
-        return f"s[{argument.name}]"
-    if isinstance(argument, list | tuple):
-        return f"[{', '.join(map(_written, argument))}]"
-    text = getattr(argument, "name", None) or getattr(argument, "__name__", None) or repr(argument)
-    return text if len(text) < 60 else "..."
 
 
 class Schedule:
@@ -42,26 +27,40 @@ class Schedule:
         self._declared = State(stages, tuple(outputs))
         self._history: list[Event] = []
         self._handles: dict[Operation, Stage] = {}
+        # The stage of every definition that a call has made, even if a later call replaced it.
+        self._keys: dict[Operation, Operation] = {}
+        self._reason: str | None = None
 
     @property
     def _state(self) -> State:
         return self._history[-1].state if self._history else self._declared
 
-    def _commit(self, name: str, call: str, outcome: tuple[State, Result]) -> Result:
-        self._history.append(Event(name, call, user_location(), outcome[0]))
-        return outcome[1]
+    def _call(
+        self,
+        name: str,
+        target: Operation | None,
+        work: Callable[[State], tuple[State, Result]],
+        *arguments: Any,
+        **named: Any,
+    ) -> Result:
+        """Does the work of the method `name`, and records that it had these arguments."""
+        before = self._state
+        with calling(user_location(), self._reason) as site:
+            state, result = work(before)
+        self._keys.update((state[key].op, key) for key in differences(before.stages, state.stages))
+        kept = list(result) if isinstance(result, list) else result
+        self._history.append(Event(name, target, arguments, named, kept, site, state))
+        return result
 
     def _find(self, what: Any) -> StageState:
         if isinstance(what, Stage):
             return self._state.find(what._key if what._schedule is self else repr(what))
-        if isinstance(what, Operation | Tensor):
-            # A definition that a later call has replaced still names its stage.
-            op = what.op if isinstance(what, Tensor) else what
-            for event in () if op in self._state.stages else reversed(self._history):
-                for stage in event.state:
-                    if stage.op is op:
-                        return self._state[stage.key]
-        return self._state.find(what)
+        op = what.op if isinstance(what, Tensor) else what
+        return self._state.find(self._keys.get(op, what) if isinstance(op, Operation) else what)
+
+    def _tensor(self, what: Any) -> Tensor:
+        """A tensor as it was declared. A stage or an operation stands for its first."""
+        return self._find(what).key.outputs[getattr(what, "value_index", 0)]
 
     def __getitem__(self, what: Tensor | Operation) -> Stage:
         key = self._find(what).key
@@ -80,19 +79,24 @@ class Schedule:
         """Returns the schedule itself: lowering needs no normal form. TVM's scripts call this."""
         return self
 
+    @property
+    def variables(self) -> list[Var]:
+        """The `te.var` sizes and scalars that the declaration uses, oldest first."""
+        return self._declared.variables
+
+    def script(self) -> str:
+        """Python source that defines `schedule(*outputs)`, which makes this schedule's calls again.
+
+        Give that function the outputs of the same declaration, made afresh.
+        """
+        return script(self._declared, self._history)
+
     def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
         """A stage that copies `tensor`, and that `readers` now read. `scope` ends its name."""
-        stages = [
-            self._find(each)
-            for each in (readers if isinstance(readers, list | tuple) else [readers])
-        ]
-        source = self._find(tensor).key.outputs[getattr(tensor, "value_index", 0)]
-        call = (
-            f"s.cache_read({source.name}, {scope!r}, [{', '.join(each.name for each in stages)}])"
-        )
-        return self._commit(
-            "cache_read", call, cache.cache_read(self._state, source, scope, stages)
-        )
+        given = readers if isinstance(readers, list | tuple) else [readers]
+        stages, source = [*map(self._find, given)], self._tensor(tensor)
+        work = lambda state: cache.cache_read(state, source, scope, stages)
+        return self._call("cache_read", None, work, source, scope, [*map(self._tensor, given)])
 
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
         """A stage that now does the work of `tensor`, which becomes a copy of it."""
@@ -103,19 +107,24 @@ class Schedule:
             raise stage.refusal(
                 "cache", "the tensors belong to several stages", "cache each in turn"
             )
-        call = f"s.cache_write({stage.name}, {scope!r})"
-        outputs = self._commit("cache_write", call, cache.cache_write(self._state, stage, scope))
-        chosen = [outputs[getattr(each, "value_index", 0)] for each in given]
-        return chosen if several else chosen[0]
+        tensors = [*map(self._tensor, given)]
+
+        def work(state: State) -> tuple[State, Any]:
+            state, outputs = cache.cache_write(state, stage, scope)
+            chosen = [outputs[each.value_index] for each in tensors]
+            return state, chosen if several else chosen[0]
+
+        return self._call("cache_write", None, work, tensors if several else tensors[0], scope)
 
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
         """A stage of partial results, with the reduce loop `axis` as dimension `factor_axis`."""
         stage = self._find(tensor)
-        call = f"s.rfactor({stage.name}, {_written(axis)}, {factor_axis})"
-        outputs = self._commit(
-            "rfactor", call, rfactor.rfactor(self._state, stage, axis, factor_axis)
-        )
-        return outputs if len(outputs) > 1 else outputs[0]
+
+        def work(state: State) -> tuple[State, Any]:
+            state, outputs = rfactor.rfactor(state, stage, axis, factor_axis)
+            return state, outputs if len(outputs) > 1 else outputs[0]
+
+        return self._call("rfactor", None, work, self._tensor(tensor), axis, factor_axis)
 
     def __repr__(self) -> str:
         return f"Schedule({', '.join(op.name for op in self.outputs)})"
@@ -134,14 +143,9 @@ class Stage:
     def _apply(
         self, primitive: Callable[..., tuple[State, Result]], *arguments: Any, **named: Any
     ) -> Result:
-        schedule, name = self._schedule, primitive.__name__
         named = {key: value for key, value in named.items() if value is not None}
-        words = [
-            *map(_written, arguments),
-            *(f"{key}={_written(value)}" for key, value in named.items()),
-        ]
-        outcome = primitive(schedule._state, self._current, *arguments, **named)
-        return schedule._commit(name, f"s[{self._key.name}].{name}({', '.join(words)})", outcome)
+        work = lambda state: primitive(state, state[self._key], *arguments, **named)
+        return self._schedule._call(primitive.__name__, self._key, work, *arguments, **named)
 
     @property
     def op(self) -> Operation:
@@ -196,7 +200,7 @@ class Stage:
 
     def prefetch(self, tensor: Tensor, var: IterVar, offset: int) -> None:
         """In each iteration of `var`, prefetches what it will read of `tensor` `offset` later."""
-        self._apply(annotate.prefetch, tensor, var, offset)
+        self._apply(annotate.prefetch, self._schedule._tensor(tensor), var, offset)
 
     def pragma(self, var: IterVar, pragma_type: str, pragma_value: Any = None) -> None:
         """`import_llvm` links LLVM IR for `call_extern`. TVM's tuning hints have no effect."""
@@ -251,6 +255,16 @@ def create_schedule(ops: Any) -> Schedule:
             "pass a tensor's `.op`, or a list of them",
         )
     return Schedule(list(dict.fromkeys(outputs)))
+
+
+@contextmanager
+def because(schedule: Schedule, reason: str) -> Iterator[None]:
+    """Marks the calls inside the block as automatic, made for this one-line reason."""
+    outer, schedule._reason = schedule._reason, reason
+    try:
+        yield
+    finally:
+        schedule._reason = outer
 
 
 def current_state(schedule: Any) -> State:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.intrinsic import Intrinsic
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.errors import ScheduleError, user_location
-from tedsl.ir.expr import Expr, Var
+from tedsl.ir.expr import Expr, Var, in_order
+from tedsl.schedule.stage_map import StageMap
 
 MarkKind = Literal["parallel", "vectorized", "unrolled", "tensorized"]
 
@@ -39,18 +40,26 @@ class Fuse:
         return [axis for axis in (self.outer, self.inner) if axis is not None]
 
 
+class IndexMap(NamedTuple):
+    """A function from `variables` to `indices`."""
+
+    variables: tuple[Var, ...]
+    indices: tuple[Expr, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """Stores the element at `variables` at `indices`.
 
     If `axes` is not empty the loops follow suit: they run over the stored indices, from which
-    `inverse` recovers the declared ones.
+    `inverse` recovers the declared ones. `written` is the function that the last call gave.
     """
 
     variables: tuple[Var, ...]
     indices: tuple[Expr, ...]
     axes: tuple[IterVar, ...]
     inverse: tuple[Expr, ...]
+    written: IndexMap
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,15 +223,18 @@ class State:
         return iter(self.stages.values())
 
     def changed(self, stage: StageState, **changes: Any) -> State:
-        return replace(self, stages={**self.stages, stage.key: replace(stage, **changes)})
+        stages = StageMap.of(self.stages).changed(stage.key, replace(stage, **changes))
+        return replace(self, stages=stages)
 
     def inserted(self, stage: StageState, before: Operation) -> State:
-        stages = {}
-        for key, existing in self.stages.items():
-            if key is before:
-                stages[stage.key] = stage
-            stages[key] = existing
-        return replace(self, stages=stages)
+        return replace(self, stages=StageMap.of(self.stages).inserted(stage.key, stage, before))
+
+    @property
+    def variables(self) -> list[Var]:
+        """The sizes and scalars in the stages' shapes and definitions, as users hold them."""
+        parts = (x for each in self for x in (*each.op.extents, *each.op.expressions))
+        found = {each for part in parts for each in part.free if each.is_parameter}
+        return in_order({each if each.narrow is None else each.narrow for each in found})
 
     def find(self, what: Any) -> StageState:
         """The stage of a tensor or an operation, whether as declared or as now defined."""

@@ -95,8 +95,8 @@ class _Encoder:
 
     def step(self, step: Step) -> Json:
         entry: dict[str, Json] = {"kind": step.kind, "name": step.name, "changed": step.changed}
-        if step.summary:
-            entry["summary"] = step.summary
+        if step.summary or step.reason:
+            entry["summary"] = step.summary or step.reason
         if step.call:
             entry |= {"call": step.call, "location": step.location}
         if step.error is not None:

@@ -17,6 +17,7 @@ from tedsl.lower.interface import Interface
 from tedsl.lower.listing import listing, signature
 from tedsl.lower.program import Program
 from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.calls import CallSite
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.sketch import Section, Sketcher
 from tedsl.schedule.state import StageState, State
@@ -81,8 +82,9 @@ def stages_of(subject: State | Program) -> dict[Operation, StageState | StageMod
 class Step:
     """The declaration, a scheduling call, a pass, the LLVM IR or the assembly.
 
-    A scheduling step has its `call` and the user's line in `location`, and a pass has a `summary`
-    of its job. A step that was refused has its `error`, and the text of the one before.
+    A scheduling step has its `call` and the user's line in `location`, with a `reason` if it was
+    automatic. A pass has a `summary` of its job.
+    A step that was refused has its `error`, and the text of the one before.
     """
 
     def __init__(
@@ -100,6 +102,7 @@ class Step:
         error: TedslError | None = None,
     ) -> None:
         self.kind, self.name, self.call, self.location = kind, name, call, location
+        self.reason = location.reason if isinstance(location, CallSite) else None
         self.summary, self.error = summary, error
         self.renderer, self._previous = renderer, previous
         self.subject, self._compiled = subject, compiled

@@ -51,6 +51,7 @@ def _parts(steps: Sequence[Step], loops: Sequence[InnerLoop]) -> Iterator[tuple[
             else:
                 heading = f"{step.call}  # {step.location}" if step.call else step.name
                 body = "\n".join(_abridged(step.diff)) if step.kind == "pass" else step.diff
+                body = f"# {step.reason}\n{body}".rstrip() if step.reason else body
                 yield heading + ("" if step.changed else " (unchanged)"), body, "diff"
 
 

@@ -34,20 +34,20 @@ def random_case(random, scheduler=Scheduler):
     return "\n".join(lines) + "\n"
 
 
-def _names_after(case):
+def names_after(case):
     namespace = _namespace(te)
     exec(case, namespace)
     return namespace
 
 
 def schedule_of(case):
-    names = _names_after(case)
+    names = names_after(case)
     return names["s"], names["args"]
 
 
 def check(case, target="llvm", seconds=None):
     """Raises unless the case is right for every size. `seconds` limits the CPU time of lowering."""
-    names = _names_after(case)
+    names = names_after(case)
     args, donate = names["args"], names["donate"]
     started = time.process_time()
     try:

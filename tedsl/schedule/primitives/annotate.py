@@ -3,7 +3,8 @@
 from typing import Any
 
 from tedsl.compute.intrinsic import Intrinsic
-from tedsl.errors import suggestion, user_location
+from tedsl.errors import suggestion
+from tedsl.schedule.calls import call_site
 from tedsl.schedule.legality import carried_dependence
 from tedsl.schedule.state import Mark, MarkKind, Prefetch, StageState, State
 
@@ -27,7 +28,7 @@ def _marked(
     kind: MarkKind,
     intrinsic: Intrinsic | None = None,
 ) -> tuple[State, None]:
-    mark = Mark(kind, user_location(), intrinsic)
+    mark = Mark(kind, call_site(), intrinsic)
     return state.changed(stage, marks={**stage.marks, stage.leaves[position]: mark}), None
 
 

@@ -1,9 +1,10 @@
 """Primitives that say where a stage is computed."""
 
+from collections import deque
 from typing import Any
 
 from tedsl.compute.tensor import Operation
-from tedsl.errors import user_location
+from tedsl.schedule.calls import call_site
 from tedsl.schedule.state import Attachment, StageState, State
 
 
@@ -20,14 +21,15 @@ def compute_at(
     # As in TVM, an axis that has already been split or fused is accepted too.
     heir = parent.successor(axis) if hasattr(axis, "is_reduce") else None
     loop = parent.leaves[parent.position(axis if heir is None else heir, "attach at")]
-    attachment = Attachment(parent.key, loop, user_location())
+    attachment = Attachment(parent.key, loop, call_site())
     return state.changed(stage, attachment=attachment, inlined=None), None
 
 
 def _reads(state: State, consumer: StageState, producer: Operation) -> bool:
-    seen, pending = set(), [consumer]
+    """Searches the nearest stages first, since a producer is seldom far from its consumer."""
+    seen, pending = set(), deque([consumer])
     while pending and producer not in seen:
-        for tensor in pending.pop().op.input_tensors:
+        for tensor in pending.popleft().op.input_tensors:
             if tensor.op not in seen:
                 seen.add(tensor.op)
                 pending.append(state[tensor.op])
@@ -41,7 +43,7 @@ def compute_inline(state: State, stage: StageState) -> tuple[State, None]:
             "it is a reduction, which needs loops and somewhere to keep its running value",
             "put it inside its consumer with compute_at, or leave it with compute_root",
         )
-    return state.changed(stage, attachment=None, inlined=user_location(), rolling=None), None
+    return state.changed(stage, attachment=None, inlined=call_site(), rolling=None), None
 
 
 def compute_root(state: State, stage: StageState) -> tuple[State, None]:
@@ -50,4 +52,4 @@ def compute_root(state: State, stage: StageState) -> tuple[State, None]:
 
 def rolling_buffer(state: State, stage: StageState) -> tuple[State, None]:
     stage.refuse_if_input()
-    return state.changed(stage, rolling=user_location()), None
+    return state.changed(stage, rolling=call_site()), None

@@ -37,7 +37,7 @@ def cache_read(
     for reader in readers:
         state = state.changed(reader, op=reader.definition.mapped(rewriter(redirect)))
     keys = {reader.key for reader in readers}
-    first = next(each.key for each in state if each.key in keys)
+    first = readers[0].key if len(keys) == 1 else next(filter(keys.__contains__, state.stages))
     return state.inserted(StageState.fresh(copy), before=first), copy.outputs[0]
 
 

@@ -16,7 +16,7 @@ from tedsl.schedule import polyhedra as poly
 from tedsl.schedule import syntax
 from tedsl.schedule.bounds import declared_set
 from tedsl.schedule.boxes import Span, span_of
-from tedsl.schedule.state import Layout, StageState, State
+from tedsl.schedule.state import IndexMap, Layout, StageState, State
 
 
 def transform_layout(
@@ -28,9 +28,11 @@ def transform_layout(
     wholes = {axis.index: Span(index.ZERO, axis.extent) for axis in op.axis}
     current = list(previous.indices if previous else variables)
     with poly.session(), poly.budget(f"the layout of `{stage.name}`"):
-        indices, labels = _applied(
+        written, labels = _applied(
             stage, mapping, current, [span_of(each, wholes) for each in current]
         )
+        compose = substituter(dict(zip(written.variables, current, strict=True)))
+        indices = [compose(position) for position in written.indices]
         _check_injective(stage, variables, indices)
         roots = stage.spatial_roots
         if not set(roots) <= set(stage.leaves) or not roots or not indices:
@@ -40,7 +42,7 @@ def transform_layout(
                     "its loops follow an earlier layout, and have since changed",
                     "compose the two functions in one call",
                 )
-            layout = Layout(variables, tuple(indices), (), ())
+            layout = Layout(variables, tuple(indices), (), (), written)
             return state.changed(stage, layout=layout), [
                 leaf for leaf in stage.leaves if not leaf.is_reduce
             ]
@@ -49,7 +51,8 @@ def transform_layout(
             IterVar(label, span.origin, index.add(span.last, 1))
             for label, span in zip(labels, spans, strict=True)
         ]
-        layout = Layout(variables, tuple(indices), tuple(axes), _inverse(stage, indices, axes))
+        inverse = _inverse(stage, indices, axes)
+        layout = Layout(variables, tuple(indices), tuple(axes), inverse, written)
     first = min(stage.position(axis, "lay out") for axis in roots)
     others = [leaf for leaf in stage.leaves if leaf not in set(roots)]
     marks = {axis: mark for axis, mark in stage.marks.items() if axis not in set(roots)}
@@ -59,8 +62,8 @@ def transform_layout(
 
 def _applied(
     stage: StageState, mapping: Callable[..., Any], current: Sequence[Expr], spans: Sequence[Span]
-) -> tuple[list[Expr], list[str]]:
-    """The stored indices after the user's function, and a name for each."""
+) -> tuple[IndexMap, list[str]]:
+    """The user's function as expressions, and a name for each of its results."""
     try:
         names, passed = axis_names(mapping, len(current), stage.name)
         given = [
@@ -87,8 +90,7 @@ def _applied(
         labels.append(
             (".".join(each.name for each in in_order(position.free & own)) or "unit") + part
         )
-    compose = substituter({axis.index: value for axis, value in zip(given, current, strict=True)})
-    return [compose(position) for position in indices], labels
+    return IndexMap(tuple(axis.index for axis in given), tuple(indices)), labels
 
 
 def _check_injective(stage: StageState, variables: Sequence[Var], indices: Sequence[Expr]) -> None:

@@ -120,7 +120,8 @@ function showStep() {
   const step = trace.steps[selection.position];
   byId("call").textContent = step.call ?? labelOf(step);
   const about =
-    step.location ?? step.summary ?? (step.text && counted(step.text.split("\n").length, "line"));
+    [step.location, step.summary].filter(Boolean).join(": ") ||
+    (step.text && counted(step.text.split("\n").length, "line"));
   byId("location").textContent = step.error
     ? "Refused. Below is the program that it was given."
     : about + (step.changed ? "" : " (Nothing changed.)");
