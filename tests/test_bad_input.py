@@ -30,7 +30,8 @@ def setting():
 
 JUNK = """None; -1; 0; 2**70; 10**400; 1.5; float("nan"); True; "x"; b"x"; (); [[]];
     [None, 1]; {}; {1: 2}; {1};
-    object(); lambda: 0; lambda *a: None; lambda *a: a[:1] * 2; np.ones(3); np.int64(2);
+    object(); lambda: 0; lambda *a: None; lambda *a: a[:1] * 2; np.ones(3);
+    np.ones((2, 2)); np.int64(2);
     1j; range(3); A; A[0]; A[0, 0]; [A, C]; n; n > 1; k; i; (k, n); B.op; s; s[A];
     te.sum(A[0, k], axis=k); te.const(1, "int32x4"); te.const(0.5); te.var("f", "float32")"""
 
@@ -68,16 +69,19 @@ CALLS = [
     "s[B].prefetch(<A>, <i>, <1>)",
     "s[B].storage_align(<i>, <4>, <1>)",
     's[B].pragma(<i>, <"unroll">, <None>)',
+    's[B].pragma(i, "auto_unroll_max_step", <1>), s[B].pragma(i, "import_llvm", <"">)',
     "s[B].transform_layout(<lambda a, b: [b, a]>)",
     "s[B].transform_layout(lambda a, b: [b, a, <0>])",
     's.cache_read(<A>, <"local">, <[B]>)',
     's.cache_write(<C>, <"local">)',
     "s.rfactor(<C>, <k>, <0>)",
-    'tedsl.lower(<s>, <[A, C]>, <"f">, <None>, target=<None>, donate=<None>)',
+    'tedsl.lower(<s>, <[A, C]>, <"f">, <None>, <False>, target=<None>, donate=<None>)',
     "tedsl.lower(s, [A, C, <n>])",
     'tir.decl_buffer(<(4,)>, <"int8">, <"b">, strides=<[1]>, offset_factor=<1>)',
+    'tir.decl_buffer((4,), None, "b", <None>, None, <None>, <"">, <-1>, 0, <"">)',
+    'buffer.access_ptr(<"r">, <"handle">, <1>)',
     'buffer.vload(<0>, <"float32x4">), buffer.vstore(<0>, <1.0>), buffer.access_ptr(offset=<0>)',
-    'tir.ir_builder.create().allocate(<"int8">, <4>, <"b">)[<0>]',
+    'tir.ir_builder.create().allocate(<"int8">, <4>, <"b">, <"">)[<0>]',
     "tir.ir_builder.create().buffer_ptr(<buffer>)",
     'tir.ir_builder.create().for_range(<0>, <4>, <"i">, <"int32">, <"serial">).__enter__()',
     'tir.call_llvm_pure_intrin(<"float32x4">, <"llvm.fabs">, <1>, <four>)',
@@ -106,6 +110,7 @@ def test_no_raw_error_escapes(call):
                 str(tedsl.lower(te.create_schedule(result.op), [names["A"], result]))
             elif text.startswith(("s[B].", "s.")):
                 changed, names = names, setting()
+                changed["s"].script()
                 str(tedsl.lower(changed["s"], [changed["A"], changed["C"]]))
         except tedsl.TedslError:
             pass

@@ -9,7 +9,7 @@ import numpy as np
 from tedsl.compute.axis import IterVar
 from tedsl.compute.reducers import Reduce
 from tedsl.compute.shapes import as_extents, as_name, user_extent
-from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor
+from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor, indexed_tensors
 from tedsl.ir import builder, index
 from tedsl.ir.dtypes import INDEX, SCALAR_NAMES, DType, as_dtype
 from tedsl.ir.expr import Expr, External, Load, in_order, postorder
@@ -61,11 +61,14 @@ def compute(
         IterVar(each, index.ZERO, extent, written=[end])
         for each, extent, end in zip(names, extents, written, strict=True)
     ]
-    returned = fcompute(*(axis.var for axis in axes[:passed]))
+    with indexed_tensors() as indexed:
+        returned = fcompute(*(axis.var for axis in axes[:passed]))
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     with bounded_nesting():
         op = _operation(name, axes, results)
     op.shape, op.tag, op.attrs = written, tag, dict(attrs or {})
+    read = set(op.input_tensors)
+    op.folded = [each for each in indexed if each not in read]
     _check_definition(op)
     return op.outputs if len(results) > 1 else op.outputs[0]
 
@@ -95,6 +98,11 @@ def axis_names(
             "give the function one parameter for each dimension, or `*indices`",
         )
     extra = list(map(as_name, given or []))
+    if extra and len(names) + len(extra) != rank:
+        raise invalid(
+            f"`{owner}` has {len(extra)} varargs_names for {rank - len(names)} unnamed axes",
+            "give one name for each axis that `*indices` receives",
+        )
     extra += [f"i{each}" for each in range(len(extra), rank)]
     return (names + extra)[:rank], rank
 

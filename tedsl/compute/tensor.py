@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -23,6 +25,7 @@ from tedsl.ir.rewrite import substituter
 from tedsl.limits import TENSOR_BYTES
 
 _SERIALS = itertools.count()
+_INDEXED: ContextVar[dict[Tensor, None] | None] = ContextVar("indexed", default=None)
 
 
 class Operation:
@@ -31,6 +34,9 @@ class Operation:
     axis: Sequence[IterVar] = ()
     reduce_axis: Sequence[IterVar] = ()
     tag = ""
+    # Tensors that the user's function indexed and whose reads then folded away, as under a
+    # condition that is always false. They stay in a schedule, so that calls on them are accepted.
+    folded: Sequence[Tensor] = ()
 
     def __init__(self, name: str, extents: Sequence[Expr], dtypes: Sequence[DType]) -> None:
         self.name, self.extents = name, tuple(extents)
@@ -50,6 +56,10 @@ class Operation:
     @property
     def input_tensors(self) -> list[Tensor]:
         return []
+
+    @property
+    def mentioned(self) -> list[Tensor]:
+        return [*self.input_tensors, *self.folded]
 
     @property
     def expressions(self) -> list[Expr]:
@@ -143,6 +153,7 @@ class ComputeOp(Operation):
         )
         result = ComputeOp(self.name, axis or self.axis, list(map(function, self.body)), reduction)
         result.location, result.tag, result.attrs = self.location, self.tag, self.attrs
+        result.folded = self.folded
         return result
 
     @cached_property
@@ -155,12 +166,24 @@ def tensors_read(expressions: Iterable[Expr]) -> list[Tensor]:
     return list(dict.fromkeys(reads))
 
 
-def ancestry(ops: Iterable[Operation]) -> list[Operation]:
+@contextmanager
+def indexed_tensors() -> Iterator[dict[Tensor, None]]:
+    """Collects the tensors that are indexed inside the block."""
+    found: dict[Tensor, None] = {}
+    token = _INDEXED.set(found)
+    try:
+        yield found
+    finally:
+        _INDEXED.reset(token)
+
+
+def ancestry(ops: Iterable[Operation], with_folded: bool = False) -> list[Operation]:
     """These operations and all that they read, producers first."""
     found = dict.fromkeys(ops)
     pending = list(found)
     while pending:
-        for tensor in pending.pop().input_tensors:
+        op = pending.pop()
+        for tensor in op.mentioned if with_folded else op.input_tensors:
             if tensor.op not in found:
                 found[tensor.op] = None
                 pending.append(tensor.op)
@@ -194,6 +217,8 @@ class Tensor(Operators):
                 f"`{self.name}` has {self.ndim} dimensions and is used with {len(indices)} indices",
                 "give one index for each dimension; work on whole tensors goes in te.compute",
             )
+        if (indexed := _INDEXED.get()) is not None:
+            indexed[self] = None
         return Read(self, tuple(self._index(each) for each in indices))
 
     def _index(self, value: Any) -> Expr:

@@ -30,12 +30,7 @@ class Draft:
 
 def remove_dead_stages(draft: Draft) -> Draft:
     """Drops the stages that no output needs."""
-    live = draft.wanted
-    for stage in reversed(list(draft.state)):
-        if stage.key in live:
-            live.update(tensor.op for tensor in stage.op.input_tensors)
-    stages = {stage.key: stage for stage in draft.state if stage.key in live}
-    return replace(draft, state=replace(draft.state, stages=stages))
+    return replace(draft, state=draft.state.needed_by(draft.wanted))
 
 
 def prove_bounds(draft: Draft) -> Draft:

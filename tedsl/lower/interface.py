@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tedsl.compute.intrinsic import describes
 from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor, ancestry
 from tedsl.ir import index
+from tedsl.ir.buffer import row_major
 from tedsl.ir.expr import Expr, Var, in_order
 from tedsl.ir.promote import invalid
 from tedsl.schedule.state import Split, State
@@ -24,10 +26,15 @@ class Binding:
 
 @dataclass(frozen=True, eq=False)
 class Interface:
-    """`arguments` in the user's order. `donated` maps an output to the input that it replaces."""
+    """`arguments` in the user's order. `donated` maps an output to the input that it replaces.
+
+    `strided` are the arguments that `binds` gave strides other than a compact array's. The program
+    still indexes compact arrays, so only a caller that reads each array's strides may run it.
+    """
 
     arguments: tuple[Tensor | Var, ...]
     donated: Mapping[Tensor, Tensor]
+    strided: tuple[Tensor, ...] = ()
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -73,7 +80,7 @@ class Interface:
         return found
 
 
-def make_interface(state: State, args: Any, donate: Any) -> Interface:
+def make_interface(state: State, args: Any, donate: Any, binds: Any = None) -> Interface:
     """Checks the argument list against the schedule."""
     if not isinstance(args, list | tuple):
         raise invalid(f"the arguments are given as {args!r}", "list the tensors: [A, B]")
@@ -92,9 +99,28 @@ def make_interface(state: State, args: Any, donate: Any) -> Interface:
             raise invalid(f"{each!r} cannot be an argument", "list tensors and te.var scalars")
         if arguments[-1] in set(arguments[:-1]):
             raise invalid(f"`{each.name}` is listed twice in the arguments", "list it once")
-    interface = Interface(tuple(arguments), _donations(arguments, donate))
+    interface = Interface(
+        tuple(arguments), _donations(arguments, donate), _strided(arguments, binds)
+    )
     _check_complete(state, interface)
     return interface
+
+
+def _strided(arguments: Sequence[Tensor | Var], binds: Any) -> tuple[Tensor, ...]:
+    if not isinstance(binds, Mapping | None):
+        raise invalid(f"`binds` is {binds!r}", "give a dict: {tensor: buffer}")
+    found = []
+    for tensor, buffer in (binds or {}).items():
+        if not (
+            isinstance(tensor, Tensor) and tensor in set(arguments) and describes(buffer, tensor)
+        ):
+            raise invalid(
+                f"cannot bind {tensor!r} to {buffer!r}",
+                "bind an argument to a tir.decl_buffer of its own shape and dtype",
+            )
+        pairs = zip(buffer.storage.strides, row_major(tensor.op.extents), strict=True)
+        found += [tensor] if any(given is not plain for given, plain in pairs) else []
+    return tuple(found)
 
 
 def _donations(arguments: Sequence[Tensor | Var], donate: Any) -> dict[Tensor, Tensor]:

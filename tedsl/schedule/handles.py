@@ -23,7 +23,7 @@ class Schedule:
     """How to compute some operations. `s[T]` is the stage of the tensor or operation `T`."""
 
     def __init__(self, outputs: Sequence[Operation]) -> None:
-        stages = {op: StageState.fresh(op) for op in ancestry(outputs)}
+        stages = {op: StageState.fresh(op) for op in ancestry(outputs, with_folded=True)}
         self._declared = State(stages, tuple(outputs))
         self._history: list[Event] = []
         self._handles: dict[Operation, Stage] = {}
@@ -68,8 +68,8 @@ class Schedule:
 
     @property
     def stages(self) -> list[Stage]:
-        """Every stage, inputs included, producers first."""
-        return [self[key] for key in self._state.stages]
+        """Every stage that the outputs need, inputs included, producers first."""
+        return [self[key] for key in self._state.needed_by(self.outputs).stages]
 
     @property
     def outputs(self) -> list[Operation]:
@@ -144,7 +144,11 @@ class Stage:
         self, primitive: Callable[..., tuple[State, Result]], *arguments: Any, **named: Any
     ) -> Result:
         named = {key: value for key, value in named.items() if value is not None}
-        work = lambda state: primitive(state, state[self._key], *arguments, **named)
+
+        def work(state: State) -> tuple[State, Result]:
+            state = state.restarted(self._key, arguments)
+            return primitive(state, state[self._key], *arguments, **named)
+
         return self._schedule._call(primitive.__name__, self._key, work, *arguments, **named)
 
     @property

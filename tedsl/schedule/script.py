@@ -4,6 +4,7 @@ The function finds each tensor from the outputs, through `op.input_tensors`, and
 names need not be distinct, and may hold any text.
 """
 
+import math
 import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -57,10 +58,10 @@ class _Writer:
         for at, op in enumerate(declared.outputs):
             self.head.append(f"{self._add(op.outputs[0])} = s.outputs[{at}].output(0)")
         for key in reversed(list(declared.stages)):
-            inputs = key.input_tensors
-            if any(each not in self._names.known for each in inputs):
-                names = ["_" if each in self._names.known else self._add(each) for each in inputs]
-                self.head.append(f"{_targets(names)} = {self._stage(key)}.op.input_tensors")
+            for member, inputs in (("input_tensors", key.input_tensors), ("folded", key.folded)):
+                if any(each not in self._names.known for each in inputs):
+                    names = ["_" if x in self._names.known else self._add(x) for x in inputs]
+                    self.head.append(f"{_targets(names)} = {self._stage(key)}.op.{member}")
 
     def _add(self, tensor: Tensor) -> str:
         self._stages.setdefault(tensor.op, tensor)
@@ -124,8 +125,8 @@ class _Writer:
                 return self._intrinsic(value, stage)
             case Operators():
                 return self._expression(value.asobject(), stage)
-            case numbers.Real() if not isinstance(value, bool):
-                return str(int(value))  # type: ignore[call-overload]
+            case numbers.Real() if not isinstance(value, bool) and value % 1 == 0:
+                return str(math.floor(value))
         return repr(value if isinstance(value, bool | None) else str(value))
 
     def _intrinsic(self, intrinsic: Intrinsic, stage: StageState) -> str:

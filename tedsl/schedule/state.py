@@ -107,6 +107,8 @@ class StageState:
     alignments: Mapping[int, tuple[int, int]] = field(default_factory=dict)
     prefetches: tuple[Prefetch, ...] = ()
     imports: tuple[str, ...] = ()
+    # The loops that cache_write or rfactor left it with. See `State.restarted`.
+    inherited: tuple[IterVar, ...] | None = None
 
     @staticmethod
     def fresh(op: Operation) -> StageState:
@@ -138,10 +140,14 @@ class StageState:
     def replacing(
         self, position: int, count: int, loops: Sequence[IterVar], relation: Split | Fuse
     ) -> StageState:
-        """The stage with `count` loops replaced by others. Their annotations go with them."""
+        """The stage with `count` loops replaced by others."""
         leaves = (*self.leaves[:position], *loops, *self.leaves[position + count :])
+        return replace(self.with_leaves(leaves), relations=(*self.relations, relation))
+
+    def with_leaves(self, leaves: tuple[IterVar, ...]) -> StageState:
+        """The stage with other loops. The annotations of those that it loses go with them."""
         marks = {axis: mark for axis, mark in self.marks.items() if axis in set(leaves)}
-        return replace(self, leaves=leaves, relations=(*self.relations, relation), marks=marks)
+        return replace(self, leaves=leaves, marks=marks)
 
     def restricted(self, is_reduce: bool) -> StageState:
         """The stage with only its reduce loops, or only its spatial ones."""
@@ -228,6 +234,29 @@ class State:
 
     def inserted(self, stage: StageState, before: Operation) -> State:
         return replace(self, stages=StageMap.of(self.stages).inserted(stage.key, stage, before))
+
+    def needed_by(self, wanted: Iterable[Operation]) -> State:
+        """Just these stages and all that they read."""
+        live = set(wanted)
+        for stage in reversed(list(self)):
+            if stage.key in live:
+                live.update(tensor.op for tensor in stage.op.input_tensors)
+        return replace(self, stages={each.key: each for each in self if each.key in live})
+
+    def restarted(self, key: Operation, used: Iterable[Any]) -> State:
+        """Gives a stage its plain loops back, if a call that uses these axes expects them.
+
+        In TVM, cache_write and rfactor undo the stage's splits and fuses. Here they keep them,
+        unless the next call on its loops names a declared axis that they had replaced.
+        """
+        stage = self[key]
+        if stage.inherited is not stage.leaves:
+            return self
+        gone = set(stage.spatial_roots) - set(stage.leaves)
+        if not any(each is axis or each is axis.var for each in used for axis in gone):
+            return self
+        leaves = (*stage.spatial_roots, *stage.op.reduce_axis)
+        return self.changed(stage.with_leaves(leaves), relations=())
 
     @property
     def variables(self) -> list[Var]:

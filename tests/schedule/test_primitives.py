@@ -223,3 +223,47 @@ def test_a_new_stages_shape_is_in_the_users_own_variables():
     A, k = te.placeholder((n, n), name="A"), te.reduce_axis((0, n), "k")
     B = te.compute((n,), lambda i: te.sum(A[i, k], axis=k), name="B")
     assert te.create_schedule(B.op).rfactor(B, k).shape == (n, n)
+
+
+@pytest.mark.parametrize("first_call", ["split", "compute_at", "tile"])
+@pytest.mark.parametrize("primitive", ["cache_write", "rfactor"])
+def test_declared_axes_come_back_after_a_new_stage_as_in_tvm(primitive, first_call):
+    A, k = te.placeholder((10, 9, 4), "int32", "A"), te.reduce_axis((0, 4), "k")
+    B = te.compute((10, 9), lambda i, j: te.sum(A[i, j, k], axis=k), name="B")
+    s = te.create_schedule(B.op)
+    s[B].tile(*B.op.axis, 4, 2)
+    made = s.cache_write(B, "local") if primitive == "cache_write" else s.rfactor(B, k)
+    i, j = s[B].op.axis
+    if first_call == "compute_at":
+        s[made].compute_at(s[B], j)
+    outer, *_ = s[B].tile(i, j, 3, 5) if first_call == "tile" else s[B].split(i, factor=3)
+    s[made].compute_at(s[B], outer)
+    assert loop_names(s[B])[0] == "i.outer" and outer.dom.extent == 4
+    a = table((10, 9, 4), "int32", 1)
+    assert_array_equal(run(s, [A, B], a), a.sum(2))
+
+
+def test_tiled_loops_outlive_cache_write_if_they_are_used():
+    s, _, B = doubled((8, 8))
+    outer, _, inner, _ = s[B].tile(*B.op.axis, 4, 2)
+    s.cache_write(B, "local")
+    s[B].reorder(inner, outer)
+    with pytest.raises(tedsl.ScheduleError, match="replaced by `i.inner`, `i.outer`"):
+        s[B].split(B.op.axis[0], factor=2)
+
+
+@pytest.mark.parametrize("condition", [lambda i: i < 0, lambda i: False, lambda i: i > 7])
+def test_a_producer_whose_reads_fold_away_can_still_be_scheduled(condition):
+    A, unused = te.placeholder((8,), name="A"), te.placeholder((8,), name="unused")
+    P = te.compute((8,), lambda i: unused[i] * 2, name="P")
+    B = te.compute((8,), lambda i: te.if_then_else(condition(i), P[i], A[i] + 1), name="B")
+    s = te.create_schedule(B.op)
+    copy = s.cache_read(P, "local", [B])
+    work = s.cache_write(B, "local")
+    s[P].vectorize(P.op.axis[0])
+    s[copy].compute_at(s[work], s[work].op.axis[0])
+    s[P].compute_at(s[B], B.op.axis[0])
+    a = np.arange(8, dtype="float32")
+    assert_array_equal(run(s, [A, B], a), a + 1)
+    assert_array_equal(run(s, [A, unused, B], a, a), a + 1)
+    assert "[P] = B.op.folded" in s.script()

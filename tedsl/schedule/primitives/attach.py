@@ -18,6 +18,8 @@ def compute_at(
             f"`{parent.name}` does not read it, directly or through other stages",
             "attach a producer inside one of its consumers",
         )
+    state = state.restarted(parent.key, [axis])
+    parent = state[parent.key]
     # As in TVM, an axis that has already been split or fused is accepted too.
     heir = parent.successor(axis) if hasattr(axis, "is_reduce") else None
     loop = parent.leaves[parent.position(axis if heir is None else heir, "attach at")]
@@ -29,7 +31,7 @@ def _reads(state: State, consumer: StageState, producer: Operation) -> bool:
     """Searches the nearest stages first, since a producer is seldom far from its consumer."""
     seen, pending = set(), deque([consumer])
     while pending and producer not in seen:
-        for tensor in pending.popleft().op.input_tensors:
+        for tensor in pending.popleft().op.mentioned:
             if tensor.op not in seen:
                 seen.add(tensor.op)
                 pending.append(state[tensor.op])

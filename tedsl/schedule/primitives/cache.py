@@ -19,7 +19,7 @@ def cache_read(
     stage = state.find(tensor)
     source = stage.key.outputs[getattr(tensor, "value_index", 0)]
     for reader in readers or [stage]:
-        if source not in set(reader.op.input_tensors):
+        if source not in set(reader.op.mentioned):
             actual = [f"`{each.name}`" for each in state.readers()[stage.key]]
             raise stage.refusal(
                 "cache",
@@ -35,7 +35,9 @@ def cache_read(
         return Read(copy.outputs[0], node.operands) if is_source else node
 
     for reader in readers:
-        state = state.changed(reader, op=reader.definition.mapped(rewriter(redirect)))
+        op = reader.definition.mapped(rewriter(redirect))
+        op.folded = [copy.outputs[0] if each is source else each for each in op.folded]
+        state = state.changed(reader, op=op)
     keys = {reader.key for reader in readers}
     first = readers[0].key if len(keys) == 1 else next(filter(keys.__contains__, state.stages))
     return state.inserted(StageState.fresh(copy), before=first), copy.outputs[0]
@@ -67,7 +69,7 @@ def cache_write(state: State, stage: StageState, scope: Any) -> tuple[State, tup
         substituter({axis.index: at for axis, at in zip(op.axis, element, strict=True)})
     )
     cache = ComputeOp(f"{op.name}.{scope}", axes, moved.body, moved.reduction)
-    cache.location = op.location
+    cache.location, cache.folded = op.location, op.folded
     copy = ComputeOp(op.name, op.axis, [Read(each, tuple(read_at)) for each in cache.outputs])
     reduce_part = stage.restricted(is_reduce=True)
     leaves = (*axes, *reduce_part.leaves)
@@ -78,7 +80,8 @@ def cache_write(state: State, stage: StageState, scope: Any) -> tuple[State, tup
         marks=reduce_part.marks,
         imports=stage.imports,
     )
-    state = state.changed(stage.restricted(is_reduce=False), op=copy)
+    kept = stage.restricted(is_reduce=False)
+    state = state.changed(kept, op=copy, inherited=kept.leaves)
     return state.inserted(cached, before=stage.key), cache.outputs
 
 

@@ -55,9 +55,8 @@ def transform_layout(
         layout = Layout(variables, tuple(indices), tuple(axes), inverse, written)
     first = min(stage.position(axis, "lay out") for axis in roots)
     others = [leaf for leaf in stage.leaves if leaf not in set(roots)]
-    marks = {axis: mark for axis, mark in stage.marks.items() if axis not in set(roots)}
     leaves = (*others[:first], *axes, *others[first:])
-    return state.changed(stage, layout=layout, leaves=leaves, marks=marks), axes
+    return state.changed(stage.with_leaves(leaves), layout=layout), axes
 
 
 def _applied(

@@ -44,8 +44,10 @@ def rfactor(
         Reduction(op.reduction.combiner, (across,), ranges, index.TRUE, op.reduction.init),
     )
     partial.location = total.location = op.location
+    partial.folded = op.folded
     kept = stage.restricted(is_reduce=False)
-    state = state.changed(kept, op=total, leaves=(*kept.leaves, across))
+    leaves = (*kept.leaves, across)
+    state = state.changed(kept, op=total, leaves=leaves, inherited=leaves)
     new = replace(StageState.fresh(partial), imports=stage.imports)
     return state.inserted(new, before=stage.key), partial.outputs
 
