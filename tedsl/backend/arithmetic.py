@@ -8,7 +8,7 @@ from tedsl.ir import expr as e
 from tedsl.ir.dtypes import FLOAT32, FLOAT64, INDEX, INT32, DType
 
 _PLAIN = ("add", "sub", "mul", "and", "or", "xor")
-_INTRINSICS = {"sqrt": "sqrt", "muladd": "fmuladd", "fma": "fma", "popcount": "ctpop"} | {
+_INTRINSICS = {"sqrt": "sqrt", "muladd": "fma", "popcount": "ctpop"} | {
     **{name: name for name in ("floor", "ceil", "trunc")},
     "nearbyint": "roundeven",
 }

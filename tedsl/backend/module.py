@@ -16,6 +16,7 @@ from tedsl.ir.rewrite import map_expressions
 from tedsl.lower.memory.liveness import shared_arrays
 from tedsl.lower.memory.packing import aligned
 from tedsl.lower.program import Nest, Program
+from tedsl.target import Target
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,15 @@ class Module:
 
 
 def emit_module(
-    program: Program, pointers: Sequence[Buffer], constants: Mapping[Buffer, int]
+    program: Program,
+    pointers: Sequence[Buffer],
+    constants: Mapping[Buffer, int],
+    stands_in_for: Target | None = None,
 ) -> Module:
-    """`pointers` get a slot each, and `constants` lie at these offsets in their block."""
+    """`pointers` get a slot each, and `constants` lie at these offsets in their block.
+
+    Code that `stands_in_for` a target without fused multiply-add rounds as that target would.
+    """
     target, plan = program.target, program.memory
     placements = {each.buffer: each for each in plan.buffers}
     functions = Functions(target, {buffer: each.place for buffer, each in placements.items()})
@@ -67,12 +74,13 @@ def emit_module(
                 home, offset = "workspace", index.add(aligned(plan.arena), offset)
         return code.offset(bases[home], "i8", expressions.emit(offset))
 
+    unfused = stands_in_for and not stands_in_for.can("fused_multiply_add")
+    legalize = legalizer(stands_in_for if stands_in_for and unfused else target)
     for each in program.preconditions:
         status = Value("i32", str(functions.failure(each.message)))
         code.return_unless_zero(
-            code.select(expressions.emit(each.condition), Value("i32", "0"), status)
+            code.select(expressions.emit(legalize(each.condition)), Value("i32", "0"), status)
         )
-    legalize = legalizer(target)
     for position, nest in enumerate(program.nests):
         callee = emit_function(
             functions, nest.name, map_expressions(nest.code, legalize), _overlapping(program, nest)

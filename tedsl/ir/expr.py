@@ -52,7 +52,7 @@ class _Interned(type):
         if node is None:
             # Lowering spends much of its time here, and a frozen dataclass's __init__ is slow.
             node = object.__new__(cast("type[Expr]", cls))
-            node.__dict__.update(zip(cls.__match_args__, fields, strict=True))
+            node.__dict__.update(zip(cls.__match_args__, fields, strict=False))
             _completed(node)
             with _NODES_LOCK:
                 node = _NODES.setdefault(key, node)
@@ -148,11 +148,15 @@ class Poly(Expr):
 
 
 class Binary(Expr):
-    """add sub mul div floordiv floormod truncdiv truncmod min max and or xor shl shr."""
+    """add sub mul div floordiv floormod truncdiv truncmod min max and or xor shl shr.
+
+    A product that `is_fused` is not rounded before the addition that uses it: see `ir.fusion`.
+    """
 
     op: str
     a: Expr
     b: Expr
+    is_fused: bool = False
 
     def children(self) -> tuple[Expr, ...]:
         return self.a, self.b

@@ -142,7 +142,8 @@ def _power(base: Any, exponent: Any) -> Expr:
         return operate("mul", base, base)
     x, y = unify(base, exponent, INT32)
     if x.dtype.is_float:
-        return builder.call("power", x, y)
+        # Decided here, so that an exponent which a schedule makes constant changes no value.
+        return builder.call("power" if builder.uniform_value(y) is None else "fixed_power", x, y)
     count = builder.uniform_value(y)
     if count is None or count < 0:
         raise invalid(

@@ -22,7 +22,8 @@ def rebuild(node: Expr, new: Sequence[Expr]) -> Expr:
         case e.Poly():
             return index.map_atoms(node, dict(zip(node.operands, new, strict=True)).__getitem__)
         case e.Binary(op):
-            return builder.binary(op, *new)
+            # Folding a fused product's constants would round it.
+            return e.Binary(op, new[0], new[1], True) if node.is_fused else builder.binary(op, *new)
         case e.Load(buffer):
             mask = new[1] if len(new) > 1 and not builder.uniform_value(new[1]) else None
             return e.Load(buffer, new[0], mask)

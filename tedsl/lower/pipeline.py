@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from tedsl.compute.intrinsic import describes
+from tedsl.ir.buffer import row_major
+from tedsl.ir.index import ONE
 from tedsl.ir.promote import invalid
 from tedsl.limits import bounded_nesting
 from tedsl.lower.constants import hoist_constants
@@ -18,7 +20,7 @@ from tedsl.lower.memory.plan import plan_memory
 from tedsl.lower.memory.views import copies_to_views, write_into_consumers
 from tedsl.lower.passes.dead_stores import remove_dead_stores
 from tedsl.lower.passes.flatten import flatten
-from tedsl.lower.passes.inline import inline
+from tedsl.lower.passes.inline import check_sizes, inline
 from tedsl.lower.passes.peel import peel_padding
 from tedsl.lower.passes.separate import separate_tails
 from tedsl.lower.passes.shuffles import strides_to_shuffles
@@ -70,6 +72,7 @@ def lower_state(
     target: Target,
     observe: Observer = lambda *_: None,
 ) -> Program:
+    check_sizes(state)
     draft = Draft(name, target, interface, state)
     with poly.session(), bounded_nesting():
         for rewrite in STAGE_PASSES:
@@ -111,10 +114,17 @@ def lower(
     if not isinstance(binds, Mapping | None):
         raise invalid(f"`binds` is {binds!r}", "give a dict: {tensor: buffer}")
     for tensor, buffer in (binds or {}).items():
-        # Strided arrays need no declaring: a call accepts them anyway.
         if tensor not in set(interface.tensors) or not describes(buffer, tensor):
             raise invalid(
                 f"cannot bind {tensor!r} to {buffer!r}",
                 "bind an argument to a tir.decl_buffer of its own shape and dtype",
+            )
+        storage = buffer.storage
+        steps = zip(storage.shape, storage.strides, row_major(storage.shape), strict=True)
+        if any(given is not compact and extent is not ONE for extent, given, compact in steps):
+            raise invalid(
+                f"cannot bind {tensor!r} with the strides {buffer.strides}",
+                "a kernel's arguments are compact: leave `strides` out",
+                "from Python a call takes an array with any strides; from C, pass a compact copy",
             )
     return lower_state(state, interface, name, as_target(target))

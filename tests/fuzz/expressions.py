@@ -1,7 +1,7 @@
 """Writes random integer expressions, each with its meaning in Python's integers."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,16 +35,48 @@ ARITHMETIC += [
 COMPARISONS = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
 
 
+SIGNED = ("int32", "int64")
+
+
 @dataclass
 class Term:
-    """An expression, its dtype, and its value as a function of the leaves' values."""
+    """An expression, its dtype, and its value as a function of the leaves' values.
+
+    `long` is its value with the arithmetic done in 64 bits. That is the one that is compared or
+    widened, if the term `counts`: if it is arithmetic on axes or sizes.
+    """
 
     expression: object
     dtype: str
     value: object
+    long: object = None
+    counts: bool = False
+
+    def __post_init__(self):
+        self.long = self.long or self.value
 
     def astype(self, dtype):
-        return Term(self.expression.astype(dtype), dtype, lambda at: wrapped(self.value(at), dtype))
+        if dtype == self.dtype:
+            return self
+        source = self.long if self.counts and dtype.endswith("64") else self.value
+        converted = Term(self.expression.astype(dtype), dtype, lambda at: wrapped(source(at), dtype))
+        if (self.dtype, dtype) == SIGNED:
+            converted.long, converted.counts = self.long, self.counts
+        return converted
+
+
+def combined(expression, meaning, *parts):
+    dtype = parts[0].dtype
+    value = lambda at: wrapped(meaning(at, *(each.value(at) for each in parts)), dtype)
+    if dtype not in SIGNED or any(each.expression.reads_memory for each in parts):
+        return Term(expression, dtype, value)
+    long = lambda at: wrapped(meaning(at, *(each.long(at) for each in parts)), "int64")
+    return Term(expression, dtype, value, long, any(each.counts for each in parts))
+
+
+def compared(test, a, b):
+    x, y = (a.long, b.long) if a.counts or b.counts else (a.value, b.value)
+    return lambda at: test(x(at), y(at))
 
 
 class Writer:
@@ -70,28 +102,39 @@ class Writer:
             either = te.any(a.expression, ~b.expression)
             return Term(either, "bool", lambda at: a.value(at) or not b.value(at))
         (a, b), test = self.pair(depth), self.random.choice(COMPARISONS)
-        holds = te.all(test(a.expression, b.expression))
-        return Term(holds, "bool", lambda at: test(a.value(at), b.value(at)))
+        return Term(te.all(test(a.expression, b.expression)), "bool", compared(test, a, b))
 
     def term(self, depth):
+        term = self.any_term(depth)
+        # Constants fold as they are declared, at their own width.
+        return term if term.expression.free else Term(term.expression, term.dtype, term.value)
+
+    def any_term(self, depth):
         kind = self.random.randrange(20)
         if depth <= 0 or kind == 0:
             name = self.random.choice([*"iijj", *self.leaves])
-            return Term(self.leaves[name], "int32", operator.itemgetter(name))
+            return Term(self.leaves[name], "int32", operator.itemgetter(name), None, name in "ijn")
         if kind <= 2:
             return self.term(depth - 1).astype(self.random.choice(DTYPES))
         if kind == 3:
             a, function = self.term(depth - 1), self.random.choice([abs, operator.neg])
-            return Term(function(a.expression), a.dtype, lambda at: function(a.value(at))).astype(
-                a.dtype
-            )
+            return combined(function(a.expression), lambda _, x: function(x), a)
         if kind == 4:
             return self.condition(depth).astype("int32")
         a, b = self.pair(depth)
         if kind <= 6:
             test = self.condition(depth - 1)
             chosen = tir.Select(test.expression, a.expression, b.expression)
-            return Term(chosen, a.dtype, lambda at: (a if test.value(at) else b).value(at))
+            if chosen is a.expression or chosen is b.expression:
+                return a if chosen is a.expression else b
+            return combined(chosen, lambda at, x, y: x if test.value(at) else y, a, b)
         build, meaning = self.random.choice(ARITHMETIC)
-        result = build(a.expression, b.expression)
-        return Term(result, a.dtype, lambda at: meaning(a.value(at), b.value(at))).astype(a.dtype)
+        result = combined(build(a.expression, b.expression), lambda _, *x: meaning(*x), a, b)
+        if result.expression is a.expression or result.expression is b.expression:
+            return a if result.expression is a.expression else b
+        if meaning in (min, max):
+            extreme = compared(meaning, a, b)
+            value = lambda at: wrapped(extreme(at), a.dtype)
+            is_on_data = a.expression.reads_memory or b.expression.reads_memory
+            return replace(result, value=value, long=value if is_on_data else result.long)
+        return result

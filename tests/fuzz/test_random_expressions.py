@@ -92,7 +92,7 @@ def check_index(seed):
         positions = np.full(a.shape, None)
         for i, j in np.ndindex(a.shape):
             at = {"i": i, "j": j, "n": COLUMNS, "p": scalar, "a": int(a[i, j])}
-            position = terms[0].value(at)
+            position = terms[0].long(at)
             if terms[1].value(at) and all([position >= 0, position < length][: seed % 3]):
                 positions[i, j] = position
         note = f"Y[{terms[0].expression}] if {terms[1].expression}, at p={scalar}"

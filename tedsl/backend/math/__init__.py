@@ -18,6 +18,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "erf": exponential.erf,
     "log": logarithm.log,
     "power": power.power,
+    "fixed_power": power.fixed_power,
     "rsqrt": power.rsqrt,
     "sin": trigonometric.sin,
     "cos": trigonometric.cos,

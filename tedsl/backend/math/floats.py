@@ -92,7 +92,7 @@ def at_least(x: Expr, limit: float) -> Expr:
 
 
 def muladd(a: Expr, b: Operand, c: Operand) -> Expr:
-    """`a * b + c`, rounded once or twice as the target likes."""
+    """`a * b + c`, rounded once if the target has fused multiply-add, and else twice."""
     return builder.call("muladd", a, like(a, b), like(a, c))
 
 
@@ -134,7 +134,7 @@ def exact_product(target: Target, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """The rounded product and its exact error (Dekker, 1971)."""
     product = a * b
     if target.can("fused_multiply_add"):
-        return product, builder.call("fma", a, b, -product)
+        return product, muladd(a, b, -product)
     dropped = format_of(a).fraction_bits // 2 + 1
     rounded = (to_bits(each) + (1 << dropped - 1) >> dropped << dropped for each in (a, b))
     a_high, b_high = map(from_bits, rounded)

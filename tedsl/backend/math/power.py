@@ -47,9 +47,13 @@ _CONSTANT_POWERS: dict[float, Callable[[Expr], Expr]] = {
 }
 
 
+def fixed_power(target: Target, x: Expr, y: Expr) -> Expr:
+    """A power whose exponent was declared as a number."""
+    shortcut = _CONSTANT_POWERS.get(builder.uniform_value(y))
+    return shortcut(x) if shortcut else power(target, x, y)
+
+
 def power(target: Target, x: Expr, y: Expr) -> Expr:
-    if shortcut := _CONSTANT_POWERS.get(builder.uniform_value(y)):
-        return shortcut(x)
     # exp multiplies the logarithm's relative error by up to 745, so that needs extra digits.
     base, exponent = builder.cast(FLOAT64, x), builder.cast(FLOAT64, y)
     bounded = at_least(at_most(exponent, _HUGE), -_HUGE)

@@ -1,27 +1,36 @@
 """Substitutes each inlined stage's definition for the reads of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import LimitError
-from tedsl.ir.builder import cast
-from tedsl.ir.expr import Expr, Read, postorder
-from tedsl.ir.rewrite import rebuild, substitute, substituter
+from tedsl.ir.builder import cast, uniform_value
+from tedsl.ir.dtypes import INDEX
+from tedsl.ir.expr import Binary, Choice, Expr, Read, postorder
+from tedsl.ir.fusion import fused_term
+from tedsl.ir.rewrite import rebuild, substituter
 from tedsl.limits import EXPRESSION_NODES
 from tedsl.lower.draft import Draft, remove_dead_stages
-from tedsl.schedule.state import StageState
+from tedsl.schedule.state import StageState, State
+
+
+def check_sizes(state: State) -> None:
+    """Refuses an expression that is too large, before any time goes on proving its reads."""
+    for stage in state:
+        if isinstance(stage.op, ComputeOp):
+            _check_size(stage, _size(stage.op))
 
 
 def inline(draft: Draft) -> Draft:
     definitions: dict[Operation, ComputeOp] = {}
     stages = {}
-    for stage in map(_with_late_sizes, draft.state):
+    for stage in map(_with_fused_terms, map(_with_late_sizes, draft.state)):
         if stage.inlined is None:
             if any(tensor.op in definitions for tensor in stage.op.input_tensors):
-                stage = replace(stage, op=stage.definition.mapped(_expander(stage, definitions)))
-            if isinstance(stage.op, ComputeOp):
-                _check_size(stage, sum(1 for _ in postorder(*stage.op.expressions)))
+                expander = _Expander(stage, definitions)
+                stage = replace(stage, op=stage.definition.mapped(expander.expand))
+                _check_size(stage, _size(stage.definition))
             stages[stage.key] = stage
         elif stage.key in draft.wanted:
             raise stage.refusal(
@@ -42,45 +51,85 @@ def _with_late_sizes(stage: StageState) -> StageState:
     return replace(stage, op=stage.definition.mapped(substituter(late))) if late else stage
 
 
-def _expander(
-    stage: StageState, definitions: Mapping[Operation, ComputeOp]
-) -> Callable[[Expr], Expr]:
+def _with_fused_terms(stage: StageState) -> StageState:
+    """Marks the products that a sum adds up, before inlining can bring it others."""
+    if not isinstance(stage.op, ComputeOp) or stage.op.reduction is None:
+        return stage
+    combiner = stage.op.reduction.combiner
+    parts = zip(stage.op.body, combiner.results, combiner.left, combiner.right, strict=True)
+    marked = {
+        term: fused_term(term)
+        for term, result, *operands in parts
+        if isinstance(result, Binary) and result.op == "add" and {*result.operands} == {*operands}
+    }
+    if all(old is new for old, new in marked.items()):
+        return stage
+    return replace(stage, op=stage.op.mapped(lambda each: marked.get(each, each)))
+
+
+class _Expander:
     """Expands from the reader down. From the producers up, a chain would take quadratic time."""
-    done: dict[Expr, Expr] = {}
-    meanings: dict[Expr, Expr] = {}
 
-    def meaning(node: Expr) -> Expr:
-        """A node on its expanded operands, or for an inlined read the definition that it names."""
-        new = rebuild(node, [done[each] for each in node.operands])
-        if not isinstance(new, Read) or (producer := definitions.get(new.tensor.op)) is None:
-            return done.setdefault(new, new)
-        place = dict(zip((axis.index for axis in producer.axis), new.indices, strict=True))
-        return substitute(producer.body[new.tensor.value_index], place)
+    def __init__(self, stage: StageState, definitions: Mapping[Operation, ComputeOp]) -> None:
+        self._stage, self._definitions = stage, definitions
+        # For each inlined element, what the nodes of its definition have become.
+        self._elements: dict[tuple[Operation, tuple[Expr, ...]], dict[Expr, Expr]] = {}
+        self._own: dict[Expr, Expr] = {}
+        self._made: set[Expr] = set()
 
-    def expand(root: Expr) -> Expr:
-        stack = [root]
+    def expand(self, root: Expr) -> Expr:
+        stack = [(root, self._own)]
         while stack:
-            node = stack[-1]
+            node, done = stack[-1]
             if node in done:
                 stack.pop()
-            elif pending := [each for each in node.operands if each not in done]:
+                continue
+            operands = node.operands
+            if isinstance(node, Choice):
+                # A branch that cannot be taken is never expanded.
+                decided = uniform_value(done[operands[0]]) if operands[0] in done else None
+                if operands[0] not in done or decided is not None:
+                    operands = operands[:1] if decided is None else (operands[1 if decided else 2],)
+            if pending := [(each, done) for each in operands if each not in done]:
                 stack += pending
-            elif node not in meanings:
-                meanings[node] = meaning(node)
-                stack.append(meanings[node])
-                # Each node of the result is met at most three times on its way.
-                _check_size(stage, len(done) // 3)
+            elif len(operands) < len(node.operands):
+                done[node] = done[operands[0]]
+            elif isinstance(node, Read) and node.tensor.op in self._definitions:
+                body, inner = self._element(node, tuple(done[each] for each in operands))
+                if body in inner:
+                    done[node] = inner[body]
+                else:
+                    stack.append((body, inner))
             else:
-                done[stack.pop()] = done[meanings[node]]
-        return done[root]
+                done[node] = self._counted(rebuild(node, [done[each] for each in operands]))
+        return self._own[root]
 
-    return expand
+    def _element(self, read: Read, indices: tuple[Expr, ...]) -> tuple[Expr, dict[Expr, Expr]]:
+        producer, key = self._definitions[read.tensor.op], (read.tensor.op, indices)
+        if key not in self._elements:
+            axes = (axis.index for axis in producer.axis)
+            self._elements[key] = dict(zip(axes, indices, strict=True))
+            # Copies add elements and no nodes, and must end too.
+            _check_size(self._stage, len(self._elements) // 4)
+        return producer.body[read.tensor.value_index], self._elements[key]
+
+    def _counted(self, node: Expr) -> Expr:
+        """Stops as soon as the result is too large. Most indices are only steps on the way."""
+        if node.operands and node.dtype != INDEX:
+            self._made.add(node)
+            self._made.update(node.operands)
+            _check_size(self._stage, len(self._made))
+        return node
+
+
+def _size(op: ComputeOp) -> int:
+    return sum(1 for _ in postorder(*op.expressions))
 
 
 def _check_size(stage: StageState, nodes: int) -> None:
     if nodes > EXPRESSION_NODES:
         raise LimitError(
-            f"the expression of `{stage.name}` has more than {EXPRESSION_NODES} nodes after "
-            f"inlining ({stage.op.location})",
+            f"the expression of `{stage.name}` has more than {EXPRESSION_NODES} nodes, with all "
+            f"that is inlined into it ({stage.op.location})",
             "compute some of its producers with compute_root or compute_at, or use a reduction",
         )
