@@ -71,7 +71,7 @@ class Sketcher:
     def declared(self, state: State) -> list[Section]:
         """Each stage at the root, after the constants that it is the first to read."""
         inside: dict[Operation | None, list[StageState]] = {}
-        for stage in state:
+        for stage in state.needed_by(state.outputs):
             if isinstance(stage.op, ComputeOp):
                 parent = state.stages.get(stage.attachment.parent) if stage.attachment else None
                 inside.setdefault(_host(parent, stage) if parent else None, []).append(stage)
