@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 _EXTRAS = {
-    **dict.fromkeys(("onnx", "ml_dtypes", "tqdm", "ziglang", "elftools"), "tedsl[onnx]"),
+    **dict.fromkeys(("onnx", "ml_dtypes", "tqdm", "ziglang"), "tedsl[onnx]"),
     **dict.fromkeys(("optuna", "cloudpickle"), "tedsl[tune]"),
     "distributed": "distributed",
 }

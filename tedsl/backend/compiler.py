@@ -51,7 +51,12 @@ class Compiled:
     bitcode: bytes
 
     def module(self) -> llvm.ModuleRef:
-        return _parse(self.bitcode, llvm.create_context())
+        """For `target`, whose operating system may differ from the one that it was made for."""
+        module = _parse(self.bitcode, llvm.create_context())
+        if module.triple != self.target.triple:
+            module.triple = self.target.triple
+            module.data_layout = str(target_machine(self.target).target_data)
+        return module
 
     def source(self) -> str:
         return str(self.module())

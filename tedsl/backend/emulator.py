@@ -6,6 +6,7 @@ every region ends at an unmapped gap, so that a stray access stops the call and 
 
 import io
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,8 @@ import numpy as np
 
 from tedsl.backend.abi import aligned_bytes
 from tedsl.backend.linker import from_extra
+from tedsl.backend.objects import elf
+from tedsl.backend.objects.image import Reader
 from tedsl.errors import CallError, IntrinsicError
 
 _PURPOSE = "running ARM code on this machine"
@@ -48,12 +51,13 @@ class Executable:
 
     def __init__(self, image: bytes) -> None:
         self._unicorn = from_extra("unicorn", _PURPOSE)
-        elf = from_extra("elftools.elf.elffile", _PURPOSE).ELFFile(io.BytesIO(image))
-        self._bits: int = elf.elfclass
-        self._entry: int = elf["e_entry"]
+        reader = Reader(io.BytesIO(image))
+        header = elf.read_header(reader)
+        self._bits, self._entry = header.bits, header.entry
         self._segments = [
-            (each["p_vaddr"], each["p_memsz"], each["p_flags"], each.data())
-            for each in elf.iter_segments("PT_LOAD")
+            (each.address, each.size, each.flags, reader.read(each.offset, each.file_size))
+            for each in elf.read_segments(reader, header)
+            if each.kind == elf.LOAD
         ]
 
     def addresses(self, regions: Sequence[Region]) -> list[int]:
@@ -104,7 +108,7 @@ class Executable:
                 count = lambda _, address, size, data: on_block(size // _INSTRUCTION_BYTES)
                 hooks.callback(processor.hook_del, processor.hook_add(unicorn.UC_HOOK_BLOCK, count))
             try:
-                processor.emu_start(self._entry, _FIRST_REGION)
+                _run_interruptibly(processor, self._entry)
             except unicorn.UcError:
                 if not strays:
                     encoding = processor.mem_read(processor.reg_read(counter), _INSTRUCTION_BYTES)
@@ -172,6 +176,21 @@ class Executable:
             f"the kernel {verb} byte {offset:,} of {region.name}, {why}",
             "check the offsets, strides and vector widths in its intrinsics' bodies",
         )
+
+
+def _run_interruptibly(processor: Any, entry: int) -> None:
+    """Python handles Ctrl-C only between its own instructions, so another thread does the work."""
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(processor.emu_start, entry, _FIRST_REGION)
+        try:
+            while not wait([running], timeout=0.1).done:
+                pass
+        finally:
+            # A processor that has not started yet does not hear the first request to stop.
+            while not running.done():
+                processor.emu_stop()
+                wait([running], timeout=0.01)
+    running.result()
 
 
 def _whole_pages(size: int) -> int:

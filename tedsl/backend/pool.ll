@@ -12,6 +12,7 @@
 @epoch = internal global i32 0, align 128    ; counts jobs
 @gate = internal global i32 0, align 128     ; 65536 while workers may join, plus those inside
 @sleepers = internal global i32 0, align 128
+; A mutex has 48 bytes in glibc and 64 on macOS, and a condition variable 48 in both.
 @mutex = internal global [128 x i8] zeroinitializer, align 64
 @wakeup = internal global [128 x i8] zeroinitializer, align 64
 @task = internal global ptr null, align 128

@@ -2,8 +2,13 @@
 
 from importlib import resources
 
+from tedsl.backend.compiler import compile_text
+from tedsl.backend.jit import load_objects
 from tedsl.backend.text import for_target
 from tedsl.target import Target
+
+PARALLEL = "tedsl_parallel"
+_ADDRESSES: dict[str, int] = {}
 
 
 def pool_source(target: Target) -> str:
@@ -12,3 +17,18 @@ def pool_source(target: Target) -> str:
     return for_target(
         template.replace("PAUSE", f"call void {target.architecture.spin_hint}"), target
     )
+
+
+def process_pool() -> int:
+    """The address of this process's `tedsl_parallel`, which all its kernels share.
+
+    Its threads never end, so its code is never unloaded.
+    """
+    if not _ADDRESSES:
+        target = Target("llvm")
+        code = compile_text(pool_source(target), target, optimise=False).object_code()
+        library = load_objects([code], [PARALLEL], {})
+        # Of two threads that get here at once, both use the first one's.
+        _ADDRESSES.setdefault(PARALLEL, library[PARALLEL])
+        library.detach()
+    return _ADDRESSES[PARALLEL]

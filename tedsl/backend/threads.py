@@ -4,6 +4,7 @@ import numbers
 import os
 
 from tedsl.errors import CallError
+from tedsl.target.host import usable_cpus
 
 MAX_THREADS = 256
 # The pool's one setting. Empty until it is set or first needed.
@@ -25,9 +26,6 @@ def get_num_threads() -> int:
     """The last number set, else TEDSL_NUM_THREADS, else the CPUs that this process may use."""
     if not setting:
         text = os.environ.get("TEDSL_NUM_THREADS", "").strip()
-        available = (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        )
-        count = int(text) if text.isdecimal() else text or available or 1
+        count = int(text) if text.isdecimal() else text or usable_cpus()
         setting[:] = [_checked(count, "TEDSL_NUM_THREADS")]
     return setting[0]

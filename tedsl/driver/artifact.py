@@ -10,8 +10,12 @@ from tedsl.driver.signature import Signature
 
 @dataclass(frozen=True, eq=False)
 class Artifact:
-    """Optimised code, the block of constants that it reads, and how it is called."""
+    """Optimised code, the block of constants that it reads, and how it is called.
+
+    `strided` names the arguments that `binds` gave strides.
+    """
 
     compiled: Compiled
     constants: np.ndarray
     signature: Signature
+    strided: tuple[str, ...]

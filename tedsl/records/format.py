@@ -1,6 +1,5 @@
 """Reads and appends to a file of tuning records: JSON Lines, one trial a line."""
 
-import functools
 import json
 import math
 import os
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from tedsl.errors import CallError
-from tedsl.target.host import host
 
 # Raise it whenever an older tedsl would misread a line.
 FORMAT = 1
@@ -44,15 +42,6 @@ class Record:
 def fastest_first(records: Iterable[Record]) -> list[Record]:
     timed = (each for each in records if each.seconds is not None)
     return sorted(timed, key=lambda each: each.seconds or 0)
-
-
-@functools.cache
-def cpu_model() -> str:
-    """This processor's name. It tells apart models that LLVM takes for one."""
-    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    keys = ("model name", "CPU implementer", "CPU part")
-    names = dict.fromkeys(value.strip() for key, _, value in lines if key.strip() in keys)
-    return " ".join([*names, f"({host().cpu})"])
 
 
 def read_records(path: str | os.PathLike[str]) -> list[Record]:

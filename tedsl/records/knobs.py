@@ -11,8 +11,9 @@ import numpy as np
 
 from tedsl.backend.threads import get_num_threads
 from tedsl.errors import DeclarationError, user_location
-from tedsl.records.format import Record, cpu_model, fastest_first, read_records
+from tedsl.records.format import Record, fastest_first, read_records
 from tedsl.target import Target
+from tedsl.target.host import host
 
 Option = TypeVar("Option")
 
@@ -73,7 +74,7 @@ def use_records(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
 
     def nearness(run: list[Record]) -> tuple[object, ...]:
         cpu, threads = run[0].machine
-        return cpu == cpu_model(), threads == get_num_threads(), -len(run[0].operators), len(run)
+        return cpu == host().model, threads == get_num_threads(), -len(run[0].operators), len(run)
 
     def source(workload: str, target: Target) -> Knobs:
         found = runs.get((workload, target.canonical))

@@ -4,9 +4,11 @@ LLVM ends the process on a name that it does not know, so only the names here re
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-# The bytes in a cache line, on every processor here. Buffers are aligned to one.
+from tedsl.target.systems import LINUX
+
+# The bytes in a cache line. Buffers are aligned to one. Apple's level 2 lines are twice as long.
 CACHE_LINE = 64
 
 
@@ -15,7 +17,6 @@ class Architecture:
     """A processor family. `features` maps each feature to those that it implies."""
 
     name: str
-    triple: str
     aliases: tuple[str, ...]
     pointer_bits: int
     intrinsic_prefix: str
@@ -41,6 +42,14 @@ class Architecture:
     # The linker's version script for the C library's symbols.
     libc_versions: str = "{};"
 
+    # Names in -mattr that stand for several features.
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def triple(self) -> str:
+        """Its triple on Linux."""
+        return LINUX.triples[self.name]
+
     def closure(self, features: Iterable[str]) -> frozenset[str]:
         """`features` and everything that they imply."""
         found = set(features)
@@ -60,7 +69,6 @@ _ICELAKE = f"{_V4} avx512vnni avx512vbmi avx512vbmi2 avx512bitalg avx512vpopcntd
 
 X86_64 = Architecture(
     name="x86_64",
-    triple="x86_64-unknown-linux-gnu",
     aliases=("x86_64", "amd64"),
     pointer_bits=64,
     intrinsic_prefix="llvm.x86.",
@@ -128,7 +136,6 @@ X86_64 = Architecture(
 
 AARCH64 = Architecture(
     name="aarch64",
-    triple="aarch64-unknown-linux-gnu",
     aliases=("aarch64", "arm64"),
     pointer_bits=64,
     intrinsic_prefix="llvm.aarch64.",
@@ -148,9 +155,13 @@ AARCH64 = Architecture(
             "apple-m2 apple-m3 apple-m4": "dotprod i8mm rdm",
         }
     ),
-    inert_features=(
-        *("v8a", "v8.1a", "v8.2a", "v8.3a", "v8.4a", "v8.5a", "v8.6a", "v8.7a", "v9a", "v9.2a"),
-        *("fp-armv8", "crypto", "fp16fml", "lse", "sve", "sve2", "sme"),
+    inert_features=("v8a", "fp-armv8", "crypto", "fp16fml", "lse", "sve", "sve2", "sme"),
+    versions=_by_name(
+        {
+            "v8.1a v8.2a v8.3a": "rdm",
+            "v8.4a v8.5a v9a": "dotprod rdm",
+            "v8.6a v8.7a v9.2a": "dotprod i8mm rdm",
+        }
     ),
     register_files=(("neon", 16, 32),),
     capabilities={
@@ -165,7 +176,6 @@ AARCH64 = Architecture(
 
 ARMV7 = Architecture(
     name="armv7",
-    triple="armv7l-unknown-linux-gnueabihf",
     aliases=("armv7l", "armv7", "armv7a", "armv7hl", "armv8l", "arm"),
     pointer_bits=32,
     intrinsic_prefix="llvm.arm.",
@@ -197,3 +207,10 @@ ARMV7 = Architecture(
 )
 
 ARCHITECTURES = (X86_64, AARCH64, ARMV7)
+
+
+def typical_caches(cpu: str) -> dict[int, int]:
+    """One core's data bytes at levels 1 and 2, for a CPU that cannot be asked."""
+    if cpu.startswith("apple-m"):
+        return {1: 128 * 1024, 2: 3 * 2**20}
+    return {1: 32 * 1024, 2: 512 * 1024}

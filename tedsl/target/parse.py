@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tedsl.errors import TargetError, suggestion
-from tedsl.target.cpus import ARCHITECTURES, Architecture
+from tedsl.target.cpus import AARCH64, ARCHITECTURES, Architecture
 from tedsl.target.host import host
+from tedsl.target.systems import LINUX, MACOS, SYSTEMS, System
 
 _OPTIONS = ("mtriple", "mcpu", "mattr", "mfloat-abi", "device", "model", "keys", "num-cores")
 _GPU_KINDS = ("cuda", "nvptx", "rocm", "opencl", "vulkan", "metal", "webgpu")
-_SYSTEMS = re.compile(r"((unknown|pc|none|[a-z]+)-)?linux(-gnu(eabihf)?)?")
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,10 @@ class Machine:
     """A target after parsing: all that code generation depends on."""
 
     architecture: Architecture
-    triple: str
+    system: System
     cpu: str
     features: frozenset[str]
+    cores: int | None
 
 
 def parse_options(text: str) -> dict[str, str]:
@@ -57,14 +58,17 @@ def parse_options(text: str) -> dict[str, str]:
 def resolve(options: Mapping[str, str]) -> Machine:
     """The machine that the options describe. With no triple and no CPU, that is this one."""
     here = host()
-    architecture, triple = here.architecture, here.triple
+    architecture, system, cpu = here.architecture, here.system, "native"
     if "mtriple" in options:
-        architecture, triple = _architecture(options["mtriple"])
+        architecture, system = _platform(options["mtriple"])
+        cpu = system.oldest_cpus.get(architecture.name, "generic")
+    elif options.get("mcpu", "").startswith("apple-") and architecture is not AARCH64:
+        architecture, system = AARCH64, MACOS
     if options.get("mfloat-abi", "hard") != "hard":
         raise TargetError(
             f"the float ABI {options['mfloat-abi']!r} is not supported", "use -mfloat-abi=hard"
         )
-    cpu = options.get("mcpu", "generic" if "mtriple" in options else "native")
+    cpu = options.get("mcpu", cpu)
     if cpu == "native" and architecture is here.architecture:
         cpu, features = here.cpu, here.features
     elif cpu in architecture.cpus:
@@ -77,26 +81,29 @@ def resolve(options: Mapping[str, str]) -> Machine:
         )
     for change in filter(None, options.get("mattr", "").split(",")):
         features = _changed(architecture, features, change.strip())
-    return Machine(architecture, triple, cpu, features)
+    cores = options.get("num-cores")
+    if cores is not None and not re.fullmatch("0*[1-9][0-9]{0,8}", cores):
+        raise TargetError(f"`-num-cores` is {cores!r:.60}", "give a number of cores: 1 or more")
+    return Machine(architecture, system, cpu, features, None if cores is None else int(cores))
 
 
-def _architecture(triple: str) -> tuple[Architecture, str]:
-    """Also returns the four-part triple: LLVM reads `armv7l-linux-gnueabihf` as soft-float."""
-    if triple == host().triple:
-        return host().architecture, triple
-    family, _, system = triple.partition("-")
-    for architecture in ARCHITECTURES:
-        if family in architecture.aliases and (not system or _SYSTEMS.fullmatch(system)):
-            return architecture, architecture.triple
-    raise TargetError(
-        f"unsupported triple {triple!r}",
-        suggestion(triple, (each.triple for each in ARCHITECTURES)),
-    )
+def _platform(triple: str) -> tuple[Architecture, System]:
+    family, _, rest = triple.partition("-")
+    for architecture in (each for each in ARCHITECTURES if family in each.aliases):
+        if not rest:
+            return architecture, LINUX
+        for system in SYSTEMS:
+            if architecture.name in system.triples and re.fullmatch(system.pattern, rest):
+                return architecture, system
+    known = (name for system in SYSTEMS for name in system.triples.values())
+    raise TargetError(f"unsupported triple {triple!r}", suggestion(triple, known))
 
 
 def _changed(architecture: Architecture, features: frozenset[str], change: str) -> frozenset[str]:
     name = change[1:] if change.startswith(("+", "-")) else change
-    if name in architecture.inert_features:
+    if name in architecture.versions and not change.startswith("-"):
+        return features | architecture.closure(architecture.versions[name].split())
+    if name in architecture.inert_features or name in architecture.versions:
         return features
     if name not in architecture.features:
         owner = next((each for each in ARCHITECTURES if name in each.features), None)

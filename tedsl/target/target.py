@@ -6,11 +6,12 @@ from contextvars import ContextVar
 from types import SimpleNamespace
 
 from tedsl.errors import TargetError
+from tedsl.target.cpus import typical_caches
 from tedsl.target.host import host as this_host
 from tedsl.target.parse import parse_options, resolve
+from tedsl.target.systems import System
 
 _ENTERED: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
-_TYPICAL_CACHES = {1: 32 * 1024, 2: 512 * 1024}
 
 
 class Target:
@@ -35,7 +36,10 @@ class Target:
         self._text: str = " ".join(str(target).lstrip("\ufeff").split())
         self.host = None if host is None else Target(host)
         self.architecture = self._machine.architecture
-        self.triple = self._machine.triple
+        self.system = self._machine.system
+        self.triple = self.system.triples[self.architecture.name]
+        # The most threads that its kernels use, if `-num-cores` says.
+        self.num_cores = self._machine.cores
         self.mcpu = self._machine.cpu
         self.features = self._machine.features
         self.vector_bytes, self.vector_registers = next(
@@ -64,13 +68,23 @@ class Target:
         """One core's level 1 or 2 data cache: measured for this machine's CPU, else typical."""
         here = this_host()
         measured = here.caches if (self.triple, self.mcpu) == (here.triple, here.cpu) else {}
-        return measured.get(level, _TYPICAL_CACHES[level])
+        return measured.get(level, typical_caches(self.mcpu)[level])
 
     @property
     def is_foreign(self) -> bool:
-        """Whether this machine's processor cannot execute the target's code."""
+        """Whether this machine cannot execute the target's code."""
+        return bool(self.why_foreign)
+
+    @property
+    def why_foreign(self) -> str:
+        """What keeps this machine from executing the target's code, if anything does."""
         here = this_host()
-        return self.architecture is not here.architecture or not self.features <= here.features
+        if self.architecture is not here.architecture:
+            return f"it is for {self.architecture.name}, and this CPU is {here.architecture.name}"
+        if self.system is not here.system:
+            return f"it is for {self.system.name}, and this machine runs {here.system.name}"
+        missing = sorted(self.features - here.features)
+        return f"this CPU lacks {', '.join(missing)}" if missing else ""
 
     @property
     def canonical(self) -> str:
@@ -79,7 +93,12 @@ class Target:
         changes = [f"-{name}" for name in sorted(implied - self.features)]
         changes += [f"+{name}" for name in sorted(self.features - implied)]
         attributes = f" -mattr={','.join(changes)}" if changes else ""
-        return f"llvm -mtriple={self.triple} -mcpu={self.mcpu}{attributes}"
+        cores = f" -num-cores={self.num_cores}" if self.num_cores else ""
+        return f"llvm -mtriple={self.triple} -mcpu={self.mcpu}{attributes}{cores}"
+
+    def on(self, system: System) -> Target:
+        """The same processor under another operating system."""
+        return Target(self.canonical.replace(self.triple, system.triples[self.architecture.name]))
 
     def __enter__(self) -> Target:
         _ENTERED.set((*_ENTERED.get(), self))

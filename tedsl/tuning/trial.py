@@ -12,7 +12,7 @@ from typing import Any
 
 from tedsl.backend.threads import get_num_threads
 from tedsl.errors import CallError, TedslError
-from tedsl.records.format import cpu_model
+from tedsl.target.host import host
 from tedsl.tuning.answers import Reference
 from tedsl.tuning.config import Choices, Knob
 
@@ -68,7 +68,7 @@ def run_job(job: Job) -> Outcome:
     limit = job.timeout * (1 + REFERENCE_PATIENCE * (job.reference is None)) + _GRACE_SECONDS
     with tempfile.TemporaryDirectory(prefix="tedsl-") as folder:
         Path(folder, "job").write_bytes(pickle.dumps(job))
-        Outcome(cpu_model(), threads).save(folder)
+        Outcome(host().model, threads).save(folder)
         paths = [*map(str, sys.path), str(Path(__file__).parents[2])]
         command = [sys.executable, "-c", _START, folder, str(threads), *paths]
         with Path(folder, "log").open("wb") as log:

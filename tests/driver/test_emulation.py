@@ -192,7 +192,7 @@ def test_trap_is_an_error(target):
         f(np.zeros(4, "int32"))
 
 
-@pytest.mark.parametrize("module", ["unicorn", "ziglang", "elftools.elf.elffile"])
+@pytest.mark.parametrize("module", ["unicorn", "ziglang"])
 def test_missing_extra_is_named_and_the_source_needs_none(module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     f = weighted_sums(AARCH64)

@@ -14,7 +14,7 @@ from tedsl import te
 from tedsl.driver.build import artifact_of
 from tedsl.driver.export import export_library
 from tedsl.driver.library import extra_of
-from tedsl.driver.library import loading as library
+from tedsl.driver.library import manifest as library
 from tedsl.target.host import host
 from tests.support import AARCH64, ARMV7, build_default
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import tedsl
-from tedsl.records.format import cpu_model
 from tedsl.records.knobs import knobs_for
+from tedsl.target.host import host
 
 # Written by autotune in the first format. Every later version must read it.
 SAMPLE = Path(__file__).with_name("format_1.jsonl")
@@ -65,7 +65,7 @@ def test_a_torn_line_loses_only_itself(tmp_path, length):
     "other", [{"cpu": "Z80"}, {"threads": 255}, {"workload": "x", "cpu": "Z80"}]
 )
 def test_a_faster_time_from_another_machine_does_not_win(tmp_path, other):
-    here = {"cpu": cpu_model(), "threads": tedsl.get_num_threads()}
+    here = {"cpu": host().model, "threads": tedsl.get_num_threads()}
     elsewhere = [LINES[1] | here | other | {"seconds": 1e-9}] * 9
     assert (
         chosen(written(tmp_path, [*elsewhere, *(each | here for each in LINES)]))[0] == "winograd"

@@ -13,8 +13,8 @@ from tedsl.driver import export
 from tedsl.driver.artifact import Artifact
 from tedsl.driver.build.constants import constant_block, constant_offsets
 from tedsl.driver.build.describe import describe
-from tedsl.driver.kernel.emulation import EmulatedMachine
 from tedsl.driver.kernel import Kernel
+from tedsl.driver.kernel.emulation import EmulatedMachine
 from tedsl.errors import CallError, IntrinsicError
 from tedsl.ir.expr import External
 from tedsl.ir.promote import invalid
@@ -52,7 +52,7 @@ def compile_program(program: Program) -> tuple[Module, Compiled]:
 
 def _machine(artifact: Artifact) -> Machine:
     if not artifact.compiled.target.is_foreign:
-        return load_by_jit(artifact.compiled, artifact.constants)
+        return load_by_jit([artifact.compiled.object_code()], artifact.constants)
     return EmulatedMachine(artifact)
 
 
@@ -61,7 +61,9 @@ class BuiltKernel(Kernel):
 
     def __init__(self, program: Program) -> None:
         module, compiled = compile_program(program)
-        artifact = Artifact(compiled, constant_block(program), describe(program, module.messages))
+        strided = tuple(each.name for each in program.interface.strided)
+        signature = describe(program, module.messages)
+        artifact = Artifact(compiled, constant_block(program), signature, strided)
         super().__init__(artifact.signature, functools.partial(_machine, artifact))
         self._artifact = artifact
         self.memory = program.memory

@@ -66,8 +66,9 @@ def _run_setup(program: Program, arrays: dict[Buffer, np.ndarray]) -> None:
         overwrites={},
     )
     alone = plan_memory(alone)
-    module = emit_module(alone, list(arrays), {})
-    machine = load_by_jit(compile_text(module.text, alone.target, optimise=False), aligned_bytes(0))
+    module = emit_module(alone, list(arrays), {}, stands_in_for=program.target)
+    code = compile_text(module.text, alone.target, optimise=False).object_code()
+    machine = load_by_jit([code], aligned_bytes(0))
     threads, plan = get_num_threads(), alone.memory
     workspace = _allocated(
         typical_size(index.add(aligned(plan.arena), index.mul(plan.worker, threads)))

@@ -1,3 +1,3 @@
 """Writes a kernel to files that C programs use."""
 
-from tedsl.driver.export.writing import export_library, save
+from tedsl.driver.export.writing import export_library, library_paths, save

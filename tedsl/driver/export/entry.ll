@@ -2,11 +2,11 @@
 ; integer, LIMIT the most threads that the pool can use, and the other capitals are statuses.
 
 @tedsl.setting = internal global i32 0       ; the number of threads; 0 until it is first needed
+@tedsl.reserved = internal global i32 0      ; the threads that workspaces are sized for, once one is
 @tedsl.variable = private constant [18 x i8] c"TEDSL_NUM_THREADS\00"
 
 declare ptr @getenv(ptr)
 declare WORD @strtol(ptr, ptr, i32)
-declare i32 @sched_getaffinity(i32, WORD, ptr)
 declare i32 @posix_memalign(ptr, WORD, WORD)
 declare void @free(ptr)
 
@@ -25,7 +25,6 @@ refuse:
 ; The number last set, else TEDSL_NUM_THREADS, else the CPUs that this process may use.
 define internal i32 @tedsl.threads() noinline #0 {
 entry:
-  %mask = alloca [1024 x i8], align 8
   %setting = load atomic i32, ptr @tedsl.setting monotonic, align 4
   %unset = icmp eq i32 %setting, 0
   br i1 %unset, label %look, label %known
@@ -40,61 +39,53 @@ parse:
   %positive = icmp sgt WORD %number, 0
   br i1 %positive, label %settle, label %ask
 ask:
-  %error = call i32 @sched_getaffinity(i32 0, WORD 1024, ptr %mask)
-  %answered = icmp eq i32 %error, 0
-  br i1 %answered, label %count, label %settle
-count:
-  %at = phi i32 [0, %ask], [%next, %count]
-  %sum = phi WORD [0, %ask], [%cpus, %count]
-  %place = getelementptr i8, ptr %mask, i32 %at
-  %byte = load i8, ptr %place
-  %bits = zext i8 %byte to WORD
-  %ones = call WORD @llvm.ctpop(WORD %bits)
-  %cpus = add WORD %sum, %ones
-  %next = add i32 %at, 1
-  %more = icmp ult i32 %next, 1024
-  br i1 %more, label %count, label %settle
+  %cpus = call WORD @tedsl.cpus()
+  br label %settle
 settle:
-  %found = phi WORD [%number, %parse], [1, %ask], [%cpus, %count]
-  %capped = call WORD @llvm.smin(WORD %found, WORD LIMIT)
+  %found = phi WORD [%number, %parse], [%cpus, %ask]
+  %threads = call i32 @tedsl.settle(ptr @tedsl.setting, WORD %found)
+  ret i32 %threads
+}
+
+; Gives a number of threads to a variable that is still 0. Returns what the variable then holds.
+define internal i32 @tedsl.settle(ptr %variable, WORD %count) #0 {
+  %capped = call WORD @llvm.smin(WORD %count, WORD LIMIT)
   %short = trunc WORD %capped to i16
   %threads = zext i16 %short to i32
-  cmpxchg ptr @tedsl.setting, i32 0, i32 %threads monotonic monotonic
-  %settled = load atomic i32, ptr @tedsl.setting monotonic, align 4
+  cmpxchg ptr %variable, i32 0, i32 %threads monotonic monotonic
+  %settled = load atomic i32, ptr %variable monotonic, align 4
   ret i32 %settled
 }
 
-; Whether any of the first %written of %count spans, each a start and an end, meets a later one.
-define internal i1 @tedsl.overlap(ptr %spans, i32 %written, i32 %count) noinline #0 {
+; The threads that a workspace has scratch for. A call is not told its workspace's size, so this
+; never changes once it is given out. It covers every CPU, so that the setting can still be raised.
+define internal i32 @tedsl.reserve() noinline #0 {
 entry:
-  br label %outer
-outer:
-  %i = phi i32 [0, %entry], [%i.next, %inner]
-  %i.next = add i32 %i, 1
-  %pending = icmp ult i32 %i, %written
-  br i1 %pending, label %inner, label %apart
-inner:
-  %j = phi i32 [%i.next, %outer], [%j.next, %compare]
-  %more = icmp ult i32 %j, %count
-  br i1 %more, label %compare, label %outer
-compare:
-  %a.place = getelementptr [2 x WORD], ptr %spans, i32 %i
-  %b.place = getelementptr [2 x WORD], ptr %spans, i32 %j
-  %a = load [2 x WORD], ptr %a.place
-  %b = load [2 x WORD], ptr %b.place
-  %a.start = extractvalue [2 x WORD] %a, 0
-  %a.end = extractvalue [2 x WORD] %a, 1
-  %b.start = extractvalue [2 x WORD] %b, 0
-  %b.end = extractvalue [2 x WORD] %b, 1
-  %start = call WORD @llvm.umax(WORD %a.start, WORD %b.start)
-  %end = call WORD @llvm.umin(WORD %a.end, WORD %b.end)
-  %j.next = add i32 %j, 1
-  %meet = icmp ult WORD %start, %end
-  br i1 %meet, label %shared, label %inner
-shared:
-  ret i1 true
-apart:
-  ret i1 false
+  %reserved = load atomic i32, ptr @tedsl.reserved monotonic, align 4
+  %unset = icmp eq i32 %reserved, 0
+  br i1 %unset, label %choose, label %known
+known:
+  ret i32 %reserved
+choose:
+  %setting = call i32 @tedsl.threads()
+  %short = trunc i32 %setting to i16
+  %wanted = zext i16 %short to WORD
+  %cpus = call WORD @tedsl.cpus()
+  %most = call WORD @llvm.smax(WORD %wanted, WORD %cpus)
+  %threads = call i32 @tedsl.settle(ptr @tedsl.reserved, WORD %most)
+  ret i32 %threads
+}
+
+; The threads for a call in the caller's workspace, or with none.
+define internal i32 @tedsl.threads_in(ptr %workspace) #0 {
+  %setting = call i32 @tedsl.threads()
+  %reserved = load atomic i32, ptr @tedsl.reserved monotonic, align 4
+  %sized = icmp ne i32 %reserved, 0
+  %given = icmp ne ptr %workspace, null
+  %bounded = and i1 %sized, %given
+  %fitting = call i32 @llvm.smin(i32 %setting, i32 %reserved)
+  %threads = select i1 %bounded, i32 %fitting, i32 %setting
+  ret i32 %threads
 }
 
 ; Runs the kernel on %slots, in %given or else in %bytes of its own, whose address goes in %slot.

@@ -14,25 +14,26 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from tedsl.backend.compiler import Compiled, compile_text
-from tedsl.backend.elf import write_with_section
-from tedsl.backend.linker import helpers, link, object_from
-from tedsl.backend.pool import pool_source
+from tedsl.backend.linker import link_library, object_from
+from tedsl.backend.objects import elf, macho
+from tedsl.backend.pool import PARALLEL, pool_source
 from tedsl.driver.artifact import Artifact
-from tedsl.driver.export.entry import CONSTANTS, entry_source, public_names, shared_source
-from tedsl.driver.export.header import check_name, header
-from tedsl.driver.library.loading import manifest_note
-from tedsl.errors import CallError, TargetError
-from tedsl.files import as_path, staging
-from tedsl.target import Target
-
-_SECTION = ".rodata.tedsl"
-# The constants as LLVM sees them: a stand-in, to be replaced in the object or in the text.
-_STAND_IN = (
-    f'@{CONSTANTS} = hidden constant [64 x i8] zeroinitializer, section "{_SECTION}", align 64'
+from tedsl.driver.export.entry import (
+    CONSTANTS,
+    entry_source,
+    library_pool_source,
+    public_names,
+    shared_source,
 )
+from tedsl.driver.export.header import BANNER, check_name, header
+from tedsl.driver.library.manifest import checksum, notes
+from tedsl.errors import CallError, DeclarationError
+from tedsl.files import as_path, check_writable, staging
+from tedsl.target import Target
+from tedsl.target.systems import MACOS
+
+_FORMATS = {"elf": elf, "macho": macho}
 _ELSEWHERE = f"@{CONSTANTS} = external dso_local constant [0 x i8], align 64"
-# The pool's threads never end, so the code that they run must never be unloaded.
-_SHARED = ("-shared", "-z", "defs", "-z", "nodelete", "--build-id")
 _CHUNK = 2**16
 
 
@@ -41,55 +42,102 @@ def export_library(
 ) -> None:
     """Writes a shared library and its header. `load_module` hands `extra`, which is JSON, back."""
     path, target, signature = as_path(path), artifact.compiled.target, artifact.signature
-    if path.suffix == ".h":
-        raise CallError(f"`{path}` is the name that the header would take", "end it with .so")
-    whole, imports = _with_entry_points(artifact, _STAND_IN)
-    manifest = _manifest_object(manifest_note(signature, extra or {}), target)
-    with staging(path, path.parent / f"{path.stem}.h") as (library, declarations):
-        folder = library.parent
-        with (folder / "kernel.o").open("wb") as file:
-            write_with_section(file, whole.object_code(), _SECTION, artifact.constants.data)
-        options = ["kernel.o", *_stub_libraries(folder, imports, target), *_SHARED]
-        link(folder, [helpers(target), manifest], options, library.name)
-        declarations.write_text(header(signature))
+    paths = library_paths(path, target)
+    whole, imports = _with_entry_points(artifact, _stand_in(artifact), is_shared=True)
+    with staging(*paths) as (library, *declarations):
+        kernel = library.with_name("kernel.o")
+        with kernel.open("wb") as file:
+            _write_object(file, whole, artifact.constants)
+
+        def link(manifest: bytes) -> None:
+            objects: list[bytes | Path] = [kernel, _notes_object(manifest, target)]
+            link_library(library.parent, objects, imports, path.name, target).replace(library)
+
+        link(notes(signature, extra or {}))
+        with library.open("r+b") as linked:
+            digest, place = checksum(linked)
+            linked.seek(place.offset)
+            linked.write(digest)
+        if target.system is MACOS:
+            # The linker signs the library, and macOS refuses one that has changed since.
+            link(notes(signature, extra or {}, digest))
+        for each in declarations:
+            each.write_text(header(signature))
+
+
+def library_paths(path: Path, target: Target) -> list[Path]:
+    """The library and, unless that goes to a pipe or a device, its header. Both can be written."""
+    if path.suffix.lower() == ".h":
+        suffix = target.system.library_suffix
+        raise CallError(f"`{path}` is the name that the header would take", f"end it with {suffix}")
+    check_writable(path)
+    if path.exists() and not path.is_file():
+        return [path]
+    declarations = path.with_name(f"{path.stem}.h")
+    check_writable(declarations)
+    if declarations.exists() and not _is_generated(declarations):
+        raise CallError(
+            f"cannot write the header `{declarations}`: a file that tedsl did not write is there",
+            "move that file, or give the library another name",
+        )
+    return [path, declarations]
+
+
+def _is_generated(path: Path) -> bool:
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(len(BANNER)) == BANNER
 
 
 def save(artifact: Artifact, path: str | os.PathLike[str], fmt: str = "") -> None:
     """Writes an object, assembly, LLVM IR or their header: as `fmt` says, else the suffix."""
     path = as_path(path)
     fmt = fmt or path.suffix.removeprefix(".")
-    if fmt not in ("o", "obj", "s", "asm", "ll", "h"):
+    if not isinstance(fmt, str) or fmt not in ("o", "obj", "s", "asm", "ll", "h"):
         raise CallError(
-            f"cannot save `{path}` in the format {fmt!r}",
+            f"cannot save `{path}` in the format {fmt!r:.60}",
             "end the name with .o, .s, .ll or .h; for a shared library, use export_library",
         )
     is_object = fmt in ("o", "obj")
-    whole, _ = _with_entry_points(artifact, _STAND_IN if is_object else _ELSEWHERE)
+    constants = _stand_in(artifact) if is_object else _ELSEWHERE
+    whole, _ = _with_entry_points(artifact, constants, is_shared=False)
     with staging(path) as (staged,), staged.open("wb") as file:
         if is_object:
-            write_with_section(file, whole.object_code(), _SECTION, artifact.constants.data)
+            _write_object(file, whole, artifact.constants)
         elif fmt == "h":
             file.write(header(artifact.signature).encode())
         else:
             (_write_ir if fmt == "ll" else _write_assembly)(file, whole, artifact.constants)
 
 
-def _with_entry_points(artifact: Artifact, constants: str) -> tuple[Compiled, list[str]]:
+def _stand_in(artifact: Artifact) -> str:
+    """The constants as LLVM sees them: zeros, to be replaced in the object."""
+    kind = _FORMATS[artifact.compiled.target.system.object_format]
+    zeros = f"[{kind.stand_in_bytes(artifact.constants.size)} x i8] zeroinitializer"
+    return f'@{CONSTANTS} = hidden constant {zeros}, section "{kind.CONSTANTS_SECTION}", align 64'
+
+
+def _with_entry_points(
+    artifact: Artifact, constants: str, is_shared: bool
+) -> tuple[Compiled, list[str]]:
     """One module, in which only the C interface is public, and what it needs of the C library."""
     compiled, signature, target = artifact.compiled, artifact.signature, artifact.compiled.target
-    if "-linux" not in target.triple:
-        raise TargetError(
-            f"kernels are exported for Linux, not for {target.triple}",
-            f"build with -mtriple={target.architecture.triple}",
+    if artifact.strided:
+        raise DeclarationError(
+            f"cannot export `{signature.name}`: `{artifact.strided[0]}` is bound with strides",
+            "C passes only dense arrays, so drop the strides from `binds`",
         )
-    pool = pool_source(target)
-    libc = re.findall(r"^declare .*?@(?!tedsl)(\w+)\(", pool + shared_source(target), re.M)
+    everything = library_pool_source("", target) + shared_source(target)
+    libc = re.findall(r"^declare .*?@(?!tedsl)(\w+)\(", everything, re.M)
     # Left to the cycle collector, the context could be freed before its module, and crash it.
     with llvm.create_context() as context, llvm.parse_bitcode(compiled.bitcode, context) as module:
         called = {each.name for each in module.functions if each.is_declaration}
         check_name(signature.name, {*libc, *called})
         sources = [entry_source(signature, target) + constants]
-        sources += [pool] if "tedsl_parallel" in called else []
+        if PARALLEL in called:
+            name = signature.name
+            sources.append(library_pool_source(name, target) if is_shared else pool_source(target))
         # What imported IR leaves public could clash with the names that are about to be added.
         for each in module.global_variables:
             _make_private(each)
@@ -110,25 +158,22 @@ def _make_private(value: llvm.ValueRef) -> None:
         value.linkage = llvm.Linkage.internal
 
 
-def _manifest_object(note: bytes, target: Target) -> bytes:
-    escaped = "\\" + note.hex("\\")
-    contents = f'[{len(note)} x i8] c"{escaped}"'
-    text = f'@tedsl.manifest = hidden constant {contents}, section ".note.tedsl", align 4\n'
+def _notes_object(contents: bytes, target: Target) -> bytes:
+    section = _FORMATS[target.system.object_format].NOTES_SECTION
+    escaped = "\\" + contents.hex("\\")
+    value = f'[{len(contents)} x i8] c"{escaped}"'
+    text = f'@tedsl.notes = hidden constant {value}, section "{section}", align 4\n'
+    if target.system is MACOS:
+        # Its linker drops what nothing refers to.
+        text += (
+            '@llvm.used = appending global [1 x ptr] [ptr @tedsl.notes], section "llvm.metadata"\n'
+        )
     return object_from(text, target)
 
 
-def _stub_libraries(folder: Path, imports: list[str], target: Target) -> list[str]:
-    """Stand-ins for the target's libraries, which this machine need not have.
-
-    Before glibc 2.34 the thread functions are in libpthread, so the library asks for both.
-    """
-    stubs = {"libc.so.6": imports, "libpthread.so.0": []}
-    (folder / "versions").write_text(target.architecture.libc_versions)
-    for soname, names in stubs.items():
-        options = ["-shared", "-soname", soname, "--version-script", "versions"]
-        text = "".join(f"define void @{name}() #0 {{ ret void }}\n" for name in names)
-        link(folder, [object_from(text, target)], options, soname)
-    return list(stubs)
+def _write_object(file: BinaryIO, whole: Compiled, constants: np.ndarray) -> None:
+    kind = _FORMATS[whole.target.system.object_format]
+    kind.write_with_constants(file, whole.object_code(), constants.data)
 
 
 def _escaped(data: np.ndarray, form: str) -> Iterator[bytes]:
@@ -140,14 +185,20 @@ def _escaped(data: np.ndarray, form: str) -> Iterator[bytes]:
 
 def _write_assembly(file: BinaryIO, whole: Compiled, constants: np.ndarray) -> None:
     file.write(whole.assembly().encode())
-    file.write(f"\t.section\t.rodata\n\t.p2align\t6\n{CONSTANTS}:\n".encode())
+    system = whole.target.system
+    section, label = (
+        _FORMATS[system.object_format].CONSTANTS_SECTION,
+        system.symbol_prefix + CONSTANTS,
+    )
+    file.write(f"\t.section\t{section}\n\t.p2align\t6\n{label}:\n".encode())
     file.writelines(b'\t.ascii\t"%s"\n' % chunk for chunk in _escaped(constants, "03o"))
 
 
 def _write_ir(file: BinaryIO, whole: Compiled, constants: np.ndarray) -> None:
     """The text names the target's features, which are otherwise known only to its compiler."""
     features = ",".join(f"+{name}" for name in sorted(whole.target.features))
-    text = whole.source().replace('"tune-cpu"=', f'"target-features"="{features}" "tune-cpu"=')
+    lacking = r'^(attributes (?!.*"target-features").*)("tune-cpu"=)'
+    text = re.sub(lacking, rf'\1"target-features"="{features}" \2', whole.source(), flags=re.M)
     before, after = re.split(rf"^@{re.escape(CONSTANTS)} = .*$", text, flags=re.M)
     file.write(f'{before}@{CONSTANTS} = internal constant [{constants.size} x i8] c"'.encode())
     file.writelines(_escaped(constants, "02X"))

@@ -19,7 +19,6 @@ from tedsl.driver.kernel.timing import Timings, check_counts, measure
 from tedsl.driver.signature import Signature
 from tedsl.errors import BoundsError, CallError, PreconditionError, TargetError
 from tedsl.target import Target
-from tedsl.target.host import host
 
 
 class Kernel:
@@ -49,9 +48,8 @@ class Kernel:
         with self._loading:
             if self._machine is None:
                 if self.target.is_foreign and not self.emulated:
-                    missing = ", ".join(sorted(self.target.features - host().features))
                     raise TargetError(
-                        f"this CPU cannot run `{self.entry_name}`: it lacks {missing}",
+                        f"this CPU cannot run `{self.entry_name}`: {self.target.why_foreign}",
                         'build for the target "llvm" to run here; the source needs no such CPU',
                     )
                 self._machine = self._load()

@@ -1,17 +1,18 @@
 """Calls a kernel for another ARM processor by running its real machine code in an emulator."""
 
 import re
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
 from tedsl.backend.abi import ENTRY, TRAILER, Frame
 from tedsl.backend.emulator import Executable, Region, UnknownInstruction
-from tedsl.backend.linker import helpers, link, object_from
+from tedsl.backend.linker import link_executable, object_from
 from tedsl.driver.artifact import Artifact
 from tedsl.errors import TargetError
+from tedsl.files import scratch
+from tedsl.target.systems import LINUX
 
 _SERIAL_POOL = """
 define i32 @tedsl_parallel(ptr %task, ptr %closure, WORD %begin, WORD %end, WORD %threads) #0 {
@@ -30,11 +31,14 @@ class EmulatedMachine:
         compiled = self._compiled = artifact.compiled
         self._constants, self._signature = artifact.constants, artifact.signature
         self._on_block = on_block
-        target = compiled.target
-        objects = [compiled.object_code(), object_from(_SERIAL_POOL, target), helpers(target)]
-        with tempfile.TemporaryDirectory() as folder:
-            image = link(Path(folder), objects, ["-static", "-e", ENTRY], "kernel").read_bytes()
-        self._executable = Executable(image)
+        # The emulator loads ELF files, so code for a Mac is generated again from the same IR.
+        target = compiled.target.on(LINUX)
+        objects = [
+            replace(compiled, target=target).object_code(),
+            object_from(_SERIAL_POOL, target),
+        ]
+        with scratch() as folder:
+            self._executable = Executable(link_executable(folder, objects, ENTRY, target))
 
     def run(self, frame: Frame) -> tuple[int, int]:
         parameters = self._signature.parameters
