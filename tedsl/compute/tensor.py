@@ -34,6 +34,8 @@ class Operation:
     axis: Sequence[IterVar] = ()
     reduce_axis: Sequence[IterVar] = ()
     tag = ""
+    # What it was made for, such as a network's node, if not for a line of the user's code.
+    origin: str | None = None
     # Tensors that the user's function indexed and whose reads then folded away, as under a
     # condition that is always false. They stay in a schedule, so that calls on them are accepted.
     folded: Sequence[Tensor] = ()

@@ -13,6 +13,7 @@ from tedsl.ir.expr import Expr, Load
 from tedsl.ir.rewrite import loop
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.tiles import partial_tiles
+from tedsl.schedule.calls import blaming
 from tedsl.schedule.loop_map import Loop, Step
 from tedsl.schedule.matching import Match, match_intrinsic
 from tedsl.schedule.model import StageModel
@@ -169,12 +170,13 @@ def _tensorized(model: StageModel, match: Match, before: Statement, main: Statem
             if outer
             else "the stage has its own `init`"
         )
-        raise IntrinsicError(
-            f"cannot tensorize stage `{model.stage.name}` with `{intrinsic.name}` "
-            f"({model.stage.marks[match.loops[0].axis].location})",
+        location = model.stage.marks[match.loops[0].axis].location
+        error = IntrinsicError(
+            f"cannot tensorize stage `{model.stage.name}` with `{intrinsic.name}` ({location})",
             f"{reason}, and the intrinsic can only start a reduction afresh",
             "return (body, reset, update) from its function",
         )
+        raise blaming(error, location)
     reset = _shortcut(
         before.steps, before.domain, match, intrinsic.reset if match.same_init else None
     )

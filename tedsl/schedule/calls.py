@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tedsl.compute.tensor import Operation
-from tedsl.errors import user_location
+from tedsl.errors import TedslError, user_location
 
 if TYPE_CHECKING:
     from tedsl.schedule.state import State
+
+Error = TypeVar("Error", bound=TedslError)
 
 
 class CallSite(str):
@@ -22,8 +25,10 @@ class CallSite(str):
     """
 
     reason: str | None = None
+    serial = -1
 
 
+_SERIALS = itertools.count()
 _CURRENT: ContextVar[CallSite | None] = ContextVar("call", default=None)
 
 
@@ -31,7 +36,7 @@ _CURRENT: ContextVar[CallSite | None] = ContextVar("call", default=None)
 def calling(location: str, reason: str | None) -> Iterator[CallSite]:
     """Makes one site for all that a primitive records inside the block."""
     site = CallSite(location)
-    site.reason = reason
+    site.reason, site.serial = reason, next(_SERIALS)
     token = _CURRENT.set(site)
     try:
         yield site
@@ -42,6 +47,25 @@ def calling(location: str, reason: str | None) -> Iterator[CallSite]:
 def call_site() -> CallSite:
     """The site of the scheduling call in progress, or else the user's present line."""
     return _CURRENT.get() or CallSite(user_location())
+
+
+def current_call() -> CallSite | None:
+    return _CURRENT.get()
+
+
+def latest(*locations: str | None) -> str | None:
+    """Of the calls at these locations, the last to be made. It turned a schedule into a bad one."""
+    return max(filter(None, locations), key=lambda each: getattr(each, "serial", -1), default=None)
+
+
+def blaming(error: Error, location: str | None) -> Error:
+    """The error, which now knows the call at fault and not just its line."""
+    error.__dict__["call_site"] = location
+    return error
+
+
+def blamed_call(error: TedslError | None) -> str | None:
+    return getattr(error, "call_site", None)
 
 
 def is_automatic(location: str | None) -> bool:
@@ -63,6 +87,16 @@ class Event:
     result: Any
     location: CallSite
     state: State
+
+    @property
+    def subject(self) -> Operation:
+        """The stage that the call changed, or the one that it made."""
+        made = (
+            self.result[0]
+            if self.target is None and isinstance(self.result, list | tuple)
+            else self.result
+        )
+        return self.target or made.op
 
     @property
     def call(self) -> str:

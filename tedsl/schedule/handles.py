@@ -19,6 +19,10 @@ from tedsl.schedule.state import StageState, State
 Result = TypeVar("Result")
 
 
+def _first_tensor(given: Any) -> Tensor:
+    return given if isinstance(given, Tensor) else _first_tensor(given[0])
+
+
 class Schedule:
     """How to compute some operations. `s[T]` is the stage of the tensor or operation `T`."""
 
@@ -45,9 +49,15 @@ class Schedule:
     ) -> Result:
         """Does the work of the method `name`, and records that it had these arguments."""
         before = self._state
-        with calling(user_location(), self._reason) as site:
+        # A copy for a node belongs to that node, and not to the input that it copies.
+        readers = arguments[-1] if name == "cache_read" else ()
+        subject = target or _first_tensor([*readers, *arguments]).op
+        with calling(subject.origin or user_location(), self._reason) as site:
             state, result = work(before)
-        self._keys.update((state[key].op, key) for key in differences(before.stages, state.stages))
+        for key in differences(before.stages, state.stages):
+            self._keys[state[key].op] = key
+            if key not in before.stages:
+                key.origin = subject.origin
         kept = list(result) if isinstance(result, list) else result
         self._history.append(Event(name, target, arguments, named, kept, site, state))
         return result

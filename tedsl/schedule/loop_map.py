@@ -64,6 +64,7 @@ class LoopMap:
     offsets: dict[IterVar, Expr] = field(default_factory=dict)
     extents: dict[IterVar, Expr] = field(default_factory=dict)
     constraints: list[tuple[bool, Compare]] = field(default_factory=list)
+    spans: Mapping[IterVar, Span] = field(default_factory=dict)
 
     @property
     def loops(self) -> list[Loop]:
@@ -117,16 +118,15 @@ def op_axes(op: ComputeOp) -> set[Var]:
 
 def declared_loops(stage: StageState) -> tuple[LoopMap, dict[Var, Expr]]:
     """The loops and the axes' values for the whole stage, as they are before it is attached."""
-    spans = declared_spans(stage)
-    loops = loop_map(stage, {axis: span.extent for axis, span in spans.items()})
-    return loops, root_values(stage, loops, spans)
+    loops = loop_map(stage, declared_spans(stage))
+    return loops, root_values(stage, loops)
 
 
 def loop_map(
-    stage: StageState, root_extents: Mapping[IterVar, Expr], transparent: Collection[IterVar] = ()
+    stage: StageState, spans: Mapping[IterVar, Span], transparent: Collection[IterVar] = ()
 ) -> LoopMap:
     """Fuses that involve a loop in `transparent` are written out in place, not as definitions."""
-    extents = dict(root_extents)
+    extents = {axis: span.extent for axis, span in spans.items()}
     exact = any(mark.kind == "tensorized" for mark in stage.marks.values())
     for each in stage.relations:
         if isinstance(each, Split):
@@ -140,7 +140,9 @@ def loop_map(
         return index.counter(axis.name, 0, extents[axis])
 
     loops = [Loop(leaf, fresh(leaf), extents[leaf]) for leaf in stage.leaves]
-    result = LoopMap(offsets={loop.axis: loop.variable for loop in loops}, extents=extents)
+    result = LoopMap(
+        offsets={loop.axis: loop.variable for loop in loops}, extents=extents, spans=spans
+    )
     offsets = result.offsets
     in_place = {loop.variable for loop in loops if loop.axis in set(transparent)}
     definitions: list[Definition] = []
@@ -209,10 +211,30 @@ def _interleaved(loops: list[Loop], definitions: list[Definition]) -> list[Step]
     return steps
 
 
-def root_values(
-    stage: StageState, loops: LoopMap, spans: Mapping[IterVar, Span]
-) -> dict[Var, Expr]:
+def loop_positions(stage: StageState, loops: LoopMap) -> dict[IterVar, Expr]:
+    """The inverse of `root_values`: the iteration of each loop, in terms of the declared axes."""
+    values: dict[IterVar, Expr] = {x: x.index for x in (*stage.op.axis, *stage.op.reduce_axis)}
+    if stage.layout is not None and stage.layout.axes:
+        values |= dict(zip(stage.layout.axes, stage.layout.indices, strict=True))
+    positions = {axis: index.sub(values[axis], span.origin) for axis, span in loops.spans.items()}
+    extents = loops.extents
+    for each in stage.relations:
+        match each:
+            case Split(parent, outer, inner):
+                positions[outer] = index.floordiv(positions[parent], extents[inner])
+                positions[inner] = index.floormod(positions[parent], extents[inner])
+            case Fuse(outer, inner, fused) if outer is not None and inner is not None:
+                positions[fused] = index.add(
+                    index.mul(positions[outer], extents[inner]), positions[inner]
+                )
+            case Fuse(fused=fused):
+                positions[fused] = index.ZERO
+    return positions
+
+
+def root_values(stage: StageState, loops: LoopMap) -> dict[Var, Expr]:
     """Each declared axis in terms of the steps. A reduce axis's origin may mention earlier axes."""
+    spans = loops.spans
     values: dict[Var, Expr] = {
         axis.index: index.add(spans[axis].origin, loops.offsets[axis])
         for axis in stage.spatial_roots

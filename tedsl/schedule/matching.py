@@ -26,6 +26,7 @@ from tedsl.ir.rewrite import (
 )
 from tedsl.ir.stmt import Allocate, Stmt
 from tedsl.ir.widen import Widener
+from tedsl.schedule.calls import blaming
 from tedsl.schedule.loop_map import Loop
 from tedsl.schedule.model import Site, StageModel, tile_axes
 from tedsl.schedule.operands import MismatchError, bind_operands
@@ -92,13 +93,14 @@ def match_intrinsic(model: StageModel, storage: Mapping[Operation, Storage]) -> 
         first = mismatch
     assert first is not None
     op = intrinsic.op
-    raise IntrinsicError(
+    error = IntrinsicError(
         f"cannot tensorize `{tile[0].name}` of stage `{model.stage.name}` with `{intrinsic.name}` "
         f"({mark.location})",
         "the loops:     " + _summary([(each.axis, each.extent) for each in loops], model.values),
         "the intrinsic: " + _summary([(a, a.extent) for a in (*op.axis, *op.reduce_axis)], op.body),
         *first.args,
     )
+    raise blaming(error, mark.location)
 
 
 def _summary(axes: Sequence[tuple[IterVar, Expr]], values: Sequence[Expr]) -> str:

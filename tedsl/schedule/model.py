@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tedsl.compute.axis import IterVar
@@ -13,7 +14,16 @@ from tedsl.ir.rewrite import substituter
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.accesses import Access, Guard, accesses
 from tedsl.schedule.boxes import Span
-from tedsl.schedule.loop_map import Definition, Loop, Step, declared_spans, loop_map, root_values
+from tedsl.schedule.calls import latest
+from tedsl.schedule.loop_map import (
+    Definition,
+    Loop,
+    LoopMap,
+    Step,
+    declared_spans,
+    loop_map,
+    root_values,
+)
 from tedsl.schedule.polyhedra import Set
 from tedsl.schedule.state import StageState
 
@@ -60,6 +70,7 @@ class StageModel:
     site: Site | None
     needed: Set
     spans: Sequence[Span]
+    loop_map: LoopMap
     steps: list[Step]
     bounds: list[Expr]
     elements: Set
@@ -110,6 +121,22 @@ class StageModel:
             yield from inner.family()
 
 
+def unroll_at_fault(model: StageModel, excess: float) -> str | None:
+    """The `unroll` call that took a nest past a limit, which it now passes `excess` times over."""
+    marked = [
+        (each.stage.marks[loop.axis].location, index.constant(loop.extent) or 1)
+        for each in model.family()
+        for loop in each.loops
+        if each.stage.kind(loop.axis) == "unrolled"
+    ]
+    location = None
+    while marked and excess > 1:
+        location = latest(*(each for each, _ in marked))
+        excess /= math.prod(extent for each, extent in marked if each is location)
+        marked = [each for each in marked if each[0] is not location]
+    return location
+
+
 def tile_axes(stage: StageState) -> Sequence[IterVar]:
     """The loops that an intrinsic replaces."""
     for at, leaf in enumerate(stage.leaves):
@@ -123,27 +150,17 @@ def model_stage(
 ) -> StageModel:
     """Models a stage that computes `needed`, whose loops count from the corner of `spatial`."""
     op = stage.definition
-    spans = declared_spans(stage) | dict(zip(stage.spatial_roots, spatial, strict=True))
-    runtime_ranges = _name_runtime_ranges(op, spans)
-    loops = loop_map(stage, {axis: span.extent for axis, span in spans.items()}, tile_axes(stage))
-    values = root_values(stage, loops, spans)
-    bind = substituter(values)
-    steps = loops.steps
-    for axis, (names, ends) in runtime_ranges.items():
-        _insert_range(stage, steps, axis, names, [bind(end) for end in ends])
+    try:
+        loops, values, runtime_ranges = _loops(stage, spatial)
+    except _NoLoopsError as error:
+        raise stage.refusal(*error.args, location=stage.culprit(_has_no_loops)) from None
+    bind, steps = substituter(values), loops.steps
     bounds: list[Expr] = [each for _, each in loops.constraints]
-    if not all(map(poly.is_affine, bounds)):
-        raise stage.refusal(
-            "lower",
-            "it fuses loops, or splits one into parts, where the extent is known only at run time "
-            "and either varies from element to element or is tensorized",
-            "split such a loop by a constant factor instead",
-        )
     in_range = poly.where(each for is_reduce, each in loops.constraints if not is_reduce)
     elements = (_over_loops(stage, needed, values) & in_range).coalesce()
     body = [bind(value) for value in op.body]
     model = StageModel(
-        stage, site, needed, spatial, steps, bounds, elements, elements, values, body
+        stage, site, needed, spatial, loops, steps, bounds, elements, elements, values, body
     )
     if op.reduction is not None:
         ranges = zip(op.reduce_axis, op.reduction.ranges, strict=True)
@@ -161,6 +178,40 @@ def model_stage(
         model.init = [bind(value) for value in op.reduction.init]
     model.uses = _uses(model)
     return model
+
+
+class _NoLoopsError(Exception):
+    """The stage's loops cannot be written. The arguments are those of a refusal."""
+
+
+def _loops(
+    stage: StageState, spatial: Sequence[Span] | None
+) -> tuple[LoopMap, dict[Var, Expr], Collection[IterVar]]:
+    """The loops, the axes' values, and the reduce axes whose range is known only at run time."""
+    spans = declared_spans(stage)
+    spans |= dict(zip(stage.spatial_roots, spatial, strict=True)) if spatial is not None else {}
+    runtime_ranges = _name_runtime_ranges(stage.definition, spans)
+    loops = loop_map(stage, spans, tile_axes(stage))
+    values = root_values(stage, loops)
+    bind = substituter(values)
+    for axis, (names, ends) in runtime_ranges.items():
+        _insert_range(stage, loops.steps, axis, names, [bind(end) for end in ends])
+    if not all(poly.is_affine(each) for _, each in loops.constraints):
+        raise _NoLoopsError(
+            "lower",
+            "it fuses loops, or splits one into parts, where the extent is known only at run time "
+            "and either varies from element to element or is tensorized",
+            "split such a loop by a constant factor instead",
+        )
+    return loops, values, runtime_ranges
+
+
+def _has_no_loops(stage: StageState) -> bool:
+    try:
+        _loops(stage, None)
+    except _NoLoopsError:
+        return True
+    return False
 
 
 def _over_loops(stage: StageState, needed: Set, values: Mapping[Var, Expr]) -> Set:
@@ -202,7 +253,7 @@ def _insert_range(
     if any(
         not step.is_reduce or definition.needs.intersection(step.variables) for step in steps[at:]
     ):
-        raise stage.refusal(
+        raise _NoLoopsError(
             f"lower `{axis.name}` of",
             "its range is known only at run time, for each element",
             "keep it inside the spatial loops and the loops that its range depends on",

@@ -9,6 +9,7 @@ from tedsl.ir.expr import Expr, Var
 from tedsl.limits import LOOP_DEPTH
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.bounds import elements_read
+from tedsl.schedule.calls import blaming, latest
 from tedsl.schedule.loop_map import Definition, Loop
 from tedsl.schedule.model import Site, StageModel, Use, model_stage
 from tedsl.schedule.polyhedra import Set
@@ -42,7 +43,7 @@ def model_schedule(
             needed = demanded[key]
             if site is not None:
                 needed = demand_at(site, uses[key], stage.op, needed)
-            model, result.storage[key] = _model(stage, site, needed, is_argument)
+            model, result.storage[key] = model_and_storage(stage, site, needed, is_argument)
         models[key] = model
         (site.model.attached if site else result.roots).insert(0, model)
         for use in model.uses:
@@ -50,7 +51,7 @@ def model_schedule(
     return result
 
 
-def _model(
+def model_and_storage(
     stage: StageState, site: Site | None, needed: Set, is_argument: bool
 ) -> tuple[StageModel, Storage]:
     layout = stage.layout
@@ -67,11 +68,12 @@ def _model(
     )
     model = model_stage(stage, site, needed, spans)
     if len(Site(model, len(model.steps)).variables) > LOOP_DEPTH:
-        raise LimitError(
-            f"the stage `{stage.name}` is nested in more than {LOOP_DEPTH} loops "
-            f"({stage.op.location})",
+        place = stage.attachment.location if stage.attachment else stage.op.location
+        error = LimitError(
+            f"the stage `{stage.name}` is nested in more than {LOOP_DEPTH} loops ({place})",
             "split fewer times, or compute it at the root",
         )
+        raise blaming(error, place)
     return model, storage
 
 
@@ -110,8 +112,9 @@ def _site(
     if attachment is None:
         return None
 
-    def refusal(*details: str) -> Exception:
-        return stage.refusal("attach", *details, location=attachment.location)
+    def refusal(*details: str, location: str | None = None) -> Exception:
+        later = latest(attachment.location, location)
+        return stage.refusal("attach", *details, location=later)
 
     if is_argument:
         raise refusal(
@@ -130,6 +133,7 @@ def _site(
             f"`{parent.stage.name}` lost the loop `{attachment.axis.name}` to cache_write or "
             "rfactor",
             "call compute_at again, with one of the new stages' loops",
+            location=parent.stage.culprit(lambda each: each.successor(attachment.axis) is None),
         )
     site = parent.inside(axis)
     for use in uses:
@@ -145,8 +149,9 @@ def _site(
 def _rolling_loop(stage: StageState, site: Site | None) -> tuple[Site, Var]:
     """The variable whose previous iteration left values that this one can reuse."""
 
-    def refusal(*details: str) -> Exception:
-        return stage.refusal("make a rolling buffer of", *details, location=stage.rolling)
+    def refusal(*details: str, location: str | None = None) -> Exception:
+        later = latest(stage.rolling, location)
+        return stage.refusal("make a rolling buffer of", *details, location=later)
 
     if site is None:
         raise refusal("it is computed at the root", "first attach it in a loop with compute_at")
@@ -158,6 +163,7 @@ def _rolling_loop(stage: StageState, site: Site | None) -> tuple[Site, Var]:
             f"`{loop.axis.name}` of `{parent.name}` is {parent.kind(loop.axis)}, so an iteration "
             "cannot reuse what the one before it computed",
             "split that loop, make only the outer part parallel, and attach at the inner part",
+            location=parent.marks[loop.axis].location,
         )
     moving = loop.variable
     for step in steps[at + 1 :]:

@@ -1,14 +1,13 @@
 """Prints stages as loops before any are generated.
 
-A stage is shown whole until lowering has modelled it, with what lowering will resolve as a comment.
+Until lowering, a stage at the root is shown whole, with what lowering will resolve as a comment.
 """
 
 from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tedsl.compute.axis import IterVar
-from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, Tensor
+from tedsl.compute.tensor import Operation, Tensor
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, Read, Var
 from tedsl.ir.printer import INDENT, Printer, printable
@@ -17,22 +16,19 @@ from tedsl.schedule import polyhedra as poly
 from tedsl.schedule import syntax
 from tedsl.schedule.loop_map import Definition, Step, declared_loops
 from tedsl.schedule.model import StageModel
+from tedsl.schedule.outline import Outline, Section, loop_of
+from tedsl.schedule.preview import inlined_into, preview
 from tedsl.schedule.state import StageState, State
 from tedsl.schedule.storage import Storage, loader
+
+__all__ = ["Section", "Sketcher"]
 
 # A line of text, or the place of a loop's attached stages, each with its depth of indentation.
 _Line = tuple[int, str | IterVar]
 
 
-class Section(NamedTuple):
-    """Part of a listing: as a rule, a stage at the root and those inside it."""
-
-    title: str
-    lines: tuple[str, ...]
-
-
 @dataclass(frozen=True)
-class _Outline:
+class _Statements:
     """A stage's statements. `starts` guards a reduction's initial value, and `runs` the rest."""
 
     stage: StageState
@@ -56,8 +52,7 @@ class Sketcher:
         self.names = Printer()
         for tensor in tensors:
             self.names.name(tensor)
-        self._lines: dict[StageState, list[_Line]] = {}
-        self._sections: dict[tuple[StageState, ...], tuple[Section, list[ConstantOp]]] = {}
+        self._previews: dict[object, tuple[Section, Mapping[Operation, StageModel]]] = {}
         self._tests: dict[StageModel, tuple[Expr, Expr]] = {}
 
     def title(self, op: Operation) -> str:
@@ -69,44 +64,54 @@ class Sketcher:
         return Section(name, (f"{INDENT}{name} = constant({tensor.dtype}[{shape}])",))
 
     def declared(self, state: State) -> list[Section]:
-        """Each stage at the root, after the constants that it is the first to read."""
-        inside: dict[Operation | None, list[StageState]] = {}
-        for stage in state.needed_by(state.outputs):
-            if isinstance(stage.op, ComputeOp):
-                parent = state.stages.get(stage.attachment.parent) if stage.attachment else None
-                inside.setdefault(_host(parent, stage) if parent else None, []).append(stage)
+        """The stages that the outputs need, each with the loops of its whole tensor.
 
-        def family(stage: StageState) -> Iterator[StageState]:
-            yield stage
-            for each in inside.get(stage.key, ()):
-                yield from family(each)
+        Tuning records name a workload by a hash of this text.
+        """
 
-        sections, seen = [], set()
-        for root in inside.get(None, ()):
-            members = tuple(family(root))
-            if members not in self._sections:
-                read = dict.fromkeys(t.op for each in members for t in each.op.input_tensors)
-                self._sections[members] = (
-                    Section(self.title(root.key), tuple(self._declared(root, inside, 1))),
-                    [op for op in read if isinstance(op, ConstantOp)],
-                )
-            section, constants = self._sections[members]
-            sections += [*(self.constant(op) for op in constants if op not in seen), section]
-            seen.update(constants)
-        return sections
+        def nest(_: State, members: Sequence[StageState]) -> Section:
+            lines = self._nest(members[0], members, {}, None)
+            return Section(self.title(members[0].key), tuple(INDENT + each for each in lines))
 
-    def _declared(
-        self, stage: StageState, inside: Mapping[Operation | None, list[StageState]], depth: int
+        return Outline(state.needed_by(state.outputs), nest, self.constant).sections
+
+    def outline(self, state: State) -> Outline:
+        """Every stage, and those that are attached with the extents that they will run with."""
+        return Outline(state, lambda *family: self.preview(*family)[0], self.constant)
+
+    def preview(
+        self, state: State, members: Sequence[StageState]
+    ) -> tuple[Section, Mapping[Operation, StageModel]]:
+        """A stage and those inside it, and their models if there are several."""
+        key = (*members, *inlined_into(state, members if len(members) > 1 else ()))
+        if key not in self._previews:
+            models = preview(state, members) if len(members) > 1 else {}
+            lines = self._nest(members[0], members, models, Printer(self.names) if models else None)
+            section = Section(self.title(members[0].key), tuple(INDENT + each for each in lines))
+            self._previews[key] = section, models
+        return self._previews[key]
+
+    def _nest(
+        self,
+        stage: StageState,
+        members: Sequence[StageState],
+        models: Mapping[Operation, StageModel],
+        shared: Printer | None,
     ) -> Iterator[str]:
-        if stage not in self._lines:
-            self._lines[stage] = list(_declared_lines(stage, Printer(self.names)))
-        for extra, line in self._lines[stage]:
+        """Modelled stages mention the loops around them, so they have a `shared` printer."""
+        model, printer = models.get(stage.key), shared or Printer(self.names)
+        guests = [x for x in members if x.attachment and x.attachment.parent is stage.key]
+        for depth, line in _declared_lines(stage, printer, model):
             if isinstance(line, str):
-                yield INDENT * (depth + extra) + line
+                yield INDENT * depth + line
                 continue
-            for inner in inside.get(stage.key, ()):
-                if _loop_of(stage, inner) is line:
-                    yield from self._declared(inner, inside, depth + extra)
+            for guest in guests:
+                if loop_of(stage, guest) is line:
+                    lines = self._nest(guest, members, models, shared)
+                    yield from (INDENT * depth + each for each in lines)
+        for step in model.steps if model else ():
+            for variable in step.variables:
+                printer.release(variable)
 
     def modelled(
         self,
@@ -125,7 +130,7 @@ class Sketcher:
         load = loader(storage)
         targets = [Read(each, tuple(model.element)) for each in model.stage.key.outputs]
         starts, runs = self._tests[model]
-        outline = _Outline(
+        statements = _Statements(
             model.stage, model.steps, [*targets], model.values, model.init, starts, runs, {*single}
         )
 
@@ -135,11 +140,11 @@ class Sketcher:
 
         # A rolling buffer outlives the iteration that fills it.
         yield from allocations(model.attached, rolling=True)
-        for depth, line in _nest(outline, printer, lambda value: bind(load(value))):
+        for depth, line in _nest(statements, printer, lambda value: bind(load(value))):
             if isinstance(line, str):
                 yield INDENT * depth + line
                 continue
-            hosted = [each for each in model.attached if _loop_of(model.stage, each.stage) is line]
+            hosted = [each for each in model.attached if loop_of(model.stage, each.stage) is line]
             yield from (INDENT * depth + each for each in allocations(hosted, rolling=False))
             for inner in hosted:
                 lines = self.modelled(inner, storage, printer, known)
@@ -147,16 +152,6 @@ class Sketcher:
         for step in model.steps:
             for variable in step.variables:
                 printer.release(variable)
-
-
-def _loop_of(parent: StageState, stage: StageState) -> IterVar | None:
-    assert stage.attachment is not None
-    return None if parent.inlined else parent.successor(stage.attachment.axis)
-
-
-def _host(parent: StageState, stage: StageState) -> Operation | None:
-    """An attachment to a loop that is gone, which lowering will refuse, is shown at the root."""
-    return None if _loop_of(parent, stage) is None else parent.key
 
 
 def _modelled_tests(model: StageModel) -> tuple[Expr, Expr]:
@@ -191,7 +186,9 @@ def _notes(stage: StageState, printer: Printer) -> Iterator[str]:
         yield f"imports {sum(len(text.splitlines()) for text in stage.imports)} lines of LLVM IR"
 
 
-def _declared_lines(stage: StageState, printer: Printer) -> Iterator[_Line]:
+def _declared_lines(
+    stage: StageState, printer: Printer, model: StageModel | None
+) -> Iterator[_Line]:
     op, outputs = stage.definition, stage.key.outputs
     if stage.inlined:
         targets = [Read(each, tuple(axis.index for axis in op.axis)) for each in outputs]
@@ -200,7 +197,7 @@ def _declared_lines(stage: StageState, printer: Printer) -> Iterator[_Line]:
         return
     for note in _notes(stage, Printer()):
         yield 0, f"# {printer.name(outputs[0])}: {note}"
-    loops, values = declared_loops(stage)
+    loops, values = (model.loop_map, model.axis_values) if model else declared_loops(stage)
     bind = substituter(values)
     implied: set[object] = {(loop.variable, loop.extent) for loop in loops.loops}
     implied.update(e for step in loops.steps if isinstance(step, Definition) for e in step.ensures)
@@ -209,7 +206,7 @@ def _declared_lines(stage: StageState, printer: Printer) -> Iterator[_Line]:
     for is_reduce, each in loops.constraints:
         if (each.a, each.b) not in implied and each not in implied:
             (runs if is_reduce else starts).append(index.compare(each.op, each.a, each.b))
-    if stage.layout is not None and stage.layout.axes:
+    if (stage.layout is not None and stage.layout.axes) or (model and model.site):
         for axis in op.axis:
             tests = poly.within(values[axis.index], 0, axis.stop)
             starts += [index.compare(each.op, each.a, each.b) for each in tests]
@@ -221,7 +218,7 @@ def _declared_lines(stage: StageState, printer: Printer) -> Iterator[_Line]:
             if not poly.is_size(index.sub(high, low)):
                 runs.append(index.compare("lt", values[axis.index], bind(high)))
     element = tuple(values[axis.index] for axis in op.axis)
-    outline = _Outline(
+    statements = _Statements(
         stage,
         loops.steps,
         [Read(each, element) for each in outputs],
@@ -230,11 +227,17 @@ def _declared_lines(stage: StageState, printer: Printer) -> Iterator[_Line]:
         builder.all_of(starts),
         builder.all_of([*starts, *runs]),
     )
-    yield from _nest(outline, printer, lambda value: value)
+    yield from _nest(statements, printer, lambda value: value)
 
 
-def _nest(outline: _Outline, printer: Printer, bind: Callable[[Expr], Expr]) -> Iterator[_Line]:
-    stage, steps, reduction = outline.stage, outline.steps, outline.stage.definition.reduction
+def _nest(
+    statements: _Statements, printer: Printer, bind: Callable[[Expr], Expr]
+) -> Iterator[_Line]:
+    stage, steps, reduction = (
+        statements.stage,
+        statements.steps,
+        statements.stage.definition.reduction,
+    )
 
     def headers(steps: Iterable[Step], depth: int, hosts: bool) -> Generator[_Line, None, int]:
         pending: list[_Line] = []
@@ -248,7 +251,7 @@ def _nest(outline: _Outline, printer: Printer, bind: Callable[[Expr], Expr]) -> 
             arguments = printer.text(bind(step.extent))
             if mark is not None and mark.intrinsic is not None:
                 arguments += f", {printable(mark.intrinsic.name)}"
-            if step.variable not in outline.hidden or (mark and mark.intrinsic):
+            if step.variable not in statements.hidden or (mark and mark.intrinsic):
                 kind = mark.kind if mark else "range"
                 yield depth, f"for {printer.name(step.variable)} in {kind}({arguments}):"
                 depth += 1
@@ -265,15 +268,15 @@ def _nest(outline: _Outline, printer: Printer, bind: Callable[[Expr], Expr]) -> 
         if (test := bind(test)) is not index.TRUE:
             yield depth, f"if {printer.text(test)}:"
             depth += 1
-        lines = printer.assignment([*map(bind, outline.targets)], [*map(bind, values)])
+        lines = printer.assignment([*map(bind, statements.targets)], [*map(bind, values)])
         yield from ((depth, line) for line in lines)
 
     first = next((at for at, step in enumerate(steps) if step.is_reduce), len(steps))
     depth = yield from headers(steps[:first], 0, True)
-    values = outline.values
+    values = statements.values
     if reduction is not None:
         inner = yield from headers((e for e in steps[first:] if not e.is_reduce), depth, False)
-        yield from statement(inner, outline.starts, outline.init)
-        values = list(reduction.combiner(outline.targets, values))
+        yield from statement(inner, statements.starts, statements.init)
+        values = list(reduction.combiner(statements.targets, values))
     depth = yield from headers(steps[first:], depth, True)
-    yield from statement(depth, outline.runs, values)
+    yield from statement(depth, statements.runs, values)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, cast
 
@@ -11,6 +11,7 @@ from tedsl.compute.intrinsic import Intrinsic
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.errors import ScheduleError, user_location
 from tedsl.ir.expr import Expr, Var, in_order
+from tedsl.schedule.calls import blaming, call_site, current_call
 from tedsl.schedule.stage_map import StageMap
 
 MarkKind = Literal["parallel", "vectorized", "unrolled", "tensorized"]
@@ -109,6 +110,9 @@ class StageState:
     imports: tuple[str, ...] = ()
     # The loops that cache_write or rfactor left it with. See `State.restarted`.
     inherited: tuple[IterVar, ...] | None = None
+    # The call that last changed it, and how it was before that.
+    made_by: str | None = None
+    previous: StageState | None = field(default=None, repr=False)
 
     @staticmethod
     def fresh(op: Operation) -> StageState:
@@ -164,9 +168,16 @@ class StageState:
 
     def refusal(self, action: str, *details: str, location: str | None = None) -> ScheduleError:
         """The error `cannot <action> stage ...`, at the user's line."""
-        return ScheduleError(
-            f"cannot {action} stage `{self.name}` ({location or user_location()})", *details
-        )
+        location = location or call_site()
+        summary = f"cannot {action} stage `{self.name}` ({location})"
+        return blaming(ScheduleError(summary, *details), location)
+
+    def culprit(self, is_bad: Callable[[StageState], bool]) -> str | None:
+        """The call since which the stage has been bad in this way, if it was ever good."""
+        stage = self
+        while stage.previous is not None and is_bad(stage.previous):
+            stage = stage.previous
+        return stage.made_by
 
     def position(self, axis: Any, verb: str) -> int:
         """Where `axis` stands among the loops, which it must be one of."""
@@ -229,10 +240,13 @@ class State:
         return iter(self.stages.values())
 
     def changed(self, stage: StageState, **changes: Any) -> State:
+        if (call := current_call()) is not None:
+            changes |= {"made_by": call, "previous": self[stage.key]}
         stages = StageMap.of(self.stages).changed(stage.key, replace(stage, **changes))
         return replace(self, stages=stages)
 
     def inserted(self, stage: StageState, before: Operation) -> State:
+        stage = replace(stage, made_by=current_call())
         return replace(self, stages=StageMap.of(self.stages).inserted(stage.key, stage, before))
 
     def needed_by(self, wanted: Iterable[Operation]) -> State:

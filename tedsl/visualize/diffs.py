@@ -1,9 +1,10 @@
 """Compares two listings, a stage at a time. A line that only moves in or out is not a change."""
 
-from collections.abc import Iterator, Sequence
+import bisect
+from collections.abc import Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
 from textwrap import shorten
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tedsl.schedule.sketch import Section
 
@@ -17,23 +18,20 @@ class Row(NamedTuple):
 
 
 class Change(NamedTuple):
-    """The sections `start:stop` of the old listing become `sections`.
+    """The sections `old`, from `start` in the old listing, become `sections`.
 
     `rows` has every line of both, in the order in which a diff shows them.
     """
 
     start: int
-    stop: int
+    old: Sequence[Section]
     sections: Sequence[Section]
     rows: list[Row]
 
 
-def changes(old: Sequence[Section], new: Sequence[Section]) -> list[Change]:
-    titles = [[(each.title, _depth(each.lines[0])) for each in side] for side in (old, new)]
-    if titles[0] == titles[1]:
-        blocks = [("equal", 0, len(old), 0, len(new))]
-    else:
-        blocks = [*SequenceMatcher(None, titles[0], titles[1], autojunk=False).get_opcodes()]
+def changes(old: Sequence[Section], new: Sequence[Section], offset: int = 0) -> list[Change]:
+    """`offset` is where `old` starts, if it is only part of a listing."""
+    blocks = _blocks(*([(each.title, _depth(each.lines[0])) for each in x] for x in (old, new)))
     edits = [each for each in blocks if each[0] != "equal"]
     removed = {_bare(each) for _, start, stop, _, _ in edits for each in old[start:stop]}
     moved = removed & {_bare(each) for *_, first, last in edits for each in new[first:last]}
@@ -52,12 +50,39 @@ def changes(old: Sequence[Section], new: Sequence[Section]) -> list[Change]:
     for tag, start, stop, first, last in blocks:
         if tag != "equal":
             rows = [*rows_of(old[start:stop], "-"), *rows_of(new[first:last], "+")]
-            found.append(Change(start, stop, new[first:last], rows))
+            found.append(Change(start + offset, old[start:stop], new[first:last], rows))
             continue
         for at, section in enumerate(new[first:last], start):
             if section is not old[at] and section != old[at]:
-                found.append(Change(at, at + 1, [section], _rows(old[at].lines, section.lines)))
+                rows = _rows(old[at].lines, section.lines)
+                found.append(Change(at + offset, [old[at]], [section], rows))
     return found
+
+
+def _blocks(
+    old: Sequence[Hashable], new: Sequence[Hashable]
+) -> list[tuple[str, int, int, int, int]]:
+    """Runs that are "equal" or not, as difflib gives them, but in linear time for distinct titles.
+
+    The titles that stay put are a longest increasing subsequence of their old positions.
+    """
+    places = {title: at for at, title in enumerate(old)}
+    ends: list[int] = []
+    # For each length, the last pair of positions of such a subsequence, linked to the one before.
+    chains: list[Any] = [None]
+    for at, title in enumerate(new):
+        if title in places:
+            length = bisect.bisect_left(ends, places[title])
+            ends[length : length + 1] = [places[title]]
+            chains[length + 1 : length + 2] = [(places[title], at, chains[length])]
+    found, link, stop, last = [], chains[-1], len(old), len(new)
+    while link is not None:
+        start, first, link = link
+        found += [("other", start + 1, stop, first + 1, last)]
+        found += [("equal", start, start + 1, first, first + 1)]
+        stop, last = start, first
+    found.append(("other", 0, stop, 0, last))
+    return [each for each in reversed(found) if each[1] < each[2] or each[3] < each[4]]
 
 
 def _bare(section: Section) -> Section:
@@ -98,13 +123,13 @@ def _in_context(rows: Sequence[Row]) -> set[int]:
     return shown | {at + 1 for at in shown if at + 2 in shown}
 
 
-def diff(old: Sequence[Section], new: Sequence[Section]) -> str:
+def diff(found: Sequence[Change]) -> str:
     """Lines marked `+`, `-` or not at all, under a heading for each stage."""
     lines = []
-    for change in changes(old, new):
+    for change in found:
         shown = sorted(_in_context(change.rows))
         if shown:
-            sections = [*old[change.start : change.stop], *change.sections]
+            sections = [*change.old, *change.sections]
             titles = dict.fromkeys(each.title for each in sections)
             lines.append(f"@@ {shorten(', '.join(titles), 90, placeholder=' ...')} @@")
         for at, previous in zip(shown, [None, *shown], strict=False):

@@ -7,7 +7,7 @@ from tedsl.ir import builder
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import substituter
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.loop_map import Definition, Loop, Step, declared_loops
+from tedsl.schedule.loop_map import Definition, Loop, LoopMap, Step, declared_loops
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.polyhedra import Set
 from tedsl.schedule.state import StageState
@@ -25,6 +25,7 @@ class Space:
     steps: Sequence[Step]
     axis_values: Mapping[Var, Expr]
     points: Set
+    loop_map: LoopMap
 
     def labelled(self) -> Set:
         """The set with a dimension for each loop, to be used outside the session."""
@@ -50,7 +51,7 @@ def declared_space(stage: StageState) -> Space:
         ranges = zip(op.reduce_axis, op.reduction.ranges, strict=True)
         tests += [poly.relation("lt", values[axis.index], bind(ends[1])) for axis, ends in ranges]
         tests += builder.conjuncts(bind(op.reduction.where))
-    return Space(stage, (), loops.steps, values, poly.where(filter(poly.is_affine, tests)))
+    return Space(stage, (), loops.steps, values, poly.where(filter(poly.is_affine, tests)), loops)
 
 
 def modelled_space(model: StageModel) -> Space:
@@ -59,4 +60,4 @@ def modelled_space(model: StageModel) -> Space:
     while site is not None:
         outer[:0] = site.model.steps[: site.depth]
         site = site.model.site
-    return Space(model.stage, outer, model.steps, model.axis_values, model.domain)
+    return Space(model.stage, outer, model.steps, model.axis_values, model.domain, model.loop_map)

@@ -19,10 +19,9 @@ from tedsl.schedule.model import StageModel
 from tedsl.schedule.state import StageState, State
 from tedsl.target import Target
 from tedsl.visualize.assembly import InnerLoop
-from tedsl.visualize.diffs import changes
 from tedsl.visualize.loops import Loops
 from tedsl.visualize.pictures import Json, graph_node, memory_picture, space_picture
-from tedsl.visualize.steps import Step, stages_of
+from tedsl.visualize.steps import Step
 
 _SCRIPTS = ("dom", "code", "space", "order", "graph", "memory", "loops", "main")
 
@@ -72,15 +71,15 @@ def _memory(last: Step) -> Json:
     return memory_picture(program, buffer_printer(program, sketcher.names), stages)
 
 
-def _graph(subject: State | Program) -> Iterator[tuple[Operation, _Stage]]:
+def _graph(step: Step) -> Iterator[tuple[Operation, _Stage]]:
+    subject, stages = step.subject, step.renderer.stages(step.subject)
     if isinstance(subject, State):
-        yield from ((key, (stage, None)) for key, stage in subject.stages.items())
+        yield from ((key, (stage, None)) for key, stage in stages.items())
         return
-    models = stages_of(subject)
     early = {each.stage.key for nest in subject.setup if nest.model for each in nest.model.family()}
     for key in subject.storage:
-        role = "at build" if key in early else None if key in models else "view"
-        yield key, (models.get(key), role)
+        role = "at build" if key in early else None if key in stages else "view"
+        yield key, (stages.get(key), role)
 
 
 class _Encoder:
@@ -88,6 +87,7 @@ class _Encoder:
         self.lines: dict[str, int] = {}
         self.spaces: list[Json] = []
         self._stages: dict[Operation, _Stage] = {}
+        self._subject: State | Program | None = None
         self._nodes: dict[Operation, dict[str, Json]] = {}
 
     def _line(self, line: str) -> int:
@@ -99,6 +99,9 @@ class _Encoder:
             entry["summary"] = step.summary or step.reason
         if step.call:
             entry |= {"call": step.call, "location": step.location}
+            entry["stage"] = step.stage and step.renderer.sketcher.title(step.stage)
+        if step.refusal is not None:
+            entry["blamed"] = True
         if step.error is not None:
             entry["error"] = f"{type(step.error).__name__}: {step.error}"
         elif step.kind in ("llvm", "asm"):
@@ -106,23 +109,32 @@ class _Encoder:
         entry["edits"] = [
             {
                 "start": change.start,
-                "stop": change.stop,
+                "stop": change.start + len(change.old),
                 "sections": [
                     [title, [*map(self._line, lines)]] for title, lines in change.sections
                 ],
                 "marks": "".join(row.mark for row in change.rows),
                 "rows": [self._line(row.line) for row in change.rows],
             }
-            for change in changes(step.before, step.sections)
+            for change in step.changes
         ]
         entry["stages"] = list(self._changed_stages(step))
         return entry
 
     def _changed_stages(self, step: Step) -> Iterator[tuple[str, Json]]:
         """The new node of each stage that is not as it was, or None for one that has gone."""
-        sketcher, stages = step.renderer.sketcher, dict(_graph(step.subject))
-        for key in self._stages:
-            if key not in stages:
+        sketcher, subject = step.renderer.sketcher, step.subject
+        if subject is self._subject:
+            return
+        self._subject = subject
+        stages: dict[Operation, _Stage]
+        if isinstance(subject, State) and step.kind == "schedule":
+            touched = step.renderer.call_changes(subject).stages
+            stages = {key: (stage, None) for key, stage in touched.items()}
+        else:
+            stages = dict(_graph(step))
+            for key in [each for each in self._stages if each not in stages]:
+                del self._stages[key]
                 yield sketcher.title(key), None
         for key, (stage, role) in stages.items():
             if self._stages.get(key) != (stage, role):
@@ -135,4 +147,4 @@ class _Encoder:
                         node["space"] = len(self.spaces) - 1
                 self._nodes[key] = node
                 yield sketcher.title(key), node
-        self._stages = stages
+        self._stages |= stages

@@ -6,6 +6,7 @@ An expression travels as a number, a variable's key, or a list of an operation a
 from collections.abc import Mapping
 from typing import Any
 
+from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation
 from tedsl.ir import expr as e
 from tedsl.ir import index
@@ -15,7 +16,7 @@ from tedsl.ir.printer import Printer, printable
 from tedsl.lower.program import Program
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule import syntax
-from tedsl.schedule.loop_map import Definition
+from tedsl.schedule.loop_map import Definition, loop_positions
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.sketch import Sketcher
 from tedsl.schedule.state import StageState
@@ -28,11 +29,14 @@ Json = Any
 def space_picture(space: Space) -> Json:
     """A stage's loops, its axes in terms of them, and its isl set as a test of them.
 
-    Loops around the stage stand at their first iteration. None if the loops depend on data.
+    Each loop's `position` is in terms of the axes, so that the page can start from the few cells
+    that it draws. Loops around the stage stand at their first iteration.
+    None if the loops depend on data.
     """
     own = [variable for step in space.steps for variable in step.variables]
     box: list[Expr] = []
-    parts: list[Expr] = [*space.axis_values.values()]
+    parts: list[Expr] = [*space.axis_values.values(), *space.stage.op.extents]
+    parts += [span.origin for span in space.loop_map.spans.values()]
     for step in space.steps:
         if isinstance(step, Definition):
             box += step.ensures
@@ -55,7 +59,10 @@ def space_picture(space: Space) -> Json:
     fixed = sizes | {each: index.constant(first.get(each, 0)) or 0 for each in around}
     known &= poly.where(poly.relation("eq", each, fixed[each]) for each in around)
     test = syntax.condition(space.points, known & poly.where(filter(poly.is_affine, box)))
+    axes = [*space.stage.op.axis, *space.stage.op.reduce_axis]
     keys = {variable: f"v{at}" for at, variable in enumerate(own)}
+    keys |= {axis.index: f"a{at}" for at, axis in enumerate(axes)}
+    positions = loop_positions(space.stage, space.loop_map)
 
     def encoded(node: Expr) -> Json:
         if node.free <= fixed.keys():
@@ -79,24 +86,32 @@ def space_picture(space: Space) -> Json:
                     "name": printable(step.axis.name),
                     "extent": encoded(step.extent),
                     "kind": space.stage.kind(step.axis) or "range",
-                    "first": index.constant(first.get(step.variable, 0)),
+                    "position": encoded(positions[step.axis]),
                 }
             )
-    axes = [
-        {
+    start = {**dict.fromkeys(own, 0), **{k: index.constant(v) for k, v in first.items()}, **fixed}
+
+    def described(axis: IterVar) -> Json:
+        value, span = space.axis_values[axis.index], space.loop_map.spans.get(axis)
+        if span is None or not span.last.free <= fixed.keys():
+            low, high = poly.extremes(space.points & known, value)
+        else:
+            low, high = encoded(span.origin), encoded(span.last)
+            high = high if axis.is_reduce else min(high, encoded(axis.stop) - 1)
+        return {
             "name": printable(axis.name),
+            "key": keys[axis.index],
             "reduces": axis.is_reduce,
-            "stop": encoded(axis.stop)
-            if is_known(axis.stop) and axis.stop.free <= {*sizes}
-            else None,
-            "value": encoded(space.axis_values[axis.index]),
-            "tile": encoded(_tile_origin(space.axis_values[axis.index], set(own))),
+            "low": low,
+            "high": high,
+            "first": int(evaluate(value, start)),
+            "value": encoded(value),
+            "tile": encoded(_tile_origin(value, set(own))),
         }
-        for axis in (*space.stage.op.axis, *space.stage.op.reduce_axis)
-    ]
+
     notes = [f"{printable(each.name)} = {size}" for each, size in sizes.items()]
     notes += [f"{printable(each.name)} = {fixed[each]}" for each in around if each in free]
-    return {"steps": steps, "axes": axes, "test": encoded(test), "at": notes}
+    return {"steps": steps, "axes": [*map(described, axes)], "test": encoded(test), "at": notes}
 
 
 def _tile_origin(value: Expr, loops: set[Var]) -> Expr:
@@ -166,6 +181,8 @@ def memory_picture(program: Program, printer: Printer, stages: list[str]) -> Jso
             for place, buffers in homes.items()
             if buffers
         ],
+        "views": [[printer.name(view), printer.name(base)] for view, base in plan.views],
+        "peak": max(range(len(plan.live)), key=lambda at: number(plan.live[at]), default=None),
         "totals": {
             "arena": number(plan.arena),
             "lower bound": max(map(number, plan.live), default=0),

@@ -16,17 +16,48 @@ _LOOPS_LISTED = 5
 _RUN_SHOWN = 12
 
 
-def render(steps: Sequence[Step], loops: Sequence[InnerLoop], color: bool) -> str:
+def render(steps: Sequence[Step], loops: Sequence[InnerLoop], color: bool, width: int) -> str:
     """`loops` are those of the assembly, the hottest first."""
     parts = []
     for heading, body, language in _parts(steps, loops):
-        heading = f"== {heading}"
+        # A call or an error stays on one line if it nearly fits, so that a search finds it.
+        heading = _wrapped(f"== {heading}", width + 20, False)
+        body = _wrapped(body, width + 20 * (language == "text"), language == "diff")
         if color:
             heading = ansiformat("*red*" if language == "text" else "*cyan*", heading)
             lexer = get_lexer_by_name(language, stripnl=False)
             body = body and highlight(body, lexer, TerminalFormatter()).rstrip("\n")
         parts.append(f"{heading}\n{body}" if body else heading)
     return "\n\n".join(parts)
+
+
+def _wrapped(text: str, width: int, is_diff: bool) -> str:
+    """A long line goes on further in, and in a diff under the same mark."""
+    lines = []
+    for line in text.expandtabs().splitlines():
+        mark = line[:1] if is_diff and line[:1] in "+-" else ""
+        depth = len(line) - len(line[len(mark) :].lstrip())
+        if len(line) <= width:
+            lines.append(line)
+            continue
+        rest, indent = line[depth:], mark.ljust(min(depth, width // 2))
+        further = indent + " " * 4
+        while len(indent) + len(rest) > width:
+            cut = _break(rest, width - len(indent))
+            lines.append(indent + rest[:cut])
+            rest, indent = rest[cut:].lstrip(), further
+        lines.append(indent + rest)
+    return "\n".join(lines)
+
+
+def _break(text: str, room: int) -> int:
+    """A late space, inside as few brackets as can be, and before an operator rather than after."""
+    depth, options = 0, []
+    for at, character in enumerate(text[: room + 1]):
+        depth += (character in "([") - (character in ")]")
+        if character == " " and at > room // 3:
+            options.append((text[at - 1] not in "+-*/%", -depth, at))
+    return max(options)[-1] if options else room
 
 
 def _parts(steps: Sequence[Step], loops: Sequence[InnerLoop]) -> Iterator[tuple[str, str, str]]:
@@ -51,8 +82,14 @@ def _parts(steps: Sequence[Step], loops: Sequence[InnerLoop]) -> Iterator[tuple[
             else:
                 heading = f"{step.call}  # {step.location}" if step.call else step.name
                 body = "\n".join(_abridged(step.diff)) if step.kind == "pass" else step.diff
-                body = f"# {step.reason}\n{body}".rstrip() if step.reason else body
+                body = "\n".join([*(f"# {each}" for each in _notes(step)), body]).rstrip()
                 yield heading + ("" if step.changed else " (unchanged)"), body, "diff"
+
+
+def _notes(step: Step) -> Iterator[str]:
+    yield from step.reason.splitlines() if step.reason else ()
+    if step.refusal is not None:
+        yield from f"refused when lowered: {step.refusal}".splitlines()
 
 
 def _abridged(diff: str) -> Iterator[str]:

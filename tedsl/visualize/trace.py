@@ -19,6 +19,7 @@ from tedsl.lower import pipeline
 from tedsl.lower.interface import make_interface
 from tedsl.lower.listing import buffer_printer
 from tedsl.lower.program import Program
+from tedsl.schedule.calls import blamed_call
 from tedsl.schedule.handles import Schedule, current_state, history
 from tedsl.schedule.state import State
 from tedsl.target.target import Target, as_target
@@ -107,9 +108,9 @@ class Trace(Sequence[Step]):
         self._finished()
         return list(self._inner_loops)
 
-    def format(self, color: bool = False) -> str:
-        """The steps as diffs, with or without a terminal's colours."""
-        return terminal.render(self.steps, self._inner_loops, color)
+    def format(self, color: bool = False, width: int = 100) -> str:
+        """The steps as diffs, with or without a terminal's colours, wrapped at `width` columns."""
+        return terminal.render(self.steps, self._inner_loops, color, width)
 
     def __str__(self) -> str:
         return self.format(color=sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
@@ -153,8 +154,8 @@ def visualize_ir(
     """
     state, machine = current_state(s), as_target(target)
     interface = make_interface(state, args, donate)
-    renderer = Renderer(state, interface)
     declared, events = history(s)
+    renderer = Renderer([declared, *(each.state for each in events)], interface)
     steps = [Step("declare", "declare", renderer, None, declared, summary="Before any scheduling.")]
 
     def add(kind: Kind, name: str, subject: State | Program | None = None, **details: Any) -> None:
@@ -162,7 +163,8 @@ def visualize_ir(
         steps.append(Step(kind, name, renderer, steps[-1], subject, **details))
 
     for event in events:
-        add("schedule", event.name, event.state, call=event.call, location=event.location)
+        details = {"call": event.call, "location": event.location, "stage": event.subject}
+        add("schedule", event.name, event.state, **details)
     summaries = {each.__name__: _summary(each) for each in pipeline.STEPS}
     # A step that is refused never reports its own name.
     pending = list(summaries)
@@ -177,6 +179,9 @@ def visualize_ir(
         _, compiled = compile_program(program)
     except TedslError as error:
         add("pass" if pending else "llvm", pending[0] if pending else "llvm", error=error)
+        for step in steps:
+            is_blamed = step.location is not None and step.location is blamed_call(error)
+            step.refusal = error if is_blamed else None
     else:
         add("llvm", "llvm", compiled=compiled)
         add("asm", "asm", compiled=compiled)

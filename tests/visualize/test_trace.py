@@ -33,7 +33,7 @@ def marked(step):
 def test_trace_reads_as_it_did(name, request):
     # What LLVM makes of the program changes with its version, and passes that do nothing come
     # and go.
-    text = trace_of(getattr(programs, name)()).format().partition("\n== LLVM IR")[0]
+    text = trace_of(getattr(programs, name)()).format(width=999).partition("\n== LLVM IR")[0]
     text = re.sub(r"\n== \w+(, \w+)* \(unchanged\)\n", "", re.sub(r"\.py:\d+", ".py", text))
     golden = Path(__file__).parent / "golden" / f"{name}.txt"
     if request.config.getoption("--refresh-golden"):

@@ -9,8 +9,8 @@ from tedsl.ir import index
 from tedsl.ir.expr import Expr, Read
 from tedsl.ir.rewrite import rewriter, substituter
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.loop_map import declared_loops
-from tedsl.schedule.state import Fuse, Split, StageState, State
+from tedsl.schedule.loop_map import declared_loops, loop_positions
+from tedsl.schedule.state import StageState, State
 
 
 def cache_read(
@@ -50,7 +50,8 @@ def cache_write(state: State, stage: StageState, scope: Any) -> tuple[State, tup
         loop_map, values = declared_loops(stage)
         spatial = [loop for loop in loop_map.loops if not loop.is_reduce]
         # Affine maps keep every bounds proof; under a symbolic factor the cache keeps the shape.
-        positions = _loop_positions(stage, loop_map.extents)
+        positions = loop_positions(stage, loop_map)
+        positions = {axis: at for axis, at in positions.items() if not axis.is_reduce}
         element = [loop_map.expanded(values[axis.index]) for axis in op.axis]
         follows_loops = all(map(poly.is_affine, [*element, *positions.values()]))
     if follows_loops:
@@ -83,23 +84,3 @@ def cache_write(state: State, stage: StageState, scope: Any) -> tuple[State, tup
     kept = stage.restricted(is_reduce=False)
     state = state.changed(kept, op=copy, inherited=kept.leaves)
     return state.inserted(cached, before=stage.key), cache.outputs
-
-
-def _loop_positions(stage: StageState, extents: dict[IterVar, Expr]) -> dict[IterVar, Expr]:
-    """The iteration of each spatial loop that computes the element at the declared axes."""
-    positions: dict[IterVar, Expr] = {axis: axis.index for axis in stage.op.axis}
-    if stage.layout is not None and stage.layout.axes:
-        pairs = zip(stage.layout.axes, stage.layout.indices, strict=True)
-        positions = {axis: index.sub(position, axis.start) for axis, position in pairs}
-    for relation in stage.restricted(is_reduce=False).relations:
-        match relation:
-            case Split(parent, outer, inner):
-                positions[outer] = index.floordiv(positions[parent], extents[inner])
-                positions[inner] = index.floormod(positions[parent], extents[inner])
-            case Fuse(outer, inner, fused) if outer is not None and inner is not None:
-                positions[fused] = index.add(
-                    index.mul(positions[outer], extents[inner]), positions[inner]
-                )
-            case Fuse(fused=fused):
-                positions[fused] = index.ZERO
-    return positions

@@ -114,7 +114,7 @@ function listingRows(position, whole) {
   const { edits, kind } = trace.steps[position];
   const plain = (sections) =>
     sections.flatMap(([, ids]) => ids.map((id) => ({ text: trace.lines[id], kind: "" })));
-  if (kind === "declare") return plain(edits[0].sections);
+  if (kind === "declare") return plain(edits.flatMap((edit) => edit.sections));
   const old = sectionsBefore(position);
   const untouched = (start, stop) => {
     const sections = old.slice(start, stop);
@@ -173,9 +173,11 @@ function showRows(rows, language, focus, stay = false) {
   const code = byId("code");
   const rowElement = (row, at) => {
     if (row.kind === "fold") {
-      const onclick = () =>
+      const unfold = () => {
         showRows([...rows.slice(0, at), ...row.rows, ...rows.slice(at + 1)], language, at, true);
-      return html("div", { class: "row fold", onclick }, row.text);
+        code.focus({ preventScroll: true });
+      };
+      return html("div", { class: "row fold", ...pressable(unfold) }, row.text);
     }
     if (row.pair && !row.spans) markDifference(...row.pair);
     const indent = indentOf(row.text);

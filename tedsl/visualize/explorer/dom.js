@@ -28,9 +28,22 @@ function reveal(box, element, centre) {
   box.scrollLeft += (inner.left + inner.right - outer.left - outer.right) / 2;
 }
 
+/** The attributes that make any element a button, for the keyboard as for the mouse. */
+function pressable(press) {
+  const onkeydown = (event) => {
+    if (event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    press();
+  };
+  return { role: "button", tabindex: 0, onclick: press, onkeydown };
+}
+
 const figure = (number) => number.toLocaleString("en");
 const counted = (number, noun) => `${figure(number)} ${noun}${number === 1 ? "" : "s"}`;
 const clipped = (text, length) => (text.length > length ? text.slice(0, length - 1) + "…" : text);
+
+/** Keeps the end of a name: that is where the nodes of a network differ. */
+const shortened = (name, length) => (name.length > length ? "…" + name.slice(1 - length) : name);
 
 function inBytes(bytes) {
   const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);

@@ -85,12 +85,12 @@ function graphPicture(view) {
       {
         class: `node ${node.role} ${node.name === view.stage ? "current" : ""}`,
         transform: `translate(${node.x} ${node.y})`,
-        onclick: () =>
-          node.space !== undefined && view.choose({ stage: node.name, axes: null, tab: "Order" }),
+        ...(node.space !== undefined &&
+          pressable(() => view.choose({ pinned: node.name, axes: null, tab: "Order" }))),
       },
       svg("title", {}, `${node.name}: ${node.type}, ${role}`),
       svg("rect", { x: -NODE.width / 2, width: NODE.width, height: NODE.height, rx: 7 }),
-      text(16, "label", node.name, 24),
+      text(16, "label", shortened(node.name, 24), 24),
       text(30, "type", node.type.replaceAll(", ", ","), 28),
       text(43, "role", role, 28),
     );
@@ -101,5 +101,5 @@ function graphPicture(view) {
     height: height * scale,
     viewBox: `${-half} -2 ${2 * half} ${height}`,
   };
-  return svg("svg", { class: "graph", role: "img", ...size }, edges.map(edge), nodes.map(box));
+  return svg("svg", { class: "graph", role: "group", ...size }, edges.map(edge), nodes.map(box));
 }

@@ -17,15 +17,9 @@ const LABELS = { declare: "as declared", llvm: "LLVM IR", asm: "assembly" };
 // The steps that one picture says most about.
 const PICTURE_OF = { plan_memory: "Memory", asm: "Loops" };
 
-const selection = {
-  position: 0,
-  tab: "Order",
-  usualTab: "Order",
-  whole: false,
-  stage: null,
-  axes: null,
-  loop: trace.inner[0],
-};
+// What the reader has chosen. `pinned` is a stage to draw at every step, and `axes` are its axes.
+const DEFAULTS = { tab: null, pinned: null, axes: null, whole: false, theme: null, filter: "" };
+const selection = { ...DEFAULTS, position: 0, loop: trace.inner[0] };
 const labelOf = (step) => LABELS[step.kind] ?? step.name;
 const refusal = trace.steps.at(-1).error;
 
@@ -42,9 +36,8 @@ function stagesAfter(position) {
 
 /** The stage that a step is about, if it is about one. */
 function subjectOf(step) {
-  const changed = (step.stages ?? []).filter(([, node]) => node).map(([name]) => name);
-  if (step.kind === "schedule") return changed[0];
-  if (step.kind === "declare") return changed.at(-1);
+  if (step.kind === "schedule") return step.stage;
+  if (step.kind === "declare") return step.stages.at(-1)?.[0];
   return step.edits?.flatMap((edit) => edit.sections).at(-1)?.[0];
 }
 
@@ -53,19 +46,20 @@ function listSteps() {
   const entry = (step, position) => {
     const marks = (step.edits ?? []).map((edit) => edit.marks).join("");
     const [added, removed] = ["+", "-"].map((mark) => marks.split(mark).length - 1);
-    const isBlamed = step.location !== undefined && refusal?.includes(`(${step.location})`);
-    const state = step.error ? "refused" : isBlamed ? "blamed" : step.changed ? "" : "unchanged";
+    const state = step.error ? "refused" : step.blamed ? "blamed" : step.changed ? "" : "unchanged";
     const headings = [
       GROUPS[step.kind] !== group && html("h2", {}, (group = GROUPS[step.kind])),
-      step.call &&
-        (subjectOf(step) ?? stage) !== stage &&
-        html("div", { class: "stage" }, (stage = subjectOf(step))),
+      step.call && step.stage !== stage && html("div", { class: "stage" }, (stage = step.stage)),
     ];
-    step.words =
-      `${step.call ?? labelOf(step)} ${step.call ? `${stage} ${step.location}` : ""}`.toLowerCase();
+    step.words = `${step.call ?? labelOf(step)} ${step.stage ?? ""}`.toLowerCase();
+    const onclick = () => {
+      select(position);
+      unfoldSteps(false);
+    };
     step.element = html(
       "div",
-      { class: `step ${state}`, role: "option", title: step.call, onclick: () => select(position) },
+      { class: `step ${state}`, id: `step${position}`, role: "option", title: step.call, onclick },
+      step.remarks && html("span", { class: "remarked", title: "Has remarks" }, "!"),
       labelOf(step),
       html(
         "span",
@@ -80,10 +74,12 @@ function listSteps() {
   filled(byId("steps"), {}, trace.steps.map(entry));
 }
 
+/** A word matches a call or a stage, or else a line, if it is written as `:12` or `file.py:12`. */
 function filterSteps() {
-  const words = byId("filter").value.toLowerCase().split(/\s+/);
-  for (const step of trace.steps)
-    step.element.hidden = !words.every((word) => step.words.includes(word));
+  const words = selection.filter.toLowerCase().split(/\s+/);
+  const matches = (step, word) =>
+    step.words.includes(word) || (word.includes(":") && step.location?.toLowerCase().includes(word));
+  for (const step of trace.steps) step.element.hidden = !words.every((word) => matches(step, word));
   let isEmpty = true;
   for (const element of [...byId("steps").children].reverse()) {
     if (element.matches(".step")) isEmpty &&= element.hidden;
@@ -93,14 +89,20 @@ function filterSteps() {
 }
 
 function showPicture() {
-  const picture = byId("picture");
-  for (const tab of byId("tabs").children)
-    tab.setAttribute("aria-selected", tab.textContent === selection.tab);
+  const [picture, step] = [byId("picture"), trace.steps[selection.position]];
+  const tab = selection.tab ?? PICTURE_OF[step.name] ?? "Order";
+  for (const each of byId("tabs").children)
+    each.setAttribute("aria-selected", each.textContent === tab);
+  const stages = stagesAfter(selection.position);
+  const drawn = [...stages.keys()].findLast((name) => "space" in stages.get(name));
+  const candidates = [selection.pinned, subjectOf(step), selection.stage, drawn];
+  selection.stage = candidates.find((name) => stages.has(name));
   const view = {
     ...selection,
-    stages: stagesAfter(selection.position),
+    step,
+    stages,
     previous: stagesAfter(selection.position - 1),
-    width: Math.min(picture.clientWidth - 40, 640),
+    width: Math.min(Math.max(picture.clientWidth - 40, 200), 640),
     choose: (changes) => {
       Object.assign(selection, changes);
       showPicture();
@@ -110,8 +112,17 @@ function showPicture() {
       select(trace.steps.length - 1);
     },
   };
+  // The picture is made anew, so the control that had the focus must get it back.
+  const focused = picture.contains(document.activeElement) && document.activeElement;
   picture.replaceChildren();
-  filled(picture, {}, [PICTURES[selection.tab](view)]);
+  filled(picture, {}, [PICTURES[tab](view)]);
+  if (focused) {
+    const label = focused.getAttribute("aria-label");
+    const controls = [...picture.querySelectorAll("[aria-label]")];
+    const same = controls.find((each) => each.getAttribute("aria-label") === label);
+    (same ?? picture).focus({ preventScroll: true });
+  }
+  writeAddress();
   const current = picture.querySelector(".current");
   if (current) reveal(picture, current, true);
 }
@@ -125,8 +136,11 @@ function showStep() {
   byId("location").textContent = step.error
     ? "Refused. Below is the program that it was given."
     : about + (step.changed ? "" : " (Nothing changed.)");
-  byId("error").textContent = step.error ?? "";
-  byId("error").hidden = !step.error;
+  byId("error").textContent = step.error ?? (step.blamed ? refusal : "");
+  byId("error").hidden = !step.error && !step.blamed;
+  const remark = ([subject, message]) => html("li", {}, html("b", {}, subject), ` ${message}`);
+  byId("remarks").replaceChildren(...(step.remarks ?? []).map(remark));
+  byId("remarks").hidden = !step.remarks;
   byId("modes").hidden = !step.changed || step.kind === "declare" || step.kind === "llvm";
   const [changes, whole] = byId("modes").children;
   changes.textContent = step.kind === "asm" ? "Inner loops" : "Changes";
@@ -140,43 +154,45 @@ function select(position) {
   trace.steps[selection.position].element.setAttribute("aria-selected", false);
   step.element.setAttribute("aria-selected", true);
   reveal(byId("steps"), step.element, false);
-  const stages = stagesAfter(position);
-  const drawn = [...stages.keys()].findLast((name) => "space" in stages.get(name));
-  const stage = [subjectOf(step), selection.stage, drawn].find((name) => stages.has(name));
-  Object.assign(selection, {
-    position,
-    stage,
-    axes: null,
-    tab: PICTURE_OF[step.name] ?? selection.usualTab,
-  });
-  // A notebook's frame has no address to change.
-  if (window.top === window) history.replaceState(null, "", `#${position}`);
+  byId("steps").setAttribute("aria-activedescendant", step.element.id);
+  selection.position = position;
   showStep();
   showPicture();
 }
 
-function move(by, wanted = () => true) {
-  for (let at = selection.position + by; trace.steps[at]; at += by) {
+function move(by, wanted = () => true, from = selection.position) {
+  for (let at = from + by; trace.steps[at]; at += by) {
     if (!trace.steps[at].element.hidden && wanted(trace.steps[at])) return select(at);
   }
 }
 
 function chooseTab(tab) {
-  Object.assign(selection, { tab, usualTab: tab });
+  selection.tab = tab;
   showPicture();
 }
 
 function showWhole(whole) {
   selection.whole = whole;
   showStep();
+  writeAddress();
 }
 
 function toggleTheme() {
-  const { style } = document.documentElement;
-  const isDark = style.colorScheme
-    ? style.colorScheme === "dark"
+  const isDark = selection.theme
+    ? selection.theme === "dark"
     : matchMedia("(prefers-color-scheme: dark)").matches;
-  style.colorScheme = isDark ? "light" : "dark";
+  document.documentElement.style.colorScheme = selection.theme = isDark ? "light" : "dark";
+  writeAddress();
+}
+
+/** In a narrow window, the list of steps takes the place of all else while it is open. */
+function unfoldSteps(isOpen) {
+  const wasOpen = document.body.classList.contains("unfolded");
+  document.body.classList.toggle("unfolded", isOpen);
+  byId("unfold").setAttribute("aria-expanded", isOpen);
+  if (isOpen === wasOpen) return;
+  select(selection.position);
+  if (!isOpen) byId("unfold").focus();
 }
 
 const matters = (step) => step.changed || step.error;
@@ -187,29 +203,67 @@ const KEYS = {
   k: () => move(-1),
   ArrowRight: () => move(1, matters),
   ArrowLeft: () => move(-1, matters),
-  Home: () => select(0),
-  End: () => select(trace.steps.length - 1),
+  Home: () => move(1, undefined, -1),
+  End: () => move(-1, undefined, trace.steps.length),
   w: () => showWhole(!selection.whole),
   t: toggleTheme,
-  "/": () => byId("filter").focus(),
+  "/": () => {
+    if (byId("unfold").checkVisibility()) unfoldSteps(true);
+    byId("filter").focus();
+  },
   ...Object.fromEntries(Object.keys(PICTURES).map((tab, at) => [at + 1, () => chooseTab(tab)])),
 };
 
 function onKey(event) {
+  const { target, key } = event;
   if (event.ctrlKey || event.metaKey || event.altKey) return;
-  if (event.target.matches("input, select")) {
-    if (event.key === "Escape" || event.key === "Enter") event.target.blur();
-    if (event.target !== byId("filter") || !/^Arrow(Up|Down)$/.test(event.key)) return;
-  }
-  if (Object.hasOwn(KEYS, event.key)) {
+  if (target === byId("filter")) {
+    if (key === "Enter" && trace.steps[selection.position].element.hidden) KEYS.Home();
+    if (key === "Enter" || key === "Escape") {
+      event.preventDefault();
+      byId("steps").focus();
+    }
+    // With Shift, Home and End select the filter's text.
+    if (event.shiftKey || !["ArrowUp", "ArrowDown", "Home", "End"].includes(key)) return;
+  } else if (target.matches("input, select")) {
+    return;
+  } else if (target === byId("steps") && key === "Enter") {
     event.preventDefault();
-    KEYS[event.key]();
+    unfoldSteps(false);
+  }
+  if (Object.hasOwn(KEYS, key)) {
+    event.preventDefault();
+    KEYS[key]();
   }
 }
 
-function selectFromAddress() {
-  const asked = location.hash ? Number(location.hash.slice(1)) : -1;
-  select(trace.steps[asked] ? asked : refusal ? trace.steps.length - 1 : 0);
+/** The address is the step's number, and then each choice that is not the default. */
+function writeAddress() {
+  const chosen = Object.keys(DEFAULTS).filter((name) => selection[name] !== DEFAULTS[name]);
+  const options = new URLSearchParams(chosen.map((name) => [name, selection[name]]));
+  const address = `#${selection.position}${chosen.length ? `&${options}` : ""}`;
+  // A notebook's frame has no address to change.
+  if (window.top === window && address !== location.hash) history.replaceState(null, "", address);
+}
+
+function readAddress() {
+  const [number, ...rest] = location.hash.slice(1).split("&");
+  const options = new URLSearchParams(rest.join("&"));
+  const oneOf = (name, known) => known.find((each) => each === options.get(name)) ?? null;
+  const axes = options.get("axes")?.split(",");
+  Object.assign(selection, {
+    tab: oneOf("tab", Object.keys(PICTURES)),
+    theme: oneOf("theme", ["light", "dark"]),
+    pinned: options.get("pinned"),
+    axes: new Set(axes).size === 2 ? axes.slice(0, 2) : null,
+    whole: options.has("whole"),
+    filter: options.get("filter") ?? "",
+  });
+  document.documentElement.style.colorScheme = selection.theme ?? "";
+  byId("filter").value = selection.filter;
+  filterSteps();
+  const asked = /^\d+$/.test(number) && trace.steps[Number(number)];
+  select(asked ? Number(number) : refusal ? trace.steps.length - 1 : 0);
 }
 
 document.title = `${trace.title} · tedsl`;
@@ -225,9 +279,15 @@ filled(
 for (const button of byId("modes").children)
   button.onclick = () => showWhole(button.dataset.mode === "whole");
 byId("theme").onclick = toggleTheme;
-byId("filter").oninput = filterSteps;
+byId("unfold").onclick = () => unfoldSteps(!document.body.classList.contains("unfolded"));
+[...byId("turn").children].forEach((button, at) => (button.onclick = () => move(2 * at - 1)));
+byId("filter").oninput = () => {
+  selection.filter = byId("filter").value;
+  filterSteps();
+  writeAddress();
+};
 addEventListener("keydown", onKey);
 addEventListener("resize", showPicture);
-addEventListener("hashchange", selectFromAddress);
+addEventListener("hashchange", readAddress);
 listSteps();
-selectFromAddress();
+readAddress();

@@ -25,27 +25,25 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
   for (const [hue, members] of [...chunks.values()].entries()) {
     members.forEach((group, rank) => {
       const fill = shade(hue, members.length > 1 ? rank / (members.length - 1) : 0.5);
-      const [xs, ys] = ["x", "y"].map((side) => group.cells.map((cell) => corner(cell)[side]));
-      const [x, y] = [Math.min(...xs), Math.min(...ys)];
-      const [wide, high] = [Math.max(...xs) - x + size, Math.max(...ys) - y + size];
-      group.box = { x, y, wide, high };
+      const boxes = covering(group.cells).map((box) => ({
+        ...corner({ x: box.left, y: box.top }),
+        wide: (box.right - box.left + 1) * size,
+        high: (box.bottom - box.top + 1) * size,
+      }));
+      const { wide, high } = (group.box = boxes[0]);
       const centre = ({ box }) => [box.x + box.wide / 2, box.y + box.high / 2];
       const [x2, y2] = centre(group);
       const squares = group.cells.map((cell) => square(cell, { class: "cell", fill }));
-      const marks = [];
-      if (group.cells.length > 1) {
-        const rx = size / 2 - 2;
-        marks.push(
-          svg("rect", {
-            class: "lanes",
-            x: x + 2,
-            y: y + 2,
-            width: wide - 4,
-            height: high - 4,
-            rx,
-          }),
-        );
-      }
+      const marks = (group.cells.length > 1 ? boxes : []).map((box) =>
+        svg("rect", {
+          class: "lanes",
+          x: box.x + 2,
+          y: box.y + 2,
+          width: box.wide - 4,
+          height: box.high - 4,
+          rx: size / 2 - 2,
+        }),
+      );
       if (size >= 24) {
         marks.push(
           svg("text", { class: "rank", x: x2, y: y2 + 3.5, "text-anchor": "middle" }, rank + 1),
@@ -92,6 +90,7 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
       width: left + columns.length * size + 14,
       height: top + rows.length * size + 6,
       role: "img",
+      "aria-label": "The order in which the stage visits its elements",
     },
     svg("text", { class: "axis", x: left, y: 12 }, `${axes[1].name} →`),
     axes[0].name &&
@@ -161,7 +160,11 @@ function orderLegend(axes, { groups, tails, parallel }) {
         three((at) => shade(at, 0.6)),
       ),
     groups.some((group) => group.cells.length > 1) &&
-      key("one vector or intrinsic", box(1, { class: "lanes", width: 27, rx: 4.5 })),
+      key(
+        "one vector or intrinsic",
+        box(1, { fill: shade(0, 0.3), width: 27 }),
+        box(1, { class: "lanes", width: 27, rx: 4.5 }),
+      ),
     axes.some((axis) => new Set(axis.tiles.values()).size > 1) &&
       key(
         "tiles",
@@ -183,9 +186,17 @@ function orderPicture(view) {
     );
   const stage = names.includes(view.stage) ? view.stage : undefined;
   const choices = stage === undefined ? [view.stage ?? "", ...names] : names;
-  const stages = menu("Stage", choices, choices.indexOf(view.stage), (at) =>
-    view.choose({ stage: choices[at], axes: null }),
-  );
+  const stages = [
+    menu("Stage", choices, choices.indexOf(view.stage), (at) =>
+      view.choose({ pinned: choices[at], axes: null }),
+    ),
+    view.pinned !== null &&
+      html(
+        "button",
+        { class: "link", onclick: () => view.choose({ pinned: null, axes: null }) },
+        "follow the step",
+      ),
+  ];
   const space = trace.spaces[view.stages.get(stage)?.space];
   const all =
     space?.axes.map((axis) => surveyed(space, axis)).filter((axis) => axis.values.length > 1) ?? [];
@@ -199,13 +210,15 @@ function orderPicture(view) {
       note(`This stage ${reason ?? "has no fixed loops to draw"}.`),
     ];
   }
+  const chosen = view.axes?.map((key) => all.find((axis) => axis.key === key));
   const axes =
-    view.axes?.map((at) => all[at]) ??
-    tellingAxes(all, trace.spaces[view.previous.get(stage)?.space]);
+    stage === view.pinned && chosen?.every(Boolean)
+      ? chosen
+      : tellingAxes(all, trace.spaces[view.previous.get(stage)?.space]);
   const pickers = axes.map((axis, side) => {
     const choose = (at) => {
-      const picked = axes.map((each) => all.indexOf(each));
-      view.choose({ axes: picked.includes(at) ? picked.toReversed() : picked.with(side, at) });
+      const picked = axes.includes(all[at]) ? axes.toReversed() : axes.with(side, all[at]);
+      view.choose({ pinned: stage, axes: picked.map((each) => each.key) });
     };
     const picker = menu(
       side ? "Across" : "Down",
@@ -216,7 +229,7 @@ function orderPicture(view) {
     return all.length > 1 && html("label", {}, side ? "across " : "down ", picker);
   });
   if (axes.length === 1)
-    axes.unshift({ name: "", value: 0, steps: [], tiles: new Map([[0, 0]]), values: [0] });
+    axes.unshift({ name: "", key: "none", value: 0, steps: [], tiles: new Map([[0, 0]]), values: [0] });
   const layouts = [laidOut(axes[0], MAX_CELLS.rows), laidOut(axes[1], MAX_CELLS.columns)];
   const found = visits(space, axes, layouts);
   const nest = html("pre", { class: "nest" });
@@ -245,6 +258,5 @@ function orderPicture(view) {
     nest,
     orderLegend(axes, found),
     space.at.length > 0 && note(`Drawn at ${space.at.join(", ")}.`),
-    !found.isComplete && note(`Only the first ${figure(MAX_TRIPS)} trips are drawn.`),
   ];
 }

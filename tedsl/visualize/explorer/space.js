@@ -1,6 +1,7 @@
-// Runs a stage's loops over two of its axes, testing each point against the stage's isl set.
+// Finds when a stage visits each cell in view. It starts from the cells, so extents cost nothing.
 
-const MAX_TRIPS = 2_000_000;
+// How many values are looked at near each end of an axis, and how many beyond it for a tail.
+const [END_VALUES, TAIL_VALUES] = [40, 8];
 const MAX_CELLS = { columns: 32, rows: 32 };
 const OPERATIONS = {
   add: (a, b) => a + b,
@@ -39,35 +40,26 @@ function stepsUnder(space, tree) {
   return space.steps.filter((step) => keys.has(step.key));
 }
 
-/** Runs the `moving` loops, the others held still. `enter` can skip what lies inside a step. */
-function runLoops(space, moving, visit, enter = () => true) {
-  const values = {};
-  let trips = 0;
-  const run = (depth) => {
-    const step = space.steps[depth];
-    if (!step) return visit(values);
-    const first =
-      step.name === undefined ? valueOf(step.value, values) : moving.has(step) ? 0 : step.first;
-    const moves = step.name !== undefined && moving.has(step);
-    const stop = moves ? valueOf(step.extent, values) : first + 1;
-    for (let at = first; at < stop && trips < MAX_TRIPS; at++) {
-      trips += moves;
-      values[step.key] = at;
-      if (enter(step, values)) run(depth + 1);
-    }
-  };
-  run(0);
-  return trips < MAX_TRIPS;
+/** The value of every step where some axes are `at` these values, or null if no loop gets there. */
+function iterationAt(space, at) {
+  const values = { ...Object.fromEntries(space.axes.map((axis) => [axis.key, axis.first])), ...at };
+  for (const step of space.steps) {
+    const value = (values[step.key] = valueOf(step.position ?? step.value, values));
+    if (step.name !== undefined && (value < 0 || value >= valueOf(step.extent, values))) return null;
+  }
+  const isSame = (axis) => valueOf(axis.value, values) === values[axis.key];
+  return space.axes.every(isSame) ? values : null;
 }
 
-/** An axis's steps, and each value that they give it with the origin of its tile. */
+/** An axis's steps, and its values near both ends, each with the origin of its tile. */
 function surveyed(space, axis) {
-  const steps = stepsUnder(space, axis.value);
   const tiles = new Map();
-  const visit = (values) => void tiles.set(valueOf(axis.value, values), valueOf(axis.tile, values));
-  // Nothing inside the axis's last step can change it.
-  runLoops(space, new Set(steps), visit, (step, values) => step !== steps.at(-1) || visit(values));
-  return { ...axis, steps, tiles, values: [...tiles.keys()].sort((a, b) => a - b) };
+  for (let value = axis.low; value <= axis.high + TAIL_VALUES; value++) {
+    if (value === axis.low + END_VALUES) value = Math.max(value, axis.high - END_VALUES);
+    const values = iterationAt(space, { [axis.key]: value });
+    if (values || value <= axis.high) tiles.set(value, values ? valueOf(axis.tile, values) : 0);
+  }
+  return { ...axis, steps: stepsUnder(space, axis.value), tiles, values: [...tiles.keys()] };
 }
 
 /** The two axes that the schedule, and above all this step, has done most to. */
@@ -99,10 +91,6 @@ function laidOut(axis, room) {
   let { values } = axis;
   const startsTile = (at) => axis.tiles.get(values[at]) !== axis.tiles.get(values[at - 1]);
   if (values.length > room) {
-    // A long tail must not crowd out the end of the domain.
-    values = values.filter(
-      (value) => value < (axis.stop ?? Infinity) + 4 && (value > -4 || axis.reduces),
-    );
     const nearTile = (at) =>
       [0, -1, 1, -2, 2, -3, 3, -4, 4].map((by) => at + by).find(startsTile) ?? at;
     const [head, tail] = [nearTile(room / 2), nearTile(values.length - Math.round(room / 3))];
@@ -130,24 +118,39 @@ function visits(space, axes, layouts) {
     (step, at) => step.kind !== "vectorized" && !(at >= tensorized && tensorized >= 0),
   );
   const parallel = loops.find((step) => step.kind === "parallel" && moving.has(step));
-  const [cells, groups] = [new Map(), new Map()];
-  const placeOf = (at, values) => layouts[at].places.get(valueOf(axes[at].value, values));
-  const inView = (step, values) =>
-    axes.every((axis, at) => step !== axis.steps.at(-1) || placeOf(at, values) !== undefined);
-  const visit = (values) => {
-    const [y, x] = [placeOf(0, values), placeOf(1, values)];
-    const runs = Boolean(valueOf(space.test, values));
-    const earlier = cells.get(`${x} ${y}`);
-    if (earlier && (earlier.runs || !runs)) return;
-    const cell = { x, y, runs, values: { ...values } };
-    cells.set(`${x} ${y}`, cell);
-    if (!runs) return;
-    const key = serial.map((step) => values[step.key]).join();
-    if (!groups.has(key))
-      groups.set(key, { cells: [], chunk: parallel ? values[parallel.key] : 0 });
-    groups.get(key).cells.push(cell);
-  };
-  const isComplete = runLoops(space, moving, visit, inView);
-  const tails = [...cells.values()].filter((cell) => !cell.runs);
-  return { groups: [...groups.values()], tails, moving, parallel, isComplete };
+  const cells = [];
+  for (const [down, y] of layouts[0].places) {
+    for (const [across, x] of layouts[1].places) {
+      const values = iterationAt(space, { [axes[0].key]: down, [axes[1].key]: across });
+      if (values) cells.push({ x, y, values, runs: Boolean(valueOf(space.test, values)) });
+    }
+  }
+  const lead = (a, b) => loops.map(({ key }) => a.values[key] - b.values[key]).find(Boolean) ?? 0;
+  const running = cells.filter((cell) => cell.runs).sort(lead);
+  const together = Map.groupBy(running, (cell) => serial.map(({ key }) => cell.values[key]).join());
+  const groups = [...together.values()].map((members) => ({
+    cells: members,
+    chunk: parallel ? members[0].values[parallel.key] : 0,
+  }));
+  return { groups, tails: cells.filter((cell) => !cell.runs), moving, parallel };
+}
+
+/** Rectangles that cover just these cells: a vector may wrap from one row to the next. */
+function covering(cells) {
+  const isNext = (a, b) => b - a < 1.5;
+  const rows = [];
+  for (const { x, y } of cells.toSorted((a, b) => a.y - b.y || a.x - b.x)) {
+    const last = rows.at(-1);
+    if (last?.top === y && isNext(last.right, x)) last.right = x;
+    else rows.push({ left: x, right: x, top: y, bottom: y });
+  }
+  const boxes = [];
+  for (const row of rows) {
+    const above = boxes.find(
+      (box) => box.left === row.left && box.right === row.right && isNext(box.bottom, row.top),
+    );
+    if (above) above.bottom = row.bottom;
+    else boxes.push(row);
+  }
+  return boxes;
 }
