@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import tedsl
 from tedsl import LimitError, te
+from tedsl.ir import widen
 from tedsl.schedule import polyhedra
 from tests.support import AARCH64, ARMV7, build_default
 
@@ -73,7 +74,6 @@ def test_a_64_mb_intermediate_inside_a_loop():
     assert_array_equal(tedsl.build(s, [A, C])(np.array([0, 1], "int32")), [2**23, 3 * 2**23])
 
 
-@pytest.mark.slow
 def test_inlining_that_multiplies_an_expression():
     A = te.placeholder((4 * 3**14,), name="A")
     stages = [A]
@@ -87,6 +87,14 @@ def test_inlining_that_multiplies_an_expression():
         s[stage].compute_inline()
     with pytest.raises(LimitError, match="compute_root"):
         tedsl.lower(s, [A, stages[-1]])
+
+
+def test_an_expression_that_is_too_large_is_refused_as_it_is_declared(monkeypatch):
+    monkeypatch.setattr(widen, "EXPRESSION_NODES", 1000)
+    A = te.placeholder((1000,), name="A")
+    te.compute((4,), lambda i: sum(A[i + at] for at in range(300)))
+    with pytest.raises(LimitError, match="use a reduction"):
+        te.compute((4,), lambda i: sum(A[i + at] for at in range(400)))
 
 
 def test_unrolling_a_million_statements():

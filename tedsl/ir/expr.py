@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -24,8 +25,27 @@ if TYPE_CHECKING:
 Interval = tuple[float, float]
 UNBOUNDED: Interval = (-math.inf, math.inf)
 
-_NODES: weakref.WeakValueDictionary[tuple[object, ...], Expr] = weakref.WeakValueDictionary()
+
+class _Entry(weakref.ref["Expr"]):
+    """A node's place in `_NODES`. A WeakValueDictionary does the same in twice the time."""
+
+    __slots__ = ("key",)
+    key: tuple[object, ...]
+
+
+def _forget(entry: _Entry) -> None:
+    with _NODES_LOCK:
+        if _NODES.get(entry.key) is entry:
+            del _NODES[entry.key]
+
+
+_NODES: dict[tuple[object, ...], _Entry] = {}
 _NODES_LOCK = threading.RLock()
+os.register_at_fork(
+    before=_NODES_LOCK.acquire,
+    after_in_parent=_NODES_LOCK.release,
+    after_in_child=_NODES_LOCK.release,
+)
 _SERIALS = itertools.count()
 _NO_VARS: frozenset[Var] = frozenset()
 
@@ -48,32 +68,33 @@ class _Interned(type):
         if cls is Const and fields[1].kind == "float":
             # By repr, since 0.0 == -0.0 and nan != nan.
             key = (cls, repr(fields[0]), fields[1])
-        node = _NODES.get(key)
-        if node is None:
-            # Lowering spends much of its time here, and a frozen dataclass's __init__ is slow.
-            node = object.__new__(cast("type[Expr]", cls))
-            node.__dict__.update(zip(cls.__match_args__, fields, strict=False))
-            _completed(node)
-            with _NODES_LOCK:
-                node = _NODES.setdefault(key, node)
-        return node
+        entry = _NODES.get(key)
+        if entry is not None and (node := entry()) is not None:
+            return node
+        # Lowering spends much of its time here, and a frozen dataclass's __init__ is slow.
+        node = object.__new__(cast("type[Expr]", cls))
+        node.__dict__.update(zip(cls.__match_args__, fields, strict=False))
+        entry = _Entry(_completed(node), _forget)
+        entry.key = key
+        with _NODES_LOCK:
+            # Another thread may have made the same node meanwhile.
+            first = _NODES.setdefault(key, entry)()
+            if first is None:
+                _NODES[key] = entry
+        return node if first is None else first
 
 
 def _completed(node: Expr) -> Expr:
     operands = node.children()
     free = frozenset([node]) if isinstance(node, Var) else _NO_VARS
-    reads_memory = isinstance(node, _MAY_FAULT)
+    reads_memory = type(node) in _MAY_FAULT
     for operand in operands:
         reads_memory = reads_memory or operand.reads_memory
-        if not operand.free <= free:
+        if operand.free is not free and not operand.free <= free:
             free = free | operand.free if free else operand.free
-    node.__dict__.update(
-        operands=operands,
-        free=free,
-        reads_memory=reads_memory,
-        serial=next(_SERIALS),
-        dtype=node.result_type(),
-    )
+    facts = node.__dict__
+    facts["operands"], facts["free"], facts["reads_memory"] = operands, free, reads_memory
+    facts["serial"], facts["dtype"] = next(_SERIALS), node.result_type()
     return node
 
 
@@ -348,7 +369,7 @@ class Shuffle(Expr):
         return self.vectors[0].dtype.with_lanes(len(self.picks))
 
 
-_MAY_FAULT = (Read, Load, External, Checked)
+_MAY_FAULT = frozenset({Read, Load, External, Checked})
 
 
 def postorder(*roots: Expr) -> Iterator[Expr]:

@@ -13,6 +13,7 @@ them guards a read that they index.
 import math
 from collections.abc import Callable, Iterable
 
+from tedsl.errors import LimitError, user_location
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir.dtypes import BOOL, INDEX, INT32, INT64, DType
@@ -20,6 +21,7 @@ from tedsl.ir.expr import Expr, Var
 from tedsl.ir.fusion import fused
 from tedsl.ir.rewrite import folder, rebuild
 from tedsl.ir.spans import Span, holds, unwrapped_span
+from tedsl.limits import EXPRESSION_NODES
 
 # Products of sums multiply out, so long ones stay as the user wrote them.
 _MAX_PRODUCT_TERMS = 32
@@ -44,7 +46,14 @@ class Widener:
         self._indexing: dict[Expr, frozenset[Var]] = {}
         self._depth: dict[Expr, int] = {}
         self._long_values: dict[Expr, Expr] = {}
-        self.value: Callable[[Expr], Expr] = folder(self._combine)
+        self._values: dict[Expr, Expr] = {}
+        self._fold = folder(self._combine, results=self._values)
+
+    def value(self, expression: Expr) -> Expr:
+        """An expression as a value of its own type."""
+        if not self._values:
+            _check_size(expression)
+        return self._fold(expression)
 
     def index(self, expression: Expr) -> Expr:
         """An integer expression as an index."""
@@ -216,6 +225,19 @@ class Widener:
         depth = max((self._depth.get(atom, 0) for atom in inner), default=0)
         self._depth[exact] = depth + (not isinstance(exact, e.Poly))
         return exact if depth < _MAX_DEPTH else None
+
+
+def _check_size(expression: Expr) -> None:
+    """Refuses at once what lowering would. Arithmetic on axes shrinks, so it is not counted."""
+    counted: set[Expr] = set()
+    for node in e.postorder(expression):
+        if node.reads_memory or not node.dtype.is_integer:
+            counted.update((node, *node.operands))
+    if len(counted) > EXPRESSION_NODES:
+        raise LimitError(
+            f"an expression has more than {EXPRESSION_NODES} nodes ({user_location()})",
+            "use a reduction, or split it over several stages",
+        )
 
 
 def _arithmetic_operands(node: Expr) -> tuple[Expr, ...]:

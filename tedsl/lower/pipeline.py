@@ -1,12 +1,9 @@
 """The one ordered list of passes, which `lower`, `build` and `visualize_ir` all run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tedsl.compute.intrinsic import describes
-from tedsl.ir.buffer import row_major
-from tedsl.ir.index import ONE
 from tedsl.ir.promote import invalid
 from tedsl.limits import bounded_nesting
 from tedsl.lower.constants import hoist_constants
@@ -110,21 +107,5 @@ def lower(
         raise invalid(
             f"a kernel's name is a string, not {name!r}", "check the order of the arguments"
         )
-    interface = make_interface(state, args, donate)
-    if not isinstance(binds, Mapping | None):
-        raise invalid(f"`binds` is {binds!r}", "give a dict: {tensor: buffer}")
-    for tensor, buffer in (binds or {}).items():
-        if tensor not in set(interface.tensors) or not describes(buffer, tensor):
-            raise invalid(
-                f"cannot bind {tensor!r} to {buffer!r}",
-                "bind an argument to a tir.decl_buffer of its own shape and dtype",
-            )
-        storage = buffer.storage
-        steps = zip(storage.shape, storage.strides, row_major(storage.shape), strict=True)
-        if any(given is not compact and extent is not ONE for extent, given, compact in steps):
-            raise invalid(
-                f"cannot bind {tensor!r} with the strides {buffer.strides}",
-                "a kernel's arguments are compact: leave `strides` out",
-                "from Python a call takes an array with any strides; from C, pass a compact copy",
-            )
+    interface = make_interface(state, args, donate, binds)
     return lower_state(state, interface, name, as_target(target))

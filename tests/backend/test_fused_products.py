@@ -18,7 +18,7 @@ def stage(function):
 
 
 def built(args, target, how):
-    """The last argument, with its producers inlined and its loop transformed unless `how` is None."""
+    """The last argument. With `how`, its producers are inlined and its loop is transformed."""
     out = args[-1]
     s = te.create_schedule(out.op)
     if how is not None:

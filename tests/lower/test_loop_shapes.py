@@ -4,7 +4,7 @@ import pytest
 
 import tedsl
 from tedsl import te
-from tests.support import AARCH64
+from tests.support import AARCH64, AVX512
 
 AVX2 = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
 
@@ -70,6 +70,14 @@ def test_the_interior_of_a_padded_loop_has_no_test():
         "B[i] = A[i - 1]",
         "B[101] = 0.0",
     ]
+
+
+def test_llvm_survives_a_short_window_that_is_stored_many_times():
+    A = te.placeholder((3,), name="A")
+    B = te.compute((16, 4), lambda i, j: A[j % 3], name="B")
+    s = te.create_schedule(B.op)
+    s[B].vectorize(B.op.axis[1])
+    assert "vmovups" in tedsl.build(s, [A, B], AVX512).get_source("asm")
 
 
 def test_threads_inside_a_vector_loop_never_rewrite_the_lanes_that_they_skip():

@@ -62,6 +62,18 @@ def _is_inside(buffer: Buffer, position: Expr) -> bool:
     return not position.reads_memory and low >= 0 and high < index.interval(buffer.elements)[0]
 
 
+def window(buffer: Buffer, start: Expr, offsets: list[int]) -> tuple[list[Expr], list[int]]:
+    """Two loads that cover the elements at these offsets, and each one's lane in them.
+
+    Their length is a power of two, since LLVM aborts on some shuffles of other loads.
+    """
+    span = max(offsets) + 1
+    width = 1 << span.bit_length() - 1
+    firsts = start, index.add(start, span - width)
+    loads: list[Expr] = [e.Load(buffer, builder.ramp(x, index.ONE, width), None) for x in firsts]
+    return loads, [each if each < width else each + 2 * width - span for each in offsets]
+
+
 class Lanes:
     """`lane` runs over `count` lanes. At least one lane is known to satisfy `occupied`.
 
@@ -333,6 +345,5 @@ class Lanes:
             least, span = min(offsets), max(offsets) - min(offsets) + 1
             if span <= 2 * self._count:
                 start = index.add(self._each[0](position), least)
-                window = e.Load(buffer, builder.ramp(start, index.ONE, span), None)
-                return builder.shuffle([window], [each - least for each in offsets])
+                return builder.shuffle(*window(buffer, start, [x - least for x in offsets]))
         return self._lane_by_lane(node, active)
