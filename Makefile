@@ -5,8 +5,19 @@ SCHEDULES ?= 20000
 BASE := .venv/demo
 DEV := .venv/dev
 FULL := .venv/bench
+ARM := .venv/arm
 
-.PHONY: demo test test-all lint fuzz bench clean
+# What `make test-arm` runs on each of its two hosts, where Python is about twenty times as slow.
+ARM_SHORT_TESTS := tests/hosts
+ARM_TESTS := $(ARM_SHORT_TESTS) tests/test_examples.py::test_example_runs \
+	$(addprefix tests/driver/test_,calls.py emulation.py export.py verify.py) \
+	$(addprefix tests/driver/test_threads.py::test_,threads_build_at_once \
+		any_number_of_threads_covers_any_number_of_iterations) \
+	tests/backend/test_math.py tests/lower/test_spatial_pack.py tests/ops/test_matmul.py \
+	tests/test_cli.py tests/tuning/test_records.py tests/visualize/test_assembly.py \
+	tests/tuning/test_search.py::test_a_templates_name_stays_the_same_from_release_to_release
+
+.PHONY: demo test test-all test-arm test-arm-short lint fuzz bench clean
 
 demo: $(BASE)/ready
 	$(BASE)/bin/python examples/spatial_pack_conv.py
@@ -24,6 +35,13 @@ test: lint
 test-all: test $(FULL)/ready
 	$(FULL)/bin/pytest -q -n auto -m slow
 
+test-arm: $(ARM)/ready
+	$(ARM)/linux -m pytest -q -m "not slow" $(ARM_TESTS)
+	$(ARM)/mac -m pytest -q -m "not slow" $(ARM_TESTS)
+
+test-arm-short: $(ARM)/ready
+	$(MAKE) test-arm ARM_TESTS="$(ARM_SHORT_TESTS)"
+
 fuzz: $(DEV)/ready
 	$(DEV)/bin/python -m tests.fuzz --schedules $(SCHEDULES)
 
@@ -38,6 +56,10 @@ $(DEV)/ready: EXTRAS = dev
 $(FULL)/ready: EXTRAS = dev,bench
 # OpenVINO runs without the telemetry package that it would bring with it.
 $(FULL)/ready: WITHOUT_DEPENDENCIES = openvino
+
+$(ARM)/ready: $(DEV)/ready tests/hosts/make_arm_python.sh
+	tests/hosts/make_arm_python.sh $(ARM) $(DEV)/bin/python
+	touch $@
 
 .venv/%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 import tedsl
 from tedsl.lower import pipeline
 from tedsl.lower.pipeline import lower_state
+from tedsl.target.host import host
+from tedsl.target.systems import LINUX
 from tests.verifier import verifying
 
 settings.register_profile(
@@ -25,6 +27,8 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and host().system is not LINUX:
+        pytest.skip("needs Linux's /proc or its C library")
     for marker in item.iter_markers("needs"):
         missing = [name for name in marker.args if shutil.which(name) is None]
         if missing:

@@ -14,6 +14,7 @@ import tedsl
 from tedsl.driver.export.header import c_type
 from tedsl.driver.kernel import arguments
 from tedsl.target.host import host
+from tedsl.target.systems import LINUX
 
 _CROSS = {
     "armv7": ("arm-linux-gnueabihf", "qemu-arm"),
@@ -48,7 +49,7 @@ def _tools(target):
     """The C compiler for a target, and the command that runs what it makes."""
     target = tedsl.Target(target)
     prefix, qemu = _CROSS[target.architecture.name]
-    if target.architecture is host().architecture:
+    if (target.architecture, target.system) == (host().architecture, host().system):
         return "gcc", [qemu, "-cpu", "max"] if target.is_foreign else []
     return f"{prefix}-gcc", [qemu, "-cpu", "max", "-L", f"/usr/{prefix}"]
 
@@ -62,7 +63,8 @@ def run_c(source, folder, target, *inputs, env=None):
     """Builds a C program in `folder` with these files or options, and returns what it prints."""
     compiler, runner = _tools(target)
     Path(folder, "main.c").write_text(source)
-    strict = ["-Wall", "-Wextra", "-Werror", "-Wl,--fatal-warnings"]
+    strict = ["-Wall", "-Wextra", "-Werror"]
+    strict += ["-Wl,--fatal-warnings" if host().system is LINUX else "-Wl,-rpath,."]
     for command in ([compiler, *strict, "main.c", *inputs, "-o", "main"], [*runner, "./main"]):
         child = subprocess.run(
             command,

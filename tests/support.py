@@ -12,6 +12,7 @@ from tedsl import te
 ARMV7 = "llvm -device=arm_cpu -model=bcm2837 -mtriple=armv7l-linux-gnueabihf -mattr=+neon"
 AVX512 = "llvm -mtriple=x86_64-linux-gnu -mcpu=skylake-avx512"
 AARCH64 = "llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72"
+APPLE = "llvm -mtriple=arm64-apple-darwin -mcpu=apple-m1"
 
 
 def fenced(array, at_start=False):
@@ -33,6 +34,12 @@ def build_default(*args, **options):
     """Builds the arguments' computed tensors with no scheduling."""
     outputs = [each.op for each in args if isinstance(getattr(each, "op", None), te.ComputeOp)]
     return tedsl.build(te.create_schedule(outputs), list(args), **options)
+
+
+def can_run(target):
+    """Whether this machine can call a kernel for the target, natively or in the emulator."""
+    target = tedsl.Target(target)
+    return not target.is_foreign or target.architecture.has_emulator
 
 
 def runnable(program):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tedsl.backend.abi import ENTRY, Frame
-from tedsl.backend.jit import load_objects
+from tedsl.backend.jit import address_of, load_objects
 from tedsl.backend.pool import PARALLEL, process_pool
 from tedsl.errors import IntrinsicError
 
@@ -29,7 +29,7 @@ class NativeMachine:
 
     def run(self, frame: Frame) -> tuple[int, int]:
         tick = frame.tick and _Tick(frame.tick)
-        slots = self.slots(frame, ctypes.cast(tick, ctypes.c_void_p).value or 0 if tick else 0)
+        slots = self.slots(frame, address_of(tick) if tick else 0)
         return self.entry(slots), ctypes.c_int64(slots[-1]).value
 
 
@@ -37,11 +37,11 @@ def load_by_jit(objects: Sequence[bytes], constants: np.ndarray) -> NativeMachin
     is_parallel = any(PARALLEL.encode() in code for code in objects)
     imports = {PARALLEL: process_pool()} if is_parallel else {}
     try:
-        library = load_objects(objects, [ENTRY], imports)
+        addresses, library = load_objects(objects, [ENTRY], imports)
     except RuntimeError as error:
         raise IntrinsicError(
             "the kernel calls a function that nothing defines",
             str(error).strip(),
             'define it with pragma(axis, "import_llvm", text)',
         ) from None
-    return NativeMachine(library[ENTRY], constants.ctypes.data, (library, constants))
+    return NativeMachine(addresses[ENTRY], constants.ctypes.data, (library, constants))

@@ -27,8 +27,8 @@ def process_pool() -> int:
     if not _ADDRESSES:
         target = Target("llvm")
         code = compile_text(pool_source(target), target, optimise=False).object_code()
-        library = load_objects([code], [PARALLEL], {})
+        addresses, library = load_objects([code], [PARALLEL], {})
         # Of two threads that get here at once, both use the first one's.
-        _ADDRESSES.setdefault(PARALLEL, library[PARALLEL])
+        _ADDRESSES.setdefault(PARALLEL, addresses[PARALLEL])
         library.detach()
     return _ADDRESSES[PARALLEL]

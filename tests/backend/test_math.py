@@ -14,6 +14,7 @@ import pytest
 import tedsl
 from tedsl import te
 from tedsl.backend.math import coefficients, fit
+from tests.support import can_run
 
 TARGETS = {
     "host": "llvm",
@@ -193,6 +194,10 @@ def test_the_measure_counts_last_places_and_rejects_wrong_edges():
     ],
 )
 def test_functions_are_within_four_ulp(target, lanes, dtype):
+    if not can_run(TARGETS[target]):
+        pytest.skip("this machine can neither run nor emulate that target")
+    if dtype == "float64" and np.finfo(np.longdouble).nmant <= 52:
+        pytest.skip("this machine has no wider type for the reference")
     worst = worst_errors(dtype, target, lanes, count=1000)
     assert {name: found for name, found in worst.items() if not found[0] <= 4} == {}
 
@@ -253,6 +258,6 @@ def test_the_stored_float32_coefficients_are_those_that_the_fit_derives():
 if __name__ == "__main__":
     np.seterr(all="ignore")
     for dtype in FLOATS:
-        for target in TARGETS:
+        for target in (name for name, text in TARGETS.items() if can_run(text)):
             worst = worst_errors(dtype, target, 4, count=30_000)
             print(dtype, target, *(f"{name} {error:.2f}" for name, (error, _) in worst.items()))

@@ -6,16 +6,15 @@ import pytest
 
 import tedsl
 from tedsl import te, tir
-from tedsl.target.host import host
 from tedsl.testing import count_instructions
 from tests.qemu import programs, run_under_qemu
-from tests.support import AARCH64, ARMV7, build_default
+from tests.support import AARCH64, APPLE, ARMV7, build_default
 
 I8MM = "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n2"
-arm = pytest.mark.parametrize("target", [ARMV7, AARCH64], ids=["armv7", "aarch64"])
-pytestmark = pytest.mark.skipif(
-    host().architecture.name != "x86_64", reason="an ARM host runs some of these natively"
-)
+FOREIGN = {"armv7": ARMV7, "aarch64": AARCH64}
+if not tedsl.Target(AARCH64).is_foreign:
+    FOREIGN["aarch64"] = APPLE
+arm = pytest.mark.parametrize("target", FOREIGN.values(), ids=FOREIGN)
 
 
 def weighted_sums(target):
@@ -159,7 +158,7 @@ def test_imported_memory_functions_are_supplied(target):
 def test_function_that_nothing_defines_is_named():
     text = "declare void @absent(ptr)\ndefine i32 @body(ptr %b) {\ncall void @absent(ptr %b)\n"
     call = lambda a, b: tir.call_extern("int32", "body", b.access_ptr("w"))
-    f = with_body(AARCH64, call, llvm=text + "ret i32 0\n}")
+    f = with_body(FOREIGN["aarch64"], call, llvm=text + "ret i32 0\n}")
     with pytest.raises(tedsl.IntrinsicError, match="`absent`, which nothing defines"):
         f(np.zeros(4, "int32"))
 
@@ -173,6 +172,7 @@ def matrix_multiply_kernel():
     return with_body(I8MM, body)
 
 
+@pytest.mark.skipif(not tedsl.Target(I8MM).is_foreign, reason="this CPU runs it natively")
 def test_instruction_that_the_emulator_lacks_is_named():
     with pytest.raises(tedsl.TargetError, match=r"(?s)`smmla`.*qemu"):
         matrix_multiply_kernel()(np.zeros(4, "int32"))
@@ -195,7 +195,7 @@ def test_trap_is_an_error(target):
 @pytest.mark.parametrize("module", ["unicorn", "ziglang"])
 def test_missing_extra_is_named_and_the_source_needs_none(module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    f = weighted_sums(AARCH64)
+    f = weighted_sums(FOREIGN["aarch64"])
     assert "fmul" in f.get_source("asm")
     with pytest.raises(tedsl.TargetError, match=rf"(?s){module[:7]}.*\[arm\]"):
         f(np.ones((1, 8), "float32"), 1.0)
@@ -224,6 +224,6 @@ def test_count_grows_by_the_instructions_in_the_loop(target):
 
 def test_counting_and_timing_are_refused_where_they_mean_nothing():
     with pytest.raises(tedsl.TargetError, match="ARMv7 or AArch64"):
-        count_instructions(weighted_sums("llvm"), np.ones((1, 8), "float32"), 1.0)
+        count_instructions(weighted_sums("llvm -mtriple=x86_64"), np.ones((1, 8), "float32"), 1.0)
     with pytest.raises(tedsl.TargetError, match="emulator"):
         weighted_sums(ARMV7).time_evaluator()

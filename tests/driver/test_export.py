@@ -16,7 +16,8 @@ from tedsl.driver.export import export_library
 from tedsl.driver.library import extra_of
 from tedsl.driver.library import manifest as library
 from tedsl.target.host import host
-from tests.support import AARCH64, ARMV7, build_default
+from tedsl.target.systems import MACOS
+from tests.support import build_default
 
 x86 = pytest.mark.skipif(host().architecture.name != "x86_64", reason="needs an x86-64 host")
 ONES = np.ones(5, "float32")
@@ -102,6 +103,7 @@ def test_extra_fields_come_back(tmp_path):
 
 
 @x86
+@pytest.mark.linux
 def test_library_of_format_1_still_loads(threads):
     """The sample is `weighted_sums` of test_emulation.py, for -mcpu=x86-64. Never refresh it."""
     threads(2)
@@ -113,7 +115,9 @@ def test_library_of_format_1_still_loads(threads):
 
 @pytest.mark.needs("strip")
 def test_stripped_library_loads(exported, tmp_path):
-    subprocess.run(["strip", "-o", tmp_path / "k.so", exported], check=True)
+    subprocess.run(
+        ["strip", *["-x"] * (host().system is MACOS), "-o", tmp_path / "k.so", exported], check=True
+    )
     assert tedsl.load_module(tmp_path / "k.so")(ONES)[0] == 2
 
 
@@ -152,7 +156,7 @@ def test_other_files_are_refused(exported, tmp_path):
         tmp_path / "empty.so": "not a shared library",
         tmp_path / "k.o": "not a shared library",
         exported.with_suffix(".h"): "not a shared library",
-        np._core._multiarray_umath.__file__: "not a tedsl library",
+        np._core._multiarray_umath.__file__: "not a (tedsl|shared) library",
         tmp_path / "bad.so": "manifest is damaged",
     }.items():
         with pytest.raises(tedsl.TargetError, match=why):
@@ -162,10 +166,11 @@ def test_other_files_are_refused(exported, tmp_path):
             tedsl.load_module(path)
 
 
-@x86
-@pytest.mark.parametrize(("target", "name"), [(ARMV7, "armv7"), (AARCH64, "aarch64")])
-def test_library_for_another_architecture_is_refused(target, name, tmp_path):
-    adder(target=target).export_library(tmp_path / "k.so")
+@pytest.mark.parametrize(
+    "name", sorted({"armv7", "aarch64", "x86_64"} - {host().architecture.name})
+)
+def test_library_for_another_architecture_is_refused(name, tmp_path):
+    adder(target=f"llvm -mtriple={name}").export_library(tmp_path / "k.so")
     with pytest.raises(tedsl.TargetError, match=f"it is for {name}"):
         tedsl.load_module(tmp_path / "k.so")
 

@@ -1,7 +1,6 @@
 """C programs built against exported headers: on the host, and for ARM under qemu-user."""
 
 import dataclasses
-import os
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 import tedsl
 from tedsl import te
 from tedsl.backend.compiler import target_machine
+from tedsl.target.host import usable_cpus
 from tests.qemu import programs, run_c, run_under_qemu
 from tests.support import AARCH64, ARMV7, build_default
 
@@ -88,6 +88,7 @@ def run_main(kernel, folder, body, prelude=PRELUDE, **options):
 
 
 @every_target
+@pytest.mark.linux
 def test_threads_start_and_a_given_workspace_means_no_allocation(target, tmp_path):
     body = """
     int before = count_threads();
@@ -112,6 +113,7 @@ def test_threads_start_and_a_given_workspace_means_no_allocation(target, tmp_pat
 
 @pytest.mark.needs("gcc")
 @pytest.mark.parametrize("setting", ["5", "many"])
+@pytest.mark.linux
 def test_default_thread_count_is_the_variable_or_the_cpus(setting, tmp_path):
     body = """
     int before = count_threads();
@@ -119,7 +121,7 @@ def test_default_thread_count_is_the_variable_or_the_cpus(setting, tmp_path):
     printf("%d", count_threads() - before + 1);
     """
     printed = run_main(sums("llvm"), tmp_path, body, env={"TEDSL_NUM_THREADS": setting})
-    assert int(printed) == (5 if setting == "5" else min(len(os.sched_getaffinity(0)), 256))
+    assert int(printed) == (5 if setting == "5" else min(usable_cpus(), 256))
 
 
 @every_target
@@ -155,7 +157,7 @@ def test_workspace_size_agrees_with_python(target, tmp_path, threads):
         f'printf("%zu ", f_workspace_size({rows}, {columns}));' for rows, columns in shapes
     )
     printed = run_main(f, tmp_path, body, '#include <stdio.h>\n#include "k.h"')
-    expected = [f._signature.workspace_bytes(shape, 3) for shape in shapes]
+    expected = [f._signature.workspace_bytes(shape, max(3, usable_cpus())) for shape in shapes]
     assert list(map(int, printed.split())) == expected
     assert f._signature.workspace_bytes(shapes[-1], 2) < expected[-1]
 

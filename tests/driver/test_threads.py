@@ -93,6 +93,7 @@ def test_a_meaningless_thread_count_is_refused(count):
         tedsl.set_num_threads(count)
 
 
+@pytest.mark.linux
 def test_the_environment_sets_the_size_of_a_pool_that_sleeps_when_idle():
     script = """
         tasks = lambda: set(Path("/proc/self/task").iterdir())
@@ -110,6 +111,7 @@ def test_the_environment_sets_the_size_of_a_pool_that_sleeps_when_idle():
     assert run_alone(script, TEDSL_NUM_THREADS="5") == "4 True"
 
 
+@pytest.mark.linux
 def test_a_child_forked_in_the_middle_of_a_call_has_a_pool_and_the_process_exits_cleanly():
     script = """
         f = build_parallel()
@@ -146,6 +148,7 @@ def test_scratch_in_a_long_loop_and_a_large_intermediate_leave_a_small_stack_alo
 
 
 @pytest.mark.slow
+@pytest.mark.linux
 def test_two_thousand_dropped_kernels_leave_little_behind():
     script = """
         import gc

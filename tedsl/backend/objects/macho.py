@@ -10,7 +10,7 @@ from tedsl.backend.objects.image import Image, Reader, Span
 MAGICS = (b"\xcf\xfa\xed\xfe",)
 NOTES_SECTION, CONSTANTS_SECTION = "__TEXT,__tedsl_notes", "__TEXT,__tedsl_const"
 _DYLIB, _ZERO_FILL = 6, 1
-SEGMENT, DYLD_INFO = 0x19, 0x80000022
+_SYMBOLS, _SEGMENTS, _TABLES = 0x2, 0x19, 0x80000022
 # The file's type and its number of commands.
 _HEADER = struct.Struct("<12xII12x")
 # The kind and the size.
@@ -21,9 +21,13 @@ _SEGMENT = struct.Struct("<40xQQ8xI4x")
 _SECTION = struct.Struct("<16s16s8xQI12xB15x")
 # An offset and a size for each table: rebases, three kinds of binding, and exports.
 _DYLD_INFO = struct.Struct("<8x10I")
+# Where the symbols are, how many there are, and where their names are.
+_SYMBOL_TABLE = struct.Struct("<8x3I")
+# Where its name is, and its type, whose `_KIND` bits are 0 if it is undefined.
+_SYMBOL, _KIND = struct.Struct("<IB11x"), 0x0E
 
 
-def read_commands(reader: Reader) -> Iterator[tuple[int, int]]:
+def _read_commands(reader: Reader) -> Iterator[tuple[int, int]]:
     """The kind and the offset of each load command."""
     offset = _HEADER.size
     for _ in range(reader.unpack(_HEADER, 0)[1]):
@@ -35,7 +39,7 @@ def read_commands(reader: Reader) -> Iterator[tuple[int, int]]:
 
 
 def _read_sections(reader: Reader) -> Iterator[tuple[str, Span]]:
-    for offset in (offset for kind, offset in read_commands(reader) if kind == SEGMENT):
+    for offset in (offset for kind, offset in _read_commands(reader) if kind == _SEGMENTS):
         start, length, count = reader.unpack(_SEGMENT, offset)
         reader.span(start, length)
         for at in range(count):
@@ -52,10 +56,19 @@ def read_image(reader: Reader) -> Image:
         raise ValueError("it is not a shared library")
     sections = dict(_read_sections(reader))
     contents = list(sections.values())
-    for offset in (offset for kind, offset in read_commands(reader) if kind == DYLD_INFO):
+    for offset in (offset for kind, offset in _read_commands(reader) if kind == _TABLES):
         tables = reader.unpack(_DYLD_INFO, offset)
         contents += map(reader.span, tables[::2], tables[1::2])
     return Image(dict(reader.notes(*sections.get(NOTES_SECTION, (0, 0)))), contents)
+
+
+def read_symbols(code: bytes) -> Iterator[tuple[str, bool]]:
+    """The name of each symbol in an object, and whether the object defines it."""
+    commands = _read_commands(Reader(io.BytesIO(code)))
+    for offset in (offset for kind, offset in commands if kind == _SYMBOLS):
+        table, count, names = _SYMBOL_TABLE.unpack_from(code, offset)
+        for at, kind in _SYMBOL.iter_unpack(code[table : table + count * _SYMBOL.size]):
+            yield code[names + at : code.index(0, names + at)].decode(), bool(kind & _KIND)
 
 
 def stand_in_bytes(count: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tedsl.backend.abi import Frame, Machine
 from tedsl.backend.native import NativeMachine
-from tedsl.backend.threads import get_num_threads
+from tedsl.backend.threads import MAX_THREADS, get_num_threads
 from tedsl.driver.kernel import arguments
 from tedsl.driver.kernel.arguments import Call
 from tedsl.driver.kernel.shortcut import DECLINED, Pattern, Shortcut, Spares, decline, make_shortcut
@@ -40,6 +40,9 @@ class Kernel:
         self.target = Target(signature.target)
         # Whether calls run in an emulator, because the code is for an ARM CPU unlike this one.
         self.emulated = self.target.is_foreign and self.target.architecture.has_emulator
+
+    def _threads(self) -> int:
+        return 1 if self.emulated else min(get_num_threads(), self.target.num_cores or MAX_THREADS)
 
     def _ready_machine(self) -> Machine:
         # Not under the lock, which a forked child could inherit held by a thread that it lacks.
@@ -72,7 +75,7 @@ class Kernel:
 
     @contextmanager
     def _frame(self, call: Call, workspace: Any = None) -> Iterator[Frame]:
-        threads = 1 if self.emulated else get_num_threads()
+        threads = self._threads()
         needed = self._signature.workspace_bytes(call.numbers, threads)
         given = None if workspace is None else arguments.caller_workspace(call, workspace, needed)
         arrays = arguments.machine_arrays(call, given)
@@ -122,7 +125,7 @@ class Kernel:
         numbers = (
             arguments.read_arguments(signature, inputs).numbers if inputs or signature.words else []
         )
-        return signature.workspace_bytes(numbers, 1 if self.emulated else get_num_threads())
+        return signature.workspace_bytes(numbers, self._threads())
 
     def __getitem__(self, name: str) -> "Kernel":
         """The function of this name, as in TVM's modules. There is just the one."""

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from tedsl.backend.jit import address_of
 from tedsl.backend.native import NativeMachine
 from tedsl.backend.pool import process_pool
 from tedsl.driver.kernel import Kernel
@@ -54,7 +55,7 @@ class _Library:
         except AttributeError:
             raise Unreadable(f"it lacks the function `{name}`", "export it again") from None
         constants.restype = ctypes.c_void_p
-        self.entry, self.constants = ctypes.cast(entry, ctypes.c_void_p).value or 0, constants()
+        self.entry, self.constants = address_of(entry), constants()
         if use_pool := getattr(self.handle, name + POOL_SUFFIX, None):
             use_pool(ctypes.c_void_p(process_pool()))
 
