@@ -15,6 +15,7 @@ from tedsl.errors import (
     LimitError,
     ModelError,
     ScheduleError,
+    ScheduleWarning,
     TargetError,
     TedslError,
 )
@@ -40,9 +41,10 @@ else:
 __version__ = "0.1.0"
 __all__ = [
     "BoundsError", "CallError", "DeclarationError", "IntrinsicError", "LimitError", "ModelError",
-    "ScheduleError", "Target", "TargetError", "TedslError", "autotune", "build", "compile_onnx",
-    "cpu", "device", "get_num_threads", "load_module", "lower", "nd", "ops", "runtime",
-    "set_num_threads", "target", "te", "testing", "tir", "topi", "use_records", "visualize_ir",
+    "ScheduleError", "ScheduleWarning", "Target", "TargetError", "TedslError", "autotune", "build",
+    "compile_onnx", "cpu", "device", "get_num_threads", "load_module", "lower", "nd", "ops",
+    "runtime", "set_num_threads", "target", "te", "testing", "tir", "topi", "use_records",
+    "visualize_ir",
 ]  # fmt: skip
 
 _HOMES = {

@@ -3,6 +3,7 @@
 import difflib
 import os
 import sys
+import warnings
 from collections.abc import Iterable
 from types import FrameType
 
@@ -54,6 +55,18 @@ class PreconditionError(CallError, BoundsError):
 
 class NotANumberError(DeclarationError, TypeError):
     """An expression where Python needs a number. NumPy probes for one by catching TypeError."""
+
+
+class ScheduleWarning(UserWarning):
+    """A scheduling call that has no effect."""
+
+
+def warn(warning: Warning) -> None:
+    """Issues a warning at the user's line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(warning, stacklevel=level)
 
 
 def user_location() -> str:

@@ -1,10 +1,11 @@
-"""Sizes past which a program is refused with a LimitError instead of compiling for hours."""
+"""The limits past which a program is refused, and the caps past which it is optimised less."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tedsl.errors import LimitError
 
+# Past one of these a program is refused with a LimitError, instead of compiling for hours.
 EXPRESSION_NODES = 100_000
 UNROLLED_STATEMENTS = 16_384
 UNROLLED_NODES = 400_000
@@ -14,6 +15,27 @@ ISL_OPERATIONS = 2_000_000
 SYMBOLIC_TILE = 2**30
 TENSOR_RANK = 32
 TENSOR_BYTES = 2**56
+
+# Caps on code growth. Past one the code is right but slower, and a remark says so.
+
+# Lanes that one vector loop may load or compute one at a time, and those in one nest that each
+# test or divide. Such work is no faster than a scalar loop, and much longer to compile.
+SINGLE_LANES = 2048
+COSTLY_LANES = 256
+# Copies of an unrolled loop whose bounds vary, each of which needs a test.
+TESTED_COPIES = 64
+# Operations in an unrolled nest, past which only loops with no tests are written out.
+TESTED_UNROLLED_NODES = 16_000
+# Times that peeling may copy the body on one path through a nest.
+PEEL_DEPTH = 6
+# Statements in a loop that is peeled, and in a nest in which any is.
+PEELED_LOOP_STATEMENTS = 150
+PEELED_NEST_STATEMENTS = 300
+
+# Caps on analysis. Past one, arithmetic on axes is no longer simplified as an index.
+INDEX_PRODUCT_TERMS = 32
+INDEX_DEGREE = 8
+INDEX_DEPTH = 48
 
 
 @contextmanager

@@ -4,13 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 from tedsl.ir import builder, index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr, Var
 
 LoopKind = Literal["range", "parallel", "vectorized", "unrolled"]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The call that a remark is about: a primitive, on an axis or a whole stage, at a line."""
+
+    stage: str
+    axis: str | None
+    location: str
+    primitive: str = ""
+
+
+class _Annotation(str):
+    origin: Origin
+
+
+def annotation(kind: LoopKind, origin: Origin) -> LoopKind:
+    """A kind that remembers who asked for it, so that every copy of the loop does too."""
+    result = _Annotation(kind)
+    result.origin = origin
+    return cast(LoopKind, result)
 
 
 class Stmt:
@@ -55,6 +76,11 @@ class For(Stmt):
     stop: Expr
     kind: LoopKind
     body: Stmt
+
+    @property
+    def origin(self) -> Origin | None:
+        """The call that gave the loop its kind, unless tedsl chose that."""
+        return self.kind.origin if isinstance(self.kind, _Annotation) else None
 
     @property
     def trips(self) -> int | None:

@@ -21,12 +21,7 @@ from tedsl.ir.expr import Expr, Var
 from tedsl.ir.fusion import fused
 from tedsl.ir.rewrite import folder, rebuild
 from tedsl.ir.spans import Span, holds, unwrapped_span
-from tedsl.limits import EXPRESSION_NODES
-
-# Products of sums multiply out, so long ones stay as the user wrote them.
-_MAX_PRODUCT_TERMS = 32
-_MAX_DEGREE = 8
-_MAX_DEPTH = 48
+from tedsl.limits import EXPRESSION_NODES, INDEX_DEGREE, INDEX_DEPTH, INDEX_PRODUCT_TERMS
 
 
 class Widener:
@@ -224,7 +219,7 @@ class Widener:
         inner = [atom for operand in exact.operands for atom in (operand, *operand.operands)]
         depth = max((self._depth.get(atom, 0) for atom in inner), default=0)
         self._depth[exact] = depth + (not isinstance(exact, e.Poly))
-        return exact if depth < _MAX_DEPTH else None
+        return exact if depth < INDEX_DEPTH else None
 
 
 def _check_size(expression: Expr) -> None:
@@ -269,11 +264,12 @@ def _is_wider(dtype: DType) -> bool:
 
 
 def _stays_simple(op: str, a: Expr, b: Expr) -> bool:
+    """Products of sums multiply out, so long ones stay as the user wrote them."""
     count = index.constant(b)
     if op == "mul":
         left, right = index.terms(a), index.terms(b)
         degree = max(map(len, left)) + max(map(len, right))
-        return degree <= _MAX_DEGREE and min(len(left), len(right)) ** 2 <= _MAX_PRODUCT_TERMS
+        return degree <= INDEX_DEGREE and min(len(left), len(right)) ** 2 <= INDEX_PRODUCT_TERMS
     if op in ("shl", "shr"):
         return count is not None and 0 <= count < 31
     if op == "and":

@@ -15,6 +15,7 @@ from tedsl.lower.memory.in_place import prove_in_place
 from tedsl.lower.memory.order import order_stages
 from tedsl.lower.memory.plan import plan_memory
 from tedsl.lower.memory.views import copies_to_views, write_into_consumers
+from tedsl.lower.passes.annotations import report_lost_annotations
 from tedsl.lower.passes.dead_stores import remove_dead_stores
 from tedsl.lower.passes.flatten import flatten
 from tedsl.lower.passes.inline import check_sizes, inline
@@ -26,6 +27,7 @@ from tedsl.lower.passes.strip_mine import strip_mine_reductions
 from tedsl.lower.passes.unroll import unroll
 from tedsl.lower.passes.vectorize import vectorize, vectorize_regular
 from tedsl.lower.program import Program
+from tedsl.lower.remarks import collecting, warn_of
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.handles import Schedule, current_state
 from tedsl.schedule.state import State
@@ -71,7 +73,7 @@ def lower_state(
 ) -> Program:
     check_sizes(state)
     draft = Draft(name, target, interface, state)
-    with poly.session(), bounded_nesting():
+    with poly.session(), bounded_nesting(), collecting() as outcomes:
         for rewrite in STAGE_PASSES:
             draft = rewrite(draft)
             observe(rewrite.__name__, draft.state)
@@ -80,6 +82,9 @@ def lower_state(
         for each in PASSES:
             with poly.budget(f"the program `{name}`"):
                 program = each(program)
+            if each is generate_loops:
+                report_lost_annotations(state, program)
+            program = replace(program, remarks=outcomes.remarks())
             observe(each.__name__, program)
     # isl sets must not outlive their session, which belongs to this thread.
     nests, setup = (
@@ -100,6 +105,8 @@ def lower(
 ) -> Program:
     """The final loop program. `str()` of it reads like Python, and `.memory` is its plan.
 
+    `.remarks` lists what was done otherwise than asked, and a call that has no effect at all
+    issues a `ScheduleWarning`.
     `simple_mode` is accepted for TVM's sake: the program is always in its simple form.
     """
     state = current_state(inp)
@@ -108,4 +115,6 @@ def lower(
             f"a kernel's name is a string, not {name!r}", "check the order of the arguments"
         )
     interface = make_interface(state, args, donate, binds)
-    return lower_state(state, interface, name, as_target(target))
+    program = lower_state(state, interface, name, as_target(target))
+    warn_of(program.remarks)
+    return program

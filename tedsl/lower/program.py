@@ -11,10 +11,11 @@ from tedsl.compute.tensor import Operation, Tensor
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.printer import printable
 from tedsl.ir.rewrite import buffers_read, buffers_written, free_buffers
-from tedsl.ir.stmt import NOTHING, Stmt
+from tedsl.ir.stmt import NOTHING, Origin, Stmt
 from tedsl.lower.interface import Interface
 from tedsl.lower.listing import listing
 from tedsl.lower.memory.report import MemoryPlan
+from tedsl.lower.remarks import Remark
 from tedsl.schedule.bounds import Precondition
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.sketch import Sketcher
@@ -38,6 +39,11 @@ class Nest:
         assert self.body is not None
         return self.body
 
+    @property
+    def origin(self) -> Origin | None:
+        """Where a remark on the whole nest points."""
+        return Origin(self.name, None, self.model.op.location) if self.model else None
+
     def title(self, sketcher: Sketcher) -> str:
         return sketcher.title(self.model.stage.key) if self.model else printable(self.name)
 
@@ -50,7 +56,8 @@ class Footprint:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A lowered kernel. `str()` reads like Python, and `.memory` is its plan.
+    """A lowered kernel. `str()` reads like Python, `.memory` is its plan, and `.remarks` lists
+    what was done otherwise than the schedule asked.
 
     `setup` are the nests that depend on constants alone. `overwrites` gives, for a buffer, those
     whose place it has been proved able to take while the nest that reads them writes it.
@@ -69,6 +76,7 @@ class Program:
     precomputed: tuple[Buffer, ...] = ()
     overwrites: Mapping[Buffer, tuple[Buffer, ...]] = field(default_factory=dict)
     plan: MemoryPlan | None = None
+    remarks: tuple[Remark, ...] = ()
 
     @property
     def memory(self) -> MemoryPlan:
@@ -106,8 +114,13 @@ class Program:
         return [storage.home(at).base for at in range(len(storage.buffers))]
 
     def map_bodies(self, function: Callable[[Stmt], Stmt]) -> Program:
+        return self.map_nests(lambda nest: function(nest.code))
+
+    def map_nests(self, function: Callable[[Nest], Stmt]) -> Program:
+        """The program with a new body for each nest."""
+
         def mapped(nests: tuple[Nest, ...]) -> tuple[Nest, ...]:
-            results = (replace(nest, body=function(nest.code)) for nest in nests)
+            results = (replace(nest, body=function(nest)) for nest in nests)
             return tuple(nest for nest in results if nest.body is not NOTHING)
 
         return replace(self, nests=mapped(self.nests), setup=mapped(self.setup))

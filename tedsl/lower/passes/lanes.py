@@ -26,24 +26,31 @@ from tedsl.ir.rewrite import (
     substituter,
 )
 from tedsl.ir.stmt import Stmt
+from tedsl.limits import COSTLY_LANES, SINGLE_LANES
 
 _MASK_RANGE = 2**30
-# Work done a lane at a time is no faster than a scalar loop, and much longer to compile. This is
-# how many lanes of it one loop may have, and how many one nest may have that each test or divide.
-_SINGLE_LANES = 2048
-_COSTLY_LANES = 256
 Part = TypeVar("Part", Stmt, Expr)
 
 
 class NotVectorizableError(Exception):
-    """The loop must run one iteration at a time."""
+    """The loop must run one iteration at a time. The arguments say why, and give the remedy."""
+
+
+TOO_MANY_LANES = (
+    "too much of the nest would be done a lane at a time",
+    "vectorize an axis along which the accesses are contiguous",
+)
+TAIL = (
+    "the number of trips varies, and the target cannot mask these accesses",
+    "split by a factor that divides the extent",
+)
 
 
 @dataclass
 class Allowance:
-    """What the vector loops of one nest have left of `_COSTLY_LANES`."""
+    """What the vector loops of one nest have left of `COSTLY_LANES`."""
 
-    lanes: int = _COSTLY_LANES
+    lanes: int = COSTLY_LANES
 
 
 def _both(active: Expr, condition: Expr) -> Expr:
@@ -89,6 +96,8 @@ class Lanes:
         self._allowance, self._single = allowance, 0
         # For each condition, the values that are certainly evaluated where it holds.
         self._done: dict[Expr, dict[Expr, Expr]] = {}
+        # The accesses that have to be made a lane at a time.
+        self.scattered: dict[tuple[str, Buffer], None] = {}
 
     def statement(self, statement: Stmt, active: Expr) -> Stmt:
         match statement:
@@ -102,7 +111,10 @@ class Lanes:
             case s.If(condition, then, otherwise) if not self._is_plain(condition, active):
                 writes = sum(isinstance(each, s.Store | s.For) for each in statements(statement))
                 if condition.reads_memory and writes > 1 and not isinstance(then, s.Together):
-                    raise NotVectorizableError
+                    raise NotVectorizableError(
+                        "a condition on data guards several statements",
+                        "move the condition into the value, with te.if_then_else",
+                    )
                 cases = (condition, then), (builder.negate(condition), otherwise)
                 return s.block(self.statement(body, _both(active, test)) for test, body in cases)
             case s.If(condition, then, otherwise):
@@ -121,7 +133,10 @@ class Lanes:
                 return replace(private, body=self.statement(private.body, active))
             case s.Evaluate():
                 return substitute_in(statement, {self._lane: index.ZERO})
-        raise NotVectorizableError
+        raise NotVectorizableError(
+            "the range of a loop inside it differs from lane to lane",
+            "vectorize the inner loop, or give it a fixed range and a `where=` condition",
+        )
 
     def _in_branch(self, widen: Callable[[Part, Expr], Part], part: Part, active: Expr) -> Part:
         """Widens code that may not run. That it loads something says nothing of other code."""
@@ -167,7 +182,10 @@ class Lanes:
         if mask is not None and builder.uniform_value(mask) is False:
             return []
         if self._lane not in store.index.free or store.index.reads_memory:
-            raise NotVectorizableError
+            raise NotVectorizableError(
+                f"two lanes could write the same element of `{store.buffer.name}`",
+                "vectorize a loop that moves through the result",
+            )
         value = self.vector(store.value, active)
         ramp = self._ramp(store.index)
         if ramp is not None and (mask is None or ramp.stride is index.ONE):
@@ -177,7 +195,11 @@ class Lanes:
                 value, mask = builder.select(mask, value, e.Load(store.buffer, ramp, None)), None
             return [s.Store(store.buffer, self._charged(ramp), value, mask)]
         if mask is not None:
-            raise NotVectorizableError
+            raise NotVectorizableError(
+                f"a store to `{store.buffer.name}` is both conditional and not contiguous",
+                "vectorize its last axis, or split by a factor that divides the extent",
+            )
+        self.scattered["stores to", store.buffer] = None
         return [
             s.Store(store.buffer, at(store.index), builder.shuffle([value], [lane]))
             for lane, at in enumerate(self._each)
@@ -188,7 +210,7 @@ class Lanes:
         if index.constant(access.stride) is None:
             self._allowance.lanes -= 1
             if self._allowance.lanes < 0:
-                raise NotVectorizableError
+                raise NotVectorizableError(*TOO_MANY_LANES)
         return access
 
     def _mask(self, active: Expr) -> Expr | None:
@@ -265,7 +287,9 @@ class Lanes:
     def _lane_by_lane(self, node: Expr, active: Expr) -> Expr:
         if node.reads_memory and active is not TRUE and self._occupied is not TRUE:
             # A test for each lane of a loop's tail is slower than running the tail as a loop.
-            raise NotVectorizableError
+            raise NotVectorizableError(*TAIL)
+        if isinstance(node, e.Load):
+            self.scattered["loads from", node.buffer] = None
         zero = builder.const(0, node.dtype)
         safe = builder.if_then_else(active, node, zero) if node.reads_memory else node
         divides = any(_is_division(x) and self._lane in x.free for x in e.postorder(node))
@@ -278,8 +302,8 @@ class Lanes:
                 for x in e.postorder(lanes[-1])
             )
             self._allowance.lanes -= is_costly
-            if self._single > _SINGLE_LANES or (is_costly and self._allowance.lanes < 0):
-                raise NotVectorizableError
+            if self._single > SINGLE_LANES or (is_costly and self._allowance.lanes < 0):
+                raise NotVectorizableError(*TOO_MANY_LANES)
         return builder.concatenate(lanes)
 
     def _comparison(self, node: Expr, op: str, value: Expr, bound: int) -> Expr:

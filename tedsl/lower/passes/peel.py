@@ -18,22 +18,27 @@ from tedsl.ir.rewrite import (
     substitute,
 )
 from tedsl.ir.stmt import Stmt
-from tedsl.lower.program import Program
+from tedsl.limits import PEEL_DEPTH, PEELED_LOOP_STATEMENTS, PEELED_NEST_STATEMENTS
+from tedsl.lower.program import Nest, Program
 from tedsl.lower.ranges import part_of, slope_of, turning_point
-
-# How many times one path through a nest may be divided; each division copies the body.
-_DIVISIONS = 6
-# A larger body is left whole, and the loops inside it are divided instead.
-_MAX_STATEMENTS = 150
-# A nest that is longer than this already has many versions, and gets no more.
-_MAX_NEST = 300
+from tedsl.lower.remarks import remark
 
 
 def peel_padding(program: Program) -> Program:
-    def peeled(body: Stmt) -> Stmt:
-        return _peeled(body, _DIVISIONS) if _length(body) <= _MAX_NEST and _tests(body) else body
+    def peeled(nest: Nest) -> Stmt:
+        if not _tests(nest.code):
+            return nest.code
+        if _length(nest.code) <= PEELED_NEST_STATEMENTS:
+            return _peeled(nest.code, PEEL_DEPTH, nest.origin)
+        report_unpeeled(nest.origin, f"the nest has over {PEELED_NEST_STATEMENTS} statements")
+        return nest.code
 
-    return program.map_bodies(peeled)
+    return program.map_nests(peeled)
+
+
+def report_unpeeled(origin: s.Origin | None, why: str) -> None:
+    what = f"border tests stay in the interior, since {why}"
+    remark(origin, what, "compute the padded tensor as a stage of its own")
 
 
 def _length(body: Stmt) -> int:
@@ -61,19 +66,23 @@ def _is_written_out(statement: Stmt) -> bool:
     return statement.kind == "unrolled" or (statement.kind == "vectorized" and short)
 
 
-def _peeled(statement: Stmt, allowance: int) -> Stmt:
-    if isinstance(statement, s.For | s.Let) and allowance and not _is_written_out(statement):
-        interior = _interior(statement) if _length(statement) <= _MAX_STATEMENTS else {}
-        if interior:
+def _peeled(statement: Stmt, allowance: int, origin: s.Origin | None) -> Stmt:
+    if isinstance(statement, s.For | s.Let) and not _is_written_out(statement):
+        interior = _interior(statement)
+        if interior and _length(statement) > PEELED_LOOP_STATEMENTS:
+            report_unpeeled(origin, f"a loop has over {PEELED_LOOP_STATEMENTS} statements")
+        elif interior and not allowance:
+            report_unpeeled(origin, "peeling has made too many versions of the loops")
+        elif interior:
             inner_loops = (each for each in statements(statement.body) if isinstance(each, s.For))
             if (
                 isinstance(statement, s.For)
                 and statement.kind != "parallel"
                 and all(map(_is_written_out, inner_loops))
             ):
-                return _split(statement, interior, allowance - 1)
-            return _versioned(statement, interior, allowance - 1)
-    return map_children(statement, lambda inner: _peeled(inner, allowance))
+                return _split(statement, interior, allowance - 1, origin)
+            return _versioned(statement, interior, allowance - 1, origin)
+    return map_children(statement, lambda inner: _peeled(inner, allowance, origin))
 
 
 def _interior(binding: s.For | s.Let) -> dict[Expr, e.Compare]:
@@ -110,16 +119,20 @@ def _assuming(body: Stmt, tests: Mapping[Expr, object], truth: Expr = index.TRUE
     return map_expressions(body, folder(rebuild, results=dict.fromkeys(tests, truth)))
 
 
-def _versioned(binding: s.For | s.Let, interior: dict[Expr, e.Compare], allowance: int) -> Stmt:
+def _versioned(
+    binding: s.For | s.Let, interior: dict[Expr, e.Compare], allowance: int, origin: s.Origin | None
+) -> Stmt:
     border = binding.body
     if len(interior) == 1 and all(test is always for test, always in interior.items()):
-        border = _peeled(_assuming(border, interior, index.FALSE), allowance // 2)
-    inside = _peeled(_assuming(binding.body, interior), allowance)
+        border = _peeled(_assuming(border, interior, index.FALSE), allowance // 2, origin)
+    inside = _peeled(_assuming(binding.body, interior), allowance, origin)
     body = s.branch(builder.all_of(interior.values()), inside, border)
     return map_children(binding, lambda _: body)
 
 
-def _split(whole: s.For, interior: dict[Expr, e.Compare], allowance: int) -> Stmt:
+def _split(
+    whole: s.For, interior: dict[Expr, e.Compare], allowance: int, origin: s.Origin | None
+) -> Stmt:
     bounds = [turn for test in interior.values() if (turn := turning_point(test, whole.var))]
     begin = functools.reduce(
         index.maximum, [each for is_lower, each in bounds if is_lower], whole.start
@@ -134,7 +147,7 @@ def _split(whole: s.For, interior: dict[Expr, e.Compare], allowance: int) -> Stm
         piece = part_of(whole, start, stop, body)
         # Between constant bounds the tests just used have folded, so any that remain are new.
         is_fixed = index.constant(start) is not None and index.constant(stop) is not None
-        return _peeled(piece, allowance // 2) if is_fixed else piece
+        return _peeled(piece, allowance // 2, origin) if is_fixed else piece
 
     return s.block(
         [

@@ -17,13 +17,12 @@ from tedsl.ir.rewrite import (
     substitute_in,
 )
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import UNROLLED_NODES, UNROLLED_STATEMENTS
+from tedsl.limits import TESTED_COPIES, TESTED_UNROLLED_NODES, UNROLLED_NODES, UNROLLED_STATEMENTS
 from tedsl.lower.program import Program
+from tedsl.lower.remarks import dropped, honoured
+from tedsl.schedule.calls import blaming
+from tedsl.schedule.model import unroll_at_fault
 
-# A loop whose bounds vary needs a test on each copy. One that may pass this stays a loop.
-_MAX_TESTED_COPIES = 64
-# In a nest that would have more operations than this, only code with no tests is written out.
-_AMPLE = 16_000
 _CALL_NODES = 64
 
 
@@ -36,11 +35,13 @@ def unroll(program: Program) -> Program:
     for nest, unit in itertools.product((*program.setup, *program.nests), limits):
         size, limit = limits[unit]
         if (count := _unrolled_size(nest.code, size)) > limit:
-            raise LimitError(
+            location = unroll_at_fault(nest.model, count / limit) if nest.model else None
+            error = LimitError(
                 f"unrolling the loops of `{nest.name}` would give {count} {unit}, and the "
-                f"limit is {limit}",
+                f"limit is {limit}" + (f" ({location})" if location else ""),
                 "split the loop, and unroll only its inner part",
             )
+            raise blaming(error, location)
     return program.map_bodies(_unrolled)
 
 
@@ -48,9 +49,20 @@ def _within_reason(nest: Stmt) -> Stmt:
     def rolled(loop: Stmt) -> Stmt:
         if not isinstance(loop, s.For) or loop.kind != "unrolled":
             return loop
-        return replace(loop, kind="range") if any(map(_decides, statements(loop))) else loop
+        if not any(map(_decides, statements(loop))):
+            return loop
+        dropped(
+            loop.origin,
+            f"each copy would need a test, in a nest of over {TESTED_UNROLLED_NODES} operations",
+            "unroll less, or split by factors that divide the extents",
+        )
+        return replace(loop, kind="range")
 
-    return map_statements(nest, rolled) if _unrolled_size(nest, _operations) > _AMPLE else nest
+    return (
+        map_statements(nest, rolled)
+        if _unrolled_size(nest, _operations) > TESTED_UNROLLED_NODES
+        else nest
+    )
 
 
 def _decides(statement: Stmt) -> bool:
@@ -60,7 +72,7 @@ def _decides(statement: Stmt) -> bool:
 
 def _copies(loop: s.For) -> int | None:
     """How many times the body is written out, or None if it stays in a loop."""
-    if loop.kind != "unrolled" or (loop.trips is None and loop.most_trips > _MAX_TESTED_COPIES):
+    if loop.kind != "unrolled" or (loop.trips is None and loop.most_trips > TESTED_COPIES):
         return None
     return int(loop.most_trips)
 
@@ -86,7 +98,13 @@ def _unrolled(statement: Stmt) -> Stmt:
     var, start, stop = statement.var, statement.start, statement.stop
     count = _copies(statement)
     if count is None:
+        dropped(
+            statement.origin,
+            f"the number of trips is not constant, and may pass {TESTED_COPIES}",
+            "split the loop by a constant factor, and unroll the inner part",
+        )
         return s.For(var, start, stop, "range", _unrolled(statement.body))
+    honoured(statement.origin)
     # Bounds that vary become a test on each copy, so that the copies' indices are still constant.
     first = index.lift(int(var.bounds[0])) if count == var.bounds[1] - var.bounds[0] + 1 else start
     copies = []

@@ -14,8 +14,9 @@ from tedsl.ir.dtypes import INDEX, MAX_LANES
 from tedsl.ir.expr import Binary, Checked, Expr, External, Interval, Load, Poly, Var
 from tedsl.ir.rewrite import loop, map_children, nodes, statements, substitute_in
 from tedsl.ir.stmt import NOTHING, Stmt
-from tedsl.lower.passes.lanes import Allowance, Lanes, NotVectorizableError
+from tedsl.lower.passes.lanes import TAIL, TOO_MANY_LANES, Allowance, Lanes, NotVectorizableError
 from tedsl.lower.program import Program
+from tedsl.lower.remarks import dropped, honoured, remark
 from tedsl.target import Target
 
 
@@ -40,7 +41,8 @@ def _vectorized(program: Program, is_ready: Callable[[s.For], bool]) -> Program:
         if isinstance(statement, s.For) and statement.kind == "vectorized" and is_ready(statement):
             try:
                 return _VectorLoop(statement, program.target, private, allowance).code()
-            except NotVectorizableError:
+            except NotVectorizableError as error:
+                dropped(statement.origin, *error.args)
                 return replace(statement, kind="range")
         return statement
 
@@ -72,12 +74,17 @@ class _VectorLoop:
         inner = (each for each in statements(whole.body) if isinstance(each, s.For))
         self._private = frozenset() if any(each.kind == "parallel" for each in inner) else private
         self._whole, self._allowance = whole, allowance
+        self._why_unmasked: tuple[str, ...] = TAIL
         accessed = [each.buffer for each in statements(whole.body) if isinstance(each, s.Store)]
         for node in nodes(whole.body):
             is_opaque = isinstance(node, External) and node.name != "llvm.prefetch"
             is_costly = isinstance(node, Checked) and whole.var in node.free
-            if node.dtype.lanes > 1 or is_opaque or (is_costly and allowance.lanes < 0):
-                raise NotVectorizableError
+            if node.dtype.lanes > 1 or is_opaque:
+                raise NotVectorizableError(
+                    "there is a vector loop or an intrinsic inside it", "vectorize only one loop"
+                )
+            if is_costly and allowance.lanes < 0:
+                raise NotVectorizableError(*TOO_MANY_LANES)
             if isinstance(node, Load) and whole.var in node.free:
                 accessed.append(node.buffer)
         widths = [buffer.dtype.bits for buffer in accessed] or [32]
@@ -102,7 +109,7 @@ class _VectorLoop:
             if masked := self._masked(start, count, lanes):
                 return masked
         if most <= native:
-            raise NotVectorizableError
+            raise NotVectorizableError(*self._why_unmasked)
         name = whole.var.name
         return _named(
             f"{name}.count",
@@ -130,7 +137,8 @@ class _VectorLoop:
         left = Var(f"{self._whole.var.name}.left", count.dtype, (1, lanes))
         try:
             code = self._vector(first, lanes, left)
-        except NotVectorizableError:
+        except NotVectorizableError as error:
+            self._why_unmasked = error.args
             return None
         code = s.Let(left, count, code) if lanes > 1 else code
         return s.branch(index.compare("gt", count, 0), code)
@@ -142,7 +150,21 @@ class _VectorLoop:
         lane = index.counter(var.name, 0, lanes)
         active = index.TRUE if limit is None else index.compare("lt", lane, limit)
         body = substitute_in(body, {var: index.add(first, lane)})
-        return Lanes(lane, lanes, active, self._private, self._allowance).statement(body, active)
+        widener = Lanes(lane, lanes, active, self._private, self._allowance)
+        code = widener.statement(body, active)
+        honoured(self._whole.origin)
+        for verb, buffer in widener.scattered:
+            report_scattered(self._whole.origin, verb, buffer)
+        return code
+
+
+def report_scattered(origin: s.Origin | None, verb: str, buffer: Buffer) -> None:
+    kind = "a gather" if verb.startswith("load") else "a scatter"
+    remark(
+        origin,
+        f"the vector loop {verb} `{buffer.name}` a lane at a time, as {kind}",
+        "vectorize an axis along which it is contiguous, or change its layout",
+    )
 
 
 def _named(name: str, value: Expr, body: Callable[[Expr], Stmt]) -> Stmt:
