@@ -13,6 +13,8 @@ from tedsl.errors import CallError
 
 # Raise it whenever an older tedsl would misread a line.
 FORMAT = 1
+# The `error` of a trial that ran out of time.
+TIMED_OUT = "timed out"
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,9 @@ class Record:
     """One trial, which took `seconds` a call or else failed with `error`.
 
     `knobs` pairs each name in `config` with its options, in the order of asking. `operators`
-    gives the workload of each operator, under the prefix that its knobs have there.
+    gives the workload of each operator, under the prefix that its knobs have there, and
+    `constant_weights` says by that prefix whether its weights were constants. `timeout` is the
+    trial's limit. Records from tedsl 0.1 have neither of those two.
     """
 
     workload: str
@@ -32,6 +36,8 @@ class Record:
     config: dict[str, Any]
     operators: dict[str, str]
     knobs: list[Any]
+    constant_weights: dict[str, bool] | None = None
+    timeout: float | None = None
 
     @property
     def machine(self) -> tuple[str, int]:
@@ -44,10 +50,16 @@ def fastest_first(records: Iterable[Record]) -> list[Record]:
     return sorted(timed, key=lambda each: each.seconds or 0)
 
 
-def read_records(path: str | os.PathLike[str]) -> list[Record]:
-    """A line that was cut short is skipped. Anything else that is not a record is an error."""
+def read_records(path: str | os.PathLike[str], start: int = 0) -> list[Record]:
+    """The records from byte `start` on.
+
+    A line that was cut short is skipped. Anything else that is not a record is an error.
+    """
     try:
-        text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+        with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
+            if start:
+                file.buffer.seek(start)
+            text = file.read()
     except (OSError, TypeError, ValueError) as error:
         raise CallError(f"cannot read tuning records from `{path}`", str(error)) from None
     records = []
@@ -97,6 +109,8 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     "config": lambda value: _is_table(value, object),
     "operators": lambda value: _is_table(value, str),
     "knobs": lambda value: isinstance(value, list) and all(map(_is_knob, value)),
+    "constant_weights": lambda value: value is None or _is_table(value, bool),
+    "timeout": lambda value: value is None or type(value) in (int, float),
 }
 
 

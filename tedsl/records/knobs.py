@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -33,26 +34,36 @@ def as_json(value: Any) -> str:
 
 
 class Knobs:
-    """Answers an operator's questions about tile sizes and algorithms."""
+    """Answers an operator's questions about tile sizes and algorithms.
+
+    `used` are the names that got their tuned value, and `stale` those where it was not an option.
+    """
 
     def __init__(self, chosen: Mapping[str, Any]) -> None:
         self._chosen = chosen
+        self.used: set[str] = set()
+        self.stale: set[str] = set()
 
     def choice(self, name: str, options: Sequence[Option]) -> Option:
         """The tuned option if there is one, else the first. Options are JSON values or tuples."""
         if name not in self._chosen:
             return options[0]
         wanted = as_json(self._chosen[name])
-        return next((each for each in options if as_json(each) == wanted), options[0])
+        found = [each for each in options if as_json(each) == wanted]
+        (self.used if found else self.stale).add(name)
+        return (found or options)[0]
 
 
-KnobSource = Callable[[str, Target], Knobs]
-_SOURCE: ContextVar[KnobSource] = ContextVar("knobs", default=lambda workload, target: Knobs({}))
+KnobSource = Callable[[str, Target, bool | None], Knobs]
+_SOURCE: ContextVar[KnobSource] = ContextVar("knobs", default=lambda *_: Knobs({}))
 
 
-def knobs_for(workload: str, target: Target) -> Knobs:
-    """The knobs of one operator. `workload` is its name with all its shapes and attributes."""
-    return _SOURCE.get()(workload, target)
+def knobs_for(workload: str, target: Target, constant_weights: bool | None = None) -> Knobs:
+    """The knobs of one operator. `workload` is its name with all its shapes and attributes.
+
+    Constant weights are packed once and others on every call, so each has its own best knobs.
+    """
+    return _SOURCE.get()(workload, target, constant_weights)
 
 
 @contextmanager
@@ -65,24 +76,88 @@ def knobs_from(source: KnobSource) -> Iterator[None]:
 
 
 def use_records(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
-    """Inside `with`, an operator takes its fastest configuration in the file, if it has one."""
-    runs: dict[tuple[str, str], dict[object, list[Record]]] = {}
-    for record in read_records(path):
-        for workload in record.operators.values() if record.seconds is not None else ():
-            own = runs.setdefault((workload, record.target), {})
-            own.setdefault((record.workload, record.machine), []).append(record)
+    """Inside `with`, an operator takes its fastest configuration in the file, if one fits it.
 
-    def nearness(run: list[Record]) -> tuple[object, ...]:
-        cpu, threads = run[0].machine
-        return cpu == host().model, threads == get_num_threads(), -len(run[0].operators), len(run)
+    A warning at the end says why, if an operator's records did not fit, or if none was used.
+    """
+    return _Book(path).opened()
 
-    def source(workload: str, target: Target) -> Knobs:
-        found = runs.get((workload, target.canonical))
-        if not found:
+
+# Beside the width of a vector, these decide which configuration is best.
+_FLOAT_FEATURES = {"fma"}
+_INTEGER_FEATURES = {
+    *("ssse3", "avx2", "avx512bw", "avxvnni", "avx512vnni", "avx512bitalg", "avx512vpopcntdq"),
+    *("dotprod", "i8mm"),
+}
+
+
+def _instructions(target: Target, workload: str) -> object:
+    """Equal for two targets on which the workload is made of the same instructions."""
+    features = target.features & (_FLOAT_FEATURES if "float" in workload else _INTEGER_FEATURES)
+    # AVX-VNNI adds nothing to AVX-512's.
+    features -= {"avxvnni"} if "avx512vnni" in features else set()
+    return target.architecture.name, target.vector_bytes, features
+
+
+class _Book:
+    """A file's timed records, by operator and then by search, and what became of them."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = path
+        self._searches: dict[str, dict[object, list[Record]]] = {}
+        for record in fastest_first(read_records(path)):
+            for workload in record.operators.values():
+                key = record.workload, record.target, record.machine
+                self._searches.setdefault(workload, {}).setdefault(key, []).append(record)
+        self._given: list[tuple[str, Knobs]] = []
+        self._unfit: dict[str, str] = {}
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with knobs_from(self._knobs):
+            yield
+        used = {workload for workload, knobs in self._given if knobs.used}
+        for workload, knobs in self._given:
+            if knobs.stale or workload not in used:
+                self._unfit[workload] = "they have knobs or values that it does not offer"
+        if self._unfit:
+            workload, why = next(iter(self._unfit.items()))
+            others = f" (and {len(self._unfit) - 1} more)" if len(self._unfit) > 1 else ""
+            problem = f"the records in `{self._path}` do not fit {workload}{others}: {why}"
+        elif not self._given:
+            problem = f"no record in `{self._path}` is for an operator here, with its shapes"
+        else:
+            return
+        warnings.warn(f"{problem}. Defaults are used; tune again to replace them", stacklevel=3)
+
+    def _knobs(self, workload: str, target: Target, constant_weights: bool | None) -> Knobs:
+        def prefix_in(record: Record) -> str:
+            return next(name for name, each in record.operators.items() if each == workload)
+
+        def misfit(record: Record) -> str:
+            if _instructions(Target(record.target), workload) != _instructions(target, workload):
+                return f"they were tuned for `{record.target}`, which has other vector instructions"
+            tuned = (record.constant_weights or {}).get(prefix_in(record))
+            if None not in (tuned, constant_weights) and tuned != constant_weights:
+                return f"they were tuned with weights that were {'' if tuned else 'not '}constant"
+            return ""
+
+        def nearness(search: list[Record]) -> tuple[object, ...]:
+            first = search[0]
+            tuned = Target(first.target)
+            alike = tuned == target, tuned.mcpu == target.mcpu, first.constant_weights is not None
+            here = first.cpu == host().model, first.threads == get_num_threads()
+            return *alike, *here, -len(first.operators), len(search)
+
+        searches = list(self._searches.get(workload, {}).values())
+        fitting = [each for each in searches if not misfit(each[0])]
+        if not fitting:
+            self._unfit |= {workload: misfit(searches[0][0])} if searches else {}
             return Knobs({})
-        best = fastest_first(max(found.values(), key=nearness))[0]
-        prefix = next(f"{name}." for name, each in best.operators.items() if each == workload)
+        best = max(fitting, key=nearness)[0]
+        prefix = f"{prefix_in(best)}."
         own = (name for name in best.config if name.startswith(prefix))
-        return Knobs({name.removeprefix(prefix): best.config[name] for name in own})
-
-    return knobs_from(source)
+        chosen = {name.removeprefix(prefix): best.config[name] for name in own}
+        knobs = Knobs(chosen)
+        self._given += [(workload, knobs)] if chosen else []
+        return knobs

@@ -1,16 +1,20 @@
 """Deals out one template's trials, keeps their records, and picks the winner."""
 
-import os
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from dataclasses import replace
 
 from tedsl.errors import CallError, LimitError, ScheduleError
-from tedsl.records.format import Record, append_records, fastest_first
+from tedsl.records.format import TIMED_OUT, Record, fastest_first
 from tedsl.records.knobs import as_json
+from tedsl.records.ledger import Ledger
 from tedsl.tuning.config import Choices, Knob
 from tedsl.tuning.space import Branch, Space
 from tedsl.tuning.trial import Job, Outcome, run_job
+
+# How often a tuner with nothing to do looks at what the others on its file have done.
+_POLL_SECONDS = 0.2
 
 
 class Campaign:
@@ -24,11 +28,11 @@ class Campaign:
         job: Job,
         executor: Executor | None,
         in_flight: int,
-        path: str | os.PathLike[str] | None,
+        ledger: Ledger,
         seed: int,
     ) -> None:
         self._job, self._executor, self._in_flight = job, executor, in_flight
-        self._path, self._seed = path, seed
+        self._ledger, self._seed = ledger, seed
         self._space = Space(seed)
         self._workload, self._machine = "", ("", 0)
         self._inherited: list[Record] = []
@@ -43,8 +47,10 @@ class Campaign:
         done.set_result(run_job(job))
         return done
 
-    def begin(self, earlier: Sequence[Record], trials: int) -> None:
+    def begin(self, trials: int) -> None:
         """Gets the reference and the workload's name from the first configuration that lowers."""
+        with self._ledger.locked():
+            earlier = self._ledger.unread()
         space = Space(0)
         failures: list[Outcome] = []
         while len(failures) < trials and (proposal := space.propose()):
@@ -63,34 +69,48 @@ class Campaign:
             )
         self._job = replace(self._job, inputs=None, reference=outcome.reference)
         self._workload, self._machine = outcome.workload, (outcome.cpu, outcome.threads)
-        self._inherited = list(filter(self._is_comparable, earlier))
         # With the same seed, a resumed search would draw again what it has already tried.
-        self._space = Space(self._seed + len(self._inherited))
-        for record in self._inherited:
-            self._note(record)
-        tried = [record.config for record in self._inherited]
-        for record in map(self._record, failures):
-            if record.config not in tried:
-                self._keep(record)
+        self._space = Space(self._seed + sum(map(self._is_comparable, earlier)))
+        with self._ledger.locked():
+            self._inherit([*earlier, *self._ledger.unread()])
+            tried = [record.config for record in self._inherited]
+            for record in map(self._record, failures):
+                if record.config not in tried:
+                    self._keep(record)
 
     def explore(self, trials: int, show: Callable[[], None]) -> None:
+        """Goes on until this tuner and any others on its file have spent `trials` between them."""
         pending: dict[Future[Outcome], Branch] = {}
+        claims: dict[Branch, str] = {}
         try:
             while True:
-                while len(pending) < min(self._in_flight, trials - self.spent):
-                    if (proposal := self._space.propose()) is None:
-                        break
+                with self._ledger.locked():
+                    self._inherit(self._ledger.unread())
+                    for future in [each for each in pending if each.done()]:
+                        self._keep(self._record(_usable(future)))
+                        self._space.release(branch := pending.pop(future))
+                        self._ledger.release(claims.pop(branch))
+                    claimed = self._ledger.claimed_by_others()
+                    others = [tuple(each) for search, each in claimed if search == self._search]
+                    has_room = len(pending) < min(
+                        self._in_flight, trials - self.spent - len(others)
+                    )
+                    if proposal := self._space.propose(others) if has_room else None:
+                        claims[proposal[0]] = self._ledger.claim([self._search, proposal[0]])
+                show()
+                if proposal:
                     pending[self._submit(proposal[1])] = proposal[0]
-                if not pending:
+                elif pending:
+                    wait(pending, _POLL_SECONDS if others else None, FIRST_COMPLETED)
+                elif others and self.spent < trials:
+                    time.sleep(_POLL_SECONDS)
+                else:
                     return
-                done = wait(pending, return_when=FIRST_COMPLETED).done
-                for future in [each for each in pending if each in done]:
-                    self._space.release(pending.pop(future))
-                    self._keep(self._record(_usable(future)))
-                    show()
         finally:
             for future in pending:
                 future.cancel()
+            for claim in claims.values():
+                self._ledger.release(claim)
 
     def winner(self) -> Record:
         """The fastest. One from the file is checked again, for the template may have changed."""
@@ -114,15 +134,30 @@ class Campaign:
             {knob.name: knob.values[position] for knob, position in outcome.choices},
             dict(outcome.operators),
             [[knob.name, knob.values] for knob, _ in outcome.choices],
+            dict(outcome.constant_weights),
+            self._job.timeout,
         )
 
+    @property
+    def _search(self) -> list[object]:
+        return [self._workload, self._job.target, *self._machine]
+
     def _is_comparable(self, record: Record) -> bool:
-        own = self._workload, self._job.target, self._machine
-        return (record.workload, record.target, record.machine) == own
+        return [record.workload, record.target, *record.machine] == self._search
+
+    def _inherit(self, records: Sequence[Record]) -> None:
+        """Takes in trials from the file. One that had less time than there is now is run again."""
+        # A trial that was run again has several lines, and the last one counts.
+        latest = {as_json(each.config): each for each in filter(self._is_comparable, records)}
+        for record in latest.values():
+            if record.error == TIMED_OUT and (record.timeout or 0) < self._job.timeout:
+                self._space.retry(choices_of(record))
+            else:
+                self._inherited.append(record)
+                self._note(record)
 
     def _keep(self, record: Record) -> None:
-        if self._path is not None:
-            append_records(self._path, [record])
+        self._ledger.append(record)
         self._note(record)
 
     def _note(self, record: Record) -> None:

@@ -38,6 +38,7 @@ class Config:
         self.choices: list[tuple[Knob, int]] = []
         self.values: dict[str, Any] = {}
         self.operators: dict[str, str] = {}
+        self.constant_weights: dict[str, bool] = {}
 
     def choice(self, name: str, options: Iterable[Option]) -> Option:
         """One of the options, the first being the default. A name asked twice has one value."""
@@ -61,7 +62,7 @@ class Config:
         self._on_change(self)
         return values[position]
 
-    def _knobs_of(self, workload: str, target: Target) -> Knobs:
+    def _knobs_of(self, workload: str, target: Target, constant_weights: bool | None) -> Knobs:
         """An operator's knobs are `conv2d.tile`; those of a second, unlike one `conv2d#2.tile`."""
         prefix = next((name for name, each in self.operators.items() if each == workload), None)
         if prefix is None:
@@ -69,6 +70,8 @@ class Config:
             count = sum(name.partition("#")[0] == kind for name in self.operators)
             prefix = f"{kind}#{count + 1}" if count else kind
             self.operators[prefix] = workload
+        if constant_weights is not None:
+            self.constant_weights.setdefault(prefix, constant_weights)
         return _OperatorKnobs(self, prefix)
 
 

@@ -10,7 +10,9 @@ from typing import Any
 
 from tedsl.driver.build import BuiltKernel, build
 from tedsl.errors import CallError
-from tedsl.records.format import Record, append_records, fastest_first, read_records
+from tedsl.files import as_path
+from tedsl.records.format import Record, fastest_first
+from tedsl.records.ledger import Ledger
 from tedsl.target.target import Target, as_target
 from tedsl.tuning.config import Config, Template, instantiate
 from tedsl.tuning.trial import Job
@@ -51,27 +53,24 @@ def autotune(
         from tedsl.tuning.transport import pickled
     except ImportError as missing:
         raise CallError(
-            f"autotune needs the package `{missing.name}`", 'pip install "tedsl[tune]"'
+            f"autotune needs the package `{missing.name}`",
+            'in a clone of tedsl: pip install ".[tune]"',
         ) from None
     _check_options(template, trials, executor, seed, inputs, timeout, in_flight)
     machine = as_target(target)
-    earlier: list[Record] = []
-    if records is not None:
-        earlier = read_records(records) if os.path.exists(str(records)) else []
-        append_records(records, [])
+    ledger = Ledger(None if records is None else as_path(records))
     job = Job(pickled(template), machine.canonical, float(timeout), {}, inputs)
-    search = Campaign(job, executor, int(in_flight) if executor else 1, records, int(seed))
+    search = Campaign(job, executor, int(in_flight) if executor else 1, ledger, int(seed))
     with tqdm(
         total=trials, desc="tuning", unit="trial", leave=False, disable=None if progress else True
     ) as bar:
-        search.begin(earlier, trials)
+        search.begin(trials)
 
         def show() -> None:
             if ranked := fastest_first(search.history):
                 bar.set_postfix_str(f"best {(ranked[0].seconds or 0) * 1e3:.4g} ms", refresh=False)
             bar.update(min(search.spent, trials) - bar.n)
 
-        show()
         search.explore(trials, show)
         best = search.winner()
     config = Config(dict(choices_of(best)))

@@ -7,7 +7,7 @@ the tree moves that to the nearest place not yet tried, so that no trial is a re
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import optuna
@@ -34,19 +34,26 @@ class Space:
         self._tried: set[Branch] = set()
         # Branches that a trial is now on its way down.
         self._taken: set[Branch] = set()
+        self._elsewhere: set[Branch] = set()
+        self._again: dict[Branch, dict[Knob, int]] = {}
         self._random = random.Random(seed)
         sampler = optuna.samplers.TPESampler(seed=self._random.getrandbits(32))
         with _quietly():
             self._study = optuna.create_study(sampler=sampler)
 
-    def propose(self) -> tuple[Branch, dict[Knob, int]] | None:
+    def propose(self, elsewhere: Collection[Branch] = ()) -> tuple[Branch, dict[Knob, int]] | None:
         """A branch that is neither tried nor taken, and a pick for each knob that may be met.
 
-        The defaults come first: with no picks, every knob takes its first option.
+        `elsewhere` are those that other tuners have taken. The defaults come first: with no picks,
+        every knob takes its first option. Then come those to be tried again.
         """
+        self._elsewhere = set(elsewhere)
         if not self._is_open(()):
             return None
-        picks = self._sample() if self._tried or self._taken else {}
+        if (again := next(filter(self._is_free, self._again), None)) is not None:
+            self._taken.add(again)
+            return again, self._again[again]
+        picks = self._sample() if self._tried or self._taken or elsewhere else {}
         branch: Branch = ()
         while (knob := self._knobs.get(branch)) is not None:
             free = [at for at in range(len(knob.options)) if self._is_open((*branch, at))]
@@ -61,16 +68,29 @@ class Space:
 
     def learn(self, choices: Choices, seconds: float | None) -> None:
         """Notes a trial's time, or None if it failed."""
-        branch = tuple(position for _, position in choices)
-        for depth, (knob, _) in enumerate(choices):
-            self._knobs[branch[:depth]] = knob
+        branch = self._chart(choices)
         self._tried.add(branch)
+        self._again.pop(branch, None)
         trial = optuna.trial.create_trial(
             params={repr(knob): position for knob, position in choices},
             distributions={repr(knob): _distribution(knob) for knob, _ in choices},
             value=math.inf if seconds is None else seconds,
         )
         self._study.add_trial(trial)
+
+    def retry(self, choices: Choices) -> None:
+        """Notes a trial that deserves another attempt, unless it has had one."""
+        if (branch := self._chart(choices)) not in self._tried:
+            self._again[branch] = dict(choices)
+
+    def _chart(self, choices: Choices) -> Branch:
+        branch = tuple(position for _, position in choices)
+        for depth, (knob, _) in enumerate(choices):
+            self._knobs[branch[:depth]] = knob
+        return branch
+
+    def _is_free(self, branch: Branch) -> bool:
+        return all(self._is_open(branch[:depth]) for depth in range(len(branch) + 1))
 
     def _sample(self) -> dict[Knob, int]:
         knobs = dict.fromkeys(self._knobs.values())
@@ -82,7 +102,7 @@ class Space:
         return {knob: params[repr(knob)] for knob in knobs}
 
     def _is_open(self, branch: Branch) -> bool:
-        if branch in self._taken:
+        if branch in self._taken or branch in self._elsewhere:
             return False
         if (knob := self._knobs.get(branch)) is None:
             return branch not in self._tried

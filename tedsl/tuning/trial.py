@@ -4,7 +4,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +11,8 @@ from typing import Any
 
 from tedsl.backend.threads import get_num_threads
 from tedsl.errors import CallError, TedslError
+from tedsl.files import scratch
+from tedsl.records.format import TIMED_OUT
 from tedsl.target.host import host
 from tedsl.tuning.answers import Reference
 from tedsl.tuning.config import Choices, Knob
@@ -21,7 +22,8 @@ _GRACE_SECONDS = 120
 # The reference has no schedule, so it may take this many times a trial's limit.
 REFERENCE_PATIENCE = 20
 _START = """
-import sys
+import os, sys
+os.environ["TEDSL_CACHE"] = "off"
 folder, threads, *sys.path[:] = sys.argv[1:]
 from tedsl.tuning.worker import main
 main(folder, int(threads))
@@ -49,13 +51,14 @@ class Outcome:
     started: bool = False
     choices: Choices = ()
     operators: Mapping[str, str] = field(default_factory=dict)
+    constant_weights: Mapping[str, bool] = field(default_factory=dict)
     workload: str | None = None
     reference: Reference | None = None
     seconds: float | None = None
     error: str | None = None
     fatal: TedslError | None = None
 
-    def save(self, folder: str) -> None:
+    def save(self, folder: str | Path) -> None:
         """Replaces the last report in one step, since the worker may die at any moment."""
         draft = Path(folder, "draft")
         draft.write_bytes(pickle.dumps(self))
@@ -66,11 +69,11 @@ def run_job(job: Job) -> Outcome:
     """What an executor runs. The process is a plain child, since Dask's workers may be daemons."""
     threads = get_num_threads()
     limit = job.timeout * (1 + REFERENCE_PATIENCE * (job.reference is None)) + _GRACE_SECONDS
-    with tempfile.TemporaryDirectory(prefix="tedsl-") as folder:
+    with scratch() as folder:
         Path(folder, "job").write_bytes(pickle.dumps(job))
         Outcome(host().model, threads).save(folder)
         paths = [*map(str, sys.path), str(Path(__file__).parents[2])]
-        command = [sys.executable, "-c", _START, folder, str(threads), *paths]
+        command = [sys.executable, "-c", _START, str(folder), str(threads), *paths]
         with Path(folder, "log").open("wb") as log:
             try:
                 status = subprocess.run(
@@ -89,13 +92,13 @@ def run_job(job: Job) -> Outcome:
         outcome.fatal = CallError(
             "a worker process cannot load the template",
             outcome.error or "",
-            "install tedsl[tune], and whatever the template imports, wherever trials run",
+            "wherever trials run, install tedsl's extra `tune` and whatever the template imports",
         )
     return outcome
 
 
 def _cause(status: int, printed: str) -> str:
     if status == -signal.SIGALRM:
-        return "timed out"
+        return TIMED_OUT
     how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
     return f"crashed ({how}) {printed}".strip()

@@ -41,6 +41,7 @@ def main(folder: str, threads: int) -> None:
 
     def report(config: Config) -> None:
         outcome.choices, outcome.operators = config.choices, config.operators
+        outcome.constant_weights = config.constant_weights
         outcome.save(folder)
 
     try:

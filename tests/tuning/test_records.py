@@ -13,11 +13,11 @@ LINES = [json.loads(each) for each in SAMPLE.read_text().splitlines()]
 WORKLOAD, TARGET = LINES[0]["operators"]["conv2d"], tedsl.Target(LINES[0]["target"])
 
 
-def chosen(path, workload=WORKLOAD, target=TARGET):
+def chosen(path, workload=WORKLOAD, target=TARGET, constant_weights=None):
     with tedsl.use_records(path):
-        knobs = knobs_for(workload, target)
-    algorithm = knobs.choice("algorithm", ["direct", "spatial_pack", "winograd"])
-    return algorithm, knobs.choice("winograd.tile", [(1, 8), (6, 16)])
+        knobs = knobs_for(workload, target, constant_weights)
+        algorithm = knobs.choice("algorithm", ["direct", "spatial_pack", "winograd"])
+        return algorithm, knobs.choice("winograd.tile", [(1, 8), (6, 16)])
 
 
 def written(tmp_path, lines):
@@ -25,14 +25,33 @@ def written(tmp_path, lines):
     return path
 
 
-def test_the_fastest_record_answers_for_its_own_workload_and_target_only():
+def test_the_fastest_record_answers_for_its_own_workload_only():
     assert chosen(SAMPLE) == ("winograd", (6, 16))
-    assert chosen(SAMPLE, workload=WORKLOAD.replace("14", "15")) == ("direct", (1, 8))
-    assert chosen(SAMPLE, target=tedsl.Target("llvm -mtriple=aarch64-linux-gnu"))[0] == "direct"
+    with pytest.warns(UserWarning, match="no record in"):
+        assert chosen(SAMPLE, workload=WORKLOAD.replace("14", "15")) == ("direct", (1, 8))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cpu", ["znver3", "x86-64-v3", "alderlake", "haswell -num-cores=2"])
+def test_records_fit_any_cpu_with_the_same_vector_instructions(cpu):
+    assert chosen(SAMPLE, target=tedsl.Target(f"llvm -mtriple=x86_64 -mcpu={cpu}"))[0] == "winograd"
+
+
+@pytest.mark.parametrize("machine", ["aarch64", "x86_64", "x86_64 -mcpu=x86-64-v4"])
+def test_records_for_other_vector_instructions_are_declined_aloud(machine):
+    with pytest.warns(UserWarning, match=r"do not fit conv2d.*tuned for .*znver3"):
+        assert chosen(SAMPLE, target=tedsl.Target(f"llvm -mtriple={machine}"))[0] == "direct"
+
+
+def test_records_for_constant_weights_fit_only_those(tmp_path):
+    path = written(tmp_path, [each | {"constant_weights": {"conv2d": True}} for each in LINES])
+    assert chosen(path, constant_weights=True)[0] == "winograd"
+    with pytest.warns(UserWarning, match="weights that were constant"):
+        assert chosen(path, constant_weights=False)[0] == "direct"
 
 
 def test_a_recorded_value_that_is_no_longer_an_option_gives_the_default():
-    with tedsl.use_records(SAMPLE):
+    with pytest.warns(UserWarning, match="does not offer"), tedsl.use_records(SAMPLE):
         assert knobs_for(WORKLOAD, TARGET).choice("winograd.tile", [(2, 8), (3, 8)]) == (2, 8)
 
 
@@ -75,7 +94,8 @@ def test_a_faster_time_from_another_machine_does_not_win(tmp_path, other):
 def test_a_failed_trial_never_wins(tmp_path):
     failed = LINES[3] | {"seconds": None, "error": "wrong answer"}
     assert chosen(written(tmp_path, [failed, LINES[1]]))[0] == "spatial_pack"
-    assert chosen(written(tmp_path, [failed]))[0] == "direct"
+    with pytest.warns(UserWarning, match="no record in"):
+        assert chosen(written(tmp_path, [failed]))[0] == "direct"
 
 
 @pytest.mark.parametrize(

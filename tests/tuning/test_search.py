@@ -3,7 +3,7 @@ import json
 import os
 import threading
 import time
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -76,6 +76,30 @@ def test_a_refused_wrong_or_crashing_candidate_costs_one_trial():
 def test_a_hanging_candidate_costs_one_trial():
     best = tune(doubling([8], lambda cfg: time.sleep(cfg.choice("sleep", [0, 1000]))), timeout=5)
     assert [each.error for each in best.trials] == [None, "timed out"]
+
+
+def test_a_trial_that_timed_out_is_retried_with_more_time_and_only_then(tmp_path):
+    path = tmp_path / "records.jsonl"
+    tune(doubling(), trials=1, records=path)
+    first = json.loads(path.read_text())
+    late = first | {"config": {"factor": 8}, "seconds": None, "error": "timed out"}
+    path.write_text(f"{json.dumps(first)}\n{json.dumps(late)}\n")
+    assert [each.error for each in tune(doubling(), records=path).trials] == [None, "timed out"]
+    best = tune(doubling(), trials=2, records=path, timeout=60)
+    assert [(each.config["factor"], each.error) for each in best.trials] == [(4, None), (8, None)]
+    assert len(read_records(path)) == 3
+
+
+def test_two_tuners_on_one_file_share_the_trials_out(tmp_path):
+    path = tmp_path / "records.jsonl"
+    (tmp_path / ".records.jsonl.of_a_run.claim").write_text("left by a tuner that was killed")
+    with ThreadPoolExecutor(2) as pool:
+        template = doubling((2, 4, 8, 16))
+        results = list(pool.map(lambda _: tune(template, trials=3, records=path), range(2)))
+    factors = [each.config["factor"] for each in read_records(path)]
+    assert len(factors) == len(set(factors)) == 3
+    assert results[0].config == results[1].config
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_an_operator_finds_the_knobs_that_were_tuned_for_it(tmp_path, rng):

@@ -66,7 +66,7 @@ class BuiltKernel(Kernel):
         artifact = Artifact(compiled, constant_block(program), signature, strided)
         super().__init__(artifact.signature, functools.partial(_machine, artifact))
         self._artifact = artifact
-        self.memory = program.memory
+        self.memory, self.remarks = program.memory, program.remarks
         if not program.target.is_foreign:
             self._ready_machine()
 
