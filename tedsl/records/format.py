@@ -58,7 +58,7 @@ def read_records(path: str | os.PathLike[str], start: int = 0) -> list[Record]:
     try:
         with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
             if start:
-                file.buffer.seek(start)
+                file.seek(start)
             text = file.read()
     except (OSError, TypeError, ValueError) as error:
         raise CallError(f"cannot read tuning records from `{path}`", str(error)) from None

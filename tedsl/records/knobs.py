@@ -44,12 +44,15 @@ class Knobs:
         self.used: set[str] = set()
         self.stale: set[str] = set()
 
-    def choice(self, name: str, options: Sequence[Option]) -> Option:
-        """The tuned option if there is one, else the first. Options are JSON values or tuples."""
+    def choice(self, name: str, options: Sequence[Option], others: Sequence[Option] = ()) -> Option:
+        """The tuned option if there is one, else the first. Options are JSON values or tuples.
+
+        `others` are valid too, so a record may name one, but they are not searched.
+        """
         if name not in self._chosen:
             return options[0]
         wanted = as_json(self._chosen[name])
-        found = [each for each in options if as_json(each) == wanted]
+        found = [each for each in (*options, *others) if as_json(each) == wanted]
         (self.used if found else self.stale).add(name)
         return (found or options)[0]
 

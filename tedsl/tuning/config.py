@@ -79,7 +79,7 @@ class _OperatorKnobs(Knobs):
     def __init__(self, config: Config, prefix: str) -> None:
         self._config, self._prefix = config, prefix
 
-    def choice(self, name: str, options: Sequence[Option]) -> Option:
+    def choice(self, name: str, options: Sequence[Option], others: Sequence[Option] = ()) -> Option:
         return self._config.choice(f"{self._prefix}.{name}", options)
 
 
