@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 class Dialect:
     """Patterns for an architecture's assembly. Those for mnemonics see them with their suffix."""
 
+    # What starts a comment.
     comment: str
     # The group that matches is the same for every width of one general register.
     register: str
@@ -44,7 +45,7 @@ DIALECTS = {
         keeps=r"cm[pn].*|tst.*|teq.*|st.*|push.*|b(?!ic|f).*|v(ld|st)m.*",
     ),
     "aarch64": Dialect(
-        comment="//",
+        comment="//|;",
         register=r"\b(?:[xw](\d+)|(sp))\b",
         vector_register=r"\b[vqdshb]\d+\b",
         address=r"(?<![\w}])\[.*",
@@ -59,7 +60,7 @@ _SIZED = re.compile(
     r"(add|adc|sub|sbb|mov|movabs|lea|cmp|and|andn|or|xor|inc|dec|i?mul|i?div|shl|shr|sar|rol|ror"
     r"|test|neg|not|popcnt|push|pop|call|ret)[bwlq]"
 )
-_BLOCK = re.compile(r"\.LBB\w+")
+_BLOCK = re.compile(r"\.?LBB\w+")
 
 
 @dataclass(frozen=True)
@@ -133,17 +134,20 @@ def _instruction(line: int, text: str, dialect: Dialect) -> Instruction:
 
 def functions(lines: list[str], dialect: Dialect) -> Iterator[tuple[str, list[Block]]]:
     """Each function's name and its control-flow graph, entry first."""
+    # On macOS every symbol starts with an underscore, and a function lasts until the next one.
+    is_mac = any(line.lstrip().startswith(".build_version") for line in lines)
     name, blocks = None, [Block(0)]
-    for number, line in enumerate(lines):
-        text = line.partition(dialect.comment)[0].strip()
-        if text.startswith(".Lfunc_end") and name is not None:
-            yield name, _linked(blocks)
-            name = None
-        elif text.endswith(":") and not text.startswith(".L"):
-            name, blocks = text[:-1].strip('"'), [Block(number)]
+    for number, line in enumerate([*lines, ".Lfunc_end"]):
+        text = re.split(dialect.comment, line, maxsplit=1)[0].strip()
+        label = text[:-1].strip('"') if text.endswith(":") else ""
+        is_symbol = label.startswith("_") if is_mac else label and not label.startswith(".L")
+        if is_symbol or text.startswith(".Lfunc_end"):
+            if name is not None:
+                yield name, _linked(blocks)
+            name, blocks = label[is_mac:] if is_symbol else None, [Block(number)]
         elif _BLOCK.fullmatch(text[:-1]) and text.endswith(":"):
             blocks.append(Block(number, text[:-1]))
-        elif text and name is not None and not text.startswith("."):
+        elif text and name is not None and not label and not text.startswith("."):
             instruction = _instruction(number, text, dialect)
             blocks[-1].instructions.append(instruction)
             if instruction.target or not instruction.falls_through:

@@ -175,7 +175,7 @@ def test_sums_of_scalar_arguments_wrap_before_they_are_compared(function):
         assert_array_equal(kernel(np.ones(2, "int32"), x, y), [holds, holds], f"{x}, {y}")
 
 
-def test_a_comparison_wraps_on_a_symbolic_axis_unless_it_guards_a_read():
+def test_a_comparison_of_an_axis_never_wraps():
     n, shift, length = te.var("n"), te.var("shift"), 600_000
     A = te.placeholder((n,), "int8", "A")
     wraps = te.compute((n,), lambda i: i * 4000 < 0)
@@ -184,7 +184,7 @@ def test_a_comparison_wraps_on_a_symbolic_axis_unless_it_guards_a_read():
     )
     assert "checked" not in str(tedsl.lower(te.create_schedule(moved.op), [A, shift, moved]))
     signs, values = build_default(A, shift, wraps, moved)(np.ones(length, "int8"), 2**31 - 1)
-    assert_array_equal(signs, np.arange(length, dtype="int32") * 4000 < 0)
+    assert_array_equal(signs, False)
     assert_array_equal(values, -1)
 
 

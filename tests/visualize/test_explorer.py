@@ -116,7 +116,9 @@ def test_the_graph_and_the_plan_show_every_stage_and_buffer(page, explore):
     click_step(page, trace, "plan_memory")
     plan = tedsl.lower(*programs.layers(), target=HASWELL).memory
     assert sorted(texts(page, ".buffer title"))[0].startswith("grown: 96 bytes at offset 0")
-    assert page.locator(".buffer").count() == len(plan.buffers)
+    assert page.locator(".buffer").count() == page.locator(".swatch").count() == len(plan.buffers)
+    assert texts(page, ".views td") == ["flat", "grown"]
+    assert page.locator(".peak").count() == 1
     page.get_by_role("tab", name="Stages").click()
     roles = dict(zip(texts(page, ".node .label"), texts(page, ".node .role"), strict=True))
     assert roles == {
@@ -140,6 +142,8 @@ def test_a_refused_schedule_opens_at_its_error(page, explore):
     trace = explore(programs.refused())
     assert texts(page, "#error") == [f"ScheduleError: {trace.error}"]
     assert texts(page, ".step.blamed") == ["compute_ats[C], i"]
+    page.locator(".step.blamed").click()
+    assert "`D` reads it outside" in page.locator("#error:visible").text_content()
     assert all(page.evaluate(TOUR))
 
 
@@ -188,3 +192,87 @@ def test_a_page_grows_in_proportion_to_the_stages():
 
     small, middle, large = map(size, (1, 11, 41))
     assert (large - small) / (middle - small) < 4.5
+
+
+def incremented(shape):
+    A = te.placeholder(shape, name="A")
+    B = te.compute(shape, lambda *i: A(*i) + 1, name="B")
+    return te.create_schedule(B.op), A, B
+
+
+def test_a_long_axis_is_drawn_with_its_real_last_tile(page, explore):
+    s, A, B = incremented((3_000_000,))
+    s[B].split(B.op.axis[0], factor=7)
+    click_step(page, explore((s, [A, B])), "split")
+    assert "2999997" in texts(page, ".order text")
+    assert page.locator(".order .tail").count() == 428_572 * 7 - 3_000_000
+
+
+def test_a_vector_that_wraps_a_row_outlines_just_its_lanes_in_dark_ink(page, explore):
+    s, A, B = incremented((9, 13))
+    s[B].vectorize(s[B].split(s[B].fuse(*B.op.axis), factor=8)[1])
+    page.emulate_media(color_scheme="dark")
+    trace = explore((s, [A, B]))
+    page.locator(".step").nth(3).click()
+    assert trace[3].name == "vectorize"
+    widths = "all => all.map(each => each.width.baseVal.value)"
+    cell = page.locator(".order .cell").evaluate_all(widths)[0] + 1
+    lanes = [round((x + 4) / cell) for x in page.locator(".order .lanes").evaluate_all(widths)]
+    assert lanes[:3] == [8, 5, 3] and sum(lanes) == 9 * 13
+    stroke = page.locator(".order .lanes").first.evaluate("e => getComputedStyle(e).stroke")
+    assert stroke == "rgb(16, 21, 28)"
+
+
+def test_choices_outlive_a_step_and_a_reload(page, explore):
+    explore(programs.register_tile(4, 8))
+    page.keyboard.press("t")
+    page.keyboard.press("ArrowDown")
+    page.get_by_label("Across").focus()
+    page.get_by_label("Across").select_option("k")
+    assert page.evaluate("document.activeElement.ariaLabel") == "Across"
+    page.get_by_label("Filter steps").fill("c")
+    page.keyboard.press("ArrowDown")
+    chosen = lambda: [
+        *texts(page, "#call, .order .axis, #tabs [aria-selected=true]"),
+        *(page.get_by_label(each, exact=True).input_value() for each in ("Stage", "Filter steps")),
+        page.evaluate("getComputedStyle(document.body).backgroundColor"),
+    ]
+    before = chosen()
+    assert before[0].startswith("s[C].tile") and {"k →", "C.local"} <= set(before)
+    page.reload()
+    assert chosen() == before
+
+
+def test_keys_stay_among_the_steps_that_match_the_filter(page, explore):
+    trace = explore(programs.blur())
+    page.keyboard.press("/")
+    page.keyboard.type("programs")
+    assert page.locator(".step:visible").count() == 0
+    page.get_by_label("Filter steps").fill("across")
+    shown = []
+    for key in ("Enter", "End", "ArrowDown", "Home"):
+        page.keyboard.press(key)
+        shown += texts(page, "#call")
+    assert shown == [trace[at].call for at in (1, 2, 2, 1)]
+    assert page.evaluate("document.activeElement.id") == "steps"
+    page.keyboard.press("2")
+    reached = set()
+    for _ in range(16):
+        page.keyboard.press("Tab")
+        reached.add(
+            page.evaluate("document.activeElement.classList[0] ?? document.activeElement.id")
+        )
+    assert {"node", "code", "theme", "filter", "steps"} <= reached
+
+
+def test_a_narrow_window_folds_the_steps_away_and_cuts_nothing_off(page, explore):
+    page.set_viewport_size({"width": 360, "height": 700})
+    trace = explore(programs.matmul())
+    assert not page.locator("nav").is_visible()
+    page.get_by_role("button", name="Steps").click()
+    click_step(page, trace, "tile")
+    page.get_by_label("Next step").click()
+    assert texts(page, "#call") == [trace[2].call]
+    assert page.locator("#code").bounding_box()["width"] == 360
+    edges = "all => all.map(each => each.getBoundingClientRect().right)"
+    assert max(page.locator("button:visible, select:visible").evaluate_all(edges)) <= 360

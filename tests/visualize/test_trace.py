@@ -201,3 +201,78 @@ def test_a_page_that_cannot_be_written_leaves_nothing_behind(matmul, tmp_path):
         with pytest.raises(tedsl.CallError, match="cannot write"):
             matmul.save(path)
     assert [each.name for each in tmp_path.rglob("*")] == ["taken"]
+
+
+def test_an_attached_stage_shows_the_extents_that_will_run():
+    A = te.placeholder((1026, 1024), name="A")
+    P = te.compute((1026, 1024), lambda i, j: A[i, j] * 2, name="P")
+    M = te.compute((1024, 1024), lambda i, j: P[i, j] + P[i + 2, j], name="M")
+    B = te.compute((1024, 1024), lambda i, j: M[i, j] + 1, name="B")
+    s = te.create_schedule(B.op)
+    s[P].compute_at(s[B], s[B].tile(*B.op.axis, 2, 4)[1])
+    s[M].compute_inline()
+    s[P].unroll(P.op.axis[1])
+    trace = trace_of((s, [A, B]))
+    assert "for i in range(4):" in trace["compute_inline"].diff
+    assert marked(trace[4]) == ["-for j in range(4):", "+for j in unrolled(4):"]
+    assert max(map(len, trace.format().splitlines())) <= 120
+    assert max(map(len, trace.format(width=60).partition("== flatten")[2].splitlines())) <= 80
+
+
+def unrolled_twice():
+    A = te.placeholder((300, 300, 2), name="A")
+    B = te.compute(A.shape, lambda i, j, k: A[i, j, k] + 1, name="B")
+    s = te.create_schedule(B.op)
+    for axis in B.op.axis:
+        s[B].unroll(axis)
+    return s, [A, B], 2
+
+
+def ragged_range_outside():
+    A, ends = te.placeholder((8, 8), name="A"), te.placeholder((8,), "int32", "ends")
+
+    def row(i):
+        k = te.reduce_axis((0, ends[i]), "k")
+        return te.sum(A[i, k], axis=k)
+
+    B = te.compute((8,), row, name="B")
+    s = te.create_schedule(B.op)
+    outer, inner = s[B].split(B.op.axis[0], 2)
+    s[B].reorder(B.op.reduce_axis[0], inner)
+    s[B].split(outer, 2)
+    return s, [A, ends, B], 2
+
+
+def both_inlined_from_one_line():
+    s, (A, D) = programs.refused()
+    B, C = D.op.input_tensors
+    s = te.create_schedule(D.op)
+    for each in (C, B):
+        s[each].compute_inline()
+    return s, [A, C, D], 1
+
+
+def rolled_and_then_parallel():
+    s, args = programs.blur()
+    s[args[1]].parallel(args[1].op.axis[0])
+    return s, args, 4
+
+
+@pytest.mark.parametrize(
+    "program",
+    [unrolled_twice, ragged_range_outside, both_inlined_from_one_line, rolled_and_then_parallel],
+)
+def test_exactly_the_call_at_fault_is_blamed(program):
+    s, args, position = program()
+    trace = trace_of((s, args))
+    assert [at for at, step in enumerate(trace) if step.refusal] == [position]
+    assert f"({trace[position].location})" in str(trace.error)
+
+
+@pytest.mark.parametrize("seed", range(8, 14))
+def test_the_changes_of_each_call_add_up_to_its_listing(seed):
+    sections = []
+    for step in trace_of(schedule_of(random_case(random.Random(seed))))[:-2]:
+        for change in reversed(step.changes):
+            sections[change.start : change.start + len(change.old)] = change.sections
+        assert sections == step.sections

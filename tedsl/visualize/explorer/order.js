@@ -45,9 +45,9 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
         }),
       );
       if (size >= 24) {
-        marks.push(
-          svg("text", { class: "rank", x: x2, y: y2 + 3.5, "text-anchor": "middle" }, rank + 1),
-        );
+        const first = corner(group.cells[0]);
+        const where = { x: first.x + size / 2, y: first.y + size / 2 + 3.5 };
+        marks.push(svg("text", { class: "rank", ...where, "text-anchor": "middle" }, rank + 1));
       } else if (rank === 0) {
         marks.push(svg("circle", { class: "start", cx: x2, cy: y2, r: 2.5 }));
       } else {
@@ -81,7 +81,12 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
       free = place * size + (isAcross ? 7 * String(value).length + 8 : 12);
       return at(place, value);
     });
-    return [ticks, layout.gaps.map((place) => at(place, isAcross ? "⋯" : "⋮"))];
+    const gap = (place) => {
+      const [along, beside] = [place * size, Math.min(size, 20) / 2];
+      const [x, y] = isAcross ? [left + along, top + beside] : [left + beside, top + along];
+      return svg("text", { x, y: y + 3.5, "text-anchor": "middle" }, isAcross ? "⋯" : "⋮");
+    };
+    return [ticks, layout.gaps.map(gap)];
   });
   return svg(
     "svg",
