@@ -82,6 +82,8 @@ class StageModel:
     where: Expr = field(default_factory=lambda: index.TRUE)
     uses: list[Use] = field(default_factory=list)
     attached: list[StageModel] = field(default_factory=list)
+    # The other stages whose loops it shares, if it is the last of them.
+    partners: list[StageModel] = field(default_factory=list)
 
     @property
     def op(self) -> ComputeOp:
@@ -113,6 +115,11 @@ class StageModel:
                 break
             depth += 1
         return Site(self, depth)
+
+    @property
+    def members(self) -> list[StageModel]:
+        """The stages that this one's nest computes for others to read."""
+        return [*self.partners, self]
 
     def family(self) -> Iterator[StageModel]:
         """This stage and every stage inside it."""

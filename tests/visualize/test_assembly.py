@@ -3,7 +3,7 @@ import pytest
 import tedsl
 from tedsl import te
 from tedsl.visualize.assembly import inner_loops
-from tests.support import AARCH64, ARMV7
+from tests.support import AARCH64, APPLE, ARMV7
 from tests.visualize import programs
 from tests.visualize.programs import HASWELL
 
@@ -20,7 +20,7 @@ def function(body):
 
 @pytest.mark.parametrize(
     ("target", "mnemonic", "count"),
-    [(HASWELL, "vfmadd231ps", 4), (ARMV7, "vmla", 8), (AARCH64, "fmla", 8)],
+    [(HASWELL, "vfmadd231ps", 4), (ARMV7, "vmla", 8), (AARCH64, "fmla", 8), (APPLE, "fmla", 8)],
 )
 def test_the_hottest_loop_is_the_tiles_update(target, mnemonic, count):
     loop = hottest(programs.register_tile(4, 8), target)

@@ -22,10 +22,10 @@ const GRAMMARS = {
     /(?<name>@[\w.]+)/,
   ),
   asm: grammar(
-    /(?<comment>^\s+\.\w.*)/,
+    /(?<comment>^\s+\.\w.*|;.*)/,
     /(?<annotation>^[\w."]+:)/,
     /(?<keyword>(?<=^\s+)[a-z][\w.]*)/,
-    /(?<name>\.LBB\w+)/,
+    /(?<name>\.?LBB\w+)/,
   ),
 };
 
