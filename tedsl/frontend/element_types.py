@@ -47,6 +47,10 @@ def element_type(code: int, owner: str) -> str:
     )
 
 
+def type_code(name: str) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)))
+
+
 def carrier(name: str) -> str:
     return _CARRIERS[name]
 
@@ -54,6 +58,11 @@ def carrier(name: str) -> str:
 def as_array(tensor: onnx.TensorProto) -> np.ndarray:
     """A tensor's contents, in the type that carries them."""
     name = element_type(tensor.data_type, f"the tensor `{tensor.name}`")
+    if onnx.external_data_helper.uses_external_data(tensor):
+        raise ModelError(
+            f"the data of `{tensor.name}` is in an external file that has not been loaded",
+            "pass the model's path instead",
+        )
     try:
         return onnx.numpy_helper.to_array(tensor).astype(carrier(name), copy=False)
     except ValueError as error:
@@ -61,6 +70,20 @@ def as_array(tensor: onnx.TensorProto) -> np.ndarray:
             f"the data of the tensor `{tensor.name}` does not fit its shape: {error}",
             "if it is in an external file, that was cut short: copy or export it again",
         ) from None
+
+
+def dense_array(sparse: onnx.SparseTensorProto) -> np.ndarray:
+    values, indices = as_array(sparse.values), as_array(sparse.indices)
+    try:
+        array = np.zeros(sparse.dims, values.dtype)
+        place = np.unravel_index(indices, array.shape) if indices.ndim == 1 else tuple(indices.T)
+        array[place] = values
+    except (ValueError, IndexError, TypeError, MemoryError) as error:
+        raise ModelError(
+            f"cannot expand the sparse tensor `{sparse.values.name}` to {list(sparse.dims)}",
+            str(error),
+        ) from None
+    return array
 
 
 def converted(value: Any, name: str, saturate: bool) -> Any:
@@ -79,7 +102,7 @@ def quantized(steps: Any, zero_point: Any, name: str, saturate: bool) -> Any:
     """The level nearest to a number of steps from the zero point, as QuantizeLinear finds it."""
     if name in _OVERFLOWS:
         return _rounded(steps + zero_point, name, saturate)
-    level = te.nearbyint(steps).astype("float32") + zero_point
+    level = te.nearbyint(steps).astype("float64" if "32" in name else "float32") + zero_point
     if name in _NARROW_INTEGERS:
         limits = ml_dtypes.iinfo(name)
         level = te.max(te.min(level, int(limits.max)), int(limits.min))

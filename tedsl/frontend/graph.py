@@ -1,110 +1,117 @@
-"""Declares a graph's nodes in order, and names each stage after the node that it came from."""
+"""Declares a whole model as tensor expressions."""
 
-import itertools
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from tedsl import te
-from tedsl.compute.tensor import ComputeOp, Operation
-from tedsl.errors import DeclarationError, ModelError
+from tedsl.compute.tensor import ComputeOp
+from tedsl.errors import ModelError
 from tedsl.frontend.element_types import carrier
-from tedsl.frontend.node import Call, ContentsNeeded, Node
-from tedsl.frontend.operators.table import OPERATORS
+from tedsl.frontend.inputs import Shape
+from tedsl.frontend.layers import Layers
+from tedsl.frontend.overrides import check_overrides
+from tedsl.frontend.phases import Phases
+from tedsl.frontend.scope import Scope
 from tedsl.frontend.source import Source
-from tedsl.frontend.values import Quantized, Value, as_tensor, elementwise
-from tedsl.ops.recipe import recipe_of
+from tedsl.frontend.values import Edge, as_tensor, as_value, elementwise
+from tedsl.ir import index
+from tedsl.ir.expr import Compare, Expr, Var
 from tedsl.te import Tensor
 
 
 class Network:
     """A model as tensor expressions, for the current target.
 
-    Inputs in `fixed` are taken to hold those arrays. `calls` has each layer that can be tuned.
+    Inputs in `fixed` are taken to hold those arrays. `conditions` has what the free dimensions must
+    satisfy, each with the layer that needs it, and `types` the outputs' element types.
     """
 
     def __init__(self, source: Source, fixed: Mapping[str, np.ndarray]) -> None:
-        self._taken = {*source.inputs, *source.outputs}
-        self._layers: dict[Operation, str] = {}
+        self.shapes = source.inputs
+        names = {size for shape in source.inputs.values() for size in shape}
+        sizes = {name: te.size_var(name) for name in sorted(x for x in names if isinstance(x, str))}
         self.inputs = [
-            te.placeholder(shape, carrier(source.types[name]), name)
+            te.placeholder([sizes.get(x, x) for x in shape], carrier(source.types[name]), name)  # type: ignore[arg-type]
             for name, shape in source.inputs.items()
         ]
-        values: dict[str, Value] = {**source.constants, **{x.name: x for x in self.inputs}}
-        values.update((name, te.constant(array, name)) for name, array in fixed.items())
-        readers = Counter([*source.outputs, *(name for x in source.nodes for name in x.input)])
-        makers: dict[str, Node] = {}
-        for proto in source.nodes:
-            if not any(readers[name] for name in proto.output if name):
-                continue
-            inputs = [values[name] if name else None for name in proto.input]
-            maker = makers.get(proto.input[0]) if inputs and readers[proto.input[0]] == 1 else None
-            layer = self._unique(proto.name or f"{proto.op_type}:{proto.output[0]}")
-            node = Node(layer, proto, source.opset, inputs, source.types, maker)
-            makers[proto.output[0]] = node
-            for name, value in zip(proto.output, _declared(node), strict=False):
-                values[name] = value
-                stored = value.levels if isinstance(value, Quantized) else value
-                self._name_stages(stored, node.layer)
+        edges = {name: Edge(x.tensor, x.element_type) for name, x in source.constants.items()}
+        for each in self.inputs:
+            tensor = te.constant(fixed[each.name], each.name) if each.name in fixed else each
+            edges[each.name] = Edge(tensor, source.types[each.name])
+        self.layers = Layers([*source.inputs, *source.outputs])
+        phases = Phases(self.inputs)
+        scope = Scope(edges, source.opsets, source.functions, self.layers, phases)
+        results = dict(
+            zip(source.outputs, scope.declare(source.nodes, source.outputs), strict=True)
+        )
+        self.types = {name: edge.element_type for name, edge in results.items()}
         self.outputs: list[Tensor] = []
-        for name in source.outputs:
-            self.outputs.append(self._output(as_tensor(values[name]), name))
-        self.calls: dict[str, Call] = {x.layer: x.call for x in makers.values() if x.call}
+        for name, edge in results.items():
+            self.outputs.append(self._output(edge, name))
+        self.phases = phases.cut(self.outputs)
+        self.conditions, self.steps = scope.conditions, scope.steps
 
-    def _unique(self, name: str) -> str:
-        candidates = itertools.chain([name], (f"{name}#{n}" for n in itertools.count(2)))
-        name = next(each for each in candidates if each not in self._taken)
-        self._taken.add(name)
-        return name
-
-    def _name_stages(self, result: Tensor, layer: str) -> None:
-        pending = [result.op]
-        while pending:
-            op = pending.pop()
-            if isinstance(op, ComputeOp) and op not in self._layers:
-                self._layers[op] = layer
-                op.name = self._unique(f"{layer}.{op.name}")
-                pending += [each.op for each in op.input_tensors]
-
-    def _output(self, tensor: Tensor, name: str) -> Tensor:
+    def _output(self, edge: Edge, name: str) -> Tensor:
         """A kernel's outputs are computed, distinct, and known to it by their names."""
-        if not isinstance(tensor.op, ComputeOp) or any(tensor is x for x in self.outputs):
+        if isinstance(edge.operand, list):
+            raise ModelError(f"the output `{name}` is not a tensor", "make it a plain tensor")
+        tensor = as_tensor(as_value(edge.operand))
+        is_plain = type(tensor.op) is ComputeOp and tensor.op.num_outputs == 1
+        if not is_plain or any(tensor is each for each in self.outputs):
             tensor = elementwise(lambda x: x, tensor)
-        self._name_stages(tensor, name)
+        self.layers.claim(tensor, name)
         tensor.op.name = name
         return tensor
 
-    def layers(self, stages: Sequence[str]) -> list[str]:
-        """The node that each of a kernel's stages works for: the operator fused in, or its own."""
-        names = set(stages)
-        roots = {op.name: op for op in self._layers if op.name in names}
 
-        def layer(root: Operation) -> str:
-            pending, seen = [root], {root}
-            for op in pending:
-                if recipe_of(op.outputs[0]) is not None:
-                    return self._layers[op]
-                for each in op.input_tensors:
-                    is_fused = each.op in self._layers and each.op.name not in roots
-                    if is_fused and each.op not in seen:
-                        seen.add(each.op)
-                        pending.append(each.op)
-            return self._layers[root]
+def declare_network(source: Source, fixed: Mapping[str, np.ndarray]) -> Network:
+    """The network, with one variable for the free dimensions that it needs to be equal."""
+    network = Network(source, fixed)
+    if (merged := _merged(source.inputs, network.conditions)) != source.inputs:
+        network = Network(replace(source, inputs=merged), fixed)
+    exported = {name: _as_exported(source.declared[name], x) for name, x in source.inputs.items()}
+    if exported != source.inputs:
+        firsts = [(exported[name][:1], shape[:1]) for name, shape in source.inputs.items()]
+        batches = [old[0] for old, new in firsts if old != new and isinstance(old[0], int)]
+        try:
+            original = Network(replace(source, inputs=exported), fixed)
+        except ModelError:
+            # The shapes in the file are not the ones that the graph was made for.
+            return network
+        check_overrides(original.steps, network.steps, batches)
+    return network
 
-        return [layer(roots[name]) if name in roots else name for name in stages]
+
+def _as_exported(declared: Shape | None, given: Shape) -> Shape:
+    """The given shape, with the sizes that the file fixes put back."""
+    pairs = zip(declared or given, given, strict=True)
+    return tuple(old if isinstance(old, int) else new for old, new in pairs)
 
 
-def _declared(node: Node) -> Sequence[Value]:
-    try:
-        result = OPERATORS[node.proto.op_type](node)
-    except ContentsNeeded:
-        raise
-    except (ModelError, DeclarationError, ValueError, IndexError, ZeroDivisionError) as error:
-        # Shape inference stops at the first computed shape, so malformed nodes can get this far.
-        shapes = ", ".join(str(list(each.shape)) for each in node.inputs if each is not None)
-        raise ModelError(
-            f"cannot compile the {node.proto.op_type} node `{node.layer}`, on inputs {shapes}",
-            str(error),
-        ) from None
-    return [result] if isinstance(result, Tensor | Quantized) else result
+def _merged(shapes: Mapping[str, Shape], conditions: Mapping[Expr, str]) -> dict[str, Shape]:
+    """The shapes, with `n == m` and `n == 3` substituted, so that indices simplify."""
+    result = dict(shapes)
+    renamed: dict[int | str, int | str] = {}
+
+    def latest(size: int | str) -> int | str:
+        return latest(renamed[size]) if size in renamed else size
+
+    free = {size for shape in shapes.values() for size in shape}
+    for condition in conditions:
+        if not isinstance(condition, Compare) or condition.op != "eq":
+            continue
+        variables = sorted(condition.free, key=lambda each: each.serial)
+        number = index.constant(condition.b)
+        if not all(each.name in free for each in variables) or number is None:
+            continue
+        if isinstance(condition.a, Var):
+            pair = latest(condition.a.name), number
+        elif len(variables) == 2 and index.compare("eq", *variables) is condition:
+            pair = latest(variables[1].name), latest(variables[0].name)  # type: ignore[assignment]
+        else:
+            continue
+        if pair[0] != pair[1] and isinstance(pair[0], str):
+            renamed[pair[0]] = pair[1]
+    return {name: tuple(map(latest, shape)) for name, shape in result.items()}

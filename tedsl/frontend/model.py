@@ -1,31 +1,34 @@
 """`compile_onnx`, and the model that it returns."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tedsl.driver.build import BuiltKernel, artifact_of, build
-from tedsl.driver.export import export_library
-from tedsl.driver.kernel import signature_of
-from tedsl.errors import CallError, ModelError
+from tedsl.driver.build import BuiltKernel
+from tedsl.errors import BoundsError, CallError, ModelError
+from tedsl.frontend.compiled import CompiledNetwork
 from tedsl.frontend.element_types import carrier
-from tedsl.frontend.graph import Network
-from tedsl.frontend.named import NamedKernel, check_names
-from tedsl.frontend.node import ContentsNeeded
+from tedsl.frontend.graph import Network, declare_network
+from tedsl.frontend.inputs import GivenShapes, written
+from tedsl.frontend.named import check_names
+from tedsl.frontend.phases import ContentsNeeded, is_setting
+from tedsl.frontend.requirements import SizeNeeded
 from tedsl.frontend.source import Source, read_source
 from tedsl.lower.memory.report import MemoryPlan
-from tedsl.lower.pipeline import lower
 from tedsl.ops.scheduling import schedule
 from tedsl.records.knobs import use_records
 from tedsl.target.target import Target, as_target
 from tedsl.visualize.trace import Trace, visualize_ir
 
+__all__ = ["CompiledNetwork", "Model", "compile_onnx", "declare", "visualize"]
+
 Path = str | os.PathLike[str]
-# How many kernels a model keeps, when it needs one for each value of an input.
+Result = TypeVar("Result")
+# How many kernels a model keeps, when it needs one for each shape or value of an input.
 _KEPT_KERNELS = 16
 
 
@@ -34,70 +37,63 @@ def declare(
 ) -> Network:
     tuned = contextlib.nullcontext() if records is None else use_records(records)
     with target, tuned:
-        return Network(source, fixed)
+        return declare_network(source, fixed)
 
 
 def visualize(network: Network, target: Target) -> Trace:
-    s = schedule(network.outputs, target)
-    return visualize_ir(s, [*network.inputs, *network.outputs], target)
-
-
-class CompiledNetwork:
-    """A network and its one kernel. `progress` is told as each of the `STEPS` begins."""
-
-    STEPS = ("scheduling", "lowering", "generating code")
-
-    def __init__(
-        self,
-        network: Network,
-        target: Target,
-        name: str = "model",
-        progress: Callable[[str], object] = lambda _: None,
-    ) -> None:
-        self.network, steps = network, iter(self.STEPS)
-        progress(next(steps))
-        s = schedule(network.outputs, target)
-        progress(next(steps))
-        program = lower(s, [*network.inputs, *network.outputs], name, target=target)
-        progress(next(steps))
-        self.kernel = build(program)
-        self.named = NamedKernel(self.kernel, network.layers(signature_of(self.kernel).stages))
-
-    def export_library(self, file_name: Path) -> None:
-        export_library(artifact_of(self.kernel), file_name, self.named.extra)
+    """The steps of the network's first kernel."""
+    phase = network.phases[0]
+    return visualize_ir(schedule(phase.outputs, target), phase.arguments, target)
 
 
 class Model:
     """A compiled network. `input_shapes` and `output_names` are in the kernel's argument order.
 
-    If an integer input decides a shape, as Reshape's second may, there is no one kernel. `run`
-    then compiles one for each value that it meets.
+    A free dimension appears in `input_shapes` under its name. Some models have no one kernel: an
+    input's value decides a shape, as Reshape's second may, or an operator needs a free dimension to
+    be constant. `run` then compiles a kernel for each value or shape that it meets.
     """
 
     def __init__(self, source: Source, target: Target, records: Path | None) -> None:
         self._source, self._records, self.target = source, records, target
         self.input_shapes, self.output_names = dict(source.inputs), list(source.outputs)
         self._deciding: Sequence[str] = ()
-        self._compile = functools.lru_cache(_KEPT_KERNELS)(self._compile_for)
+        # Why each shape needs a kernel of its own, if it does.
+        self._needs_shapes = ""
+        self._kept: dict[object, CompiledNetwork] = {}
         try:
-            self._compile(())
-        except ContentsNeeded as error:
-            self._decide_by(error)
+            self._compiled({}, {})
+        except (ContentsNeeded, SizeNeeded) as error:
+            self._specialise(error)
 
-    def _compile_for(self, contents: tuple[tuple[str, bytes], ...]) -> CompiledNetwork:
-        source = self._source
-        fixed = {
-            name: np.frombuffer(data, carrier(source.types[name])).reshape(source.inputs[name])
-            for name, data in contents
-        }
-        return CompiledNetwork(declare(source, self.target, self._records, fixed), self.target)
+    def _compiled(
+        self, shapes: Mapping[str, tuple[int, ...]], fixed: Mapping[str, np.ndarray]
+    ) -> CompiledNetwork:
+        key = (*shapes.items(), *((name, array.tobytes()) for name, array in fixed.items()))
+        compiled = self._kept.get(key)
+        if compiled is None:
+            source = replace(self._source, inputs=shapes or self._source.inputs)
+            network = declare(source, self.target, self._records, fixed)
+            compiled = CompiledNetwork(network, self.target)
+        # A new dict, the latest use last, since other threads may be reading the old one.
+        others = [each for each in self._kept.items() if each[0] != key]
+        self._kept = dict([*others, (key, compiled)][-_KEPT_KERNELS:])
+        return compiled
 
-    def _decide_by(self, error: ContentsNeeded) -> None:
-        for name in error.inputs:
-            is_list = len(self.input_shapes[name]) <= 1
-            if not is_list or self._source.types[name] not in ("int64", "int32", "bool"):
+    def _specialise(self, error: ContentsNeeded | SizeNeeded) -> None:
+        """Has later kernels compiled for what the error says is needed."""
+        if isinstance(error, SizeNeeded):
+            if self._needs_shapes or not self._has_free_dimensions:
                 raise error from None
-        self._deciding = [*self._deciding, *error.inputs]
+            self._needs_shapes = str(error)
+        elif all(is_setting(self.input_shapes[name]) for name in error.inputs):
+            self._deciding = [*self._deciding, *error.inputs]
+        else:
+            raise error from None
+
+    @property
+    def _has_free_dimensions(self) -> bool:
+        return any(isinstance(x, str) for shape in self._source.inputs.values() for x in shape)
 
     @property
     def _only(self) -> CompiledNetwork:
@@ -106,9 +102,11 @@ class Model:
                 f"the model has a kernel for each value of its input `{self._deciding[0]}`",
                 "make that input an initialiser, or only `run` the model",
             )
-        return self._compile(())
+        if self._needs_shapes:
+            raise ModelError("the model has a kernel for each shape", self._needs_shapes)
+        return self._compiled({}, {})
 
-    def _carried(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs, with those of narrow types in the types that carry them."""
         check_names(inputs, self.input_shapes)
         arrays = dict(inputs)
@@ -116,33 +114,65 @@ class Model:
             dtype = self._source.types[name]
             if dtype != carrier(dtype) or name in self._deciding or not shape:
                 array = np.asarray(inputs[name])
-                if (array.dtype.name, array.shape) != (dtype, shape):
+                if array.dtype.name != dtype or not _fits(array.shape, shape, {}):
                     raise CallError(
                         f"the input `{name}` is {array.dtype}{list(array.shape)}",
-                        f"it must be {dtype}{list(shape)}",
+                        f"it must be {dtype}{written(shape)}",
                     )
                 arrays[name] = array.astype(carrier(dtype))
         return arrays
 
-    def _prepared(self, inputs: Mapping[str, Any]) -> tuple[NamedKernel, dict[str, Any]]:
+    def _shapes_of(self, arrays: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        shapes = {name: tuple(np.shape(arrays[name])) for name in self.input_shapes}
+        named: dict[str, int] = {}
+        for name, shape in self.input_shapes.items():
+            if not _fits(shapes[name], shape, named):
+                raise CallError(
+                    f"the input `{name}` has the shape {written(shapes[name])}, "
+                    f"but needs {written(shape)}",
+                    ", ".join(f"{size} = {named[size]}" for size in shape if size in named),
+                )
+        return shapes
+
+    def _call(
+        self, inputs: Mapping[str, Any], action: Callable[[CompiledNetwork, dict[str, Any]], Result]
+    ) -> Result:
         while True:
-            arrays = self._carried(inputs)
+            arrays = self._checked(inputs)
+            fixed = {name: arrays[name] for name in self._deciding}
             try:
-                contents = tuple((name, arrays[name].tobytes()) for name in self._deciding)
-                return self._compile(contents).named, arrays
-            except ContentsNeeded as error:
-                self._decide_by(error)
+                if self._needs_shapes:
+                    return action(self._for_shapes(arrays, fixed), arrays)
+                compiled = self._compiled({}, fixed)
+            except (ContentsNeeded, SizeNeeded) as error:
+                self._specialise(error)
+                continue
+            try:
+                return action(compiled, arrays)
+            except CallError:
+                # The one kernel makes assumptions that ONNX does not, such as that a free
+                # dimension is never broadcast. Where one fails, these sizes get their own kernel.
+                if not self._has_free_dimensions or compiled.accepts(self._shapes_of(arrays)):
+                    raise
+            return action(self._for_shapes(arrays, fixed), arrays)
+
+    def _for_shapes(self, arrays: Mapping[str, Any], fixed: Mapping[str, Any]) -> CompiledNetwork:
+        shapes = self._shapes_of(arrays)
+        try:
+            return self._compiled(shapes, fixed)
+        except ContentsNeeded:
+            raise
+        except (ModelError, BoundsError) as error:
+            given = ", ".join(f"`{name}` of {written(shape)}" for name, shape in shapes.items())
+            raise CallError(f"the model cannot take {given}", str(error)) from None
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The outputs by name, for arrays by name."""
-        kernel, arrays = self._prepared(inputs)
-        outputs, types = kernel.run(arrays), self._source.types
-        return {name: array.astype(types[name], copy=False) for name, array in outputs.items()}
+        return self._call(inputs, CompiledNetwork.run)
 
     def profile(self, inputs: Mapping[str, Any], repeat: int = 10) -> dict[str, float]:
         """Each layer's least time in seconds over `repeat` runs, with what is fused onto it."""
-        kernel, arrays = self._prepared(inputs)
-        return kernel.profile(arrays, repeat)
+        return self._call(inputs, lambda compiled, arrays: compiled.profile(arrays, repeat))
 
     @property
     def kernel(self) -> BuiltKernel:
@@ -162,18 +192,28 @@ class Model:
         self._only.export_library(file_name)
 
     def visualize_ir(self) -> Trace:
-        return visualize(self._only.network, self.target)
+        network = self._only.network or declare(self._source, self.target, self._records, {})
+        return visualize(network, self.target)
+
+
+def _fits(shape: Sequence[int], wanted: Sequence[int | str], named: dict[str, int]) -> bool:
+    """Whether a shape is an instance of one with names, which are added to `named`."""
+    return len(shape) == len(wanted) and all(
+        size == (named.setdefault(each, size) if isinstance(each, str) else each)
+        for size, each in zip(shape, wanted, strict=True)
+    )
 
 
 def compile_onnx(
     path_or_proto: Any,
     target: str | Target | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: GivenShapes | None = None,
     records: Path | None = None,
 ) -> Model:
-    """Compiles an ONNX model to one kernel.
+    """Compiles an ONNX model to one kernel, which serves every size of its free dimensions.
 
-    `input_shapes` fixes or overrides inputs' shapes. `records` is a file that `tedsl tune` wrote.
+    `input_shapes` fixes or overrides inputs' shapes: each dimension is a size, or a name, -1 or `?`
+    for a free one. `records` is a file that `tedsl tune` wrote.
     """
     machine = as_target(target)
     return Model(read_source(path_or_proto, input_shapes), machine, records)

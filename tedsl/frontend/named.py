@@ -1,5 +1,6 @@
 """Calls a model's kernel with arrays by name. It needs no `onnx`, so a library can use it too."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,17 +44,22 @@ class NamedKernel:
         """What to export beside the kernel, for `load` to find."""
         return {"layers": self.layers}
 
-    def _names(self, role: str) -> list[str]:
-        return [each.name for each in signature_of(self.kernel).parameters if each.role == role]
+    @functools.cached_property
+    def input_names(self) -> list[str]:
+        return [x.name for x in signature_of(self.kernel).parameters if x.role != "output"]
+
+    @functools.cached_property
+    def output_names(self) -> list[str]:
+        return [x.name for x in signature_of(self.kernel).parameters if x.role == "output"]
 
     def arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
-        check_names(inputs, self._names("input"))
-        return [inputs[name] for name in self._names("input")]
+        check_names(inputs, self.input_names)
+        return [inputs[name] for name in self.input_names]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         results = self.kernel(*self.arguments(inputs))
         arrays = results if isinstance(results, tuple) else (results,)
-        return dict(zip(self._names("output"), arrays, strict=True))
+        return dict(zip(self.output_names, arrays, strict=True))
 
     def profile(self, inputs: Mapping[str, Any], repeat: int) -> dict[str, float]:
         """Seconds for each layer, in the order in which they start."""

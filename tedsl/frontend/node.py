@@ -1,31 +1,22 @@
 """One node of a graph, as the function that declares its operator sees it."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
 
-from tedsl import te
-from tedsl.compute.tensor import ConstantOp, PlaceholderOp, ancestry
-from tedsl.driver.build import build
-from tedsl.errors import ModelError
-from tedsl.frontend.values import Value, as_tensor
-from tedsl.ops.checks import is_constant
+from tedsl.errors import ModelError, suggestion
+from tedsl.frontend.folding import contents, elements, reads_inputs, whole_number
+from tedsl.frontend.requirements import SizeNeeded, fixed
+from tedsl.frontend.values import Operand, Reshaped, Value, as_tensor, as_value
+from tedsl.ops.sizes import Size, from_index
 from tedsl.te import Tensor
 
-
-class ContentsNeeded(ModelError):
-    """An operator needs, to be declared, the contents of a value that depends on `inputs`."""
-
-    def __init__(self, name: str, inputs: Sequence[str]) -> None:
-        super().__init__(
-            f"the contents of `{name}` shape the program, but depend on the input `{inputs[0]}`",
-            "make it an initialiser, or compute it from shapes and constants",
-        )
-        self.inputs = inputs
+if TYPE_CHECKING:
+    from tedsl.frontend.scope import Scope
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,39 +37,60 @@ class Call:
 
 @dataclass(eq=False)
 class Node:
-    """`inputs` has None for one that is omitted. `types` has the model's element types by name.
+    """`inputs` has None for one that is omitted.
 
-    `layer` is what its stages are named after. `source` is the node that made the first input, if
-    nothing else reads that.
+    `layer` is what its stages are named after. `input_types` and `output_types` are the model's
+    element types, which may be narrower than the tensors'. `wanted` has the positions of the
+    outputs that are read. `source` is the node that made the first input, if no other reads that.
     """
 
     layer: str
     proto: onnx.NodeProto
-    opset: int
-    inputs: Sequence[Value | None]
-    types: Mapping[str, str]
+    schema: onnx.defs.OpSchema | None
+    scope: "Scope"
+    inputs: Sequence[Operand | None]
+    input_types: Sequence[str | None]
+    output_types: list[str | None]
+    wanted: Collection[int]
     source: "Node | None"
-    call: Call | None = field(default=None, init=False)
+    # Whether it has asked for a size that only running the model so far can tell.
+    has_measured: bool = field(default=False, init=False)
+
+    @property
+    def opset(self) -> int:
+        return self.scope.opsets.get("", 0)
 
     @functools.cached_property
     def attributes(self) -> dict[str, Any]:
-        """With the defaults of the model's opset."""
-        schema = onnx.defs.get_schema(self.proto.op_type, self.opset)
-        defaults = [each.default_value for each in schema.attributes.values()]
-        protos = [each for each in (*defaults, *self.proto.attribute) if each.type]
-        values = {each.name: onnx.helper.get_attribute_value(each) for each in protos}
-        return {name: x.decode() if isinstance(x, bytes) else x for name, x in values.items()}
+        """With the defaults of the model's opset. An empty string counts as omitted."""
+        described = self.schema.attributes.values() if self.schema else ()
+        protos = (*(each.default_value for each in described), *self.proto.attribute)
+        values = {}
+        for each in protos:
+            value = onnx.helper.get_attribute_value(each) if each.type else b""
+            if not isinstance(value, bytes):
+                values[each.name] = value
+            elif value:
+                values[each.name] = value.decode(errors="replace")
+        return values
+
+    def choice(self, name: str, options: Collection[str], default: str = "") -> str:
+        """An attribute that names one of these options."""
+        value = self.attributes.get(name, default)
+        if value not in options:
+            raise ModelError(f"{name} is {value!r}", suggestion(value, options))
+        return str(value)
 
     @property
     def output_type(self) -> str:
-        return self.types[self.proto.output[0]]
+        return self.output_types[0] or str(self.value(0).dtype)
 
     def wants(self, position: int) -> bool:
-        """Whether anything reads this output."""
-        return position < len(self.proto.output) and self.proto.output[position] in self.types
+        return position in self.wanted
 
     def optional(self, position: int) -> Value | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        operand = self.inputs[position] if position < len(self.inputs) else None
+        return None if operand is None else as_value(operand)
 
     def value(self, position: int) -> Value:
         value = self.optional(position)
@@ -92,32 +104,60 @@ class Node:
     def tensor(self, position: int) -> Tensor:
         return as_tensor(self.value(position))
 
+    def shape(self, position: int) -> tuple[Size, ...]:
+        operand = self.inputs[position]
+        return operand.shape if isinstance(operand, Reshaped) else self.value(position).shape
+
     def known(self, position: int) -> np.ndarray | None:
         """An input's contents, unless it is omitted or depends on the model's inputs."""
         return None if self.optional(position) is None else contents(self.tensor(position))
 
-    def integers(self, position: int, attribute: str = "") -> list[int] | None:
-        """A list, if it is given: an input in newer opsets, and an attribute in older ones."""
+    def is_data(self, position: int) -> bool:
+        """Whether an input depends on the contents of the model's inputs."""
+        return reads_inputs(self.tensor(position))
+
+    def array(self, position: int) -> np.ndarray:
+        """The contents of an input on which the program depends."""
+        array, tensor = self.known(position), self.tensor(position)
+        if array is not None:
+            return array
+        if reads_inputs(tensor):
+            raise self.scope.phases.contents_needed(tensor, self.proto.input[position])
+        raise SizeNeeded(f"`{self.proto.input[position]}` must not depend on a free dimension")
+
+    def sizes(self, position: int, attribute: str = "") -> list[Size] | None:
+        """Integers, which may be symbolic: an input in newer opsets, an attribute in older ones."""
         if self.optional(position) is None:
             return self.attributes.get(attribute)
-        array = self.known(position)
-        if array is None:
-            ops = ancestry([self.tensor(position).op])
-            names = [op.name for op in ops if isinstance(op, PlaceholderOp)]
-            raise ContentsNeeded(self.proto.input[position], names)
-        return [int(each) for each in array.flat]
+        tensor = self.tensor(position)
+        found = [whole_number(each) for each in elements(tensor) or ()]
+        if found and not any(each is None for each in found):
+            return [from_index(each) for each in found if each is not None]
+        if (array := self.known(position)) is not None:
+            return [int(each) for each in array.flat]
+        self.has_measured = True
+        return self.scope.phases.measured(tensor, self.proto.input[position])
+
+    def size(self, position: int) -> Size:
+        sizes = self.sizes(position)
+        if sizes is None or len(sizes) != 1:
+            raise ModelError(f"its input {position} must be one integer")
+        return sizes[0]
+
+    def integers(self, position: int, attribute: str = "") -> list[int] | None:
+        """Like `sizes`, for integers that must be constants, such as axes."""
+        if self.optional(position) is None:
+            return self.attributes.get(attribute)
+        if self.known(position) is None and not self.is_data(position):
+            return [fixed(each, f"its input {position}") for each in self.sizes(position) or ()]
+        return [int(each) for each in self.array(position).flat]
+
+    def apply(self, kind: str, *operands: Operand | None, **attributes: Any) -> Any:
+        """The first output of another operator, as the newest opset defines it."""
+        return self.scope.apply(self.layer, kind, operands, attributes)
 
     def tunable(
         self, operator: Callable[..., Tensor], *operands: Tensor | None, **options: Any
     ) -> Tensor:
-        self.call = Call(operator, operands, options)
+        self.scope.layers.calls[self.layer] = Call(operator, operands, options)
         return operator(*operands, **options)
-
-
-def contents(tensor: Tensor) -> np.ndarray | None:
-    """What a tensor that depends on constants alone holds. It is compiled, and run here."""
-    if isinstance(tensor.op, ConstantOp):
-        return tensor.op.array
-    if not is_constant(tensor):
-        return None
-    return np.asarray(build(te.create_schedule(tensor.op), [tensor], "llvm")())

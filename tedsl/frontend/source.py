@@ -1,64 +1,119 @@
-"""Reads an ONNX model, checks it, and fixes the shapes of its inputs."""
+"""Reads an ONNX model, and checks what can be checked before its nodes are declared."""
 
-import math
-import numbers
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from tedsl import te
-from tedsl.errors import ModelError, suggestion
-from tedsl.frontend.element_types import as_array, element_type
-from tedsl.frontend.operators.table import OPERATORS
+from tedsl.compute.tensor import ConstantOp
+from tedsl.errors import ModelError
+from tedsl.frontend.element_types import as_array, dense_array, element_type
+from tedsl.frontend.functions import (
+    FunctionKey,
+    Opsets,
+    function_key,
+    kind_of,
+    opsets_of,
+    schema_of,
+)
+from tedsl.frontend.inputs import GivenShapes, Shape, declared_shapes, input_shapes
+from tedsl.frontend.operators.table import BY_DEFINITION, OPERATORS
+from tedsl.frontend.ordering import names_read, needed_nodes, subgraphs
 from tedsl.te import Tensor
 
 _OLDEST_OPSET = 7
-_STANDARD_DOMAINS = ("", "ai.onnx")
-# Shape inference reads the contents of initialisers no larger than this.
-_SMALL = 64
+# Calls of functions may expand to this many nodes, and nest this deep.
+_MOST_NODES = 1_000_000
+_DEEPEST_CALL = 40
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An initialiser, and the element type that the model gives it."""
+
+    tensor: Tensor
+    element_type: str
+
+    @staticmethod
+    def of(array: np.ndarray, name: str, element_type: str) -> "Constant":
+        return Constant(te.constant(array, name), element_type)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        assert isinstance(self.tensor.op, ConstantOp)
+        return Constant.of, (self.tensor.op.array, self.tensor.name, self.element_type)
 
 
 @dataclass(frozen=True)
 class Source:
-    """A checked graph. `inputs` has each one's shape, and `types` every value's element type."""
+    """A graph's needed nodes, in order.
+
+    `inputs` has the shapes to compile for, `declared` those in the file, and `types` the inputs'
+    element types.
+    """
 
     nodes: Sequence[onnx.NodeProto]
-    opset: int
-    inputs: Mapping[str, tuple[int, ...]]
-    outputs: Sequence[str]
-    constants: Mapping[str, Tensor]
+    opsets: Opsets
+    functions: Mapping[FunctionKey, onnx.FunctionProto]
+    inputs: Mapping[str, Shape]
+    declared: Mapping[str, Shape | None]
     types: Mapping[str, str]
+    outputs: Sequence[str]
+    constants: Mapping[str, Constant]
 
 
-def read_source(path_or_proto: Any, input_shapes: Mapping[str, Sequence[int]] | None) -> Source:
+def read_source(path_or_proto: Any, shapes: GivenShapes | None) -> Source:
     model = _load(path_or_proto)
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    graph = model.graph
-    _refuse_unsupported(graph.node)
-    opset = _opset(model)
+    graph, opsets = model.graph, opsets_of(model)
+    if not opsets or not graph.output:
+        raise ModelError(
+            f"the model has no {'outputs' if opsets else 'opset'}, so it is empty or cut short",
+            "download or export it again",
+        )
     outputs = list(dict.fromkeys(each.name for each in graph.output))
-    read = {*outputs, *(name for node in graph.node for name in node.input)}
-    initialisers = {each.name: each for each in graph.initializer}
-    constants = {name: _constant(each) for name, each in initialisers.items() if name in read}
-    inputs = [each for each in graph.input if each.name not in initialisers]
-    shapes = _fixed_shapes(inputs, input_shapes or {})
-    checked = _checked(graph, opset, inputs, shapes)
-    types = {
-        each.name: element_type(each.type.tensor_type.elem_type, f"`{each.name}`")
-        for each in (*checked.input, *checked.value_info)
-        if each.name in read or each.name in shapes
-    }
-    for name in outputs:
-        if name not in types:
-            raise ModelError(f"no node makes the output `{name}`", suggestion(name, types))
-    return Source(checked.node, opset, shapes, outputs, constants, types)
+    stored = initialisers(graph)
+    inputs = [each for each in graph.input if each.name not in stored]
+    nodes = needed_nodes(graph.node, {*stored, *(each.name for each in inputs)}, outputs)
+    functions = {function_key(each): _detached(each) for each in model.functions}
+    _check_opset(nodes, opsets)
+    _refuse_unsupported(nodes, functions)
+    read = {*outputs, *(name for node in nodes for name in names_read(node))}
+    declared = declared_shapes(inputs)
+    return Source(
+        [_detached(each) for each in nodes],
+        opsets,
+        functions,
+        input_shapes(declared, {} if shapes is None else shapes),
+        declared,
+        {x.name: element_type(x.type.tensor_type.elem_type, f"`{x.name}`") for x in inputs},
+        outputs,
+        {name: constant_of(each) for name, each in stored.items() if name in read},
+    )
+
+
+def initialisers(graph: onnx.GraphProto) -> dict[str, Any]:
+    sparse = {each.values.name: each for each in graph.sparse_initializer}
+    return {each.name: each for each in graph.initializer} | sparse
+
+
+def constant_of(stored: onnx.TensorProto | onnx.SparseTensorProto) -> Constant:
+    if isinstance(stored, onnx.TensorProto):
+        array, described = as_array(stored), stored
+    else:
+        array, described = dense_array(stored), stored.values
+    return Constant.of(array, described.name, element_type(described.data_type, described.name))
+
+
+def _detached(proto: Any) -> Any:
+    """A copy, which does not keep the whole model alive or change when the caller's does."""
+    copy = type(proto)()
+    copy.CopyFrom(proto)
+    return copy
 
 
 def _load(path_or_proto: Any) -> onnx.ModelProto:
@@ -85,12 +140,41 @@ def _load(path_or_proto: Any) -> onnx.ModelProto:
         ) from None
 
 
-def _refuse_unsupported(nodes: Sequence[onnx.NodeProto]) -> None:
+def _refuse_unsupported(
+    nodes: Sequence[onnx.NodeProto], functions: Mapping[FunctionKey, onnx.FunctionProto]
+) -> None:
+    """Lists every unsupported operator at once, and refuses functions that expand without end.
+
+    A subgraph's operators are refused only when it is declared: a branch may never be taken.
+    """
     missing = defaultdict(list)
-    for node in nodes:
-        kind = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-        if kind not in OPERATORS:
-            missing[kind].append(node.name or ", ".join(node.output))
+    counts: dict[FunctionKey, int] = {}
+
+    def count(body: Iterable[onnx.NodeProto], callers: list[FunctionKey], is_sure: bool) -> int:
+        total = 0
+        for node in body:
+            key = function_key(node)
+            total += 1 + sum(count(each.node, callers, False) for each in subgraphs(node))
+            if key in callers or len(callers) > _DEEPEST_CALL:
+                raise ModelError(
+                    f"the function `{kind_of(node)}` calls itself, or is nested over "
+                    f"{_DEEPEST_CALL} deep",
+                    "ONNX does not allow recursion: unroll it, and export the model again",
+                )
+            if key in functions:
+                if key not in counts:
+                    function = functions[key]
+                    inner = needed_nodes(function.node, function.input, function.output)
+                    counts[key] = count(inner, [*callers, key], is_sure)
+                total += counts[key]
+            elif is_sure and kind_of(node) not in OPERATORS and kind_of(node) not in BY_DEFINITION:
+                missing[kind_of(node)].append(node.name or ", ".join(node.output))
+        return total
+
+    if count(nodes, [], True) > _MOST_NODES:
+        raise ModelError(
+            f"with its functions expanded, the model has over {_MOST_NODES:,} nodes", "split it"
+        )
     if missing:
         raise ModelError(
             "the model has operators that tedsl does not support",
@@ -102,104 +186,20 @@ def _refuse_unsupported(nodes: Sequence[onnx.NodeProto]) -> None:
         )
 
 
-def _opset(model: onnx.ModelProto) -> int:
-    versions = [each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS]
-    newest = onnx.defs.onnx_opset_version()
-    if not versions or not model.graph.output:
+def _check_opset(nodes: Sequence[onnx.NodeProto], opsets: Opsets) -> None:
+    """An older opset will do if none of the model's operators has changed since."""
+    version, newest = opsets.get(""), onnx.defs.onnx_opset_version()
+    standard = [each for each in nodes if kind_of(each) == each.op_type]
+    if version is None and standard:
         raise ModelError(
-            f"the model has no {'outputs' if versions else 'opset'}, so it is empty or cut short",
+            "the model has no opset for ONNX's operators, so it is cut short",
             "download or export it again",
         )
-    if not _OLDEST_OPSET <= versions[0] <= newest:
+    if version is None or _OLDEST_OPSET <= version <= newest:
+        return
+    schemas = (schema_of(each, {"": _OLDEST_OPSET}) for each in standard)
+    if version > newest or any(each is None or each.since_version > version for each in schemas):
         raise ModelError(
-            f"the model has opset {versions[0]}, and tedsl reads {_OLDEST_OPSET} to {newest}",
-            "upgrade onnx" if versions[0] > newest else "convert it with onnx.version_converter",
+            f"the model has opset {version}, and tedsl reads {_OLDEST_OPSET} to {newest}",
+            "upgrade onnx" if version > newest else "convert it with onnx.version_converter",
         )
-    return int(versions[0])
-
-
-def _constant(tensor: onnx.TensorProto) -> Tensor:
-    if onnx.external_data_helper.uses_external_data(tensor):
-        raise ModelError(
-            f"the data of `{tensor.name}` is in an external file that has not been loaded",
-            "pass the model's path instead",
-        )
-    return te.constant(as_array(tensor), tensor.name)
-
-
-def _fixed_shapes(
-    inputs: Sequence[onnx.ValueInfoProto], given: Mapping[str, Sequence[int]]
-) -> dict[str, tuple[int, ...]]:
-    """A named dimension that is given for one input holds for the others too."""
-    if not isinstance(given, Mapping):
-        raise ModelError(f"input_shapes is {given!r}", 'give a dict, such as {"x": [1, 3, 8, 8]}')
-    for each in inputs:
-        if not each.type.HasField("tensor_type"):
-            raise ModelError(f"the input `{each.name}` is not a tensor", "make it a plain tensor")
-    declared = {each.name: each.type.tensor_type for each in inputs}
-    named: dict[str, int] = {}
-    for name, shape in given.items():
-        if name not in declared:
-            raise ModelError(f"the model has no input `{name}`", suggestion(name, declared))
-        is_valid = isinstance(shape, tuple | list) and all(
-            isinstance(each, numbers.Integral) and int(each) >= 0 for each in shape
-        )
-        dims = declared[name].shape.dim
-        if not is_valid or (declared[name].HasField("shape") and len(shape) != len(dims)):
-            raise ModelError(
-                f"the shape given for `{name}` is {shape!r}",
-                f"give a whole number for each of its dimensions, {_written(dims)}",
-            )
-        named.update((dim.dim_param, size) for dim, size in zip(dims, shape, strict=False))
-    named.pop("", None)
-    shapes = {}
-    for name, kind in declared.items():
-        sizes = [
-            dim.dim_value if dim.HasField("dim_value") else named.get(dim.dim_param, -1)
-            for dim in kind.shape.dim
-        ]
-        if name not in given and (not kind.HasField("shape") or min(sizes, default=0) < 0):
-            example = [each if each >= 0 else 1 for each in sizes] or [1, 3, 224, 224]
-            raise ModelError(
-                f"the shape of the input `{name}` is not fixed: {_written(kind.shape.dim)}",
-                f"give it, as in input_shapes={{{name!r}: {example}}} "
-                f'or --input-shapes "{name}:{example}"',
-            )
-        shapes[name] = tuple(map(int, given.get(name, sizes)))
-    return shapes
-
-
-def _written(dims: Sequence[Any]) -> str:
-    sizes = (dim.dim_value if dim.HasField("dim_value") else dim.dim_param or "?" for dim in dims)
-    return f"[{', '.join(map(str, sizes))}]"
-
-
-def _checked(
-    graph: onnx.GraphProto,
-    opset: int,
-    inputs: Sequence[onnx.ValueInfoProto],
-    shapes: Mapping[str, Sequence[int]],
-) -> onnx.GraphProto:
-    """The graph with every value's type, from a copy without weights, which may pass 2 GB.
-
-    The copy lists no outputs either: their declared shapes need not hold for the shapes given.
-    """
-    describe = onnx.helper.make_tensor_value_info
-    described = [describe(x.name, x.type.tensor_type.elem_type, shapes[x.name]) for x in inputs]
-    described += [describe(each.name, each.data_type, each.dims) for each in graph.initializer]
-    small = [each for each in graph.initializer if math.prod(each.dims) <= _SMALL]
-    skeleton = onnx.helper.make_model(
-        onnx.helper.make_graph(graph.node, "model", described, [], small),
-        opset_imports=[onnx.helper.make_opsetid("", opset)],
-    )
-    for node in skeleton.graph.node:
-        node.domain = ""
-    try:
-        onnx.checker.check_model(skeleton)
-        return onnx.shape_inference.infer_shapes(skeleton, check_type=True, strict_mode=True).graph
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
-        raise ModelError(
-            "the model is not valid ONNX for these input shapes",
-            " ".join(str(error).split("\n\n")[0].splitlines()[:2]),
-            "check the input shapes, or export it again",
-        ) from None

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 
 from tedsl import te
-from tedsl.frontend.model import CompiledNetwork
-from tedsl.frontend.node import Call, contents
+from tedsl.errors import ModelError
+from tedsl.frontend.compiled import CompiledNetwork
+from tedsl.frontend.folding import contents
+from tedsl.frontend.inputs import written
+from tedsl.frontend.node import Call
 from tedsl.ops.checks import is_constant
 from tedsl.ops.scheduling import schedule
 from tedsl.te import Schedule, Tensor
@@ -43,14 +46,22 @@ class Layer:
 def distinct_layers(compiled: CompiledNetwork) -> list[Layer]:
     """One of each kind, starting with the kind in which this machine spends the most time."""
     network = compiled.network
+    assert network is not None
+    for name, shape in network.shapes.items():
+        if not all(isinstance(each, int) for each in shape):
+            raise ModelError(
+                f"tuning times one shape, and that of `{name}` is not fixed: {written(shape)}",
+                f'give it, as in --input-shapes "{name}:'
+                f'{[each if isinstance(each, int) else 1 for each in shape]}"',
+            )
     zeros = {each.name: np.zeros(each.shape, each.dtype) for each in network.inputs}
-    seconds = compiled.named.profile(zeros, repeat=5)
+    seconds = compiled.profile(zeros, repeat=5)
     kinds = defaultdict(list)
-    for name, call in network.calls.items():
+    for name, call in network.layers.calls.items():
         if name in seconds and not all(each is None or is_constant(each) for each in call.operands):
             kinds[call.kind].append(name)
     ranked = sorted(kinds.values(), key=lambda names: -sum(seconds[name] for name in names))
-    return [_layer(names[0], network.calls[names[0]]) for names in ranked]
+    return [_layer(names[0], network.layers.calls[names[0]]) for names in ranked]
 
 
 def _layer(name: str, call: Call) -> Layer:

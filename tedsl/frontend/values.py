@@ -1,4 +1,4 @@
-"""What flows along a graph's edges: tensors, and floats that are still held as integers."""
+"""What flows along a graph's edges: tensors, and values that are stored only if they must be."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,8 +9,12 @@ import numpy as np
 
 from tedsl import te
 from tedsl.compute.tensor import ConstantOp
+from tedsl.errors import ModelError
+from tedsl.frontend.requirements import broadcast_shape, require_shape
 from tedsl.ir.dtypes import FLOAT32
 from tedsl.ops.elementwise import from_level
+from tedsl.ops.movement import regrouped
+from tedsl.ops.sizes import Size, same, same_shape
 from tedsl.te import Tensor
 
 
@@ -61,6 +65,55 @@ class Quantized:
 Value = Tensor | Quantized
 
 
+@dataclass(frozen=True, eq=False)
+class Reshaped:
+    """`source` in a shape that merges or splits free dimensions, as `[batch * length, 768]` does.
+
+    Reading it would divide each index by `length`. Exporters mostly undo such a reshape a few nodes
+    later, so operators that work row by row are applied to `source` instead.
+    """
+
+    source: Value
+    shape: tuple[Size, ...]
+
+    @functools.cached_property
+    def value(self) -> Value:
+        return reshaped(self.source, self.shape)
+
+
+# A list is one of ONNX's sequences, whose length is known at compile time.
+Operand = Value | Reshaped | list[Value]
+
+
+@dataclass(frozen=True)
+class Edge:
+    """A value, and the element type that the model gives it."""
+
+    operand: Operand
+    element_type: str
+
+
+def as_value(operand: Operand) -> Value:
+    if isinstance(operand, list):
+        raise ModelError("a sequence is used where there must be a tensor")
+    return operand.value if isinstance(operand, Reshaped) else operand
+
+
+def reshaped(x: Value, shape: Sequence[Size]) -> Value:
+    """The same elements in another shape, which the caller knows to hold as many."""
+    if same_shape(x.shape, shape):
+        return x
+    if isinstance(x, Quantized) and x.is_uniform:
+        return x.with_levels(regrouped(x.levels, shape))
+    return regrouped(as_tensor(x), shape)
+
+
+def conformed(x: Tensor, shape: Sequence[Size], what: str) -> Tensor:
+    """`x`, which is required to have this shape, with its extents written the same way."""
+    require_shape(x.shape, shape, what)
+    return x if same_shape(x.shape, shape) else te.compute(shape, lambda *i: x(*i), "checked")
+
+
 def as_tensor(value: Value) -> Tensor:
     return value.floats if isinstance(value, Quantized) else value
 
@@ -70,12 +123,12 @@ def broadcast_read(value: Value, indices: Sequence[Any]) -> Any:
     if isinstance(value, Tensor) and isinstance(value.op, ConstantOp) and value.op.array.size == 1:
         return te.const(value.op.array.item(), value.dtype)
     own = zip(indices[len(indices) - value.ndim :], value.shape, strict=True)
-    return value(*(0 if extent == 1 else position for position, extent in own))
+    return value(*(0 if same(extent, 1) else position for position, extent in own))
 
 
 def elementwise(function: Callable[..., Any], *operands: Value) -> Tensor:
     """`function` of an element of each operand, after broadcasting."""
-    shape = np.broadcast_shapes(*(each.shape for each in operands))
+    shape = broadcast_shape(*(each.shape for each in operands))
     element = lambda *i: function(*(broadcast_read(each, i) for each in operands))
     return te.compute(shape, element, "result")
 

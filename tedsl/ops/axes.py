@@ -1,11 +1,13 @@
 """Names dimensions as NumPy does, and reduces a tensor along some of them."""
 
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl import te
 from tedsl.ops.checks import refusal
+from tedsl.ops.sizes import product
 from tedsl.te import Tensor
 
 
@@ -51,6 +53,30 @@ def reduce_along(
         return reducer(element(*indices), axis=list(reduced.values()))
 
     return te.compute(without(shape, axes), combine, name)
+
+
+def mean_along(
+    element: Callable[..., Any], dtype: str, shape: Sequence[Any], axes: Sequence[int], name: str
+) -> Tensor:
+    """The mean of floats of type `dtype`, as float32 or float64.
+
+    The mean of equal values is exactly that value, however many and however large they are.
+    A normalisation needs this: it divides whatever error is left by almost nothing.
+    """
+    count = te.const(product(shape[at] for at in axes), "float64")
+    if dtype != "float64":
+        wide = lambda *i: element(*i).astype("float64")
+        total = reduce_along(te.sum, wide, shape, axes, f"{name}_sum")
+        mean = lambda *i: (total(*i) / count).astype("float32")
+        return te.compute(total.shape, mean, f"{name}_mean")
+    # No type is wider, so a second pass takes the mean of what the first one missed. Terms are
+    # halved, or divided by the count, so that no sum overflows.
+    rough = reduce_along(te.sum, lambda *i: element(*i) / (2 * count), shape, axes, f"{name}_sum")
+    missed = lambda *i: (element(*i) / 2 - rough(*without(i, axes))) / count
+    error = reduce_along(te.sum, missed, shape, axes, f"{name}_error")
+    corrected = lambda *i: 2 * (rough(*i) + te.if_then_else(te.isfinite(error(*i)), error(*i), 0))
+    mean = lambda *i: te.if_then_else(count > 0, corrected(*i), math.nan)
+    return te.compute(rough.shape, mean, f"{name}_mean")
 
 
 def widened(value: Any) -> Any:

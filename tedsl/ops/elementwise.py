@@ -7,6 +7,7 @@ from typing import Any
 
 from tedsl import te
 from tedsl.ir.dtypes import as_dtype
+from tedsl.ir.expr import Const
 from tedsl.ops.axes import checked_axis, widened
 from tedsl.ops.checks import check_tensor, refusal, same_extent
 from tedsl.te import Tensor
@@ -41,13 +42,20 @@ def dequantize(data: Tensor, scale: Any, zero_point: Any = 0, axis: int = 1) -> 
 
 def to_level(steps: Any, zero_point: Any, dtype: str) -> Any:
     """The integer nearest to a number of steps from the zero point."""
-    return (te.nearbyint(steps) + zero_point).astype(dtype)
+    nearest = te.nearbyint(steps)
+    # float32 would round the sum once it passes 2**24.
+    is_wide = as_dtype(dtype).bits >= 32
+    return ((nearest.astype("float64") if is_wide else nearest) + zero_point).astype(dtype)
 
 
 def from_level(level: Any, zero_point: Any) -> Any:
     """How many steps a level lies from the zero point, as a float."""
-    is_narrow = not level.dtype.is_float and level.dtype.bits < 32
-    return ((level.astype("int32") if is_narrow else level) - zero_point).astype("float32")
+    origin = te.const(zero_point)
+    if level.dtype.is_float or (isinstance(origin, Const) and origin.value == 0):
+        return (level - origin if level.dtype.is_float else level).astype("float32")
+    wide = "int32" if level.dtype.bits < 32 else "int64"
+    origin = origin if origin.dtype.is_float else origin.astype(wide)
+    return (level.astype(wide) - origin).astype("float32")
 
 
 def _parameters(

@@ -1,21 +1,19 @@
 """Operators that only move elements. Where it can, lowering turns them into views."""
 
-import functools
 import itertools
-import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tedsl import te
 from tedsl.compute.shapes import as_extents
 from tedsl.errors import suggestion
-from tedsl.ir import index
 from tedsl.ops.axes import checked_axes, checked_axis, replaced, without
-from tedsl.ops.checks import check_tensor, integers, refusal, same_extent
+from tedsl.ops.checks import check_tensor, integers, refusal
+from tedsl.ops.sizes import product, quotient, same, same_shape, simplified
 from tedsl.te import Tensor
 
-_PAD_MODES = ("constant", "edge", "reflect", "wrap")
+PAD_MODES = ("constant", "edge", "reflect", "wrap")
 
 
 def reshape(data: Tensor, shape: Any) -> Tensor:
@@ -25,54 +23,49 @@ def reshape(data: Tensor, shape: Any) -> Tensor:
     open_ = [
         at for at, each in enumerate(given) if isinstance(each, numbers.Integral) and each == -1
     ]
-    new = given
-    if len(open_) == 1:
-        new = replaced(given, open_[0], _quotient(data.shape, without(given, open_)))
-    if len(open_) > 1 or _size(new) is not _size(data.shape):
+    known = product(as_extents(without(given, open_), "reshape"))
+    new = replaced(given, open_[0], quotient(product(data.shape), known)) if open_ else given
+    if len(open_) > 1 or not same(product(new), product(data.shape)):
         raise refusal(
             "reshape",
             f"cannot reshape {data.shape} to {tuple(given)}",
             "both must hold as many elements, at every size, and at most one extent may be -1",
         )
-    if _size(new) is _size([0]):
-        return te.compute(new, lambda *_: te.const(0, data.dtype), "reshape")
+    return regrouped(data, new)
+
+
+def regrouped(data: Tensor, shape: Sequence[Any]) -> Tensor:
+    """`reshape`, for a caller that has made sure that both shapes hold as many elements."""
+    if same(product(shape), 0):
+        return te.compute(shape, lambda *_: te.const(0, data.dtype), "reshape")
+    runs = equal_runs(data.shape, shape)
 
     def element(*indices: Any) -> Any:
         source = []
-        for old, own in _equal_runs(data.shape, new):
-            flat = sum(indices[at] * math.prod(new[at + 1 : own.stop]) for at in own)
+        for old, own in runs:
+            flat = sum(indices[at] * product(shape[at + 1 : own.stop]) for at in own)
+            is_first = True
             for at in old:
-                position = flat // math.prod(data.shape[at + 1 : old.stop])
-                source.append(position if at == old.start else position % data.shape[at])
+                position = flat // product(data.shape[at + 1 : old.stop])
+                is_unit = same(data.shape[at], 1)
+                source.append(0 if is_unit else position if is_first else position % data.shape[at])
+                is_first = is_first and is_unit
         return data(*source)
 
-    return te.compute(new, element, "reshape")
+    return te.compute(shape, element, "reshape")
 
 
-def _size(shape: Sequence[Any]) -> Any:
-    """The number of elements, in a form in which equal products are the same object."""
-    return functools.reduce(index.mul, as_extents(shape, "reshape"), index.lift(1))
-
-
-def _quotient(shape: Sequence[Any], divisors: Sequence[Any]) -> Any:
-    rest, divisor = list(shape), 1
-    for each in divisors:
-        twin = next((at for at, extent in enumerate(rest) if extent is each), None)
-        if twin is None:
-            divisor *= each
-        else:
-            del rest[twin]
-    return 0 if _size([divisor]) is _size([0]) else math.prod(rest) // divisor
-
-
-def _equal_runs(old: Sequence[Any], new: Sequence[Any]) -> Iterator[tuple[range, range]]:
+def equal_runs(old: Sequence[Any], new: Sequence[Any]) -> list[tuple[range, range]]:
     """Cuts both shapes wherever they have had as many elements, which keeps the indices simple."""
-    start = taken = 0
+    runs, start, taken = [], 0, 0
+    counts = [product(new[:at]) for at in range(len(new) + 1)]
     for stop in range(1, len(old) + 1):
-        ends = (at for at in range(taken, len(new) + 1) if _size(new[:at]) is _size(old[:stop]))
-        if (end := next(ends, None)) is not None:
-            yield range(start, stop), range(taken, end)
+        count = product(old[:stop])
+        end = next((at for at in range(taken, len(counts)) if same(counts[at], count)), None)
+        if end is not None:
+            runs.append((range(start, stop), range(taken, end)))
             start, taken = stop, end
+    return [*runs, (range(start, len(old)), range(taken, len(new)))] if old[start:] else runs
 
 
 def transpose(data: Tensor, axes: Sequence[int] | None = None) -> Tensor:
@@ -96,8 +89,8 @@ def pad(data: Tensor, pad_width: Any, mode: str = "constant", constant_values: A
     `pad_width` is one number, one (before, after), or a (before, after) for each dimension.
     """
     check_tensor("pad", "data", data)
-    if mode not in _PAD_MODES:
-        raise refusal("pad", f"unknown mode {mode!r}", suggestion(mode, _PAD_MODES))
+    if mode not in PAD_MODES:
+        raise refusal("pad", f"unknown mode {mode!r}", suggestion(mode, PAD_MODES))
     is_nested = isinstance(pad_width, tuple | list) and all(
         isinstance(each, tuple | list) for each in pad_width
     )
@@ -105,25 +98,36 @@ def pad(data: Tensor, pad_width: Any, mode: str = "constant", constant_values: A
     if len(pairs) not in (1, data.ndim):
         raise refusal("pad", f"pad_width is {pad_width}", f"give one pair, or {data.ndim}")
     widths = [integers("pad", "pad_width", each, 2, 0) for each in pairs]
-    widths = widths * data.ndim if len(widths) == 1 else widths
+    return padded(data, widths * data.ndim if len(widths) == 1 else widths, mode, constant_values)
 
-    def source(position: Any, size: Any) -> Any:
+
+def padded(
+    data: Tensor, widths: Sequence[Sequence[Any]], mode: str = "constant", fill: Any = 0
+) -> Tensor:
+    """`pad`, with a (before, after) of constant or symbolic sizes for each dimension."""
+    grown = [at for at, sides in enumerate(widths) if not same_shape(sides, (0, 0))]
+
+    def source(position: Any, size: Any, sides: Sequence[Any]) -> Any:
         if mode == "edge":
             return te.max(te.min(position, size - 1), 0)
         if mode == "wrap":
             return position % size
+        if isinstance(size, int) and all(isinstance(x, int) and x < size for x in sides):
+            # One reflection at most, which needs no division.
+            return size - 1 - te.abs(size - 1 - te.abs(position))
         period = te.max(2 * size - 2, 1)
         return te.min(position % period, period - position % period)
 
     def element(*indices: Any) -> Any:
         at = [position - before for position, (before, _) in zip(indices, widths, strict=True)]
-        padded = [each for each in range(data.ndim) if any(widths[each])]
         if mode == "constant":
-            inside = te.all(*(te.all(at[k] >= 0, at[k] < data.shape[k]) for k in padded))
-            return te.if_then_else(inside, data(*at), te.const(constant_values, data.dtype))
-        return data(*(source(p, data.shape[k]) if k in padded else p for k, p in enumerate(at)))
+            inside = te.all(*(te.all(at[k] >= 0, at[k] < data.shape[k]) for k in grown))
+            return te.if_then_else(inside, data(*at), te.const(fill, data.dtype))
+        return data(
+            *(source(p, data.shape[k], widths[k]) if k in grown else p for k, p in enumerate(at))
+        )
 
-    shape = [size + sum(width) for size, width in zip(data.shape, widths, strict=True)]
+    shape = [simplified(size + sum(width)) for size, width in zip(data.shape, widths, strict=True)]
     return te.compute(shape, element, "pad")
 
 
@@ -137,15 +141,13 @@ def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     axis = checked_axis("concatenate", axis, first.ndim)
     for each in tensors:
         others = (without(tensor.shape, [axis]) for tensor in (first, each))
-        if (each.dtype, each.ndim) != (first.dtype, first.ndim) or not all(
-            map(same_extent, *others)
-        ):
+        if (each.dtype, each.ndim) != (first.dtype, first.ndim) or not same_shape(*others):
             raise refusal(
                 "concatenate",
                 f"cannot join {first.dtype}{list(first.shape)} and {each.dtype}{list(each.shape)}",
                 f"they may differ in dimension {axis} alone",
             )
-    starts = [0, *itertools.accumulate(each.shape[axis] for each in tensors)]
+    starts = [0, *map(simplified, itertools.accumulate(each.shape[axis] for each in tensors))]
 
     def choose(indices: Sequence[Any], low: int, high: int) -> Any:
         if high - low == 1:

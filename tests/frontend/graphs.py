@@ -5,11 +5,14 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+import tedsl
+
 
 class Graph:
     """`g.Relu(x)` adds a node and returns its output's name. Arrays become initialisers."""
 
-    def __init__(self, opset=17):
+    def __init__(self, opset=17, prefix=""):
+        self.prefix = prefix
         self.opset, self.nodes, self.inputs, self.initialisers = opset, [], [], []
         self.rng = np.random.default_rng(0)
 
@@ -24,28 +27,32 @@ class Graph:
     def _operand(self, value):
         if isinstance(value, str):
             return value
-        name = f"constant{len(self.initialisers)}"
+        name = f"constant{self.prefix}{len(self.initialisers)}"
         self.initialisers.append(numpy_helper.from_array(np.asarray(value), name))
         return name
 
     def __getattr__(self, kind):
-        def add(*operands, output=None, **attributes):
-            name = f"/{kind}_{len(self.nodes)}"
-            output = output or f"{name}:0"
+        def add(*operands, output=None, outputs=None, **attributes):
+            """With `outputs`, a count, it returns that many names."""
+            name = f"/{kind}_{self.prefix}{len(self.nodes)}"
+            names = [output] if output else [f"{name}:{at}" for at in range(outputs or 1)]
             inputs = [self._operand(each) for each in operands]
-            self.nodes.append(helper.make_node(kind, inputs, [output], name, **attributes))
-            return output
+            self.nodes.append(helper.make_node(kind, inputs, names, name, **attributes))
+            return names if outputs else names[0]
 
         return add
 
     def norm(self, x, channels):
         return self.BatchNormalization(x, *self.rng.uniform(0.5, 1.5, (4, channels)).astype("f"))
 
-    def model(self, *outputs):
+    def graph(self, *outputs):
         described = [helper.make_empty_tensor_value_info(name) for name in outputs]
-        graph = helper.make_graph(self.nodes, "test", self.inputs, described, self.initialisers)
+        return helper.make_graph(self.nodes, "test", self.inputs, described, self.initialisers)
+
+    def model(self, *outputs):
         opsets = [helper.make_opsetid("", self.opset)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        opsets += [helper.make_opsetid(x, 1) for x in {node.domain for node in self.nodes} if x]
+        model = helper.make_model(self.graph(*outputs), opset_imports=opsets, ir_version=10)
         return onnx.shape_inference.infer_shapes(model)
 
 
@@ -64,6 +71,15 @@ def assert_same(actual, expected, tolerance=1e-4):
     assert list(actual) == list(expected)
     for name, array in expected.items():
         np.testing.assert_allclose(actual[name], array, tolerance, tolerance, strict=True)
+
+
+def check(g, outputs, *samples, tolerance=1e-4):
+    """Compiles a graph once, and compares it with onnxruntime on each dict of inputs."""
+    model = g.model(*([outputs] if isinstance(outputs, str) else outputs))
+    compiled = tedsl.compile_onnx(model)
+    for inputs in samples:
+        assert_same(compiled.run(inputs), reference(model, inputs), tolerance)
+    return compiled
 
 
 def mnist():

@@ -51,10 +51,9 @@ def test_initialisers_listed_as_inputs_are_constants(inputs):
 def test_a_named_dimension_given_for_one_input_holds_for_all(rng):
     g = Graph()
     model = g.model(g.Add(g.input("a", ["batch", 3]), g.input("b", ["batch", 1])))
-    with pytest.raises(tedsl.ModelError, match=r'(?s)\[batch, 3\].*--input-shapes "a:\[1, 3\]"'):
-        tedsl.compile_onnx(model)
     inputs = {"a": rng.random((5, 3), "float32"), "b": rng.random((5, 1), "float32")}
     compiled = tedsl.compile_onnx(model, input_shapes={"a": [5, 3]})
+    assert compiled.input_shapes == {"a": (5, 3), "b": (5, 1)}
     assert_same(compiled.run(inputs), reference(model, inputs))
 
 
@@ -68,7 +67,9 @@ def test_a_fixed_batch_can_be_overridden(inputs):
     [
         ({"input:0": [2, 40]}, "did you mean `in/put:0`"),
         ({"in/put:0": [80]}, "a whole number for each"),
-        ({"in/put:0": [-1, 40]}, "a whole number for each"),
+        ({"in/put:0": [-2, 40]}, "a whole number for each"),
+        ({"in/put:0": [2.0, 40]}, "a whole number for each"),
+        ({"in/put:0": [10**20, 40]}, "at most 2147483647"),
         ({"in/put:0": [2, 41]}, "Gemm"),
         ([2, 40], "give a dict"),
     ],
@@ -90,9 +91,9 @@ def test_outputs_may_be_inputs_constants_intermediates_or_each_other(rng):
 
 def test_every_unsupported_operator_is_listed_at_once():
     g = Graph()
-    model = g.model(g.Hardmax(g.Det(g.Det(g.input("x", ["n", 2, 2, 2, 2])))))
-    model.graph.node.append(onnx.helper.make_node("Relu", ["x"], ["y"], domain="com.example"))
-    listing = r"(?s)Det: `/Det_0` and 1 more.*Hardmax.*com\.example\.Relu"
+    random = g.RandomNormalLike(g.Bernoulli(g.Bernoulli(g.input("x", ["n", 2]))))
+    model = g.model(g.Relu(random, domain="com.example"))
+    listing = r"(?s)Bernoulli: `/Bernoulli_0` and 1 more.*RandomNormalLike.*com\.example\.Relu"
     with pytest.raises(tedsl.ModelError, match=listing):
         tedsl.compile_onnx(model)
 
@@ -109,7 +110,9 @@ def test_a_file_cut_short_anywhere_is_refused(tmp_path):
     ("damage", "message"),
     [
         (lambda model: setattr(model.graph.output[0], "name", "y"), "no node makes the output"),
-        (lambda model: model.graph.node.reverse(), "topologically sorted"),
+        (lambda model: model.graph.node[0].input.__setitem__(0, "out/put:0"), "has a cycle"),
+        (lambda model: model.graph.node[1].input.append("in/put:0"), "Relu node"),
+        (lambda model: setattr(model.graph.node[0].attribute[0], "name", "tranB"), "tranB"),
         (lambda model: setattr(model.opset_import[0], "version", 6), "version_converter"),
         (lambda model: setattr(model.opset_import[0], "version", 999), "upgrade onnx"),
         (lambda model: setattr(model.graph.initializer[0], "raw_data", bytes(4)), "does not fit"),
@@ -146,8 +149,9 @@ def test_an_input_that_decides_a_shape_gets_a_kernel_for_each_value(tmp_path):
         model.export_library(tmp_path / "m.so")
 
 
-def test_a_shape_computed_from_data_is_refused():
+def test_an_axis_computed_from_data_is_refused():
     g = Graph()
-    model = g.model(g.Reshape(g.input("x", [2]), g.Cast("x", to=onnx.TensorProto.INT64)))
+    axes = g.ArgMax(g.Reshape(g.input("x", [2, 2]), [4]))
+    model = g.model(g.ReduceSum("x", axes))
     with pytest.raises(tedsl.ModelError, match="depend on the input `x`"):
         tedsl.compile_onnx(model)

@@ -8,32 +8,31 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import tedsl
-from tedsl.frontend.operators.table import OPERATORS
+from tedsl.frontend.operators.table import BY_DEFINITION, OPERATORS
 
 pytestmark = pytest.mark.slow
 
 # Why a case may be declined.
 REASONS = (
-    "type STRING",
+    "operators that tedsl does not support",
     "type FLOAT8E8M0",
-    "not a tensor",
     "it is random",
     "runtimes disagree",
-    "remainder of integers",
+    "opset 8's Scan",
 )
+
+
+def is_numeric(described):
+    kind = described.type
+    return kind.HasField("tensor_type") and kind.tensor_type.elem_type != onnx.TensorProto.STRING
 
 
 @pytest.fixture(scope="module")
 def cases():
     with warnings.catch_warnings(action="ignore"):
         collected = collect_testcases(None)
-    return [
-        case
-        for case in collected
-        if "_expanded" not in case.name
-        and len(case.model.graph.node) == 1
-        and case.model.graph.node[0].op_type in OPERATORS
-    ]
+    graphs = ((case, case.model.graph) for case in collected)
+    return [case for case, graph in graphs if all(map(is_numeric, [*graph.input, *graph.output]))]
 
 
 def by_name(described, values):
@@ -51,11 +50,13 @@ def check(case):
         for name, expected in by_name(graph.output, outputs).items():
             assert results[name].dtype == expected.dtype, case.name
             pair = (np.asarray(each).astype("float64") for each in (results[name], expected))
-            np.testing.assert_allclose(*pair, case.rtol, case.atol, err_msg=case.name, strict=True)
+            # ONNX's own test runner allows bfloat16 this much.
+            rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+            np.testing.assert_allclose(*pair, rtol, case.atol, err_msg=case.name, strict=True)
 
 
 def test_no_case_is_wrong_and_nine_in_ten_are_accepted(cases):
-    assert {case.model.graph.node[0].op_type for case in cases} == set(OPERATORS)
+    assert len([name for name in (*OPERATORS, *BY_DEFINITION) if "." not in name]) >= 160
     declined = {}
     for case in cases:
         try:

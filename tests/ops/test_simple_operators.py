@@ -97,6 +97,22 @@ def test_layer_norm_of_symbolic_rows_keeps_its_precision_far_from_zero(rng):
     assert_allclose(kernel(x, gamma, beta), expected * gamma + beta, atol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_layer_norm_of_a_constant_row_is_zero_at_any_length_and_magnitude(dtype):
+    rows = te.placeholder((4, te.var("m")), dtype)
+    kernel = build(lambda a: ops.layer_norm(a, epsilon=1e-12), rows)
+    values = np.array([1.1, -1e-3, 12345.678, np.finfo(dtype).max], dtype)
+    for length in (1, 7, 768, 300_001):
+        assert not kernel(np.repeat(values[:, None], length, 1)).any()
+
+
+def test_wide_levels_are_exact():
+    levels = np.int32([2**31 - 1, -(2**31)])
+    assert run(lambda a: ops.dequantize(a, 1.0, -5), levels)[0] == np.float32(2**31 + 4)
+    steps = np.float32([2**24, -(2**24)])
+    assert run(lambda a: ops.quantize(a, 1.0, 3, "int32"), steps).tolist() == [2**24 + 3, 3 - 2**24]
+
+
 def test_batch_norm_uses_each_channel_s_statistics(rng):
     x = rng.standard_normal((2, 5, 3, 9), "float32")
     parameters = rng.random((4, 5), "float32")

@@ -2,72 +2,199 @@
 
 import functools
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tedsl import te
-from tedsl.errors import ModelError
-from tedsl.frontend.element_types import converted
+import numpy as np
+
+from tedsl import te, tir
+from tedsl.errors import ModelError, suggestion
+from tedsl.frontend.element_types import carrier, converted
 from tedsl.frontend.node import Node
+from tedsl.frontend.operators.lifting import Declare, pointwise
 from tedsl.frontend.values import Quantized, Value, elementwise
+from tedsl.ops import functions
 from tedsl.ops.axes import widened
 
 
-def formula(function: Callable[..., Any]) -> Callable[[Node], Value]:
-    """The operator that is `function(*elements, **attributes)`, in its first input's type."""
+def formula(function: Callable[..., Any]) -> Declare:
+    """The operator that is `function(*elements, **attributes)`. float16 is computed in float32."""
 
     def declare(node: Node) -> Value:
-        dtype = node.value(0).dtype
+        dtype = carrier(node.output_type)
         element = lambda *x: function(*map(widened, x), **node.attributes).astype(dtype)
         return elementwise(element, *node.values())
 
-    return declare
+    return pointwise(declare)
 
 
-def comparison(function: Callable[..., Any]) -> Callable[[Node], Value]:
-    return lambda node: elementwise(function, *node.values())
+def _folded(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *x: functools.reduce(function, x)
 
 
-def folded(function: Callable[[Any, Any], Any]) -> Callable[[Node], Value]:
-    """An operator that takes any number of inputs."""
-    return formula(lambda *x: functools.reduce(function, x))
+def _like(x: Any, number: float) -> Any:
+    return te.const(number, x.dtype)
 
 
-def hard_sigmoid(x: Any, alpha: float = 1 / 6, beta: float = 0.5) -> Any:
+def _hard_sigmoid(x: Any, alpha: float = 1 / 6, beta: float = 0.5) -> Any:
     return te.max(te.min(alpha * x + beta, 1), 0)
 
 
-def gelu(x: Any, approximate: str) -> Any:
+def _gelu(x: Any, approximate: str) -> Any:
     if approximate == "tanh":
-        return 0.5 * x * (1 + te.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
+        return x * te.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    if approximate != "none":
+        raise ModelError(
+            f"approximate is {approximate!r}", suggestion(approximate, ["none", "tanh"])
+        )
     return 0.5 * x * (1 + te.erf(x * math.sqrt(0.5)))
 
 
-def remainder(x: Any, y: Any, fmod: int) -> Any:
-    if x.dtype.is_float:
-        raise ModelError("only the remainder of integers is supported", "cast the operands")
-    return te.truncmod(x, y) if fmod else x % y
+def _elu(x: Any, alpha: float = 1.0) -> Any:
+    return te.if_then_else(x < 0, alpha * functions.expm1(x), x)
 
 
+def _shift(x: Any, count: Any, direction: str) -> Any:
+    if direction not in ("LEFT", "RIGHT"):
+        raise ModelError(f"direction is {direction!r}", suggestion(direction, ["LEFT", "RIGHT"]))
+    return x << count if direction == "LEFT" else x >> count
+
+
+def _shrink(x: Any, bias: float, lambd: float) -> Any:
+    if not x.dtype.is_float:
+        # A whole bias keeps integers exact. The threshold is compared as an integer too.
+        bias, lambd = int(bias) if bias.is_integer() else np.float64(bias), math.floor(lambd)
+        x = x if x.dtype.bits == 64 else x.astype("int64")
+    is_low = x < -lambd if x.dtype.kind != "uint" else False
+    return te.if_then_else(is_low, x + bias, te.if_then_else(x > lambd, x - bias, 0))
+
+
+def _sign(x: Any) -> Any:
+    return te.if_then_else(x > 0, _like(x, 1), te.if_then_else(x < 0, _like(x, -1), x))
+
+
+def _is_infinite(x: Any, detect_negative: int, detect_positive: int) -> Any:
+    signs = [-1] * bool(detect_negative) + [1] * bool(detect_positive)
+    return te.any(*(x.equal(sign * math.inf) for sign in signs))
+
+
+# What an activation computes. Defaults are for the recurrent operators, which name these too.
+ACTIVATIONS: Mapping[str, Callable[..., Any]] = {
+    "Celu": lambda x, alpha: te.if_then_else(x < 0, alpha * functions.expm1(x / alpha), x),
+    "Elu": _elu,
+    "Gelu": _gelu,
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: _hard_sigmoid(x, alpha, beta),
+    "HardSwish": lambda x: x * _hard_sigmoid(x),
+    "LeakyRelu": lambda x, alpha=0.01: te.if_then_else(x < 0, alpha * x, x),
+    "Mish": functions.mish,
+    "PRelu": lambda x, slope: te.if_then_else(x < 0, slope * x, x),
+    "Selu": lambda x, alpha, gamma: gamma * _elu(x, alpha),
+    "Shrink": _shrink,
+    "Sigmoid": te.sigmoid,
+    "Softplus": functions.softplus,
+    "Softsign": lambda x: x / (1 + te.abs(x)),
+    "Swish": lambda x, alpha: x * te.sigmoid(alpha * x),
+    "Tanh": te.tanh,
+    "ThresholdedRelu": lambda x, alpha=1.0: te.if_then_else(x <= alpha, 0, x),
+}
+
+FORMULAS: Mapping[str, Callable[..., Any]] = {
+    **ACTIVATIONS,
+    "Abs": te.abs,
+    "Acos": functions.acos,
+    "Acosh": functions.acosh,
+    "Add": operator.add,
+    "And": te.all,
+    "Asin": functions.asin,
+    "Asinh": functions.asinh,
+    "Atan": functions.atan,
+    "Atanh": functions.atanh,
+    "BitShift": _shift,
+    "BitwiseAnd": operator.and_,
+    "BitwiseNot": operator.invert,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": operator.xor,
+    "Ceil": te.ceil,
+    "Cos": te.cos,
+    "Cosh": functions.cosh,
+    "Div": te.div,
+    "Equal": lambda a, b: a.equal(b),
+    "Erf": te.erf,
+    "Exp": te.exp,
+    "Expm1": functions.expm1,
+    "Floor": te.floor,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "IsInf": _is_infinite,
+    "IsNaN": te.isnan,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Log": te.log,
+    "Log1p": functions.log1p,
+    "Max": _folded(te.max),
+    "Mean": lambda *x: sum((each / len(x) for each in x[1:]), x[0] / len(x)),
+    "Min": _folded(te.min),
+    "Mod": lambda a, b, fmod: te.truncmod(a, b) if fmod else a % b,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Not": operator.invert,
+    "Or": te.any,
+    "Reciprocal": lambda x: 1 / x,
+    "Round": te.nearbyint,
+    "Sign": _sign,
+    "Sin": te.sin,
+    "Sinh": functions.sinh,
+    "Sqrt": te.sqrt,
+    "Sub": operator.sub,
+    "Sum": _folded(operator.add),
+    "Tan": lambda x: te.sin(x) / te.cos(x),
+    "Where": te.if_then_else,
+    "Xor": operator.xor,
+}
+
+
+@pointwise
 def power(node: Node) -> Value:
-    base, exponent = node.value(0), node.known(1)
-    if exponent is not None and exponent.ndim == 0 and exponent == 2:
-        return elementwise(lambda x: x * x, base)
-    wide = "float32" if base.dtype in ("float16", "float32") else "float64"
-    raised = lambda x, y: te.power(x.astype(wide), y.astype(wide))
-    # A power that is a whole number may come out a hair under it, and then be truncated.
-    exact = raised if base.dtype.is_float else lambda x, y: raised(x, y) * (1 + 2**-50)
-    return elementwise(lambda x, y: exact(x, y).astype(base.dtype), *node.values())
+    base, exponent = node.values()
+    raised = _float_power if base.dtype.is_float else _integer_power
+    return elementwise(
+        lambda x, y: raised(widened(x), widened(y)).astype(base.dtype), base, exponent
+    )
 
 
+def _float_power(x: Any, y: Any) -> Any:
+    if y.dtype.is_float:
+        return te.power(x, y)
+    # A large exponent loses its parity as a float, and a small base needs all its other bits.
+    is_short = not y.free and not y.reads_memory and abs(int(y)) < 2**24
+    if is_short:
+        return te.power(x, y.astype(x.dtype))
+    is_odd = (y & 1).equal(1)
+    magnitude = te.power(te.abs(x).astype("float64"), y.astype("float64"))
+    return te.if_then_else(te.all(is_odd, te.any(x < 0, 1 / x < 0)), -magnitude, magnitude)
+
+
+def _integer_power(x: Any, y: Any) -> Any:
+    if not y.dtype.is_float:
+        return functions.integer_power(x, y)
+    # A root that is a whole number may come out a hair under it, and then be truncated.
+    root = (te.power(x.astype("float64"), y.astype("float64")) * (1 + 2**-50)).astype(x.dtype)
+    whole = functions.integer_power(x, y.astype("int8"))
+    return te.if_then_else(te.all(y.equal(te.floor(y)), te.abs(y) < 128), whole, root)
+
+
+@pointwise
 def relu(node: Node) -> Value:
     x = node.value(0)
     if isinstance(x, Quantized) and x.zero_point.size == 1:
         zero = te.const(x.zero_point.item(), x.levels.dtype)
         return Quantized(elementwise(lambda q: te.max(q, zero), x.levels), x.scale, x.zero_point)
-    return elementwise(lambda each: te.max(each, te.const(0, each.dtype)), x)
+    return elementwise(lambda each: te.max(each, _like(each, 0)), x)
 
 
+@pointwise
 def clip(node: Node) -> Value:
     result = node.value(0)
     for position, name, bound in ((1, "min", te.max), (2, "max", te.min)):
@@ -79,18 +206,33 @@ def clip(node: Node) -> Value:
     return result
 
 
+@pointwise
 def cast(node: Node) -> Value:
+    """Cast and CastLike. `round_mode` is for float8e8m0 alone, which is refused."""
     saturate = bool(node.attributes.get("saturate", True))
-    if node.value(0).dtype == node.output_type:
+    if node.output_type in (node.value(0).dtype, node.input_types[0]):
         return node.value(0)
     return elementwise(lambda x: converted(x, node.output_type, saturate), node.value(0))
 
 
-def dropout(node: Node) -> list[Value]:
-    x, ratio = node.value(0), node.known(1)
-    if (ratio is None or ratio.any()) and any(node.integers(2) or []):
+def bit_cast(node: Node) -> Value:
+    x, old, new = node.value(0), node.input_types[0] or "", node.output_type
+    if (
+        carrier(old) != old
+        or carrier(new) != new
+        or np.dtype(old).itemsize != np.dtype(new).itemsize
+    ):
+        raise ModelError(f"cannot take the bits of {old} for {new}", "use Cast")
+    if "bool" in (old, new):
+        return elementwise(lambda each: each.astype(new), x)
+    return elementwise(lambda each: tir.reinterpret(new, each), x)
+
+
+def dropout(node: Node) -> tuple[Any, ...]:
+    """For inference, where `ratio` and `seed` have no effect."""
+    if any(node.integers(2) or []) and (node.optional(1) is None or node.array(1).any()):
         raise ModelError(
             "in training mode it is random", "export the model for inference, with model.eval()"
         )
-    kept = te.const(1, "bool" if node.opset >= 10 else x.dtype)
-    return [x, te.compute(x.shape, lambda *_: kept, "mask")]
+    kept = te.const(1, "bool" if node.opset >= 10 else node.value(0).dtype)
+    return node.inputs[0], te.compute(node.shape(0), lambda *_: kept, "mask")

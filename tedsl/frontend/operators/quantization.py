@@ -10,45 +10,58 @@ from typing import Any
 import numpy as np
 
 from tedsl import te
-from tedsl.errors import ModelError
 from tedsl.frontend.element_types import carrier, element_type, quantized
-from tedsl.frontend.node import Node, contents
-from tedsl.frontend.operators.products import convolution
-from tedsl.frontend.values import Quantized, Value, as_tensor, broadcast_read, elementwise
-from tedsl.ops.axes import checked_axis, replaced
-from tedsl.ops.elementwise import from_level
+from tedsl.frontend.folding import contents
+from tedsl.frontend.node import Node
+from tedsl.frontend.operators.lifting import pointwise
+from tedsl.frontend.requirements import require_shape
+from tedsl.frontend.values import Quantized, Value, as_tensor, broadcast_read
+from tedsl.ops.axes import checked_axis, reduce_along, replaced
+from tedsl.ops.elementwise import from_level, to_level
+from tedsl.ops.sizes import quotient, same
 
 
+@pointwise
 def dequantize_linear(node: Node) -> Value:
     axis, block = node.attributes.get("axis", 1), node.attributes.get("block_size", 0)
     operands = node.value(0), node.value(1), node.optional(2)
-    return _dequantize(*operands, axis, block, carrier(node.output_type))
+    return dequantize(*operands, axis, block, carrier(node.output_types[0] or node.value(1).dtype))
 
 
+@pointwise
 def quantize_linear(node: Node) -> Value:
     get = node.attributes.get
     code = get("precision")
     precision = carrier(element_type(code, "its precision")) if code else None
     operands = node.value(0), node.value(1), node.optional(2)
     grid = get("axis", 1), get("block_size", 0)
-    return _quantize(*operands, *grid, node.output_type, precision, bool(get("saturate", True)))
+    # onnxruntime's own QuantizeLinear has no schema here to give its type.
+    dtype = node.output_types[0] or [*node.input_types, None][2] or "uint8"
+    node.output_types[0] = dtype
+    return quantize(*operands, *grid, dtype, precision, bool(get("saturate", True)))
 
 
-def qlinear_conv(node: Node) -> Value:
-    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero = map(node.value, range(8))
-    bias = node.optional(8)
-    if bias is not None:
-        scales = [contents(as_tensor(each)) for each in (x_scale, w_scale)]
-        if scales[0] is None or scales[1] is None:
-            bias_scale = elementwise(lambda a, b: a * b, x_scale, w_scale)
-        else:
-            bias_scale = te.constant(scales[0] * scales[1])
-        bias = _dequantize(bias, bias_scale, None, 0)
-    data, weight = _dequantize(x, x_scale, x_zero, 1), _dequantize(w, w_scale, w_zero, 0)
-    return _quantize(convolution(node, data, weight, bias), y_scale, y_zero, 1, 0, node.output_type)
+@pointwise
+def dynamic_quantize_linear(node: Node) -> tuple[Value, ...]:
+    return dynamically_quantized(node.value(0))
 
 
-def _dequantize(
+def dynamically_quantized(x: Value) -> tuple[Value, Value, Value]:
+    """Levels, a scale and a zero point that cover the range of the data, widened to hold zero."""
+
+    def extreme(reducer: Callable[..., Any]) -> Any:
+        # Rows first, which can be done as they are made, and on all threads.
+        rows = reduce_along(reducer, x, x.shape, [*range(x.ndim)][-1:], "row_extremes")
+        return reducer(reduce_along(reducer, rows, rows.shape, range(rows.ndim), "extreme")(), 0)
+
+    low, high = extreme(te.min), extreme(te.max)
+    scale = te.compute((), lambda: te.if_then_else(high.equal(low), 1, (high - low) / 255), "scale")
+    zero = te.compute((), lambda: to_level(-low / scale(), 0, "uint8"), "zero_point")
+    element = lambda *i: to_level(x(*i) / scale(), zero(), "uint8")
+    return te.compute(x.shape, element, "quantize"), scale, zero
+
+
+def dequantize(
     x: Value, scale: Value, zero: Value | None, axis: int, block: int = 0, dtype: str = "float32"
 ) -> Value:
     read_scale, read_zero = (_reader(each, x, axis, block) for each in (scale, zero))
@@ -59,7 +72,7 @@ def _dequantize(
     return te.compute(x.shape, element, "dequantize")
 
 
-def _quantize(
+def quantize(
     x: Value,
     scale: Value,
     zero: Value | None,
@@ -91,12 +104,12 @@ def _reader(
     """A scale or a zero point, for all of `x`, each slice or each block, by the indices of `x`."""
     if parameter is None:
         return lambda _: 0
-    if all(extent == 1 for extent in parameter.shape):
+    if all(same(extent, 1) for extent in parameter.shape):
         return lambda _: broadcast_read(parameter, [0] * parameter.ndim)
     axis = checked_axis("quantisation", axis, x.ndim)
-    shape = replaced(x.shape, axis, -(-x.shape[axis] // block)) if block else [x.shape[axis]]
-    if list(parameter.shape) != shape:
-        raise ModelError(f"a scale or zero point has the shape {parameter.shape}, not {shape}")
+    size = x.shape[axis]
+    shape = replaced(x.shape, axis, quotient(size + (block - 1), block)) if block else [size]
+    require_shape(parameter.shape, shape, "a scale or zero point")
     return lambda i: (
         parameter(*replaced(i, axis, i[axis] // block)) if block else parameter(i[axis])
     )
@@ -109,6 +122,8 @@ def _constant_grid(
     step = contents(as_tensor(scale))
     origin = np.zeros((), "int32") if zero is None else contents(as_tensor(zero))
     if step is None or origin is None or origin.dtype.kind == "f" or not (step > 0).all():
+        return None
+    if (x.dtype.is_float and x.dtype.bits != 32) or not np.isfinite(step).all():
         return None
 
     def shaped(array: np.ndarray) -> np.ndarray:
