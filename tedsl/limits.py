@@ -15,6 +15,12 @@ ISL_OPERATIONS = 2_000_000
 SYMBOLIC_TILE = 2**30
 TENSOR_RANK = 32
 TENSOR_BYTES = 2**56
+# The thread pool's table has this many rows.
+THREADS = 256
+
+# Past one of these the disk cache drops its oldest entries.
+CACHE_BYTES = 2**31
+CACHE_ENTRIES = 2000
 
 # Caps on code growth. Past one the code is right but slower, and a remark says so.
 

@@ -25,6 +25,7 @@ from tedsl.lower.passes.shuffles import strides_to_shuffles
 from tedsl.lower.passes.spread import spread_prefetches
 from tedsl.lower.passes.strip_mine import strip_mine_reductions
 from tedsl.lower.passes.unroll import unroll
+from tedsl.lower.passes.unswitch import hoist_tests
 from tedsl.lower.passes.vectorize import vectorize, vectorize_regular
 from tedsl.lower.program import Program
 from tedsl.lower.remarks import collecting, warn_of
@@ -48,6 +49,7 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     prove_in_place,
     generate_loops,
     remove_dead_stores,
+    hoist_tests,
     separate_tails,
     peel_padding,
     flatten,
@@ -90,7 +92,7 @@ def lower_state(
     nests, setup = (
         tuple(replace(nest, model=None) for nest in part) for part in (program.nests, program.setup)
     )
-    return replace(program, nests=nests, setup=setup)
+    return replace(program, nests=nests, setup=setup, state=state)
 
 
 def lower(

@@ -19,6 +19,7 @@ from tedsl.lower.remarks import Remark
 from tedsl.schedule.bounds import Precondition
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.sketch import Sketcher
+from tedsl.schedule.state import State
 from tedsl.schedule.storage import Storage
 from tedsl.target import Target
 
@@ -77,6 +78,8 @@ class Program:
     overwrites: Mapping[Buffer, tuple[Buffer, ...]] = field(default_factory=dict)
     plan: MemoryPlan | None = None
     remarks: tuple[Remark, ...] = ()
+    # The schedule that it was lowered from.
+    state: State | None = None
 
     @property
     def memory(self) -> MemoryPlan:
