@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tedsl.compute.shapes import Extent, as_bound, as_extents, as_name, user_extent
-from tedsl.errors import IntrinsicError, user_location
+from tedsl.errors import IntrinsicError, ScheduleWarning, user_location, warn
 from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer, row_major
@@ -140,9 +140,24 @@ def decl_buffer(
 ) -> BoundBuffer:
     """A buffer to bind to an intrinsic's operand. Without `strides` it must be compact.
 
-    With `offset_factor`, the operand must start at a multiple of that many elements. `data`,
-    `elem_offset`, `scope`, `data_alignment` and `buffer_type` are accepted for TVM's sake.
+    With `offset_factor`, the operand must start at a multiple of that many elements. The memory
+    planner places every buffer, whatever its `scope`. TVM's other options only give a warning.
     """
+    idle = {
+        "data": (data is not None, "the buffer's own `.data` points at its first element"),
+        "elem_offset": (elem_offset is not None, "`.data` includes the offset; use offset_factor"),
+        "data_alignment": (
+            not isinstance(data_alignment, int) or data_alignment > 0,
+            "operands are aligned to their elements; use offset_factor",
+        ),
+        "buffer_type": (
+            not isinstance(buffer_type, str) or buffer_type,
+            "write the broadcast in te.compute",
+        ),
+    }
+    for option, (is_given, remedy) in idle.items():
+        if is_given:
+            warn(ScheduleWarning(f"`{option}` of the buffer `{name}` has no effect: {remedy}"))
     extents = as_extents(shape, as_name(name))
     given = as_list(() if strides is None else strides, f"the strides of `{name}`")
     steps = tuple(as_bound(each, f"a stride of `{name}`") for each in given)

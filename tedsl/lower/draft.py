@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tedsl.compute.tensor import ConstantOp, Operation
+from tedsl.lower.idle_calls import report_idle_calls
 from tedsl.lower.interface import Interface
 from tedsl.lower.program import Nest, Program
 from tedsl.schedule.bounds import Demand, find_demand
@@ -43,7 +44,10 @@ def infer_regions(draft: Draft) -> Program:
     """Cuts each stage's loops and storage down to what its readers demand."""
     interface, demand = draft.interface, draft.demand
     assert demand is not None
-    model = model_schedule(draft.state, demand.sets, set(interface.tensors))
+    arguments = set(interface.tensors)
+    model = model_schedule(draft.state, demand.sets, arguments)
+    for each in (inner for root in model.roots for inner in root.family()):
+        report_idle_calls(each, model.storage[each.stage.key], arguments)
     storage = {each.op: declared_storage(each.op) for each in interface.tensors} | model.storage
     return Program(
         draft.name,

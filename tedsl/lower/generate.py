@@ -19,21 +19,18 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Const, Expr, Var
 from tedsl.ir.rewrite import substitute, substitute_in, substituter
 from tedsl.ir.stmt import NOTHING, Stmt
+from tedsl.limits import EDGE_DEPTH, SPECIALISED_BANDS
 from tedsl.lower.prefetch import prefetches
 from tedsl.lower.program import Nest, Program
+from tedsl.lower.remarks import dropped, origin_of, remark
 from tedsl.lower.statements import Shortcut, Statement, stage_code, vector_loop
 from tedsl.lower.tiles import TileTest, tile_tests
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule import syntax
 from tedsl.schedule.loop_map import Definition, Loop
-from tedsl.schedule.model import StageModel, reached
+from tedsl.schedule.model import StageModel, reached, tile_axes
 from tedsl.schedule.polyhedra import Set
 from tedsl.schedule.storage import Storage, loader
-
-# How many failed tile tests may lead to code that is tested again. Each doubles the edge code.
-_EDGE_DEPTH = 2
-# After this many bands in one nest, what remains gets one general version. Full tiles come first.
-_SPECIALISED_BANDS = 48
 
 
 def generate_loops(program: Program) -> Program:
@@ -60,7 +57,7 @@ class _Effort:
 
     @property
     def is_spent(self) -> bool:
-        return self.bands > _SPECIALISED_BANDS
+        return self.bands > SPECIALISED_BANDS
 
 
 @dataclass(frozen=True)
@@ -128,14 +125,19 @@ class _Generator:
         """All that runs inside the first `depth` steps."""
         if statement is not self._code.main:
             return self._steps(statement, depth, scope)
-        for test in () if scope.is_cold else self.tests:
-            if test.depth <= depth and test not in scope.tested and scope.edges < _EDGE_DEPTH:
-                scope = replace(scope, tested=scope.tested | {test})
-                full, edge = scope.given(test.holds), scope.given(test.holds.complement())
-                if not full.known.is_empty() and not edge.known.is_empty():
-                    edge = replace(edge, edges=scope.edges + 1)
-                    versions = (self._at(statement, depth, each) for each in (full, edge))
-                    return s.branch(scope.test(test.holds), *versions)
+        for test in (x for x in self.tests if x.depth <= depth and x not in scope.tested):
+            scope = replace(scope, tested=scope.tested | {test})
+            full, edge = scope.given(test.holds), scope.given(test.holds.complement())
+            if full.known.is_empty() or edge.known.is_empty():
+                continue
+            if scope.is_cold or scope.edges >= EDGE_DEPTH:
+                origin = s.Origin(self.model.stage.name, None, self.model.op.location)
+                what = "the nest has many versions, so some edge tiles share one general version"
+                remark(origin, what, "choose factors that divide the extents")
+                continue
+            edge = replace(edge, edges=scope.edges + 1)
+            versions = (self._at(statement, depth, each) for each in (full, edge))
+            return s.branch(scope.test(test.holds), *versions)
         inner = self._attached.get(depth, [])
         code = [substitute_in(self._prefetches.get(depth, NOTHING), scope.names)]
         code += [generator.run(scope) for generator in inner]
@@ -167,6 +169,10 @@ class _Generator:
         partial = scope.test(shortcut.partial)
         fast = substitute_in(shortcut.code, scope.names)
         slow = NOTHING if partial is index.FALSE else otherwise(scope.given(shortcut.partial))
+        if slow is not NOTHING:
+            origin = origin_of(self.model.stage, tile_axes(self.model.stage)[0])
+            what = "partial tiles run as declared, without the intrinsic"
+            remark(origin, what, "pad the extents to a multiple of its tile")
         return s.branch(builder.negate(partial), fast, slow)
 
     def _steps(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
@@ -269,23 +275,38 @@ class _Generator:
         )
 
     def _kinds(self, loops: Sequence[Loop], scope: _Scope) -> list[s.LoopKind]:
-        """Only the outermost parallel loop uses threads, and the innermost vector loop lanes."""
         kinds: list[s.LoopKind] = []
         for loop in loops:
             kind = self.model.stage.kind(loop.axis)
-            if scope.is_cold and kind == "unrolled":
+            if (
+                kind is None
+                or kind == "tensorized"
+                or (kind == "parallel" and loop.extent is index.ONE)
+            ):
                 kinds.append("range")
-            elif kind == "parallel":
-                spent = scope.in_parallel or "parallel" in kinds or loop.extent is index.ONE
-                kinds.append("range" if spent else "parallel")
-            elif kind == "vectorized":
-                usable = loop is vector_loop(self.model) and (
-                    not loop.is_reduce or self._code.scratch
-                )
-                kinds.append("vectorized" if usable else "range")
-            else:
-                kinds.append("unrolled" if kind == "unrolled" else "range")
+                continue
+            origin = origin_of(self.model.stage, loop.axis)
+            objection = self._objection(loop, kind, scope, scope.in_parallel or "parallel" in kinds)
+            if objection is not None and loop.extent is not index.ONE:
+                dropped(origin, *objection)
+            kinds.append("range" if objection else s.annotation(kind, origin))
         return kinds
+
+    def _objection(
+        self, loop: Loop, kind: str, scope: _Scope, in_parallel: bool
+    ) -> tuple[str, str] | None:
+        """Why a loop cannot run as it is annotated here, and the remedy."""
+        if kind == "unrolled" and scope.is_cold:
+            return "the nest already has many versions", "choose factors that divide the extents"
+        if kind == "parallel" and in_parallel:
+            return "it is inside another parallel loop", "fuse the two loops, and parallelize that"
+        lanes = vector_loop(self.model)
+        if kind == "vectorized" and lanes is not None and loop is not lanes:
+            return f"the inner loop `{lanes.axis.name}` gets the lanes", "unroll this one instead"
+        if kind == "vectorized" and loop.is_reduce and not self._code.scratch:
+            why = "this reduce loop's extent is not constant, or the stage is tensorized"
+            return why, "split it by a constant, and vectorize the inner part"
+        return None
 
 
 def _allocating(buffers: Sequence[Buffer], body: Stmt) -> Stmt:

@@ -11,6 +11,7 @@ from tedsl.ir.dtypes import HANDLE, INT32
 from tedsl.ir.expr import Address, Expr, External, Var
 from tedsl.ir.rewrite import loop, substitute
 from tedsl.ir.stmt import Stmt
+from tedsl.lower.remarks import dropped
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.boxes import Span, box
 from tedsl.schedule.loop_map import Definition
@@ -25,10 +26,15 @@ def prefetches(model: StageModel, storage: Mapping[Operation, Storage]) -> dict[
     found: dict[int, Stmt] = {}
     for request in model.stage.prefetches:
         axis = model.stage.successor(request.axis)
+        code: Stmt = s.NOTHING
         if axis is not None and request.tensor.op in storage:
             site = model.inside(axis)
             code = _prefetch(site, axis, request, storage[request.tensor.op])
             found[site.depth] = s.block([found.get(site.depth, s.NOTHING), code])
+        if code is s.NOTHING:
+            origin = s.Origin(model.stage.name, request.axis.name, request.location, "prefetch")
+            why = f"the loop reads no stored `{request.tensor.name}` that is computed outside it"
+            dropped(origin, why, "prefetch a tensor that the loop reads from memory")
     return found
 
 

@@ -12,11 +12,12 @@ from tedsl.ir.buffer import compact
 from tedsl.ir.expr import Expr, Load
 from tedsl.ir.rewrite import loop
 from tedsl.ir.stmt import Stmt
+from tedsl.lower.remarks import dropped, origin_of
 from tedsl.lower.tiles import partial_tiles
 from tedsl.schedule.calls import blaming
 from tedsl.schedule.loop_map import Loop, Step
 from tedsl.schedule.matching import Match, match_intrinsic
-from tedsl.schedule.model import StageModel
+from tedsl.schedule.model import StageModel, tile_axes
 from tedsl.schedule.polyhedra import Set
 from tedsl.schedule.storage import Storage, loader
 
@@ -73,6 +74,9 @@ def stage_code(
     targets = [own.load(model.element, at) for at in range(len(model.values))]
     values = [load(value) for value in model.values]
     match = match_intrinsic(model, storage) if use_intrinsics else None
+    if use_intrinsics and match is None and (tile := tile_axes(model.stage)):
+        why = "the stage never computes a whole tile"
+        dropped(origin_of(model.stage, tile[0]), why, "use a smaller intrinsic or a larger region")
     reduction = model.op.reduction
     if reduction is None:
         body = match.intrinsic.body if match else None
@@ -105,10 +109,11 @@ def _in_lanes(
     """Each lane keeps a partial result, for each element that the reduce loops have in progress."""
     inner = model.steps[model.reduce_depth :]
     loops = [*(step for step in inner if isinstance(step, Loop) and not step.is_reduce), lane]
-    buffers = [
-        compact(f"{each.name}.lanes", each.dtype, [loop.extent for loop in loops])
-        for each in model.stage.key.outputs
-    ]
+    count, terms = index.constant(lane.extent) or 0, model.stage.marks[lane.axis].terms
+    terms = terms if count % terms == 0 else 1
+    width = count // terms
+    shape = [*(each.extent for each in loops[:-1]), index.lift(width)]
+    buffers = [compact(f"{x.name}.lanes", x.dtype, shape) for x in model.stage.key.outputs]
 
     def partials(position: Expr) -> list[Load]:
         place = [*(each.variable for each in loops[:-1]), position]
@@ -120,13 +125,12 @@ def _in_lanes(
 
         return loop("lane", index.ZERO, index.lift(count), "vectorized", body)
 
-    width = index.constant(lane.extent) or 0
     clear, folds = across(width, lambda _: combine.identities), []
     while half := width // 2:
         width -= half
         folds.append(across(half, lambda at: combine(partials(at), partials(index.add(at, width)))))
     finish = s.block([*folds, _assign(targets, combine(init, partials(index.ZERO)))])
-    lanes = partials(lane.variable)
+    lanes = partials(index.floordiv(lane.variable, terms))
     return StageCode(
         Statement(model.steps, model.domain, update(lanes)),
         _for_each_element(model, clear),

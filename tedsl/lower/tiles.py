@@ -8,12 +8,13 @@ import islpy as isl
 from tedsl.ir import index
 from tedsl.ir.dtypes import MAX_LANES
 from tedsl.ir.expr import Expr, Var
+from tedsl.ir.stmt import Origin
+from tedsl.limits import TILE_TESTS
+from tedsl.lower.remarks import remark
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.loop_map import Definition, Loop
 from tedsl.schedule.model import StageModel, tile_axes
 from tedsl.schedule.polyhedra import Set
-
-_MAX_TESTS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,4 +75,8 @@ def tile_tests(model: StageModel) -> list[TileTest]:
             depth = max((depths.get(each, 0) for each in poly.mentioned(holds)), default=0)
             if depth < innermost:
                 tests.append(TileTest(holds, depth))
-    return sorted(tests, key=lambda test: test.depth)[:_MAX_TESTS]
+    if len(tests) > TILE_TESTS:
+        what = f"a full tile takes {len(tests)} tests, and only {TILE_TESTS} get code of their own"
+        origin = Origin(model.stage.name, None, model.op.location)
+        remark(origin, what, "choose factors that divide the extents")
+    return sorted(tests, key=lambda test: test.depth)[:TILE_TESTS]

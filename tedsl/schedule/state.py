@@ -68,6 +68,22 @@ class Mark:
     kind: MarkKind
     location: str
     intrinsic: Intrinsic | None = None
+    # How many neighbouring iterations of a vectorised sum share one partial result.
+    terms: int = 1
+
+    @property
+    def primitive(self) -> str:
+        return {"unrolled": "unroll"}.get(self.kind, self.kind.removesuffix("d"))
+
+
+class IdleCall(NamedTuple):
+    """A call that has no effect, or that a later call has undone. Lowering reports it."""
+
+    primitive: str
+    axis: str
+    location: str
+    why: str
+    remedy: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +100,7 @@ class Prefetch:
     tensor: Tensor
     axis: IterVar
     distance: int
+    location: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +125,7 @@ class StageState:
     alignments: Mapping[int, tuple[int, int]] = field(default_factory=dict)
     prefetches: tuple[Prefetch, ...] = ()
     imports: tuple[str, ...] = ()
+    idle: tuple[IdleCall, ...] = ()
     # The loops that cache_write or rfactor left it with. See `State.restarted`.
     inherited: tuple[IterVar, ...] | None = None
     # The call that last changed it, and how it was before that.
@@ -150,8 +168,19 @@ class StageState:
 
     def with_leaves(self, leaves: tuple[IterVar, ...]) -> StageState:
         """The stage with other loops. The annotations of those that it loses go with them."""
-        marks = {axis: mark for axis, mark in self.marks.items() if axis in set(leaves)}
-        return replace(self, leaves=leaves, marks=marks)
+        lost = [axis for axis in self.marks if axis not in set(leaves)]
+        stage = self.unmarked(lost, "replaced the loop", "annotate loops after you arrange them")
+        return replace(stage, leaves=leaves)
+
+    def unmarked(self, axes: Sequence[IterVar], deed: str, remedy: str) -> StageState:
+        """The stage without these loops' annotations, which the call in progress undoes."""
+        marks, idle = dict(self.marks), self.idle
+        for axis in axes:
+            mark = marks.pop(axis)
+            if (call := current_call()) is not None:
+                why = f"a later call ({call}) {deed}"
+                idle += (IdleCall(mark.primitive, axis.name, mark.location, why, remedy),)
+        return replace(self, marks=marks, idle=idle)
 
     def restricted(self, is_reduce: bool) -> StageState:
         """The stage with only its reduce loops, or only its spatial ones."""

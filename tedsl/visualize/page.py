@@ -100,6 +100,11 @@ class _Encoder:
         if step.call:
             entry |= {"call": step.call, "location": step.location}
             entry["stage"] = step.stage and step.renderer.sketcher.title(step.stage)
+        if step.remarks:
+            entry["remarks"] = [
+                [".".join(filter(None, (each.stage, each.axis))) + ":", each.message]
+                for each in step.remarks
+            ]
         if step.refusal is not None:
             entry["blamed"] = True
         if step.error is not None:

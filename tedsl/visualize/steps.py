@@ -16,6 +16,7 @@ from tedsl.errors import TedslError
 from tedsl.lower.interface import Interface
 from tedsl.lower.listing import listing, signature
 from tedsl.lower.program import Program
+from tedsl.lower.remarks import Remark
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.calls import CallSite
 from tedsl.schedule.model import StageModel
@@ -138,6 +139,7 @@ class Step:
         self.reason = location.reason if isinstance(location, CallSite) else None
         self.stage, self.summary, self.error = stage, summary, error
         self.refusal: TedslError | None = None
+        self.remarks: list[Remark] = []
         self.renderer, self._previous = renderer, previous
         self.subject, self._compiled = subject, compiled
 

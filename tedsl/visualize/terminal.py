@@ -64,7 +64,7 @@ def _parts(steps: Sequence[Step], loops: Sequence[InnerLoop]) -> Iterator[tuple[
     """Each heading, the text under it, and that text's language."""
 
     def is_idle(step: Step) -> bool:
-        return step.kind == "pass" and step.error is None and not step.changed
+        return step.kind == "pass" and not (step.error or step.changed or step.remarks)
 
     for idle, group in itertools.groupby(steps, is_idle):
         if idle:
@@ -88,6 +88,7 @@ def _parts(steps: Sequence[Step], loops: Sequence[InnerLoop]) -> Iterator[tuple[
 
 def _notes(step: Step) -> Iterator[str]:
     yield from step.reason.splitlines() if step.reason else ()
+    yield from (f"remark: {each}" for each in step.remarks)
     if step.refusal is not None:
         yield from f"refused when lowered: {step.refusal}".splitlines()
 

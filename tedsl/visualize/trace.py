@@ -19,6 +19,7 @@ from tedsl.lower import pipeline
 from tedsl.lower.interface import make_interface
 from tedsl.lower.listing import buffer_printer
 from tedsl.lower.program import Program
+from tedsl.lower.remarks import Remark
 from tedsl.schedule.calls import blamed_call
 from tedsl.schedule.handles import Schedule, current_state, history
 from tedsl.schedule.state import State
@@ -61,6 +62,11 @@ class Trace(Sequence[Step]):
     def error(self) -> TedslError | None:
         """Why the last step was refused, if it was."""
         return self.steps[-1].error
+
+    @property
+    def remarks(self) -> list[Remark]:
+        """All that the compiler did otherwise than asked, in the order of the steps."""
+        return [remark for step in self.steps for remark in step.remarks]
 
     def _finished(self) -> Step:
         if self.error is not None:
@@ -145,6 +151,19 @@ def _summary(function: Callable[..., object]) -> str:
     return " ".join(text.partition("\n\n")[0].split())
 
 
+def _place_remarks(steps: Sequence[Step]) -> None:
+    """A remark goes to the call that it is about, or else to the pass that made it."""
+    calls = {id(step.location): step for step in steps if step.kind == "schedule"}
+    passes: dict[Remark, Step] = {}
+    remarks: Sequence[Remark] = ()
+    for step in steps:
+        if isinstance(step.subject, Program):
+            remarks = step.subject.remarks
+            passes = dict.fromkeys(remarks, step) | passes
+    for remark in remarks:
+        calls.get(id(remark.location), passes[remark]).remarks.append(remark)
+
+
 def visualize_ir(
     s: Schedule, args: Any, target: str | Target | None = None, donate: Any = None
 ) -> Trace:
@@ -185,4 +204,5 @@ def visualize_ir(
     else:
         add("llvm", "llvm", compiled=compiled)
         add("asm", "asm", compiled=compiled)
+    _place_remarks(steps)
     return Trace(steps, machine)

@@ -2,23 +2,26 @@
 
 from typing import Any
 
+from tedsl.compute.axis import IterVar
 from tedsl.compute.intrinsic import Intrinsic
 from tedsl.errors import suggestion
 from tedsl.schedule.calls import call_site
 from tedsl.schedule.legality import carried_dependence
-from tedsl.schedule.state import Mark, MarkKind, Prefetch, StageState, State
+from tedsl.schedule.state import IdleCall, Mark, MarkKind, Prefetch, StageState, State
 
-# TVM's hints to its own passes. tedsl makes these decisions itself.
-_HINTS = (
-    "auto_unroll_max_step",
-    "auto_unroll_max_depth",
-    "auto_unroll_max_extent",
-    "unroll_explicit",
-    "loop_partition_hint",
-    "parallel_launch_point",
-    "parallel_stride_pattern",
-    "parallel_barrier_when_finish",
-)
+# TVM's hints to its own passes, and what to do instead.
+_HINTS = {
+    **dict.fromkeys(
+        ("auto_unroll_max_step", "auto_unroll_max_depth", "auto_unroll_max_extent"),
+        "call `unroll` on the loops to write out",
+    ),
+    "unroll_explicit": "drop it, since `unroll` always writes a loop out",
+    "loop_partition_hint": "drop it, since borders and tails are always peeled",
+    **dict.fromkeys(
+        ("parallel_launch_point", "parallel_stride_pattern", "parallel_barrier_when_finish"),
+        "drop it, and use `parallel` alone",
+    ),
+}
 
 
 def _marked(
@@ -28,8 +31,18 @@ def _marked(
     kind: MarkKind,
     intrinsic: Intrinsic | None = None,
 ) -> tuple[State, None]:
-    mark = Mark(kind, call_site(), intrinsic)
-    return state.changed(stage, marks={**stage.marks, stage.leaves[position]: mark}), None
+    mark, loop = Mark(kind, call_site(), intrinsic), stage.leaves[position]
+    if stage.kind(loop) not in (None, kind):
+        remedy = "split the loop, and give each part one annotation"
+        stage = stage.unmarked([loop], f"made the loop {kind} instead", remedy)
+    return state.changed(stage, marks={**stage.marks, loop: mark}), None
+
+
+def _idle(
+    state: State, stage: StageState, primitive: str, loop: IterVar, why: str, remedy: str
+) -> tuple[State, None]:
+    call = IdleCall(primitive, loop.name, call_site(), why, remedy)
+    return state.changed(stage, idle=(*stage.idle, call)), None
 
 
 def vectorize(state: State, stage: StageState, axis: Any) -> tuple[State, None]:
@@ -53,8 +66,10 @@ def parallel(state: State, stage: StageState, axis: Any) -> tuple[State, None]:
             f"{instead}move `{loop.name}` out of the reduction with "
             f"s.rfactor({stage.name}, {loop.name})",
         )
-    # A reduce loop gets here only if it makes one trip, and a later reorder must not matter.
-    return (state, None) if loop.is_reduce else _marked(state, stage, position, "parallel")
+    if loop.is_reduce:
+        # It gets here only if it makes one trip, and a later reorder must not matter.
+        return _idle(state, stage, "parallel", loop, "the loop makes one trip", "use a longer one")
+    return _marked(state, stage, position, "parallel")
 
 
 def tensorize(state: State, stage: StageState, axis: Any, intrinsic: Any) -> tuple[State, None]:
@@ -77,17 +92,20 @@ def prefetch(
             f"the offset is {distance!r}",
             "give a number of iterations to look ahead",
         )
-    request = Prefetch(source.outputs[getattr(tensor, "value_index", 0)], loop, distance)
+    request = Prefetch(
+        source.outputs[getattr(tensor, "value_index", 0)], loop, distance, call_site()
+    )
     return state.changed(stage, prefetches=(*stage.prefetches, request)), None
 
 
 def pragma(state: State, stage: StageState, axis: Any, kind: Any, value: Any) -> tuple[State, None]:
-    stage.position(axis, "annotate")
+    loop = stage.leaves[stage.position(axis, "annotate")]
     kind = kind if isinstance(kind, str) else repr(kind)
     if kind in ("unroll", "vectorize"):
         return (unroll if kind == "unroll" else vectorize)(state, stage, axis)
     if kind in _HINTS:
-        return state, None
+        why = f"{kind!r} is a hint to one of TVM's passes"
+        return _idle(state, stage, "pragma", loop, why, _HINTS[kind])
     if kind != "import_llvm":
         known = ("import_llvm", "unroll", "vectorize", *_HINTS)
         raise stage.refusal(f"apply the pragma {kind!r} to", suggestion(kind, known))

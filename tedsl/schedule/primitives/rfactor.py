@@ -45,7 +45,7 @@ def rfactor(
     )
     partial.location = total.location = op.location
     partial.folded = op.folded
-    kept = stage.restricted(is_reduce=False)
+    kept = stage.with_leaves(tuple(x for x in stage.leaves if not x.is_reduce)).restricted(False)
     leaves = (*kept.leaves, across)
     state = state.changed(kept, op=total, leaves=leaves, inherited=leaves)
     new = replace(StageState.fresh(partial), imports=stage.imports)

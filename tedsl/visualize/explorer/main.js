@@ -195,7 +195,7 @@ function unfoldSteps(isOpen) {
   if (!isOpen) byId("unfold").focus();
 }
 
-const matters = (step) => step.changed || step.error;
+const matters = (step) => step.changed || step.error || step.remarks;
 const KEYS = {
   ArrowDown: () => move(1),
   ArrowUp: () => move(-1),
