@@ -113,8 +113,8 @@ class Program:
     def _outputs(self, nest: Nest) -> list[Buffer]:
         if nest.model is None:
             return []
-        storage = self.storage[nest.model.stage.key]
-        return [storage.home(at).base for at in range(len(storage.buffers))]
+        stored = (self.storage[each.stage.key] for each in nest.model.members)
+        return [storage.home(at).base for storage in stored for at in range(len(storage.buffers))]
 
     def map_bodies(self, function: Callable[[Stmt], Stmt]) -> Program:
         return self.map_nests(lambda nest: function(nest.code))

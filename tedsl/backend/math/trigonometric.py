@@ -16,7 +16,6 @@ from tedsl.backend.math.floats import (
     to_bits,
     where,
 )
-from tedsl.ir import builder
 from tedsl.ir.builder import cast
 from tedsl.ir.dtypes import FLOAT64, INT32, UINT32, UINT64
 from tedsl.ir.expr import Expr
@@ -53,7 +52,7 @@ def _sine(target: Target, x: Expr, quarter_turns: int) -> Expr:
     n, quadrant = nearest_multiple(x, _HALF_PI, offset=quarter_turns)
     r = x
     for piece in half_pi:
-        r = builder.call("fma" if fused else "muladd", n, like(n, -piece), r)
+        r = muladd(n, -piece, r)
 
     far_quadrant, far_r = _long_reduction(x)
     far = _in_quadrant(far_quadrant + quarter_turns, far_r) + (x - x)  # NaN at infinity.
