@@ -68,7 +68,7 @@ class Source:
 
 
 def read_source(path_or_proto: Any, shapes: GivenShapes | None) -> Source:
-    model = _load(path_or_proto)
+    model = load_model(path_or_proto)
     graph, opsets = model.graph, opsets_of(model)
     if not opsets or not graph.output:
         raise ModelError(
@@ -116,7 +116,7 @@ def _detached(proto: Any) -> Any:
     return copy
 
 
-def _load(path_or_proto: Any) -> onnx.ModelProto:
+def load_model(path_or_proto: Any) -> onnx.ModelProto:
     if isinstance(path_or_proto, onnx.ModelProto):
         return path_or_proto
     if not isinstance(path_or_proto, str | os.PathLike):
