@@ -52,7 +52,7 @@ class CompiledNetwork:
         progress(next(steps))
         self._kernels = [build(each) for each in programs]
         self._named = [
-            NamedKernel(each, network.layers.of_stages(signature_of(each).stages))
+            NamedKernel(each, network.layers.of_stages(signature_of(each).stages), network.lengths)
             for each in self._kernels
         ]
 
@@ -64,7 +64,7 @@ class CompiledNetwork:
         if len(self._kernels) > 1:
             raise ModelError(
                 f"the model is {len(self._kernels)} kernels, since its data decide some sizes",
-                "only `run` it, or cut off what follows NonZero, NonMaxSuppression and the like",
+                "only `run` it, or cut it off after NonZero, NonMaxSuppression or the like",
             )
         return self._kernels[0]
 

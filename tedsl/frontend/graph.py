@@ -26,9 +26,17 @@ class Network:
 
     Inputs in `fixed` are taken to hold those arrays. `conditions` has what the free dimensions must
     satisfy, each with the layer that needs it, and `types` the outputs' element types.
+
+    With `padding`, from another declaration's `Phases.lengths`, the network is padded. `lengths`
+    then lists each output and axis that is to be cut, with the output that holds its length.
     """
 
-    def __init__(self, source: Source, fixed: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        fixed: Mapping[str, np.ndarray],
+        padding: Mapping[tuple[str, int], int] | None = None,
+    ) -> None:
         self.shapes = source.inputs
         names = {size for shape in source.inputs.values() for size in shape}
         sizes = {name: te.size_var(name) for name in sorted(x for x in names if isinstance(x, str))}
@@ -41,7 +49,7 @@ class Network:
             tensor = te.constant(fixed[each.name], each.name) if each.name in fixed else each
             edges[each.name] = Edge(tensor, source.types[each.name])
         self.layers = Layers([*source.inputs, *source.outputs])
-        phases = Phases(self.inputs)
+        phases = Phases(self.inputs, padding is not None)
         scope = Scope(edges, source.opsets, source.functions, self.layers, phases)
         results = dict(
             zip(source.outputs, scope.declare(source.nodes, source.outputs), strict=True)
@@ -50,6 +58,13 @@ class Network:
         self.outputs: list[Tensor] = []
         for name, edge in results.items():
             self.outputs.append(self._output(edge, name))
+        counts = {}
+        for at in sorted(set((padding or {}).values())):
+            counts[at] = self.layers.unique("count")
+            self.outputs.append(self._output(Edge(phases.counts[at], "int64"), counts[at]))
+        self.lengths = [(*place, counts[at]) for place, at in (padding or {}).items()]
+        is_free = not any(phases.number_of_sizes(each) for each in scope.conditions)
+        self.padding = phases.lengths(self.outputs) if is_free else None
         self.phases = phases.cut(self.outputs)
         self.conditions, self.steps = scope.conditions, scope.steps
 
@@ -71,6 +86,8 @@ def declare_network(source: Source, fixed: Mapping[str, np.ndarray]) -> Network:
     network = Network(source, fixed)
     if (merged := _merged(source.inputs, network.conditions)) != source.inputs:
         network = Network(replace(source, inputs=merged), fixed)
+    if network.padding is not None:
+        network = Network(replace(source, inputs=merged), fixed, network.padding)
     exported = {name: _as_exported(source.declared[name], x) for name, x in source.inputs.items()}
     if exported != source.inputs:
         firsts = [(exported[name][:1], shape[:1]) for name, shape in source.inputs.items()]

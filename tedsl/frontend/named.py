@@ -29,20 +29,25 @@ def check_names(given: object, names: Collection[str]) -> None:
 
 @dataclass(frozen=True)
 class NamedKernel:
-    """`layers` names the node that each of the kernel's stages works for."""
+    """`layers` names the node that each of the kernel's stages works for.
+
+    `lengths` has each output that is padded, with the axis and the output that holds its length.
+    """
 
     kernel: Kernel
     layers: Sequence[str]
+    lengths: Sequence[tuple[str, int, str]] = ()
 
     @staticmethod
     def load(path: Path) -> "NamedKernel":
         kernel = load_module(path)
-        return NamedKernel(kernel, extra_of(kernel).get("layers", signature_of(kernel).stages))
+        get = extra_of(kernel).get
+        return NamedKernel(kernel, get("layers", signature_of(kernel).stages), get("lengths", ()))
 
     @property
     def extra(self) -> dict[str, Any]:
         """What to export beside the kernel, for `load` to find."""
-        return {"layers": self.layers}
+        return {"layers": self.layers, "lengths": self.lengths}
 
     @functools.cached_property
     def input_names(self) -> list[str]:
@@ -59,7 +64,12 @@ class NamedKernel:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         results = self.kernel(*self.arguments(inputs))
         arrays = results if isinstance(results, tuple) else (results,)
-        return dict(zip(self.output_names, arrays, strict=True))
+        outputs = dict(zip(self.output_names, arrays, strict=True))
+        for name, axis, count in self.lengths:
+            outputs[name] = np.split(outputs[name], [int(outputs[count])], axis)[0].copy()
+        for count in {count for _, _, count in self.lengths}:
+            del outputs[count]
+        return outputs
 
     def profile(self, inputs: Mapping[str, Any], repeat: int) -> dict[str, float]:
         """Seconds for each layer, in the order in which they start."""

@@ -8,6 +8,9 @@ A kernel's sizes are fixed for a whole call, so such a model is cut into phases,
 A size is *measured*: it becomes a variable of the next phase. A tensor is *carried* there: it is an
 output of one kernel and an input of a later one. What is read without being carried is computed
 again, which costs time and never the answer.
+
+If later stages only rearrange and transform the rows that were found, one kernel will do. It is
+*padded*: it computes all the rows that there could be, and outputs the count too.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,7 +22,7 @@ from tedsl.compute.tensor import ComputeOp, Operation, PlaceholderOp, ancestry
 from tedsl.errors import ModelError
 from tedsl.frontend.folding import reads_inputs
 from tedsl.frontend.requirements import fixed
-from tedsl.ir.expr import Expr, Var
+from tedsl.ir.expr import Binary, Expr, Var
 from tedsl.ops.axes import replaced
 from tedsl.ops.sizes import Size, as_index
 from tedsl.te import Tensor
@@ -58,16 +61,20 @@ class Phase:
 
 
 class Phases:
-    """The sizes and tensors that a network passes from one phase to the next."""
+    """The sizes and tensors that a network passes from one phase to the next.
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
-        self._inputs = inputs
+    `counts` has the stage that computes each count of results, in the order of their declaration.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], is_padded: bool) -> None:
+        self._inputs, self._is_padded = inputs, is_padded
         self._carried: dict[Tensor, Tensor] = {}
         self._measured: dict[Tensor, list[Var]] = {}
         # The stage that computes each carried tensor and measured size, under its name.
         self.sources: dict[str, Tensor] = {}
         self._numbers: dict[Operation | Expr, int] = {}
-        self.counts: list[Var] = []
+        self._counted: list[Var] = []
+        self.counts: list[Tensor] = []
 
     def number(self, tensor: Tensor) -> int:
         """The first phase in which a tensor can be computed."""
@@ -83,9 +90,9 @@ class Phases:
         return max((self._numbers.get(each, 0) for each in expression.free), default=0)
 
     def contents_needed(self, tensor: Tensor, name: str) -> ContentsNeeded:
-        ops = [op for op in ancestry([tensor.op]) if isinstance(op, PlaceholderOp)]
-        names = [op.name for op in ops if op.name not in self.sources]
-        return ContentsNeeded(name, names or [self._inputs[0].name])
+        ops = set(ancestry([tensor.op]))
+        names = [each.name for each in self._inputs if each.op in ops]
+        return ContentsNeeded(name, names or [each.name for each in self._inputs] or ["?"])
 
     def _passed_on(self, stage: Tensor) -> str:
         name = f"{stage.name}@{len(self.sources)}"
@@ -108,7 +115,9 @@ class Phases:
         tensor = next((x for x, stand_in in self._carried.items() if stand_in is tensor), tensor)
         placeholders = [op for op in ancestry([tensor.op]) if isinstance(op, PlaceholderOp)]
         if placeholders and all(
-            op.name not in self.sources and is_setting(op.shape) and op.outputs[0].dtype != "bool"
+            op.outputs[0] in set(self._inputs)
+            and is_setting(op.shape)
+            and op.outputs[0].dtype != "bool"
             for op in placeholders
         ):
             raise self.contents_needed(tensor, name)
@@ -126,14 +135,38 @@ class Phases:
         return variable
 
     def count(self, value: Any, capacity: Size) -> Size:
-        """A size variable for how many results an operator found."""
-        self.counts.append(self._variable(value, "count"))
-        return self.counts[-1]
+        """A size variable for how many results an operator found, of at most `capacity`."""
+        self.counts.append(te.compute((), lambda: value.astype("int64"), "count"))
+        if self._is_padded:
+            return capacity
+        self._counted.append(self._variable(value, "count"))
+        return self._counted[-1]
 
     def trimmed(self, padded: Tensor, axis: int, count: Size) -> Tensor:
         """The first `count` positions of `padded` along an axis."""
-        source = self.carried(padded)
+        source = padded if self._is_padded else self.carried(padded)
         return te.compute(replaced(padded.shape, axis, count), lambda *i: source(*i), "found")
+
+    def lengths(self, outputs: Sequence[Tensor]) -> dict[tuple[str, int], int] | None:
+        """If padding would change no row: which count cuts each output along each axis."""
+        counts = {as_index(each): at for at, each in enumerate(self._counted)}
+        if not counts or self._measured:
+            return None
+        roots = [*outputs, *self.sources.values()]
+        for op in ancestry(each.op for each in roots):
+            cut = [each for each in op.extents if not each.free.isdisjoint(counts)]
+            parts = getattr(op, "expressions", ())
+            if any(not part.free.isdisjoint(counts) for part in parts):
+                return None
+            # A reduction for each padding row would be right, but could take far longer.
+            if cut and (op.reduce_axis or not all(_uncapped(each) in counts for each in cut)):
+                return None
+        return {
+            (each.name, axis): counts[_uncapped(extent)]
+            for each in outputs
+            for axis, extent in enumerate(each.op.extents)
+            if _uncapped(extent) in counts
+        }
 
     def cut(self, outputs: Sequence[Tensor]) -> list[Phase]:
         """The kernels that compute these outputs, in order."""
@@ -153,7 +186,14 @@ class Phases:
         return phases[::-1]
 
     def _all_variables(self) -> list[Var]:
-        return [*self.counts, *(each for sizes in self._measured.values() for each in sizes)]
+        return [*self._counted, *(each for sizes in self._measured.values() for each in sizes)]
+
+
+def _uncapped(extent: Expr) -> Expr:
+    """`count`, from the `min(count, 100)` of a slice."""
+    is_capped = isinstance(extent, Binary) and extent.op == "min"
+    sizes = [each for each in extent.operands if each.free]
+    return sizes[0] if is_capped and len(sizes) == 1 else extent
 
 
 def _mentions(ops: Collection[Operation], variable: Expr) -> bool:

@@ -121,7 +121,8 @@ def _prepare(model: onnx.ModelProto, path: Path) -> list[str]:
     _session(model, path)
     model = onnx.load(path)
     weights = {x.name for x in model.graph.initializer if x.data_type == onnx.TensorProto.FLOAT}
-    chosen, integers, names = [], set(), set()
+    integers: set[str] = set()
+    chosen, names = [], set()
     for at, node in enumerate(model.graph.node):
         if not node.name or node.name in names:
             node.name = f"{node.name or node.op_type}:{at}"

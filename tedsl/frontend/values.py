@@ -17,6 +17,8 @@ from tedsl.ops.movement import regrouped
 from tedsl.ops.sizes import Size, same, same_shape
 from tedsl.te import Tensor
 
+_ROUNDED = "rounded"
+
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
@@ -139,6 +141,19 @@ def cast(value: Value, dtype: str) -> Tensor:
     )
 
 
+def rounded(wide: Tensor, dtype: str) -> Tensor:
+    """A float32 result as float16, whose readers can have it unrounded from `widened_tensor`."""
+    if wide.dtype == dtype:
+        return wide
+    return te.compute(wide.shape, lambda *i: wide(*i).astype(dtype), "rounded", tag=_ROUNDED)
+
+
+def is_rounded(value: Value) -> bool:
+    return isinstance(value, Tensor) and value.op.tag == _ROUNDED
+
+
 def widened_tensor(value: Value) -> Tensor:
     """float16 as float32, in which a long sum keeps its precision."""
+    if is_rounded(value):
+        return as_tensor(value).op.input_tensors[0]
     return cast(value, "float32" if value.dtype == "float16" else value.dtype)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tedsl
+from tedsl.frontend.named import NamedKernel
 from tests.frontend.graphs import Graph, assert_same, check, reference
 
 F, I = np.float32, np.int64  # noqa: E741
@@ -136,6 +137,18 @@ def test_sizes_that_the_data_decide(rng):
     samples = [{"x": rng.standard_normal((n, 3), F) * scale} for n, scale in [(40, 1), (5, 0)]]
     compiled = check(g, [g.ReduceSum(kept, [0]), best], *samples)
     assert any("NonZero" in layer for layer in compiled.profile(samples[0], repeat=1))
+
+
+def test_rows_that_are_only_transformed_need_one_kernel_and_can_be_exported(rng, tmp_path):
+    g = Graph()
+    x = g.input("x", [9, 3])
+    kept = g.Compress(x, g.Greater(g.ReduceMax(x, axes=[1], keepdims=0), F(1)), axis=0)
+    outputs = [g.Transpose(g.Exp(kept)), g.Slice(kept, [0], [7]), g.Neg(x)]
+    samples = [{"x": rng.standard_normal((9, 3), F) + shift} for shift in (0, 9, -9)]
+    check(g, outputs, *samples).export_library(tmp_path / "model.so")
+    library = NamedKernel.load(tmp_path / "model.so")
+    for inputs in samples:
+        assert_same(library.run(inputs), reference(g.model(*outputs), inputs))
 
 
 def test_an_input_of_unknown_rank_needs_its_shape(rng):

@@ -13,7 +13,7 @@ from tedsl.errors import ModelError, suggestion
 from tedsl.frontend.element_types import carrier, converted
 from tedsl.frontend.node import Node
 from tedsl.frontend.operators.lifting import Declare, pointwise
-from tedsl.frontend.values import Quantized, Value, elementwise
+from tedsl.frontend.values import Quantized, Value, elementwise, is_rounded, rounded, widened_tensor
 from tedsl.ops import functions
 from tedsl.ops.axes import widened
 
@@ -150,9 +150,17 @@ FORMULAS: Mapping[str, Callable[..., Any]] = {
     "Sub": operator.sub,
     "Sum": _folded(operator.add),
     "Tan": lambda x: te.sin(x) / te.cos(x),
-    "Where": te.if_then_else,
     "Xor": operator.xor,
 }
+
+
+@pointwise
+def where(node: Node) -> Value:
+    condition, *options = node.values()
+    if not any(map(is_rounded, options)):
+        return elementwise(te.if_then_else, condition, *options)
+    chosen = elementwise(te.if_then_else, condition, *map(widened_tensor, options))
+    return rounded(chosen, options[0].dtype)
 
 
 @pointwise

@@ -36,7 +36,7 @@ def _matrix(length: int, shape: tuple[int, int, int, int], is_inverse: bool, dty
 
 
 def dft(node: Node) -> Value:
-    x, get = widened_tensor(node.value(0)), node.attributes.get
+    x, get = cast(node.value(0), "float64"), node.attributes.get
     given = get("axis") if "axis" in node.attributes else (node.integers(2) or [-2])[0]
     axis, is_inverse, is_half = checked_axis("DFT", given, x.ndim), get("inverse"), get("onesided")
     size, parts = (fixed(x.shape[at], "the length of a transform") for at in (axis, -1))

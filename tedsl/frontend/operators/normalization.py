@@ -26,6 +26,7 @@ from tedsl.frontend.values import (
     conformed,
     elementwise,
     reshaped,
+    rounded,
     widened_tensor,
 )
 from tedsl.ops.axes import checked_axis, reduce_along, replaced, widened, without
@@ -41,7 +42,13 @@ def _softmax_axes(node: Node) -> list[int]:
 
 
 def softmax_of(operator: Callable[..., Tensor]) -> Declare:
-    return lambda node: operator(node.tensor(0), _softmax_axes(node))
+    """A long row's weights are subnormal in float16, so a product takes them unrounded."""
+
+    def declare(node: Node) -> Value:
+        x = node.value(0)
+        return rounded(operator(widened_tensor(x), _softmax_axes(node)), x.dtype)
+
+    return declare
 
 
 def hardmax(node: Node) -> Value:

@@ -128,6 +128,7 @@ OPERATORS: Mapping[str, Declare] = {
     "Unique": selection.unique,
     "Unsqueeze": movement.unsqueeze,
     "Upsample": resize.resize,
+    "Where": arithmetic.where,
     **{f"com.microsoft.{name}": each for name, each in qlinear.CONTRIBUTED.items()},
     "com.microsoft.DequantizeLinear": quantization.dequantize_linear,
     "com.microsoft.QuantizeLinear": quantization.quantize_linear,

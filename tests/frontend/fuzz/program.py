@@ -132,7 +132,7 @@ class Program:
         return [{x.name: draw(x.shape, x.dtype) for x in self.inputs} for draw in draws]
 
     def evaluate(self, inputs, noise=None):
-        """Every value. `noise(shape)` is -1 or 1. A noisy value that may overflow is NaN."""
+        """Every value. `noise(shape)` is -1 or 1. What may overflow is made unlike itself."""
         arrays = self.arrays | inputs
         for step in self.steps:
             self._step(arrays, step, noise)
@@ -153,6 +153,6 @@ class Program:
                 )
                 noisy = np.where(np.isfinite(error), result + error * noise(result.shape), result)
                 finite = [np.where(np.isfinite(each), each, 0) for each in given]
-                may_overflow = terms is not True and terms(*finite) > inner.max
-                result = np.where(may_overflow, np.nan, noisy)
+                may_overflow = terms is not True and ~(terms(*finite) <= inner.max)
+                result = np.where(may_overflow, np.where(np.isnan(result), np.inf, np.nan), noisy)
             arrays[name] = result.astype(dtype)
