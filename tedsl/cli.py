@@ -1,6 +1,6 @@
-"""The `tedsl` command: compiles, runs, tunes and explains ONNX models, with `tvmc`'s flags.
+"""The `tedsl` command: compiles, runs, tunes, quantises and explains ONNX models.
 
-Each subcommand imports what it uses, so that `run` works on a machine without the extras.
+Its flags are `tvmc`'s. Each subcommand imports what it uses, so that `run` needs no extra.
 """
 
 import argparse
@@ -9,8 +9,8 @@ import itertools
 import os
 import re
 import sys
+import warnings
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,26 +19,32 @@ import numpy as np
 
 import tedsl
 from tedsl.errors import CallError, TedslError
-from tedsl.files import staging
+from tedsl.files import check_writable, staging
+from tedsl.interrupts import interruptible
 
 if TYPE_CHECKING:
     from tedsl.frontend.graph import Network
 
 
 _EXTRAS = {
-    **dict.fromkeys(("onnx", "ml_dtypes", "tqdm", "ziglang"), "tedsl[onnx]"),
-    **dict.fromkeys(("optuna", "cloudpickle"), "tedsl[tune]"),
+    **dict.fromkeys(("onnx", "ml_dtypes", "ziglang"), ".[onnx]"),
+    **dict.fromkeys(("optuna", "cloudpickle"), ".[tune]"),
+    "onnxruntime": ".[quantize]",
     "distributed": "distributed",
 }
 # A name runs to the last colon before its bracket, so it may hold colons and slashes itself.
-_INPUT_SHAPE = r"[\s,]*(.+?):\s*\[\s*((?:\d+\s*,\s*)*\d+)?\s*\]\s*"
+_INPUT_SHAPE = r"[\s,]*(.+?):\s*\[([^\[\]]*)\]\s*"
+_DIMENSION = r"[0-9]+|-1|\?|[^\W\d][\w.]*"
+_REPEATS = 10
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line, and returns its exit status."""
     options = _parser().parse_args(argv)
     try:
-        options.command(options)
+        with interruptible(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"tedsl: {message}", file=sys.stderr)
+            options.command(options)
         sys.stdout.flush()
     except TedslError as error:
         print(f"tedsl: {error}", file=sys.stderr)
@@ -47,11 +53,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         extra = _EXTRAS.get(str(error.name).partition(".")[0])
         if extra is None:
             raise
-        print(f'tedsl: this needs `{error.name}`\n  pip install "{extra}"', file=sys.stderr)
+        remedy = f'in a clone of tedsl: pip install "{extra}"'
+        print(f"tedsl: this needs `{error.name}`\n  {remedy}", file=sys.stderr)
         return 1
     except BrokenPipeError:
         # The reader has gone, as `head` does. Python would fail again as it flushed at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        subject = f"`{error.filename}`: " if error.filename else ""
+        print(f"tedsl: {subject}{error.strerror or error}", file=sys.stderr)
+        return 1
+    except MemoryError:
+        print("tedsl: this needs more memory than the machine has", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -74,7 +88,9 @@ def _parser() -> argparse.ArgumentParser:
         )
         if not is_run:
             option("--target", default="llvm", help="such as 'llvm -mtriple=aarch64-linux-gnu'")
-            option("--input-shapes", type=_input_shapes, help='such as "x:[1,3,224,224] y:[1,8]"')
+        if command in (_compile, _explain, _tune):
+            example = 'such as "x:[1,3,224,224] ids:[batch,?]"'
+            option("--input-shapes", type=_input_shapes, help=example)
         if command in (_compile, _explain):
             option("--tuning-records", type=Path, metavar="FILE", help="what `tedsl tune` wrote")
         return option
@@ -84,12 +100,17 @@ def _parser() -> argparse.ArgumentParser:
     option = add("run", _run, "the .npz file to write")
     option("-i", "--inputs", type=Path, required=True, help="an .npz file, with an array a name")
     option("--print-time", action="store_true", help="print the time of one run")
-    option("--repeat", type=_positive, default=10, help="how many runs to time (default: 10)")
+    option("--repeat", type=_positive, help=f"how many runs to time (default: {_REPEATS})")
     option("--profile", action="store_true", help="print the time of each layer")
     option = add("tune", _tune, "the records to append to, and resume from")
     option("--trials", type=_positive, default=64, help="for each distinct layer (default: 64)")
     option("--scheduler", metavar="DASK_ADDRESS", help="measure on this Dask cluster's workers")
     add("explain", _explain, "the HTML page to write")
+    option = add("quantize", _quantize, "the ONNX file to write")
+    option("--calibration", type=Path, required=True, help="an .npz file of samples of each input")
+    cache = commands.add_parser("cache", help=_cache.__doc__, description=_cache.__doc__)
+    cache.set_defaults(command=_cache)
+    cache.add_argument("--clear", action="store_true", help="remove every kernel from it")
     return parser
 
 
@@ -99,19 +120,34 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _input_shapes(text: str) -> dict[str, list[int]]:
+def _input_shapes(text: str) -> dict[str, list[str]]:
+    """The front end reads each dimension: a number, or a name, -1 or ? for one that is free."""
     found = list(re.finditer(_INPUT_SHAPE, text))
-    if "".join(each[0] for each in found) != text or any(":[" in each[1] for each in found):
+    shapes = {
+        each[1]: [size.strip() for size in each[2].split(",")] if each[2].strip() else []
+        for each in found
+    }
+    is_whole = "".join(each[0] for each in found) == text and not any(":[" in x for x in shapes)
+    if not is_whole or not all(re.fullmatch(_DIMENSION, x) for y in shapes.values() for x in y):
         raise argparse.ArgumentTypeError(f'write shapes as "x:[1,3,224,224] y:[1,8]", not {text!r}')
-    return {each[1]: [int(size) for size in re.findall(r"\d+", each[2] or "")] for each in found}
+    if len(shapes) < len(found):
+        raise argparse.ArgumentTypeError(f"an input is given two shapes in {text!r}")
+    return shapes
+
+
+def _model_files(options: Any) -> list[Path]:
+    """The model, and the files that hold its weights if the output could be one of them."""
+    from tedsl.frontend.external import external_files
+
+    could_clash = os.path.isfile(options.output) and os.path.isfile(options.model)
+    return [options.model, *(external_files(options.model) if could_clash else ())]
 
 
 def _check_output(output: Path, *inputs: Path | None) -> None:
     """Refuses, before any long work, a file that cannot or should not be written."""
-    folder = output.absolute().parent
-    if output.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise CallError(f"cannot write `{output}`", "name a file in a folder that you may write to")
-    if output.exists() and any(each and each.exists() and output.samefile(each) for each in inputs):
+    check_writable(output)
+    present = (each for each in inputs if each and os.path.exists(each))
+    if output.is_file() and any(map(output.samefile, present)):
         raise CallError(f"the output `{output}` is also an input", "give it another name")
 
 
@@ -135,15 +171,18 @@ def _network(options: Any, target: "tedsl.Target", records: Path | None) -> "Net
     from tedsl.frontend.model import declare
     from tedsl.frontend.source import read_source
 
-    _check_output(options.output, options.model, records)
+    _check_output(options.output, *_model_files(options), records)
     return declare(read_source(options.model, options.input_shapes), target, records, {})
 
 
 def _compile(options: Any) -> None:
     """Compiles a model to a shared library that holds its weights."""
+    from tedsl.driver.export import check_name, library_paths
     from tedsl.frontend.model import CompiledNetwork
 
     target = tedsl.Target(options.target)
+    library_paths(options.output, target)
+    check_name(options.module_name, ())
     with _progress(len(CompiledNetwork.STEPS) + 2) as begin:
         begin("reading")
         network = _network(options, target, options.tuning_records)
@@ -186,6 +225,32 @@ def _tune(options: Any) -> None:
         options.output.touch()
 
 
+def _quantize(options: Any) -> None:
+    """Makes an int8 model from a float one, and reports how well the two agree."""
+    from tedsl.frontend.quantize import agreement, quantize_onnx
+
+    _check_output(options.output, *_model_files(options), options.calibration)
+    samples = _read_arrays(options.calibration)
+    quantized = quantize_onnx(options.model, samples, options.target)
+    report = agreement(options.model, quantized, samples)
+    with staging(options.output) as (staged,):
+        staged.write_bytes(quantized.SerializeToString())
+    print(*report, sep="\n")
+
+
+def _cache(options: Any) -> None:
+    """Prints where built kernels are cached, and their size."""
+    from tedsl.driver.cache.folder import cache_folder, entries
+
+    if (folder := cache_folder()) is None:
+        print("the cache is off, because TEDSL_CACHE says so")
+        return
+    for path in entries(folder) if options.clear else ():
+        path.unlink(missing_ok=True)
+    sizes = [each.st_size for each in entries(folder).values()]
+    print(f"{folder}: {len(sizes)} kernel{'s' * (len(sizes) != 1)}, {sum(sizes) / 1e6:.1f} MB")
+
+
 @contextlib.contextmanager
 def _executor(address: str | None) -> Iterator[Any]:
     if address is None:
@@ -207,6 +272,9 @@ def _run(options: Any) -> None:
 
     if options.output is not None:
         _check_output(options.output, options.model, options.inputs)
+    if options.repeat and not (options.print_time or options.profile):
+        warnings.warn("--repeat has no effect without --print-time or --profile", stacklevel=1)
+    repeat = options.repeat or _REPEATS
     if options.model.suffix == ".onnx":
         raise CallError(f"`{options.model}` is not compiled", "pass what `tedsl compile` wrote")
     model = NamedKernel.load(options.model)
@@ -217,13 +285,13 @@ def _run(options: Any) -> None:
     elif not options.print_time and not options.profile:
         print(*(f"{name}:\n{array}" for name, array in outputs.items()), sep="\n")
     if options.print_time:
-        timer = model.kernel.time_evaluator(number=1, repeat=options.repeat)
+        timer = model.kernel.time_evaluator(number=1, repeat=repeat)
         times = timer(*model.arguments(inputs))
         figures = ("mean", "median", "max", "min", "std")
         print("".join(f"{name + ' (ms)':>13}" for name in figures))
         print("".join(f"{getattr(times, name) * 1e3:13.4f}" for name in figures))
     if options.profile:
-        _print_profile(model.profile(inputs, options.repeat))
+        _print_profile(model.profile(inputs, repeat))
 
 
 def _print_profile(seconds: Mapping[str, float]) -> None:
@@ -238,10 +306,13 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
     except OSError as error:
-        raise CallError(f"cannot read `{path}`: {error.strerror}", "check the path") from None
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError):
         raise CallError(
-            f"`{path}` is cut short, or is not an .npz file of numbers",
+            f"cannot read `{path}`: {error.strerror or error}", "check the path"
+        ) from None
+    except Exception:
+        # zipfile, its decompressors and NumPy's header parser each have errors of their own.
+        raise CallError(
+            f"`{path}` is cut short, encrypted or too large, or is not an .npz file of numbers",
             "write it with numpy.savez(path, name=array)",
         ) from None
 

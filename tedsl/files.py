@@ -25,7 +25,7 @@ def as_path(path: object) -> Path:
 def scratch() -> Iterator[Path]:
     """A private folder among the temporary files. Any OSError inside is blamed on it."""
     try:
-        with _locked_folder(Path(tempfile.gettempdir())) as folder:
+        with locked_folder(Path(tempfile.gettempdir())) as folder:
             yield folder
     except OSError as error:
         raise CallError(
@@ -48,7 +48,7 @@ def staging(*paths: Path) -> Iterator[list[Path]]:
             for current in paths:
                 check_writable(current)
                 home = _renamed_to(current)
-                folder = scratch() if home is None else _locked_folder(home.parent)
+                folder = scratch() if home is None else locked_folder(home.parent)
                 staged.append(folders.enter_context(folder) / "output")
             current = paths[0]
             try:
@@ -111,7 +111,7 @@ def _publish(source: Path, path: Path) -> None:
 
 
 @contextmanager
-def _locked_folder(parent: Path) -> Iterator[Path]:
+def locked_folder(parent: Path) -> Iterator[Path]:
     """A new folder. It is locked while in use, so that one left by a killed process can be told."""
     for each in parent.glob(f"{_PREFIX}*"):
         # An empty one may be so new that it is not yet locked.

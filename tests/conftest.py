@@ -12,6 +12,9 @@ from tedsl.target.host import host
 from tedsl.target.systems import LINUX
 from tests.verifier import verifying
 
+# Child processes inherit it. The tests of the cache turn it on for themselves.
+os.environ["TEDSL_CACHE"] = "off"
+
 settings.register_profile(
     "seeded",
     derandomize=True,

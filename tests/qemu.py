@@ -45,13 +45,17 @@ int main(void) {{
 """
 
 
-def _tools(target):
-    """The C compiler for a target, and the command that runs what it makes."""
+def _tools(target, cpu=None):
+    """The C compiler for a target, and the command that runs what it makes.
+
+    With a `cpu`, that is always QEMU's model of it.
+    """
+    model = ["-cpu", cpu or "max"]
     target = tedsl.Target(target)
     prefix, qemu = _CROSS[target.architecture.name]
     if (target.architecture, target.system) == (host().architecture, host().system):
-        return "gcc", [qemu, "-cpu", "max"] if target.is_foreign else []
-    return f"{prefix}-gcc", [qemu, "-cpu", "max", "-L", f"/usr/{prefix}"]
+        return "gcc", [qemu, *model] if target.is_foreign or cpu else []
+    return f"{prefix}-gcc", [qemu, *model, "-L", f"/usr/{prefix}"]
 
 
 def programs(target):
@@ -59,9 +63,9 @@ def programs(target):
     return [compiler, *runner[:1]]
 
 
-def run_c(source, folder, target, *inputs, env=None):
+def run_c(source, folder, target, *inputs, env=None, cpu=None):
     """Builds a C program in `folder` with these files or options, and returns what it prints."""
-    compiler, runner = _tools(target)
+    compiler, runner = _tools(target, cpu)
     Path(folder, "main.c").write_text(source)
     strict = ["-Wall", "-Wextra", "-Werror"]
     strict += ["-Wl,--fatal-warnings" if host().system is LINUX else "-Wl,-rpath,."]

@@ -50,7 +50,7 @@ def test_a_library_runs_without_onnx(tmp_path, pytestconfig, folder):
     arguments = ["compile", folder / "m.onnx", "-o", tmp_path / "m.so"]
     refused = subprocess.run([*command, *arguments], capture_output=True, cwd=pytestconfig.rootpath)
     assert refused.returncode == 1
-    assert b'pip install "tedsl[onnx]"' in refused.stderr
+    assert b'pip install ".[onnx]"' in refused.stderr
 
 
 def test_run_prints_times_for_the_whole_and_for_each_layer(capsys):
@@ -71,6 +71,21 @@ def test_compile_crosses_to_arm(tmp_path):
 def test_explain_writes_a_page_with_the_nodes_names(tmp_path):
     assert main(["explain", "m.onnx", "--output", str(tmp_path / "m.html"), *SHAPES]) == 0
     assert "Conv_2" in (tmp_path / "m.html").read_text()
+
+
+@pytest.mark.parametrize("command", ["compile", "explain", "tune"])
+def test_a_models_external_weights_are_never_written_over(command, tmp_path, capsys):
+    path, weights = tmp_path / "m.onnx", tmp_path / "m.data"
+    onnx.save(onnx.load("m.onnx"), path, save_as_external_data=True, location="m.data")
+    before = weights.read_bytes()
+    assert main([command, str(path), "-o", str(weights), *SHAPES]) == 1
+    assert "also an input" in capsys.readouterr().err
+    assert weights.read_bytes() == before
+
+
+def test_repeat_alone_says_that_it_has_no_effect(capsys):
+    assert main(["run", "m.so", "-i", "in.npz", "--repeat", "3"]) == 0
+    assert "--repeat has no effect" in capsys.readouterr().err
 
 
 def tune_and_check(tmp_path, capsys, *flags):
@@ -106,7 +121,13 @@ def test_tune_measures_on_a_dask_cluster(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("compile m.onnx -o out", "is not fixed"),
+        ("tune m.onnx -o out", "is not fixed"),
+        ("compile m.onnx -o out --module-name int", "keyword"),
+        ("compile m.onnx -o out --input-shapes in/put:0:[99999999999999999999,8,6,6]", "in/put"),
+        (f"compile m.onnx -o {'x' * 300}.so", "too long"),
+        (f"compile {'x' * 300}.onnx -o m.so", "too long"),
+        (f"run m.so -i {'x' * 300}.npz -o in.npz", "too long"),
+        ("run m.so -i encrypted.npz -o out", "encrypted"),
         ("compile absent.onnx -o out", "No such file"),
         ("compile in.npz -o out", "not an ONNX model"),
         ("compile m.onnx -o absent/out", "cannot write"),
@@ -122,13 +143,16 @@ def test_tune_measures_on_a_dask_cluster(tmp_path, capsys):
 def test_a_mistake_gets_a_message_and_writes_nothing(line, message, folder, capsys):
     np.savez("misnamed.npz", **{"input:0": np.zeros((2, 8, 6, 6), "float32")})
     np.savez("doubles.npz", **{"in/put:0": np.zeros((2, 8, 6, 6))})
+    archive = bytearray((folder / "in.npz").read_bytes())
+    archive[archive.rindex(b"PK\1\2") + 8] |= 1
+    (folder / "encrypted.npz").write_bytes(archive)
     before = {each: each.read_bytes() for each in folder.iterdir()}
     assert main(line.split()) == 1
     assert message in capsys.readouterr().err
     assert {each: each.read_bytes() for each in folder.iterdir()} == before
 
 
-@pytest.mark.parametrize("shapes", ["x", "x:[1,n]", "x:[1] y", "x:[-1] y:[2]"])
+@pytest.mark.parametrize("shapes", ["x", "x:[1,2n]", "x:[1] y", "x:[-2] y:[2]", "x:[1,,2]"])
 def test_malformed_shapes_show_the_right_form(shapes, capsys):
     with pytest.raises(SystemExit):
         main(["compile", "m.onnx", "-o", "out", "--input-shapes", shapes])

@@ -4,9 +4,10 @@
 Its slots are: a pointer for each tensor, a word for each size and then each scalar, and `TRAILER`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,7 +27,7 @@ class Frame:
     words: Sequence[int]
     workspace: np.ndarray
     threads: int
-    tick: Callable[[int], None] | None = None
+    tick: Callable[[int], object] | None = None
 
 
 class Machine(Protocol):
@@ -42,3 +43,9 @@ def aligned_bytes(count: int, alignment: int = CACHE_LINE) -> np.ndarray:
     block = np.empty(count + alignment, np.uint8)
     start = -block.ctypes.data % alignment
     return block[start : start + count]
+
+
+def aligned_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """An uninitialised array that starts on a cache line."""
+    block = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, block, -block.ctypes.data % CACHE_LINE)

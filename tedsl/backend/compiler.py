@@ -1,139 +1,97 @@
-"""Runs LLVM: parses a module, links imported IR, optimises it, and makes objects and assembly."""
+"""Turns LLVM IR into optimised modules, objects and assembly, on all the cores."""
 
 import functools
-import re
-import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
-from llvmlite.binding.newpassmanagers import NewPassManager
 
-from tedsl.errors import IntrinsicError
+from tedsl.backend.background import in_background
+from tedsl.backend.imports import parse_with_imports
+from tedsl.backend.llvm import emit, optimise, parse, target_machine
+from tedsl.backend.parts import split_module
 from tedsl.target import Target
+from tedsl.target.host import usable_cpus
+
+Part = TypeVar("Part")
+Result = TypeVar("Result")
 
 
-@functools.cache
-def _initialise(options: tuple[str, ...]) -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    for option in options:
-        llvm.set_option("tedsl", option)
+class Effort(Enum):
+    """How hard LLVM works: the levels of its optimiser and of its code generator."""
 
-
-def target_machine(target: Target) -> llvm.TargetMachine:
-    """Where a CPU's name would bring in features of its own, it only steers tuning.
-
-    The code then uses exactly `target.features`, which is what a call is checked against.
-    """
-    architecture = target.architecture
-    _initialise(architecture.llvm_options)
-    names = [*sorted(target.features), *architecture.tuning]
-    features = ",".join(f"+{name}" for name in names)
-    cpu = architecture.baseline_cpu
-    family = llvm.Target.from_triple(target.triple)
-    return family.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
-
-
-def _parse(source: str | bytes, context: llvm.ContextRef) -> llvm.ModuleRef:
-    """In cyclic garbage the context could be freed first, and freeing the module would crash."""
-    parse = llvm.parse_assembly if isinstance(source, str) else llvm.parse_bitcode
-    module = parse(source, context)
-    weakref.finalize(module, id, context).atexit = False
-    return module
+    KERNEL = 2, 2
+    SUPPORT = 1, 2
+    # For code that runs once, or that takes far less time than what it calls.
+    LEAST = 0, 0
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """An optimised module, kept as bitcode so that it holds no LLVM state."""
+    """An optimised module in one or more parts, kept as bitcode so that it holds no LLVM state."""
 
     target: Target
-    bitcode: bytes
+    parts: tuple[bytes, ...]
+    effort: Effort = Effort.KERNEL
 
-    def module(self) -> llvm.ModuleRef:
-        """For `target`, whose operating system may differ from the one that it was made for."""
-        module = _parse(self.bitcode, llvm.create_context())
-        if module.triple != self.target.triple:
-            module.triple = self.target.triple
-            module.data_layout = str(target_machine(self.target).target_data)
-        return module
+    def module(self, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
+        """All the parts as one."""
+        context = context or llvm.create_context()
+        whole, *others = (self._parse(each, context) for each in self.parts)
+        for each in others:
+            whole.link_in(each)
+        return whole
 
     def source(self) -> str:
         return str(self.module())
 
     def assembly(self) -> str:
-        return str(target_machine(self.target).emit_assembly(self.module()))
+        return self._emit(self.module(), as_object=False).decode()
 
     def object_code(self) -> bytes:
-        return bytes(target_machine(self.target).emit_object(self.module()))
+        return self._emit(self.module(), as_object=True)
+
+    def objects(self) -> tuple[bytes, ...]:
+        """An object for each part, which is quicker than one for them all."""
+        return _each(lambda x: self._emit(self._parse(x, llvm.create_context()), True), self.parts)
+
+    def _parse(self, part: bytes, context: llvm.ContextRef) -> llvm.ModuleRef:
+        """For `target`, whose operating system may differ from the one that it was made for."""
+        module = parse(part, context)
+        if module.triple != self.target.triple:
+            module.triple = self.target.triple
+            module.data_layout = str(target_machine(self.target).target_data)
+        return module
+
+    def _emit(self, module: llvm.ModuleRef, as_object: bool) -> bytes:
+        return emit(module, target_machine(self.target, self.effort.value[1]), as_object)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Plain `llvm` would mean another processor on another machine.
+        return Compiled, (Target(self.target.canonical), self.parts, self.effort)
 
 
 def compile_text(
-    text: str, target: Target, imports: Sequence[str] = (), optimise: bool = True
+    text: str, target: Target, imports: Sequence[str] = (), effort: Effort = Effort.KERNEL
 ) -> Compiled:
     """Functions that `imports` define become private to the module."""
-    machine, context = target_machine(target), llvm.create_context()
-    imported = [_parse_import(each, context) for each in imports]
-    defined = {
-        each.name: each
-        for module in imported
-        for each in module.functions
-        if not each.is_declaration
-    }
-    module = _parse(text + _declarations(text, defined), context)
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
-    names = list(defined)
-    if names:
-        _check_calls(module, defined)
-    for each in imported:
-        each.triple, each.data_layout = module.triple, module.data_layout
-        module.link_in(each)
-    for name in names:
-        module.get_function(name).linkage = llvm.Linkage.internal
-    module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=2 if optimise else 1)
-    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
-    passes = llvm.create_pass_builder(machine, options)
-    manager = passes.getModulePassManager()
-    manager.run(module, passes)
-    # llvmlite's own `close` finds an empty `_dispose` first, and leaks 70 KB a build.
-    NewPassManager._dispose(manager)
-    manager.detach()
-    return Compiled(target, module.as_bitcode())
+
+    def compile_part(part: str) -> bytes:
+        machine = target_machine(target)
+        module = parse_with_imports(part, imports, target.triple, str(machine.target_data))
+        if level := effort.value[0]:
+            optimise(module, machine, level)
+        return bytes(module.as_bitcode())
+
+    # What is imported may have variables, of which there must be only one.
+    return Compiled(target, _each(compile_part, [text] if imports else split_module(text)), effort)
 
 
-def _parse_import(text: str, context: llvm.ContextRef) -> llvm.ModuleRef:
-    try:
-        module = _parse(text, context)
-        module.verify()
-    except RuntimeError as error:
-        raise IntrinsicError(
-            "the text given to `import_llvm` is not valid LLVM IR", str(error).strip()
-        ) from None
-    return module
-
-
-def _declarations(text: str, defined: dict[str, llvm.ValueRef]) -> str:
-    """A declaration of each imported function, with its own type."""
-    lines = []
-    for name, function in defined.items():
-        if re.search(rf"@{re.escape(name)}\(", text):
-            result, _, parameters = str(function.global_value_type).partition(" (")
-            lines.append(f"declare {result} @{name}({parameters}")
-    return "\n".join(lines)
-
-
-def _check_calls(module: llvm.ModuleRef, defined: dict[str, llvm.ValueRef]) -> None:
-    """LLVM accepts a call whose types are not its function's, and makes nonsense of it."""
-    blocks = (block for function in module.functions for block in function.blocks)
-    for call in (each for block in blocks for each in block.instructions if each.opcode == "call"):
-        *operands, callee = call.operands
-        if callee.name in defined:
-            has = str(defined[callee.name].global_value_type)
-            given = f"({', '.join(str(each.type) for each in operands)})"
-            # A void function may be said to return anything: TVM's scripts always say int32.
-            if has not in (f"{call.type} {given}", f"void {given}"):
-                raise IntrinsicError(
-                    f"`{callee.name}` is called as `{call.type} {given}`, and is `{has}`",
-                    "convert the arguments with .astype, or change the imported function",
-                )
+def _each(function: Callable[[Part], Result], parts: Sequence[Part]) -> tuple[Result, ...]:
+    if len(parts) == 1:
+        return (function(parts[0]),)
+    jobs = [functools.partial(function, each) for each in parts]
+    with in_background(jobs, usable_cpus()) as futures:
+        return tuple(each.result() for each in futures)

@@ -6,7 +6,7 @@ every region ends at an unmapped gap, so that a stray access stops the call and 
 
 import io
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tedsl.backend.abi import aligned_bytes
+from tedsl.backend.background import in_background
 from tedsl.backend.linker import from_extra
 from tedsl.backend.objects import elf
 from tedsl.backend.objects.image import Reader
@@ -180,17 +181,14 @@ class Executable:
 
 def _run_interruptibly(processor: Any, entry: int) -> None:
     """Python handles Ctrl-C only between its own instructions, so another thread does the work."""
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(processor.emu_start, entry, _FIRST_REGION)
+    with in_background([lambda: processor.emu_start(entry, _FIRST_REGION)], 1) as (running,):
         try:
-            while not wait([running], timeout=0.1).done:
-                pass
+            running.result()
         finally:
             # A processor that has not started yet does not hear the first request to stop.
-            while not running.done():
+            while not running.cancel() and not running.done():
                 processor.emu_stop()
                 wait([running], timeout=0.01)
-    running.result()
 
 
 def _whole_pages(size: int) -> int:

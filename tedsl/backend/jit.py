@@ -12,7 +12,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tedsl.backend.compiler import target_machine
+from tedsl.backend.llvm import target_machine
 from tedsl.backend.objects import macho
 from tedsl.target import Target
 from tedsl.target.host import host

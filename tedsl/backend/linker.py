@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 from types import ModuleType
 
-from tedsl.backend.compiler import compile_text
+from tedsl.backend.compiler import Effort, compile_text
 from tedsl.backend.text import for_target
 from tedsl.errors import IntrinsicError, TargetError
 from tedsl.target import Target
@@ -29,7 +29,7 @@ def from_extra(module: str, purpose: str) -> ModuleType:
 
 def object_from(text: str, target: Target) -> bytes:
     """An object from IR that is written for any target: see `for_target`."""
-    return compile_text(for_target(text, target), target, optimise=False).object_code()
+    return compile_text(for_target(text, target), target, effort=Effort.SUPPORT).object_code()
 
 
 def link_executable(folder: Path, objects: Sequence[bytes], entry: str, target: Target) -> bytes:

@@ -2,7 +2,7 @@
 
 from importlib import resources
 
-from tedsl.backend.compiler import compile_text
+from tedsl.backend.compiler import Effort, compile_text
 from tedsl.backend.jit import load_objects
 from tedsl.backend.text import for_target
 from tedsl.target import Target
@@ -26,7 +26,7 @@ def process_pool() -> int:
     """
     if not _ADDRESSES:
         target = Target("llvm")
-        code = compile_text(pool_source(target), target, optimise=False).object_code()
+        code = compile_text(pool_source(target), target, effort=Effort.SUPPORT).object_code()
         addresses, library = load_objects([code], [PARALLEL], {})
         # Of two threads that get here at once, both use the first one's.
         _ADDRESSES.setdefault(PARALLEL, addresses[PARALLEL])

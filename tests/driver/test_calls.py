@@ -105,6 +105,10 @@ def test_torch_tensors_are_arguments(stencil):
     a, out = torch.rand(6, 6), torch.zeros(6, 6)
     stencil(a.T, out)
     np.testing.assert_array_equal(out.numpy(), numpy_stencil(a.numpy().T))
+    negated = torch.complex(a, a).conj().imag
+    np.testing.assert_array_equal(stencil(negated), numpy_stencil(-a.numpy()))
+    with pytest.raises(tedsl.CallError, match="memory of `b`"):
+        stencil(a, negated)
     with pytest.raises(tedsl.CallError, match="memory of `a`"):
         stencil(a.requires_grad_(), out)
 

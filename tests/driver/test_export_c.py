@@ -8,7 +8,7 @@ import pytest
 
 import tedsl
 from tedsl import te
-from tedsl.backend.compiler import target_machine
+from tedsl.backend.llvm import target_machine
 from tedsl.target.host import usable_cpus
 from tests.qemu import programs, run_c, run_under_qemu
 from tests.support import AARCH64, ARMV7, build_default
@@ -122,6 +122,67 @@ def test_default_thread_count_is_the_variable_or_the_cpus(setting, tmp_path):
     """
     printed = run_main(sums("llvm"), tmp_path, body, env={"TEDSL_NUM_THREADS": setting})
     assert int(printed) == (5 if setting == "5" else min(usable_cpus(), 256))
+
+
+@every_target
+def test_raising_the_thread_count_never_overruns_a_workspace(target, tmp_path):
+    x = te.placeholder((64, 20_000), name="x")
+    row = te.compute(x.shape, lambda i, j: x[i, j] + 1.0)
+    y = te.compute(x.shape, lambda i, j: row[i, j] + row[i, 19_999 - j])
+    s = te.create_schedule(y.op)
+    s[row].compute_at(s[y], y.op.axis[0])
+    s[y].parallel(y.op.axis[0])
+    body = """
+    static float x[64][20000], y[64][20000];
+    f_set_num_threads(1);
+    size_t size = f_workspace_size(), room = size + 256 * sizeof *x;
+    char *workspace = memset(malloc(room), 7, room);
+    f_set_num_threads(64);
+    for (int turn = 0; turn < 5; turn++) if (f(*x, *y, workspace) || y[63][5] != 2) return 1;
+    for (size_t at = size; at < room; at++) if (workspace[at] != 7) return 2;
+    """
+    prelude = '#include <stdlib.h>\n#include <string.h>\n#include "k.h"'
+    run_main(tedsl.build(s, [x, y], target, name="f"), tmp_path, body, prelude)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize(
+    ("machine", "older", "newer"),
+    [
+        pytest.param(*each, marks=pytest.mark.needs(programs(f"llvm -mtriple={each[0]}")[0], qemu))
+        for *each, qemu in [
+            ("x86_64 -mcpu=haswell", "IvyBridge", "max", "qemu-x86_64"),
+            ("x86_64 -mcpu=skylake-avx512", "max,-avx512f", None, "qemu-x86_64"),
+            ("aarch64 -mcpu=neoverse-n1", "cortex-a72", "neoverse-n1", "qemu-aarch64"),
+            ("aarch64 -mcpu=neoverse-n2", "neoverse-n1", "max", "qemu-aarch64"),
+            ("armv7 -mcpu=cortex-a7", "cortex-a9", "cortex-a7", "qemu-arm"),
+        ]
+    ],
+)
+def test_a_processor_that_lacks_a_feature_gets_a_status(machine, older, newer, tmp_path):
+    f = sums(f"llvm -mtriple={machine}")
+    body = 'sums_workspace_size(9); printf("%d", sums(*a, c, 9, 1, NULL));'
+    assert run_main(f, tmp_path, body, cpu=older) == "-4"
+    assert newer is None or run_main(f, tmp_path, body, cpu=newer) == "0"
+
+
+@pytest.mark.needs("gcc")
+def test_a_library_whose_threads_have_started_survives_dlclose(tmp_path):
+    sums("llvm").export_library(tmp_path / "k.so")
+    source = """
+    #include <dlfcn.h>
+    #include <stdint.h>
+    #include <unistd.h>
+    int main(void) {
+        static float a[999][8], c[999];
+        void *library = dlopen("./k.so", RTLD_NOW);
+        int (*sums)(float *, float *, int64_t, float, void *) = dlsym(library, "sums");
+        int status = sums(*a, c, 999, 1, 0) || dlclose(library);
+        usleep(20000);
+        return status || !dlopen("./k.so", RTLD_NOW | RTLD_NOLOAD);
+    }
+    """
+    run_c(source, tmp_path, "llvm", "-ldl", env={"TEDSL_NUM_THREADS": "3"})
 
 
 @every_target

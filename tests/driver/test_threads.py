@@ -129,6 +129,25 @@ def test_a_child_forked_in_the_middle_of_a_call_has_a_pool_and_the_process_exits
     assert run_alone(script, TEDSL_NUM_THREADS="3", OPENBLAS_NUM_THREADS="1") == "3" * 10
 
 
+def test_a_child_forked_while_another_thread_builds_can_build():
+    script = """
+        import signal
+        def build_for_ever():
+            for offset in range(10**6):
+                build_parallel(float(offset))
+        threading.Thread(target=build_for_ever, daemon=True).start()
+        for turn in range(8):
+            time.sleep(0.013 * turn)
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                check(build_parallel())
+                os._exit(0)
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), end="", flush=True)
+        os._exit(0)
+    """
+    assert run_alone(script, timeout=300) == "0" * 8
+
+
 def test_scratch_in_a_long_loop_and_a_large_intermediate_leave_a_small_stack_alone():
     script = """
         x = te.placeholder((1_000_000, 16), name="x")
@@ -163,4 +182,4 @@ def test_two_thousand_dropped_kernels_leave_little_behind():
         before = resident(range(200))
         print((resident(range(200, 2000)) - before) // 1800)
     """
-    assert int(run_alone(script, timeout=600)) < 32 * 1024
+    assert int(run_alone(script, timeout=600)) < 4 * 1024

@@ -1,3 +1,5 @@
 """Builds a kernel from a schedule."""
 
-from tedsl.driver.build.building import BuiltKernel, artifact_of, build, compile_program
+from tedsl.driver.build.building import build, build_with_conditions
+from tedsl.driver.build.built_kernel import BuiltKernel, artifact_of
+from tedsl.driver.build.compiling import compile_program

@@ -1,121 +1,132 @@
-"""`build`: from a schedule to a kernel that can be called, inspected and exported."""
+"""`build`: from a schedule to a kernel, by way of the cache."""
 
-import functools
-import os
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from tedsl.backend.abi import Machine
-from tedsl.backend.compiler import Compiled, compile_text
-from tedsl.backend.instructions import check_instructions
-from tedsl.backend.module import Module, emit_module
-from tedsl.backend.native import load_by_jit
-from tedsl.driver import export
 from tedsl.driver.artifact import Artifact
-from tedsl.driver.build.constants import constant_block, constant_offsets
-from tedsl.driver.build.describe import describe
-from tedsl.driver.kernel import Kernel
-from tedsl.driver.kernel.emulation import EmulatedMachine
-from tedsl.errors import CallError, IntrinsicError
-from tedsl.ir.expr import External
+from tedsl.driver.build.built_kernel import BuiltKernel
+from tedsl.driver.build.compiling import make_artifact
+from tedsl.driver.build.describe import formula
+from tedsl.driver.build.progress import progress
+from tedsl.driver.cache.storing import cached
+from tedsl.errors import warn
+from tedsl.interrupts import interruptible
+from tedsl.ir.expr import Expr
 from tedsl.ir.promote import invalid
-from tedsl.ir.rewrite import nodes
-from tedsl.limits import bounded_nesting
-from tedsl.lower.pipeline import lower
+from tedsl.lower import pipeline
+from tedsl.lower.interface import Interface, make_interface
 from tedsl.lower.program import Program
-from tedsl.schedule.handles import Schedule
-from tedsl.target import Target
+from tedsl.lower.remarks import warn_of
+from tedsl.schedule.bounds import Precondition
+from tedsl.schedule.handles import Schedule, current_state
+from tedsl.schedule.state import State
+from tedsl.target.target import Target, as_target
 
 
-def compile_program(program: Program) -> tuple[Module, Compiled]:
-    """The program as LLVM IR, before and after optimisation."""
-    calls = [
-        node for nest in program.nests for node in nodes(nest.code) if isinstance(node, External)
-    ]
-    check_instructions(calls, program.target)
-    with bounded_nesting():
-        module = emit_module(
-            program, list(program.arguments.values()), constant_offsets(program)[0]
-        )
-    try:
-        compiled = compile_text(module.text, program.target, program.imports)
-    except RuntimeError as error:
-        if not calls:
-            raise
-        raise IntrinsicError(
-            "LLVM does not accept a call in an intrinsic's body",
-            "\n  ".join(str(error).strip().splitlines()[:4]),
-            "check its name and types",
-            'define an external function with pragma(axis, "import_llvm", text)',
-        ) from None
-    return module, compiled
+class _Unnamed(str):
+    """The default name. A lowered program keeps its own name unless it is given another."""
 
 
-def _machine(artifact: Artifact) -> Machine:
-    if not artifact.compiled.target.is_foreign:
-        return load_by_jit([artifact.compiled.object_code()], artifact.constants)
-    return EmulatedMachine(artifact)
+_DEFAULT_NAME = _Unnamed("default_function")
 
 
-class BuiltKernel(Kernel):
-    """A kernel that still has its source and its memory plan."""
-
-    def __init__(self, program: Program) -> None:
-        module, compiled = compile_program(program)
-        strided = tuple(each.name for each in program.interface.strided)
-        signature = describe(program, module.messages)
-        artifact = Artifact(compiled, constant_block(program), signature, strided)
-        super().__init__(artifact.signature, functools.partial(_machine, artifact))
-        self._artifact = artifact
-        self.memory, self.remarks = program.memory, program.remarks
-        if not program.target.is_foreign:
-            self._ready_machine()
-
-    def get_source(self, fmt: str = "ll") -> str:
-        """The optimised LLVM IR (`ll`) or the assembly (`asm`)."""
-        if fmt in ("ll", ""):
-            return self._artifact.compiled.source()
-        if fmt in ("asm", "s"):
-            return self._artifact.compiled.assembly()
-        raise CallError(f"there is no source in the format {fmt!r}", 'ask for "ll" or "asm"')
-
-    def save(self, file_name: str | os.PathLike[str], fmt: str = "") -> None:
-        """Writes the kernel as an object (`.o`), assembly (`.s`) or LLVM IR (`.ll`)."""
-        export.save(self._artifact, file_name, fmt)
-
-    def export_library(self, file_name: str | os.PathLike[str]) -> None:
-        """Writes a shared library for the kernel's target, and its C header beside it."""
-        export.export_library(self._artifact, file_name)
-
-
-def artifact_of(kernel: object) -> Artifact:
-    if not isinstance(kernel, BuiltKernel):
-        raise CallError(f"{kernel!r:.60} has no source", "pass a kernel that tedsl.build returned")
-    return kernel._artifact
-
-
+@interruptible()
 def build(
     inputs: Schedule | Program,
     args: Any = None,
     target: str | Target | None = None,
     target_host: str | Target | None = None,
     *,
-    name: str = "default_function",
+    name: str = _DEFAULT_NAME,
     binds: Any = None,
     donate: Any = None,
 ) -> BuiltKernel:
     """Compiles a schedule, or what `lower` returned, to a kernel that takes `args`.
 
-    `donate={output: input}` promises that each call passes one array for both.
+    `donate={output: input}` promises that each call passes one array for both. With a lowered
+    program, any of `args`, `name`, `binds` and `donate` replaces what `lower` was given.
     """
-    if target_host is not None:
-        Target(target_host)
+    if not isinstance(name, str):
+        raise invalid(f"a kernel's name is a string, not {name!r}", 'write name="my_kernel"')
     if not isinstance(inputs, Program):
-        inputs = lower(inputs, args, name, binds, target=target, donate=donate)
-    elif target is not None and Target(target) != inputs.target:
+        state, machine = current_state(inputs), as_target(target)
+        _check_host(machine, target_host)
+        return _build_state(state, make_interface(state, args, donate, binds), str(name), machine)
+    if target is not None and Target(target) != inputs.target:
         raise invalid(
             f"the program was lowered for `{inputs.target}`, not `{target}`",
             "pass the target to `lower` too",
         )
-    if not inputs.interface.outputs:
+    _check_host(inputs.target, target_host)
+    program = inputs if name is _DEFAULT_NAME else replace(inputs, name=str(name))
+    if args is None and binds is None and donate is None:
+        _check_outputs(program.interface)
+        return BuiltKernel(cached(lambda: make_artifact(program), replace(program, state=None)))
+    old = program.interface
+    assert program.state is not None
+    new = make_interface(
+        program.state,
+        old.arguments if args is None else args,
+        old.donated if donate is None else donate,
+        binds,
+    )
+    interface = replace(new, strided=old.strided) if binds is None else new
+    return _build_state(program.state, interface, program.name, program.target)
+
+
+def build_with_conditions(
+    schedule: Schedule, args: Any, name: str, target: Target, conditions: Mapping[Expr, str]
+) -> BuiltKernel:
+    """For a front end: a call first checks those `conditions` that are on this kernel's sizes.
+
+    Each has its message. The artifact's `conditions` are then all that the kernel requires of its
+    sizes alone, as formulas of the signature's words.
+    """
+    state = current_state(schedule)
+    return _build_state(state, make_interface(state, args, None), name, target, conditions)
+
+
+def _build_state(
+    state: State,
+    interface: Interface,
+    name: str,
+    target: Target,
+    conditions: Mapping[Expr, str] | None = None,
+) -> BuiltKernel:
+    def make() -> Artifact:
+        with progress(name, len(pipeline.STEPS) + 1) as advance:
+            program = pipeline.lower_state(state, interface, name, target, advance)
+            _check_outputs(interface)
+            if conditions is None:
+                return make_artifact(program)
+            program, sizes = _with_conditions(program, conditions), interface.sizes
+            required = (each.condition for each in program.preconditions)
+            formulas = tuple(formula(each, sizes) for each in required if each.free <= {*sizes})
+            return replace(make_artifact(program), conditions=formulas)
+
+    artifact = cached(make, state, interface, name, target, conditions)
+    warn_of(artifact.remarks)
+    return BuiltKernel(artifact)
+
+
+def _with_conditions(program: Program, conditions: Mapping[Expr, str]) -> Program:
+    known = {*program.interface.sizes, *program.interface.scalars}
+    own = [
+        Precondition(each, message) for each, message in conditions.items() if each.free <= known
+    ]
+    others = [each for each in program.preconditions if each.condition not in conditions]
+    return replace(program, preconditions=(*own, *others))
+
+
+def _check_outputs(interface: Interface) -> None:
+    if not interface.outputs:
         raise invalid("the arguments include no output", "list the tensors to compute, too")
-    return BuiltKernel(inputs)
+
+
+def _check_host(target: Target, target_host: str | Target | None) -> None:
+    """TVM's CPU code follows the host target. Here there is only one, so a second must agree."""
+    host = target.host if target_host is None else Target(target_host)
+    if host is not None and host.triple != target.triple:
+        why = f"the host target `{host}` has no effect: the kernel is built for `{target}`"
+        warn(UserWarning(why))

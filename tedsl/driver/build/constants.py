@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tedsl.backend.abi import Frame, aligned_bytes
-from tedsl.backend.compiler import compile_text
+from tedsl.backend.compiler import Effort, compile_text
 from tedsl.backend.module import emit_module
 from tedsl.backend.native import load_by_jit
 from tedsl.backend.threads import get_num_threads
@@ -67,8 +67,8 @@ def _run_setup(program: Program, arrays: dict[Buffer, np.ndarray]) -> None:
     )
     alone = plan_memory(alone)
     module = emit_module(alone, list(arrays), {}, stands_in_for=program.target)
-    code = compile_text(module.text, alone.target, optimise=False).object_code()
-    machine = load_by_jit([code], aligned_bytes(0))
+    code = compile_text(module.text, alone.target, effort=Effort.LEAST).objects()
+    machine = load_by_jit(code, aligned_bytes(0))
     threads, plan = get_num_threads(), alone.memory
     workspace = _allocated(
         typical_size(index.add(aligned(plan.arena), index.mul(plan.worker, threads)))

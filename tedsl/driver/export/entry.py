@@ -6,12 +6,12 @@ from enum import IntEnum
 from tedsl.backend.abi import ENTRY, TRAILER
 from tedsl.backend.pool import PARALLEL, pool_source
 from tedsl.backend.text import Code, Value, attributes
-from tedsl.backend.threads import MAX_THREADS
 from tedsl.driver.checks import Numbers, bad_pointers, i64, is_null, overlap_source, stack_array
 from tedsl.driver.export.machine import machine_source, template
 from tedsl.driver.library.manifest import CONSTANTS_SUFFIX, ENTRY_SUFFIX, POOL_SUFFIX
 from tedsl.driver.signature import Formula, Signature
 from tedsl.ir.dtypes import as_dtype
+from tedsl.limits import THREADS
 from tedsl.target import Target
 
 CONSTANTS = "tedsl.constants"
@@ -54,7 +54,7 @@ def _filled(text: str, target: Target, **blanks: object) -> str:
 def shared_source(target: Target) -> str:
     """The part that is the same for every kernel."""
     text = "\n".join([template("entry.ll"), overlap_source(), machine_source(target)])
-    limit = min(target.num_cores or MAX_THREADS, MAX_THREADS)
+    limit = min(target.num_cores or THREADS, THREADS)
     return _filled(text, target, LIMIT=limit, **Refusal.__members__)
 
 

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import llvmlite.binding as llvm
 import numpy as np
 
-from tedsl.backend.compiler import Compiled, compile_text
+from tedsl.backend.compiler import Compiled, Effort, compile_text
 from tedsl.backend.linker import link_library, object_from
 from tedsl.backend.objects import elf, macho
 from tedsl.backend.pool import PARALLEL, pool_source
@@ -130,26 +130,26 @@ def _with_entry_points(
         )
     everything = library_pool_source("", target) + shared_source(target)
     libc = re.findall(r"^declare .*?@(?!tedsl)(\w+)\(", everything, re.M)
-    # Left to the cycle collector, the context could be freed before its module, and crash it.
-    with llvm.create_context() as context, llvm.parse_bitcode(compiled.bitcode, context) as module:
-        called = {each.name for each in module.functions if each.is_declaration}
-        check_name(signature.name, {*libc, *called})
-        sources = [entry_source(signature, target) + constants]
-        if PARALLEL in called:
-            name = signature.name
-            sources.append(library_pool_source(name, target) if is_shared else pool_source(target))
-        # What imported IR leaves public could clash with the names that are about to be added.
-        for each in module.global_variables:
+    context = llvm.create_context()
+    module = compiled.module(context)
+    called = {each.name for each in module.functions if each.is_declaration}
+    check_name(signature.name, {*libc, *called})
+    sources = [entry_source(signature, target) + constants]
+    if PARALLEL in called:
+        name = signature.name
+        sources.append(library_pool_source(name, target) if is_shared else pool_source(target))
+    # What imported IR leaves public could clash with the names that are about to be added.
+    for each in module.global_variables:
+        _make_private(each)
+    for text in sources:
+        part = compile_text(text, target, effort=Effort.SUPPORT)
+        module.link_in(part.module(context))
+    public = public_names(signature.name)
+    for each in (*module.functions, *module.global_variables):
+        if each.name not in public:
             _make_private(each)
-        for text in sources:
-            part = compile_text(text, target, optimise=False)
-            module.link_in(llvm.parse_bitcode(part.bitcode, context))
-        public = public_names(signature.name)
-        for each in (*module.functions, *module.global_variables):
-            if each.name not in public:
-                _make_private(each)
-        module.verify()
-        return Compiled(target, module.as_bitcode()), sorted(set(libc))
+    module.verify()
+    return Compiled(target, (module.as_bitcode(),)), sorted(set(libc))
 
 
 def _make_private(value: llvm.ValueRef) -> None:

@@ -17,6 +17,7 @@ from tedsl.compute.intrinsic import Intrinsic
 from tedsl.compute.shapes import var
 from tedsl.compute.tensor import ComputeOp, Tensor
 from tedsl.driver.build import BuiltKernel, build
+from tedsl.driver.build.compiling import make_artifact
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
@@ -143,7 +144,7 @@ def _build_statements(
     )
     for each in PASSES[PASSES.index(flatten) :]:
         program = each(program)
-    return BuiltKernel(program)
+    return BuiltKernel(make_artifact(program))
 
 
 def _build_declaration(intrinsic: Intrinsic, variables: Sequence[Var]) -> BuiltKernel:

@@ -7,6 +7,7 @@ through a copy, so that the result is that of separate contiguous arrays.
 import itertools
 import math
 import numbers
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,9 +16,13 @@ import numpy as np
 
 from tedsl.backend.abi import aligned_bytes
 from tedsl.driver.signature import Parameter, Signature, Word, evaluate
-from tedsl.errors import CallError
+from tedsl.errors import BoundsError, CallError
 from tedsl.ir.dtypes import as_dtype
 from tedsl.ir.scalars import represent
+
+# The last call's arena is used again, unless it exceeds FACTOR * the bytes needed + SLACK.
+SPARE_FACTOR, SPARE_SLACK = 4, 2**20
+_PLAIN = (np.ndarray, type(None), int, bytearray)
 
 
 @dataclass
@@ -56,6 +61,7 @@ def read_arguments(signature: Signature, given: Sequence[Any]) -> Call:
             f"pass ({_names(parameters)}), or ({_names(inputs)}) to have the outputs allocated",
         )
     complete, remaining = len(given) == len(parameters), iter(given)
+    donors = {each.donor for each in parameters}
     for parameter in parameters:
         if parameter.role == "scalar":
             value = call.numbers[parameter.word] = _number(
@@ -63,7 +69,7 @@ def read_arguments(signature: Signature, given: Sequence[Any]) -> Call:
             )
         else:
             value = (
-                _array(call, parameter, next(remaining))
+                _array(call, parameter, next(remaining), len(call.values) in donors)
                 if complete or parameter.role == "input"
                 else None
             )
@@ -84,6 +90,14 @@ def read_arguments(signature: Signature, given: Sequence[Any]) -> Call:
                 f"`{parameter.name}` has {actual}, but needs {expected}", ", ".join(origins)
             )
     return call
+
+
+def out_of_bounds(signature: Signature, status: int, position: int) -> BoundsError:
+    return BoundsError(
+        signature.messages[status - 1],
+        f"the index was {position}",
+        "clamp it, or guard the read with te.if_then_else",
+    )
 
 
 def shape_of(call: Call, parameter: Parameter) -> tuple[int, ...]:
@@ -109,7 +123,18 @@ def _number(call: Call, word: Word, value: Any) -> Any:
     return int(value)
 
 
-def _array(call: Call, parameter: Parameter, value: Any) -> np.ndarray:
+def from_foreign(tensor: Any, is_written: bool) -> np.ndarray:
+    """A view of another library's tensor.
+
+    PyTorch can negate a tensor by setting a flag, which DLPack drops. Its own export is faster too.
+    """
+    torch_tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
+    if not isinstance(tensor, torch_tensor):
+        return np.from_dlpack(tensor)
+    return (tensor if is_written or not tensor.is_neg() else tensor.resolve_neg()).numpy()
+
+
+def _array(call: Call, parameter: Parameter, value: Any, is_written: bool = False) -> np.ndarray:
     name = parameter.name
     if isinstance(value, np.generic) and parameter.role == "input":
         value = np.asarray(value)
@@ -119,7 +144,7 @@ def _array(call: Call, parameter: Parameter, value: Any) -> np.ndarray:
                 f"`{name}` is a {type(value).__name__}", "pass a NumPy array or a DLPack tensor"
             )
         try:
-            value = np.from_dlpack(value)
+            value = from_foreign(value, is_written or parameter.role == "output")
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise call.error(f"the memory of `{name}` cannot be used", str(error)) from None
     # Naming np.ma imports it, which a plain array should not pay for.
@@ -248,7 +273,7 @@ def caller_workspace(call: Call, given: Any, needed: int) -> np.ndarray:
     """The caller's buffer as bytes."""
     try:
         is_foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
-        source: Any = np.from_dlpack(given) if is_foreign else given
+        source: Any = from_foreign(given, True) if is_foreign else given
         # Scratch written over an array of objects would leave wild pointers in it.
         if "O" in memoryview(source).format:
             raise TypeError
@@ -267,3 +292,15 @@ def caller_workspace(call: Call, given: Any, needed: int) -> np.ndarray:
             "the workspace is read-only, or not aligned to 8 bytes", "pass np.empty(size, np.uint8)"
         )
     return block
+
+
+def as_plain(value: Any) -> Any:
+    """A NumPy array or a Python number for what can be seen as one with no copy, else the value."""
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, np.generic):
+        return value.item() if value.dtype.kind in "biuf" else value
+    try:
+        return from_foreign(value, is_written=True)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+        return value

@@ -1,24 +1,29 @@
 """The callable that `build` and `load_module` return."""
 
 import functools
-import threading
+import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from tedsl.backend.abi import Frame, Machine
 from tedsl.backend.native import NativeMachine
-from tedsl.backend.threads import MAX_THREADS, get_num_threads
+from tedsl.backend.threads import get_num_threads
 from tedsl.driver.kernel import arguments
 from tedsl.driver.kernel.arguments import Call
-from tedsl.driver.kernel.shortcut import DECLINED, Pattern, Shortcut, Spares, decline, make_shortcut
+from tedsl.driver.kernel.fast_call import DECLINED, FastCall, decline, make_fast_call
 from tedsl.driver.kernel.timing import Timings, check_counts, measure
 from tedsl.driver.signature import Signature
-from tedsl.errors import BoundsError, CallError, PreconditionError, TargetError
+from tedsl.errors import CallError, PreconditionError, TargetError
+from tedsl.limits import THREADS
 from tedsl.target import Target
+
+# A kernel that is called only once is spared the milliseconds that it takes to make its fast call.
+_CALLS_BEFORE_FAST = 2
 
 
 class Kernel:
@@ -29,44 +34,44 @@ class Kernel:
 
     def __init__(self, signature: Signature, load: Callable[[], Machine]) -> None:
         self._signature, self._load = signature, load
-        self._loading = threading.Lock()
         self._machine: Machine | None = None
-        self._shortcut: Shortcut = decline
-        self._shortcut_pattern: Pattern | None = None
-        self._last_pattern: Pattern | None = None
+        self._fast_call: FastCall = decline
+        self._checked_calls = itertools.count(1)
+        self._classes: set[type] = {np.ndarray}
         # A call takes the last one's arena if it is free: a fresh one would fault in every page.
-        self._spares: Spares = []
+        self._spare: deque[np.ndarray] = deque(maxlen=1)
         self.entry_name = signature.name
         self.target = Target(signature.target)
         # Whether calls run in an emulator, because the code is for an ARM CPU unlike this one.
         self.emulated = self.target.is_foreign and self.target.architecture.has_emulator
 
     def _threads(self) -> int:
-        return 1 if self.emulated else min(get_num_threads(), self.target.num_cores or MAX_THREADS)
+        return 1 if self.emulated else min(get_num_threads(), self.target.num_cores or THREADS)
 
     def _ready_machine(self) -> Machine:
-        # Not under the lock, which a forked child could inherit held by a thread that it lacks.
-        if self._machine is not None:
-            return self._machine
-        with self._loading:
-            if self._machine is None:
-                if self.target.is_foreign and not self.emulated:
-                    raise TargetError(
-                        f"this CPU cannot run `{self.entry_name}`: {self.target.why_foreign}",
-                        'build for the target "llvm" to run here; the source needs no such CPU',
-                    )
-                self._machine = self._load()
-            return self._machine
+        # Threads that get here at once each load one. A lock could be left held in a forked child.
+        if self._machine is None:
+            if self.target.is_foreign and not self.emulated:
+                raise TargetError(
+                    f"this CPU cannot run `{self.entry_name}`: {self.target.why_foreign}",
+                    'build for the target "llvm" to run here; the source needs no such CPU',
+                )
+            self._machine = self._load()
+        return self._machine
 
     def __call__(self, *args: Any, workspace: Any = None) -> Any:
-        if workspace is None and (result := self._shortcut(*args)) is not DECLINED:
-            return result
+        result = self._fast_call(args, workspace)
+        if result is DECLINED and self._fast_call is not decline:
+            plain = arguments.as_plain
+            result = self._fast_call(tuple(map(plain, args)), plain(workspace))
+        return self._checked_call(args, workspace) if result is DECLINED else result
+
+    def _checked_call(self, args: Sequence[Any], workspace: Any) -> Any:
         call = arguments.read_arguments(self._signature, args)
         arguments.allocate_outputs(call)
         with self._frame(call, workspace) as frame:
             self._run(call, frame)
-        if workspace is None:
-            self._remember(call, args, frame.threads)
+        self._speed_up(args)
         if len(args) == len(call.values):
             return None
         pairs = zip(self._signature.parameters, call.values, strict=True)
@@ -82,42 +87,38 @@ class Kernel:
         block = self._borrow(call, needed) if given is None else given
         yield Frame(arrays, call.words, block[:needed], threads)
         if given is None:
-            self._spares[:] = [(block, block.ctypes.data)]
+            self._spare.append(block)
         for output, stand_in in call.write_backs:
             output[...] = stand_in
 
     def _borrow(self, call: Call, needed: int) -> np.ndarray:
-        try:
-            block, _ = self._spares.pop()
-        except IndexError:
-            return arguments.allocate(call, needed, "the workspace")
-        fits = needed <= block.size <= 4 * needed + 2**20
-        return block if fits else arguments.allocate(call, needed, "the workspace")
+        with suppress(IndexError):
+            block = self._spare.pop()
+            if needed <= block.size <= arguments.SPARE_FACTOR * needed + arguments.SPARE_SLACK:
+                return block
+        return arguments.allocate(call, needed, "the workspace")
 
     def _run(self, call: Call, frame: Frame) -> None:
-        status, position = self._ready_machine().run(frame)
-        if not status:
-            return
-        message = self._signature.messages[status - 1]
+        machine = self._ready_machine()
+        status, position = machine.run(frame)
         if status > self._signature.preconditions:
-            raise BoundsError(
-                message,
-                f"the index was {position}",
-                "clamp it, or guard the read with te.if_then_else",
+            raise arguments.out_of_bounds(self._signature, status, position)
+        if status:
+            pairs = zip(self._signature.words, call.numbers, strict=True)
+            sizes = ", ".join(f"{word.name} = {number}" for word, number in pairs)
+            raise PreconditionError(
+                f"cannot call `{self.entry_name}` with {sizes}",
+                self._signature.messages[status - 1],
             )
-        pairs = zip(self._signature.words, call.numbers, strict=True)
-        sizes = ", ".join(f"{word.name} = {number}" for word, number in pairs)
-        raise PreconditionError(f"cannot call `{self.entry_name}` with {sizes}", message)
 
-    def _remember(self, call: Call, args: Sequence[Any], threads: int) -> None:
-        """Writes a shortcut for a pattern that two calls running have had."""
-        shapes = tuple(getattr(each, "shape", ()) for each in call.values)
-        pattern = Pattern(shapes, tuple(map(type, args)), threads)
-        previous, self._last_pattern = self._last_pattern, pattern
-        machine = self._machine
-        if previous == pattern != self._shortcut_pattern and isinstance(machine, NativeMachine):
-            shortcut = make_shortcut(self._signature, machine, pattern, call.words, self._spares)
-            self._shortcut, self._shortcut_pattern = shortcut, pattern
+    def _speed_up(self, args: Sequence[Any]) -> None:
+        """Compiles the fast call once it is worth it, and again for a new subclass of ndarray."""
+        classes = self._classes | {type(each) for each in args if isinstance(each, np.ndarray)}
+        is_new, self._classes = classes != self._classes, classes
+        count, machine = next(self._checked_calls), self._machine
+        is_due = count == _CALLS_BEFORE_FAST or (is_new and count > _CALLS_BEFORE_FAST)
+        if is_due and isinstance(machine, NativeMachine):
+            self._fast_call = make_fast_call(self._signature, machine, self._spare, classes)
 
     def workspace_size(self, *inputs: Any) -> int:
         """The bytes that `workspace=` needs for these arguments and the present thread count."""
@@ -174,7 +175,8 @@ class Kernel:
         with self._frame(call) as frame:
             for _ in range(repeat + 1):
                 marks: list[float] = []
-                frame.tick = lambda _: marks.append(time.perf_counter())
+                # Built-ins alone: Ctrl-C would be lost if it struck a callback's bytecode.
+                frame.tick = functools.partial(next, map(marks.append, iter(time.perf_counter, 0)))
                 marks.append(time.perf_counter())
                 self._run(call, frame)
                 times.append(np.diff(marks))

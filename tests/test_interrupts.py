@@ -1,0 +1,66 @@
+"""Ctrl-C stops whatever tedsl is doing."""
+
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from tedsl.interrupts import interruptible
+from tests.driver.test_calls import declare_stencil
+from tests.driver.test_emulation import with_function
+from tests.support import ARMV7, build_default
+
+
+@pytest.fixture(autouse=True)
+def usual_handler():
+    """A job in the background of a shell starts with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def press_soon():
+    threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+
+def test_one_that_strikes_in_a_finaliser_is_raised_again():
+    class Slow:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    finished = False
+    with pytest.raises(KeyboardInterrupt), interruptible():
+        Slow()
+        for _ in range(2000):
+            time.sleep(0.01)
+        finished = True
+    assert not finished
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_one_that_a_library_turns_into_another_error_is_still_an_interrupt():
+    with pytest.raises(KeyboardInterrupt), interruptible():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise ValueError from None
+
+
+def test_a_profile_stops():
+    f, a = build_default(*declare_stencil()), np.ones((300, 300), "float32")
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            press_soon()
+            f.profile(a, repeat=10**6)
+
+
+def test_an_endless_loop_in_the_emulator_stops():
+    body = "br label %loop\nloop:\n%x = load volatile i32, ptr %a\n%go = icmp ne i32 %x, 0\n"
+    f = with_function(ARMV7, body + "br i1 %go, label %loop, label %done\ndone:")
+    f(np.zeros(4, "int32"))
+    with pytest.raises(KeyboardInterrupt):
+        press_soon()
+        f(np.ones(4, "int32"))
