@@ -1,19 +1,39 @@
 """Makes sure that Ctrl-C stops long work."""
 
 import _thread
+import functools
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, ParamSpec, Self, TypeVar
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 _RETRY_SECONDS = 0.05
 
 
+class interruptible(ExitStack):
+    """After Ctrl-C, the block or the decorated function ends with KeyboardInterrupt."""
+
+    def __enter__(self) -> Self:
+        self.enter_context(_listening())
+        return self
+
+    # contextlib's decorator would put a frame of its own where errors look for the user's line.
+    def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(function)
+        def call(*args: Arguments.args, **named: Arguments.kwargs) -> Result:
+            with _listening():
+                return function(*args, **named)
+
+        return call
+
+
 @contextmanager
-def interruptible() -> Iterator[None]:
-    """After Ctrl-C, the block ends with KeyboardInterrupt. It also serves as a decorator.
+def _listening() -> Iterator[None]:
+    """Raises KeyboardInterrupt again if it gets lost.
 
     Python raises that wherever it happens to be. A compiler frees objects all the time, so that is
     often in a finaliser, where it is only printed, or in a library that makes another error of it.
