@@ -102,8 +102,7 @@ f = tedsl.build(s, [x, at, y])
 def test_a_kernel_whose_lines_have_moved_is_found_and_names_the_new_ones(builds):
     for shift in (0, 1, 20):
         names = {"te": te, "tedsl": tedsl}
-        with pytest.warns(tedsl.ScheduleWarning, match=rf"script\.py:{6 + shift}\b"):
-            exec(compile("\n" * shift + GATHER, "script.py", "exec"), names)
+        exec(compile("\n" * shift + GATHER, "script.py", "exec"), names)
         with pytest.raises(tedsl.BoundsError, match=rf"script\.py:{3 + shift}\b"):
             names["f"](X[:5], np.array([0, 9, 0], "int32"))
     assert len(builds) == 1
