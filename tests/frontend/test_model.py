@@ -1,10 +1,14 @@
 """Models as people have them, and what is said of those that cannot be compiled."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 
 import tedsl
+from tedsl.frontend.operators.table import BY_DEFINITION, OPERATORS
 from tests.frontend.graphs import Graph, assert_same, reference
 
 
@@ -155,3 +159,10 @@ def test_an_axis_computed_from_data_is_refused():
     model = g.model(g.ReduceSum("x", axes))
     with pytest.raises(tedsl.ModelError, match="depend on the input `x`"):
         tedsl.compile_onnx(model)
+
+
+def test_the_manual_lists_exactly_the_standard_operators_that_are_missing():
+    manual = (Path(__file__).parents[2] / "docs" / "networks.md").read_text()
+    table = manual.partition("| kind | not supported |")[2].partition("\n\n")[0]
+    standard = {each.name for each in onnx.defs.get_all_schemas() if not each.domain}
+    assert set(re.findall(r"[A-Z]\w+", table)) == standard - {*OPERATORS, *BY_DEFINITION}
