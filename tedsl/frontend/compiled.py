@@ -3,31 +3,25 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tedsl.driver.build import BuiltKernel, artifact_of, build
-from tedsl.driver.build.describe import formula
+from tedsl.driver.build import BuiltKernel, artifact_of, build_with_conditions
 from tedsl.driver.export import export_library
 from tedsl.driver.kernel import signature_of
 from tedsl.driver.signature import evaluate
 from tedsl.errors import ModelError
 from tedsl.frontend.graph import Network
 from tedsl.frontend.named import NamedKernel
-from tedsl.frontend.phases import Phase
-from tedsl.lower.pipeline import lower
-from tedsl.lower.program import Program
 from tedsl.ops.scheduling import schedule
-from tedsl.schedule.bounds import Precondition
 from tedsl.target.target import Target
 
 
 class CompiledNetwork:
     """A network's kernels. `progress` is told as each of the `STEPS` begins."""
 
-    STEPS = ("scheduling", "lowering", "generating code")
+    STEPS = ("scheduling", "compiling")
 
     def __init__(
         self,
@@ -37,20 +31,15 @@ class CompiledNetwork:
         progress: Callable[[str], object] = lambda _: None,
     ) -> None:
         self.network: Network | None = network
-        self.types, steps = network.types, iter(self.STEPS)
+        self.types, self._shapes, steps = network.types, network.shapes, iter(self.STEPS)
         progress(next(steps))
         schedules = [schedule(each.outputs, target) for each in network.phases]
         progress(next(steps))
-        programs = [
-            _with_conditions(lower(s, phase.arguments, name, target=target), network, phase)
+        needs = {x: f"the node `{layer}` needs {x}" for x, layer in network.conditions.items()}
+        self._kernels = [
+            build_with_conditions(s, phase.arguments, name, target, needs)
             for s, phase in zip(schedules, network.phases, strict=True)
         ]
-        self._shapes, sizes = network.shapes, programs[0].interface.sizes
-        self._free = [each.name for each in sizes]
-        conditions = (each.condition for program in programs for each in program.preconditions)
-        self._conditions = [formula(each, sizes) for each in conditions if each.free <= {*sizes}]
-        progress(next(steps))
-        self._kernels = [build(each) for each in programs]
         self._named = [
             NamedKernel(each, network.layers.of_stages(signature_of(each).stages), network.lengths)
             for each in self._kernels
@@ -78,7 +67,8 @@ class CompiledNetwork:
             for size, wanted in zip(shapes[name], shape, strict=True):
                 if size != (named.setdefault(wanted, size) if isinstance(wanted, str) else wanted):
                     return False
-        return all(evaluate(each, [named[x] for x in self._free]) for each in self._conditions)
+        sizes = [named[each.name] for each in signature_of(self._kernels[0]).words]
+        return all(evaluate(each, sizes) for each in artifact_of(self._kernels[0]).conditions)
 
     def _calls(self, known: dict[str, Any]) -> Iterator[tuple[NamedKernel, dict[str, Any]]]:
         """Runs each kernel, adding its outputs to `known`, and yields it with its inputs."""
@@ -99,15 +89,3 @@ class CompiledNetwork:
             for layer, seconds in kernel.profile(own, repeat).items():
                 times[layer] += seconds
         return dict(times)
-
-
-def _with_conditions(program: Program, network: Network, phase: Phase) -> Program:
-    """Has a call check the network's conditions on this phase's sizes, before any others."""
-    sizes = {*program.interface.sizes, *(each.lowered for each in phase.sizes)}
-    own = [
-        Precondition(condition, f"the node `{layer}` needs {condition}")
-        for condition, layer in network.conditions.items()
-        if condition.free <= sizes
-    ]
-    others = [each for each in program.preconditions if each.condition not in network.conditions]
-    return replace(program, preconditions=(*own, *others))

@@ -18,6 +18,7 @@ from tedsl.frontend.named import check_names
 from tedsl.frontend.phases import ContentsNeeded, is_setting
 from tedsl.frontend.requirements import SizeNeeded
 from tedsl.frontend.source import Source, read_source
+from tedsl.interrupts import interruptible
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.ops.scheduling import schedule
 from tedsl.records.knobs import use_records
@@ -73,8 +74,9 @@ class Model:
         compiled = self._kept.get(key)
         if compiled is None:
             source = replace(self._source, inputs=shapes or self._source.inputs)
-            network = declare(source, self.target, self._records, fixed)
-            compiled = CompiledNetwork(network, self.target)
+            with interruptible():
+                network = declare(source, self.target, self._records, fixed)
+                compiled = CompiledNetwork(network, self.target)
         # A new dict, the latest use last, since other threads may be reading the old one.
         others = [each for each in self._kept.items() if each[0] != key]
         self._kept = dict([*others, (key, compiled)][-_KEPT_KERNELS:])
@@ -204,6 +206,7 @@ def _fits(shape: Sequence[int], wanted: Sequence[int | str], named: dict[str, in
     )
 
 
+@interruptible()
 def compile_onnx(
     path_or_proto: Any,
     target: str | Target | None = None,

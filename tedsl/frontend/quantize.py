@@ -25,6 +25,7 @@ from tedsl.frontend.functions import opsets_of
 from tedsl.frontend.inputs import Shape, declared_shapes, written
 from tedsl.frontend.named import check_names
 from tedsl.frontend.source import initialisers, load_model
+from tedsl.interrupts import interruptible
 from tedsl.target.target import Target, as_target
 
 Arrays = Mapping[str, np.ndarray]
@@ -43,6 +44,7 @@ _RUNTIME_ERRORS = (
 )  # fmt: skip
 
 
+@interruptible()
 def quantize_onnx(
     model: Any, calibration: Arrays, target: str | Target | None = None
 ) -> onnx.ModelProto:

@@ -167,3 +167,14 @@ def test_a_reshape_that_follows_an_overridden_dimension_is_accepted(target, shap
     model = g.model(g.Reshape(g.input("x", [1, 2, 3]), target, output="y"))
     compiled = tedsl.compile_onnx(model, input_shapes={"x": shape})
     assert compiled.run({"x": np.ones(shape, F)})["y"].shape == expected
+
+
+def test_a_model_can_be_pickled(rng):
+    g = Graph()
+    model = g.model(g.Relu(g.MatMul(g.input("x", ["n", 4]), g.weight(4, 3))))
+    copy, inputs = (
+        pickle.loads(pickle.dumps(tedsl.compile_onnx(model))),
+        {"x": rng.random((2, 4), F)},
+    )
+    assert_same(copy.run(inputs), reference(model, inputs))
+    assert "MatMul" in copy.visualize_ir()["plan_memory"].text

@@ -143,27 +143,30 @@ def slice_(node: Node, x: Tensor) -> Tensor:
     starts, ends = node.sizes(1, "starts") or [], node.sizes(2, "ends") or []
     axes = checked_axes("Slice", node.integers(3, "axes") or [*range(len(starts))], x.ndim)
     bounds = zip(axes, starts, ends, node.integers(4) or [1] * len(starts), strict=True)
-    return picked(x, {axis: _pick(x.shape[axis], *rest) for axis, *rest in bounds})
+    # A size that the data decide gets no kernel of its own, so nothing is assumed of it.
+    is_exact = node.scope.phases.number(x) > 0 or node.has_measured
+    return picked(x, {at: _pick(x.shape[at], a, b, step, is_exact) for at, a, b, step in bounds})
 
 
-def _pick(size: Size, start: Size, end: Size, step: int) -> Pick:
+def _pick(size: Size, start: Size, end: Size, step: int, is_exact: bool) -> Pick:
     if all(isinstance(each, int) for each in (size, start, end)):
         # Going backwards from before the first element, Python picks nothing and ONNX picks it.
         run = range(size)[max(start, -size) : end : step]
         return Pick(run.start if run else 0, len(run), run.step if len(run) > 1 else 1)
     step = max(-_FAR, min(step, _FAR))
     last = size if step > 0 else size - 1
-    first, stop = _placed(start, size, 0, last), _placed(end, size, min(0, step // abs(step)), last)
+    first = _placed(start, size, 0, last, is_exact)
+    stop = _placed(end, size, 0 if step > 0 else -1, last, is_exact)
     span = simplified(stop - first if step > 0 else first - stop)
     count = quotient(span + (abs(step) - 1), abs(step))
     is_plain = all(isinstance(atom, Var) for term in index.terms(as_index(span)) for atom in term)
-    if is_plain and decide(span, "ge", 0) is None:
+    if is_plain and not is_exact and decide(span, "ge", 0) is None:
         require(span, "ge", 0, "")
         return Pick(first, count, step)
     return Pick(first, larger(count, 0), step)
 
 
-def _placed(bound: Size, size: Size, low: int, high: Size) -> Size:
+def _placed(bound: Size, size: Size, low: int, high: Size, is_exact: bool) -> Size:
     """A slice's bound as a position from `low` to `high`. A negative one counts from the end."""
     if isinstance(bound, int) and abs(bound) >= _FAR:
         return simplified(high) if bound > 0 else low
@@ -172,7 +175,7 @@ def _placed(bound: Size, size: Size, low: int, high: Size) -> Size:
         is_negative = bool(decide(bound, "le", 0))
         require(bound, "lt" if is_negative else "ge", 0, "")
     position = simplified(bound + size if is_negative else bound)
-    if isinstance(bound, int) and abs(bound) <= _NEAR and not isinstance(size, int):
+    if isinstance(bound, int) and abs(bound) <= _NEAR and not (is_exact or isinstance(size, int)):
         require(position, "ge" if is_negative else "le", low if is_negative else high, "")
         return position
     return larger(position, low) if is_negative else smaller(position, high)
