@@ -1,5 +1,6 @@
 """Unusual models that onnxruntime accepts, and malformed ones that must get one clear error."""
 
+import pickle
 import re
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from onnx import helper, numpy_helper
 import tedsl
 from tedsl import frontend
 from tedsl.frontend.operators.table import OPERATORS
-from tests.frontend.graphs import Graph, assert_same, check
+from tests.frontend.graphs import Graph, assert_same, check, reference
 
 F = np.float32
 
