@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tedsl.driver.build import build
     from tedsl.driver.library import load_module
     from tedsl.frontend.model import compile_onnx
+    from tedsl.frontend.quantize import quantize_onnx
     from tedsl.lower.pipeline import lower
     from tedsl.nd import cpu, device
     from tedsl.records.knobs import use_records
@@ -38,13 +39,15 @@ else:
     importlib.import_module("tedsl.lower")
     del globals()["lower"]
 
+TVMError = TedslError
+
 __version__ = "0.1.0"
 __all__ = [
     "BoundsError", "CallError", "DeclarationError", "IntrinsicError", "LimitError", "ModelError",
-    "ScheduleError", "ScheduleWarning", "Target", "TargetError", "TedslError", "autotune", "build",
-    "compile_onnx", "cpu", "device", "get_num_threads", "load_module", "lower", "nd", "ops",
-    "runtime", "set_num_threads", "target", "te", "testing", "tir", "topi", "use_records",
-    "visualize_ir",
+    "ScheduleError", "ScheduleWarning", "TVMError", "Target", "TargetError", "TedslError",
+    "autotune", "build", "compile_onnx", "cpu", "device", "get_num_threads", "load_module", "lower",
+    "nd", "ops", "quantize_onnx", "runtime", "set_num_threads", "target", "te", "testing", "tir",
+    "topi", "use_records", "visualize_ir",
 ]  # fmt: skip
 
 _HOMES = {
@@ -57,6 +60,7 @@ _HOMES = {
     "get_num_threads": "backend.threads",
     "load_module": "driver.library",
     "lower": "lower.pipeline",
+    "quantize_onnx": "frontend.quantize",
     "set_num_threads": "backend.threads",
     "use_records": "records.knobs",
     "visualize_ir": "visualize.trace",

@@ -37,12 +37,21 @@ PEEL_DEPTH = 6
 # Statements in a loop that is peeled, and in a nest in which any is.
 PEELED_LOOP_STATEMENTS = 150
 PEELED_NEST_STATEMENTS = 300
+# Trips of a window's loop that is written out at a clamped border.
+UNROLLED_WINDOW = 7
+# Statements in a loop over interleaved channels that is written out.
+UNROLLED_CHANNEL_STATEMENTS = 64
 # Tests for a full tile in one stage, and how many may fail and still lead to code that is tested
 # again. Each doubles the code for the edges.
 TILE_TESTS = 4
 EDGE_DEPTH = 2
 # Bands of loops in one nest, past which its edges get one general version. Full tiles come first.
 SPECIALISED_BANDS = 48
+
+# Caps on what one dot product or pairwise sum takes in: terms, lanes, and nodes in each term.
+GROUPED_TERMS = 16
+GROUPED_LANES = 512
+GROUPED_NODES = 64
 
 # Caps on analysis. Past one, arithmetic on axes is no longer simplified as an index.
 INDEX_PRODUCT_TERMS = 32

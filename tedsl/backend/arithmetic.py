@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tedsl.backend.text import Code, Value, vector_of
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
-from tedsl.ir.dtypes import FLOAT32, FLOAT64, INDEX, INT32, DType
+from tedsl.ir.dtypes import FLOAT32, FLOAT64, INDEX, INT32, DType, make_dtype
 
 _PLAIN = ("add", "sub", "mul", "and", "or", "xor")
 _INTRINSICS = {"sqrt": "sqrt", "muladd": "fma", "popcount": "ctpop"} | {
@@ -63,10 +63,14 @@ def _float_extreme(code: Code, node: e.Binary, a: Value, b: Value) -> Value:
     first, second = map(builder.uniform_value, node.operands)
     if first is not None and first == first:
         return code.select(code.test(f"fcmp u{wins}", a, b), b, a)
-    takes = code.test(f"fcmp o{wins}", a, b)
-    if second is None or second != second:
-        takes = code.apply("or", takes, code.test("fcmp uno", b, b))
-    return code.select(takes, b, a)
+    extreme = code.select(code.test(f"fcmp o{wins}", a, b), b, a)
+    if second is not None and second == second:
+        return extreme
+    # All ones is a NaN. A second choice of `b` would be merged with the first, which is one `max`.
+    bits = code.type(make_dtype("int", node.dtype.bits, node.dtype.lanes))
+    is_nan = code.convert("sext", code.test("fcmp uno", b, b), bits)
+    spoilt = code.apply("or", code.convert("bitcast", extreme, bits), is_nan)
+    return code.convert("bitcast", spoilt, a.type)
 
 
 def _division(code: Code, node: e.Binary, a: Value, b: Value) -> Value:
@@ -163,6 +167,8 @@ def call(code: Code, node: e.Call, operands: Sequence[Value]) -> Value:
             return code.call(first.type, "llvm.abs", first, "i1 false")
         case "any":
             return code.call("i1", "llvm.vector.reduce.or", first)
+        case "greatest":
+            return code.call(code.type(dtype), "llvm.vector.reduce.umax", first)
         case "reinterpret":
             return code.convert("bitcast", first, code.type(dtype))
     return code.call(first.type, f"llvm.{_INTRINSICS[node.name]}", *operands)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from tedsl.backend.long_indices import index_lengthener
 from tedsl.backend.math import FUNCTIONS
 from tedsl.backend.math.conversions import convert
+from tedsl.backend.selection.narrowing import select_instructions
 from tedsl.ir import builder
 from tedsl.ir.dtypes import FLOAT16, FLOAT32
 from tedsl.ir.expr import Binary, Call, Cast, Compare, Expr
@@ -38,7 +39,8 @@ def legalizer(target: Target) -> Callable[[Expr], Expr]:
                 return FUNCTIONS[name](target, *operands)
         return rebuild(node, operands)
 
-    steps = [folder(legalize)]
+    select = functools.partial(select_instructions, target)
+    steps: list[Callable[[Expr], Expr]] = [select, folder(legalize)]
     if target.architecture.pointer_bits == 32:
         steps.insert(0, index_lengthener())
     if not target.can("fused_multiply_add"):

@@ -36,6 +36,10 @@ def shuffle(code: Code, element: str, sources: Sequence[Value], picks: Sequence[
             if _lanes(source) > 1
             else source
         )
+    if (repeated := _repeated_word(code, element, chosen)) is not None:
+        return repeated
+    if (woven := _interleaved(code, element, chosen)) is not None:
+        return woven
     vectors = [source for source in dict.fromkeys(sources) if _lanes(source) > 1]
     if vectors:
         result = _merged(code, element, vectors, chosen)
@@ -46,6 +50,39 @@ def shuffle(code: Code, element: str, sources: Sequence[Value], picks: Sequence[
         if _lanes(source) == 1 and (vectors or source.name[0] == "%"):
             result = code.value(result.type, f"insertelement {result}, {source}, i32 {position}")
     return result
+
+
+def _repeated_word(code: Code, element: str, chosen: Sequence[tuple[Value, int]]) -> Value | None:
+    """A run of small integers that repeats is a broadcast of one wider integer."""
+    source, first = chosen[0]
+    run = len(set(chosen))
+    bits = run * int(element[1:]) if element in ("i8", "i16") else 0
+    wanted = [(source, first + at) for at in range(run)] * (len(chosen) // run)
+    is_aligned = first % run == _lanes(source) % run == 0
+    if bits not in (16, 32, 64) or run in (1, len(chosen)) or chosen != wanted or not is_aligned:
+        return None
+    count, word = len(chosen) // run, f"i{bits}"
+    words = code.convert("bitcast", source, vector_of(word, _lanes(source) // run))
+    if _lanes(words) == 1:
+        spread = splat(code, words, count)
+    else:
+        spread = _two(code, word, words, None, [first // run] * count)
+    return code.convert("bitcast", spread, vector_of(element, len(chosen)))
+
+
+def _interleaved(code: Code, element: str, chosen: Sequence[tuple[Value, int]]) -> Value | None:
+    """Three or four vectors taken in turn, in the form in which LLVM knows a structure store."""
+    lanes = _lanes(chosen[0][0])
+    channels = [source for source, _ in chosen[: len(chosen) // lanes]]
+    wanted = [(source, lane) for lane in range(lanes) for source in channels]
+    if len(channels) not in (3, 4) or lanes == 1 or chosen != wanted:
+        return None
+    if any(each.type != channels[0].type for each in channels):
+        return None
+    first = _two(code, element, channels[0], channels[1], range(2 * lanes))
+    second = _two(code, element, channels[2], channels[-1], range(2 * lanes))
+    picks = [at * lanes + lane for lane in range(lanes) for at in range(len(channels))]
+    return _two(code, element, first, second, picks)
 
 
 def _merged(

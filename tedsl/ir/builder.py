@@ -21,6 +21,7 @@ from tedsl.ir.expr import (
     Shuffle,
 )
 from tedsl.ir.index import FALSE, TRUE
+from tedsl.ir.spans import index_span
 
 COMMUTATIVE = frozenset({"add", "mul", "min", "max", "and", "or", "xor", "eq", "ne"})
 
@@ -138,7 +139,10 @@ def negate(condition: Expr) -> Expr:
 
 
 def call(name: str, *args: Expr) -> Expr:
-    """A built-in function whose result has the type of its first argument."""
+    """A built-in function whose result has the type of its first argument.
+
+    `any` and `greatest` reduce its lanes to one, and `lookup` has the lanes of its second.
+    """
     first, dtype = args[0], args[0].dtype
     value = uniform_value(first)
     if name == "neg" and dtype.is_integer:
@@ -149,6 +153,10 @@ def call(name: str, *args: Expr) -> Expr:
         return const(-value if name == "neg" else abs(value), dtype)
     if name == "any":
         return Call(name, args, BOOL) if value is None else const(value, BOOL)
+    if name == "greatest":
+        return Call(name, args, dtype.scalar)
+    if name == "lookup":
+        return Call(name, args, dtype.with_lanes(args[1].dtype.lanes))
     if name == "not":
         if value is not None:
             return const(not value if dtype.kind == "bool" else ~value, dtype)
@@ -203,7 +211,9 @@ def if_then_else(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
 
 
 def checked(position: Expr, extent: Expr, message: str) -> Expr:
-    if index.interval(position)[0] >= 0 and index.compare("lt", position, extent) is TRUE:
+    low, high = index_span(position)
+    is_below = high < index.interval(extent)[0] or index.compare("lt", position, extent) is TRUE
+    if low >= 0 and is_below:
         return position
     return Checked(position, extent, message)
 
@@ -225,6 +235,11 @@ def shuffle(vectors: Sequence[Expr], picks: Iterable[int]) -> Expr:
     if len(starts) == 1 and renumbered == tuple(range(total)):
         return first
     return Shuffle(tuple(starts), renumbered)
+
+
+def add_groups(total: Expr, terms: Expr) -> Expr:
+    """Each lane of `total` plus a run of neighbouring lanes of `terms`, which has more of them."""
+    return call("add_groups", total, terms)
 
 
 def concatenate(vectors: Sequence[Expr]) -> Expr:

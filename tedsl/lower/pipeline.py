@@ -16,6 +16,8 @@ from tedsl.lower.memory.order import order_stages
 from tedsl.lower.memory.plan import plan_memory
 from tedsl.lower.memory.views import copies_to_views, write_into_consumers
 from tedsl.lower.passes.annotations import report_lost_annotations
+from tedsl.lower.passes.channels import interleave_stores, unroll_channels
+from tedsl.lower.passes.clamps import peel_clamps
 from tedsl.lower.passes.dead_stores import remove_dead_stores
 from tedsl.lower.passes.flatten import flatten
 from tedsl.lower.passes.inline import check_sizes, inline
@@ -24,6 +26,7 @@ from tedsl.lower.passes.separate import separate_tails
 from tedsl.lower.passes.shuffles import strides_to_shuffles
 from tedsl.lower.passes.spread import spread_prefetches
 from tedsl.lower.passes.strip_mine import strip_mine_reductions
+from tedsl.lower.passes.sums import group_sums
 from tedsl.lower.passes.unroll import unroll
 from tedsl.lower.passes.unswitch import hoist_tests
 from tedsl.lower.passes.vectorize import vectorize, vectorize_regular
@@ -51,11 +54,15 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     remove_dead_stores,
     hoist_tests,
     separate_tails,
+    peel_clamps,
     peel_padding,
     flatten,
     vectorize_regular,
     unroll,
     vectorize,
+    unroll_channels,
+    group_sums,
+    interleave_stores,
     spread_prefetches,
     strides_to_shuffles,
     plan_memory,

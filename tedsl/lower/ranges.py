@@ -1,13 +1,13 @@
 """Where in a loop's range a test changes, and the loops on either side of that point."""
 
+import functools
+import math
+
 from tedsl.ir import expr as e
 from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.expr import Expr, Var
-from tedsl.ir.rewrite import (
-    loop,
-    substitute_in,
-)
+from tedsl.ir.rewrite import loop, statements, substitute, substitute_in
 from tedsl.ir.stmt import Stmt
 
 
@@ -26,6 +26,51 @@ def turning_point(test: e.Compare, var: Var) -> tuple[bool, Expr] | None:
     if slope > 0:
         return test.op == "ge", index.ceildiv(gap, slope)
     return test.op == "lt", index.add(index.floordiv(gap, slope), 1)
+
+
+class Interior:
+    """The values of a variable for which some tests hold throughout the body that it binds.
+
+    `tests` gives, for each test that has been admitted, that condition on the variable.
+    """
+
+    def __init__(self, binding: s.For | s.Let) -> None:
+        self._var, self._bounds = binding.var, binding.var.bounds
+        bindings = (each for each in statements(binding) if isinstance(each, s.For | s.Let))
+        self._inner = {each.var for each in bindings}
+        self.tests: dict[Expr, e.Compare] = {}
+
+    def admit(self, test: Expr) -> bool:
+        """Takes an inequality, if the variable does most to decide it and it can still hold."""
+        if test in self.tests or not isinstance(test, e.Compare):
+            return test in self.tests
+        var, (low, high) = self._var, self._bounds
+        slopes = {each: slope_of(test.a, each) for each in test.free & self._inner}
+        if var not in slopes or 0 in slopes.values():
+            return False
+        reach = {x: abs(slope) * (x.bounds[1] - x.bounds[0]) for x, slope in slopes.items()}
+        worst = {
+            each: each.bounds[(slope > 0) == (test.op == "lt")]
+            for each, slope in slopes.items()
+            if each is not var
+        }
+        if any(reach[each] > reach[var] or math.isinf(end) for each, end in worst.items()):
+            return False
+        always = substitute(test, {each: index.lift(int(end)) for each, end in worst.items()})
+        if isinstance(always, e.Compare) and (turn := turning_point(always, var)):
+            is_lower, bound = turn
+            least, most = index.interval(bound)
+            narrowed = (max(low, least), high) if is_lower else (low, min(high, most - 1))
+            if narrowed[0] <= narrowed[1]:
+                self._bounds, self.tests[test] = narrowed, always
+        return test in self.tests
+
+    def ends(self, whole: s.For) -> tuple[Expr, Expr]:
+        """The start and the stop of the interior, within those of the loop."""
+        turns = [turn for test in self.tests.values() if (turn := turning_point(test, whole.var))]
+        lower, upper = ([x for is_lower, x in turns if is_lower == side] for side in (True, False))
+        begin = index.minimum(functools.reduce(index.maximum, lower, whole.start), whole.stop)
+        return begin, index.maximum(functools.reduce(index.minimum, upper, whole.stop), begin)
 
 
 def part_of(whole: s.For, start: Expr, stop: Expr, body: Stmt) -> Stmt:

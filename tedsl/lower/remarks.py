@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 
 from tedsl.compute.axis import IterVar
 from tedsl.errors import ScheduleWarning, warn
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Expr
 from tedsl.ir.stmt import Origin
 from tedsl.schedule.calls import is_automatic
 from tedsl.schedule.state import StageState
@@ -49,6 +51,8 @@ class Outcomes:
     honoured: set[Origin] = field(default_factory=set)
     # Each origin and message, with whether it reports a dropped annotation.
     reports: dict[tuple[Origin, str], bool] = field(default_factory=dict)
+    # The vector loops that access each buffer with each stride.
+    strides: dict[tuple[Buffer, Expr], dict[Origin, None]] = field(default_factory=dict)
 
     def remarks(self) -> tuple[Remark, ...]:
         found = []
@@ -104,6 +108,27 @@ def remark(origin: Origin | None, what: str, remedy: str) -> None:
     """Reports something that costs speed, such as a gather or a cap on code growth."""
     if origin is not None:
         outcomes().reports[origin, f"{what}; {remedy}"] = False
+
+
+def report_scattered(origin: Origin | None, verb: str, buffer: Buffer) -> None:
+    """`verb` is `loads from` or `stores to`."""
+    kind = "a gather" if verb.startswith("load") else "a scatter"
+    remark(
+        origin,
+        f"the vector loop {verb} `{buffer.name}` a lane at a time, as {kind}",
+        "vectorize an axis along which it is contiguous, or change its layout",
+    )
+
+
+def note_stride(origin: Origin | None, buffer: Buffer, stride: Expr) -> None:
+    """Remembers whom to tell, should no pass find a way to make an access as whole vectors."""
+    if origin is not None:
+        outcomes().strides.setdefault((buffer, stride), {})[origin] = None
+
+
+def report_stride(verb: str, buffer: Buffer, stride: Expr) -> None:
+    for origin in outcomes().strides.get((buffer, stride), ()):
+        report_scattered(origin, verb, buffer)
 
 
 def warn_of(remarks: tuple[Remark, ...]) -> None:

@@ -12,8 +12,6 @@ def report_lost_annotations(state: State, program: Program) -> None:
     nests = (*program.setup, *program.nests)
     loops = [each for nest in nests for each in statements(nest.code) if isinstance(each, s.For)]
     calls = {id(loop.origin.location) for loop in loops if loop.origin}
-    if any(loop.kind == "parallel" and loop.origin is None for loop in loops) or not calls:
-        return
     for loop in loops:
         if loop.kind == "parallel":
             honoured(loop.origin)

@@ -51,17 +51,24 @@ def _with_late_sizes(stage: StageState) -> StageState:
     return replace(stage, op=stage.definition.mapped(substituter(late))) if late else stage
 
 
-def _with_fused_terms(stage: StageState) -> StageState:
-    """Marks the products that a sum adds up, before inlining can bring it others."""
-    if not isinstance(stage.op, ComputeOp) or stage.op.reduction is None:
-        return stage
-    combiner = stage.op.reduction.combiner
-    parts = zip(stage.op.body, combiner.results, combiner.left, combiner.right, strict=True)
-    marked = {
-        term: fused_term(term)
+def summed_terms(op: ComputeOp) -> list[Expr]:
+    """The values of a reduction that it simply adds up."""
+    if op.reduction is None:
+        return []
+    combiner = op.reduction.combiner
+    parts = zip(op.body, combiner.results, combiner.left, combiner.right, strict=True)
+    return [
+        term
         for term, result, *operands in parts
         if isinstance(result, Binary) and result.op == "add" and {*result.operands} == {*operands}
-    }
+    ]
+
+
+def _with_fused_terms(stage: StageState) -> StageState:
+    """Marks the products that a sum adds up, before inlining can bring it others."""
+    if not isinstance(stage.op, ComputeOp):
+        return stage
+    marked = {term: fused_term(term) for term in summed_terms(stage.op)}
     if all(old is new for old, new in marked.items()):
         return stage
     return replace(stage, op=stage.op.mapped(lambda each: marked.get(each, each)))

@@ -25,8 +25,12 @@ from tedsl.ir.rewrite import (
     substitute_in,
     substituter,
 )
+from tedsl.ir.spans import holds
 from tedsl.ir.stmt import Stmt
 from tedsl.limits import COSTLY_LANES, SINGLE_LANES
+from tedsl.lower.passes.gathers import from_table, from_windows, is_inside
+from tedsl.lower.passes.sums import added_term
+from tedsl.target import Target
 
 _MASK_RANGE = 2**30
 Part = TypeVar("Part", Stmt, Expr)
@@ -63,24 +67,6 @@ def _is_division(node: Expr) -> bool:
     return isinstance(node, e.Binary) and node.dtype == INDEX and node.op.startswith("floor")
 
 
-def _is_inside(buffer: Buffer, position: Expr) -> bool:
-    """Whether every lane's access is within the buffer, active or not."""
-    low, high = index.interval(position)
-    return not position.reads_memory and low >= 0 and high < index.interval(buffer.elements)[0]
-
-
-def window(buffer: Buffer, start: Expr, offsets: list[int]) -> tuple[list[Expr], list[int]]:
-    """Two loads that cover the elements at these offsets, and each one's lane in them.
-
-    Their length is a power of two, since LLVM aborts on some shuffles of other loads.
-    """
-    span = max(offsets) + 1
-    width = 1 << span.bit_length() - 1
-    firsts = start, index.add(start, span - width)
-    loads: list[Expr] = [e.Load(buffer, builder.ramp(x, index.ONE, width), None) for x in firsts]
-    return loads, [each if each < width else each + 2 * width - span for each in offsets]
-
-
 class Lanes:
     """`lane` runs over `count` lanes. At least one lane is known to satisfy `occupied`.
 
@@ -88,8 +74,15 @@ class Lanes:
     """
 
     def __init__(
-        self, lane: Var, count: int, occupied: Expr, private: Iterable[Buffer], allowance: Allowance
+        self,
+        lane: Var,
+        count: int,
+        occupied: Expr,
+        private: Iterable[Buffer],
+        allowance: Allowance,
+        target: Target,
     ) -> None:
+        self._target = target
         self._lane, self._count, self._occupied = lane, count, occupied
         self._private = set(private)
         self._each = [substituter({lane: index.lift(at)}) for at in range(count)]
@@ -98,6 +91,8 @@ class Lanes:
         self._done: dict[Expr, dict[Expr, Expr]] = {}
         # The accesses that have to be made a lane at a time.
         self.scattered: dict[tuple[str, Buffer], None] = {}
+        # The stride of each other access. A later pass may find shuffles for it.
+        self.strided: dict[tuple[Buffer, Expr], None] = {}
 
     def statement(self, statement: Stmt, active: Expr) -> Stmt:
         match statement:
@@ -181,19 +176,22 @@ class Lanes:
         mask = self._mask(active)
         if mask is not None and builder.uniform_value(mask) is False:
             return []
-        if self._lane not in store.index.free or store.index.reads_memory:
+        is_fixed = self._lane not in store.index.free
+        if store.index.reads_memory or (is_fixed and added_term(store) is None):
             raise NotVectorizableError(
                 f"two lanes could write the same element of `{store.buffer.name}`",
                 "vectorize a loop that moves through the result",
             )
+        if is_fixed or self._collides(store.index):
+            return [self._grouped_sum(store, active)]
         value = self.vector(store.value, active)
         ramp = self._ramp(store.index)
         if ramp is not None and (mask is None or ramp.stride is index.ONE):
-            is_private = store.buffer in self._private and _is_inside(store.buffer, store.index)
+            is_private = store.buffer in self._private and is_inside(store.buffer, store.index)
             if mask is not None and is_private:
                 # LLVM keeps a buffer in registers only if no access to it is masked.
                 value, mask = builder.select(mask, value, e.Load(store.buffer, ramp, None)), None
-            return [s.Store(store.buffer, self._charged(ramp), value, mask)]
+            return [s.Store(store.buffer, self._charged(store.buffer, ramp), value, mask)]
         if mask is not None:
             raise NotVectorizableError(
                 f"a store to `{store.buffer.name}` is both conditional and not contiguous",
@@ -205,8 +203,31 @@ class Lanes:
             for lane, at in enumerate(self._each)
         ]
 
-    def _charged(self, access: e.Ramp) -> e.Ramp:
+    def _collides(self, position: Expr) -> bool:
+        """Whether neighbouring lanes share an element, as the partial results of a sum may."""
+        if index.linear_in(position, self._lane):
+            return False
+        if (offsets := self._offsets(position)) is not None:
+            return len(set(offsets)) < self._count
+        atoms = position.operands if isinstance(position, e.Poly) else (position,)
+        moving = [getattr(each, "op", None) for each in atoms if self._lane in each.free]
+        return moving == ["floordiv"]
+
+    def _grouped_sum(self, store: s.Store, active: Expr) -> s.Store:
+        """`sums[lane // 4] += term` adds each four lanes of the term to one of `sums`."""
+        term, offsets = added_term(store), self._offsets(store.index) or []
+        run = offsets.count(0)
+        if term is None or not run or offsets != [at // run for at in range(self._count)]:
+            raise NotVectorizableError(*TAIL)
+        padding = [builder.const(0, term.dtype)] * (-self._count % run)
+        terms = builder.concatenate([self._or_zero(term, active), *padding])
+        position = builder.ramp(self._each[0](store.index), index.ONE, offsets[-1] + 1)
+        total = builder.add_groups(e.Load(store.buffer, position, None), terms)
+        return s.Store(store.buffer, position, total)
+
+    def _charged(self, buffer: Buffer, access: e.Ramp) -> e.Ramp:
         """An access with a symbolic stride is made a lane at a time, and counts as a costly one."""
+        self.strided[buffer, access.stride] = None
         if index.constant(access.stride) is None:
             self._allowance.lanes -= 1
             if self._allowance.lanes < 0:
@@ -271,15 +292,12 @@ class Lanes:
                 return self._choice(node, active)
             case e.Compare(op, a, e.Const(bound)) if a.dtype == INDEX and not a.reads_memory:
                 return self._comparison(node, op, a, bound)
-            case e.Cast(dtype, value) if (
-                value.dtype == INDEX and dtype.is_integer and not value.reads_memory
-            ):
-                if (ramp := self._ramp(value)) is not None:
-                    return e.Ramp(
-                        builder.cast(dtype, ramp.base),
-                        builder.cast(dtype, ramp.stride),
-                        self._count,
-                    )
+            case e.Cast(dtype, value) if value.dtype == INDEX and not value.reads_memory:
+                is_short = holds(INT32, index.interval(value))
+                steps = dtype if dtype.is_integer else INT32 if is_short else None
+                if steps is not None and (ramp := self._ramp(value)) is not None:
+                    base, stride = (builder.cast(steps, each) for each in ramp.operands)
+                    return builder.cast(dtype, e.Ramp(base, stride, self._count))
         if any(each.dtype == INDEX for each in node.operands):
             return self._lane_by_lane(node, active)
         return rebuild(node, [vector(each) for each in node.operands])
@@ -353,7 +371,7 @@ class Lanes:
 
     def _load(self, node: e.Load, active: Expr) -> Expr:
         buffer, position = node.buffer, node.index
-        if _is_inside(buffer, position):
+        if is_inside(buffer, position):
             active = TRUE
         mask = self._mask(active)
         if self._lane not in position.free:
@@ -363,11 +381,16 @@ class Lanes:
         if ramp is not None and (
             mask is None or (ramp.stride is index.ONE and not position.reads_memory)
         ):
-            return e.Load(buffer, self._charged(ramp), mask)
-        offsets = self._offsets(position) if mask is None else None
-        if offsets is not None:
-            least, span = min(offsets), max(offsets) - min(offsets) + 1
-            if span <= 2 * self._count:
-                start = index.add(self._each[0](position), least)
-                return builder.shuffle(*window(buffer, start, [x - least for x in offsets]))
-        return self._lane_by_lane(node, active)
+            return e.Load(buffer, self._charged(buffer, ramp), mask)
+        found = None
+        if position.reads_memory:
+            found = from_table(self._target, node, self._lane, lambda x: self._or_zero(x, active))
+        elif mask is None:
+            found = from_windows(buffer, [at(position) for at in self._each])
+        return self._lane_by_lane(node, active) if found is None else found
+
+    def _or_zero(self, value: Expr, active: Expr) -> Expr:
+        vector, mask = self.vector(value, active), self._mask(active)
+        return (
+            vector if mask is None else builder.select(mask, vector, builder.const(0, vector.dtype))
+        )

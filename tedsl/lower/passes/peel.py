@@ -1,6 +1,10 @@
-"""Peels border iterations off a loop so that its interior needs no padding test."""
+"""Peels border iterations off a loop, so that its interior needs no padding test.
 
-import functools
+for x in range(8):                  y[0] = 0
+    y[x] = a[x - 1] if x else 0  ->  for x in range(1, 8):
+                                        y[x] = a[x - 1]
+"""
+
 from collections.abc import Mapping
 
 from tedsl.ir import builder, index
@@ -15,12 +19,11 @@ from tedsl.ir.rewrite import (
     nodes,
     rebuild,
     statements,
-    substitute,
 )
 from tedsl.ir.stmt import Stmt
 from tedsl.limits import PEEL_DEPTH, PEELED_LOOP_STATEMENTS, PEELED_NEST_STATEMENTS
 from tedsl.lower.program import Nest, Program
-from tedsl.lower.ranges import part_of, slope_of, turning_point
+from tedsl.lower.ranges import Interior, part_of
 from tedsl.lower.remarks import remark
 
 
@@ -69,11 +72,11 @@ def _is_written_out(statement: Stmt) -> bool:
 def _peeled(statement: Stmt, allowance: int, origin: s.Origin | None) -> Stmt:
     if isinstance(statement, s.For | s.Let) and not _is_written_out(statement):
         interior = _interior(statement)
-        if interior and _length(statement) > PEELED_LOOP_STATEMENTS:
+        if interior.tests and _length(statement) > PEELED_LOOP_STATEMENTS:
             report_unpeeled(origin, f"a loop has over {PEELED_LOOP_STATEMENTS} statements")
-        elif interior and not allowance:
+        elif interior.tests and not allowance:
             report_unpeeled(origin, "peeling has made too many versions of the loops")
-        elif interior:
+        elif interior.tests:
             inner_loops = (each for each in statements(statement.body) if isinstance(each, s.For))
             if (
                 isinstance(statement, s.For)
@@ -85,34 +88,11 @@ def _peeled(statement: Stmt, allowance: int, origin: s.Origin | None) -> Stmt:
     return map_children(statement, lambda inner: _peeled(inner, allowance, origin))
 
 
-def _interior(binding: s.For | s.Let) -> dict[Expr, e.Compare]:
-    """For each test that this variable does most to decide: when it holds throughout the body."""
-    var = binding.var
-    inner = {each.var for each in statements(binding.body) if isinstance(each, s.For | s.Let)}
-    found: dict[Expr, e.Compare] = {}
-    low, high = var.bounds
+def _interior(binding: s.For | s.Let) -> Interior:
+    interior = Interior(binding)
     for test in _tests(binding.body):
-        slopes = {each: slope_of(test.a, each) for each in test.free & {var, *inner}}
-        if var not in slopes or 0 in slopes.values():
-            continue
-        reach = {
-            each: abs(slope) * (each.bounds[1] - each.bounds[0]) for each, slope in slopes.items()
-        }
-        worst = {
-            each: each.bounds[(slope > 0) == (test.op == "lt")]
-            for each, slope in slopes.items()
-            if each is not var
-        }
-        if any(reach[each] > reach[var] or abs(end) == float("inf") for each, end in worst.items()):
-            continue
-        always = substitute(test, {each: index.lift(int(end)) for each, end in worst.items()})
-        if isinstance(always, e.Compare) and (turn := turning_point(always, var)):
-            is_lower, bound = turn
-            least, most = index.interval(bound)
-            narrowed = (max(low, least), high) if is_lower else (low, min(high, most - 1))
-            if narrowed[0] <= narrowed[1]:
-                (low, high), found[test] = narrowed, always
-    return found
+        interior.admit(test)
+    return interior
 
 
 def _assuming(body: Stmt, tests: Mapping[Expr, object], truth: Expr = index.TRUE) -> Stmt:
@@ -120,28 +100,18 @@ def _assuming(body: Stmt, tests: Mapping[Expr, object], truth: Expr = index.TRUE
 
 
 def _versioned(
-    binding: s.For | s.Let, interior: dict[Expr, e.Compare], allowance: int, origin: s.Origin | None
+    binding: s.For | s.Let, interior: Interior, allowance: int, origin: s.Origin | None
 ) -> Stmt:
     border = binding.body
-    if len(interior) == 1 and all(test is always for test, always in interior.items()):
-        border = _peeled(_assuming(border, interior, index.FALSE), allowance // 2, origin)
-    inside = _peeled(_assuming(binding.body, interior), allowance, origin)
-    body = s.branch(builder.all_of(interior.values()), inside, border)
+    if len(interior.tests) == 1 and all(test is always for test, always in interior.tests.items()):
+        border = _peeled(_assuming(border, interior.tests, index.FALSE), allowance // 2, origin)
+    inside = _peeled(_assuming(binding.body, interior.tests), allowance, origin)
+    body = s.branch(builder.all_of(interior.tests.values()), inside, border)
     return map_children(binding, lambda _: body)
 
 
-def _split(
-    whole: s.For, interior: dict[Expr, e.Compare], allowance: int, origin: s.Origin | None
-) -> Stmt:
-    bounds = [turn for test in interior.values() if (turn := turning_point(test, whole.var))]
-    begin = functools.reduce(
-        index.maximum, [each for is_lower, each in bounds if is_lower], whole.start
-    )
-    begin = index.minimum(begin, whole.stop)
-    end = functools.reduce(
-        index.minimum, [each for is_lower, each in bounds if not is_lower], whole.stop
-    )
-    end = index.maximum(end, begin)
+def _split(whole: s.For, interior: Interior, allowance: int, origin: s.Origin | None) -> Stmt:
+    begin, end = interior.ends(whole)
 
     def part(start: Expr, stop: Expr, body: Stmt) -> Stmt:
         piece = part_of(whole, start, stop, body)
@@ -152,7 +122,7 @@ def _split(
     return s.block(
         [
             part(whole.start, begin, whole.body),
-            part(begin, end, _assuming(whole.body, interior)),
+            part(begin, end, _assuming(whole.body, interior.tests)),
             part(end, whole.stop, whole.body),
         ]
     )

@@ -16,21 +16,33 @@ from tedsl.ir.rewrite import (
     map_children,
     map_expressions,
     map_statements,
+    nodes,
     own_expressions,
     rewriter,
     statements,
 )
 from tedsl.ir.stmt import Stmt
+from tedsl.lower.passes.gathers import is_inside
+from tedsl.lower.passes.zipping import SMALL_STRIDE
 from tedsl.lower.program import Program
+from tedsl.lower.remarks import report_stride
 from tedsl.target import Target
 
-_SMALL_STRIDE = 4
 # Shuffles within 128 bits are the cheap ones, on x86 and on NEON alike.
 _BLOCK_BYTES = 16
 
 
 def strides_to_shuffles(program: Program) -> Program:
-    return program.map_bodies(lambda body: _shuffled(body, program.target))
+    program = program.map_bodies(lambda body: _shuffled(body, program.target))
+    for nest in (*program.setup, *program.nests):
+        stores = (each for each in statements(nest.code) if isinstance(each, s.Store))
+        loads = (each for each in nodes(nest.code) if isinstance(each, e.Load))
+        accesses: list[e.Load | s.Store] = [*loads, *stores]
+        for each in accesses:
+            if isinstance(each.index, e.Ramp) and each.index.stride is not index.ONE:
+                verb = "stores to" if isinstance(each, s.Store) else "loads from"
+                report_stride(verb, each.buffer, each.index.stride)
+    return program
 
 
 def _row(buffer: Buffer, start: Expr, lanes: int) -> Expr:
@@ -71,17 +83,25 @@ def _shuffled(statement: Stmt, target: Target) -> Stmt:
             key, _, constant = _column(node, node.index)
             columns[key].add(constant)
 
+    spread = {node: run for node in evaluated if (run := _spread_run(node)) is not None}
+    runs = set(spread.values())
+
     def load(node: Expr) -> Expr:
-        if isinstance(node, e.Broadcast) and node in evaluated and target.can("multiply_by_lane"):
-            return _from_lane(node, evaluated)
+        if node in spread and target.can("multiply_by_lane"):
+            return _from_lane(node, spread[node], runs)
         if not isinstance(node, e.Load) or not isinstance(node.index, e.Ramp):
             return node
         stride = index.constant(node.index.stride)
         if stride is None or stride == 1 or node.mask is not None:
             return node
-        if abs(stride) <= _SMALL_STRIDE:
-            return _deinterleaved(node.buffer, node.index, stride)
         key, base, constant = _column(node, node.index)
+        if abs(stride) <= SMALL_STRIDE:
+            channel = (
+                _channel(node, base, constant, columns[key])
+                if target.can("multiply_by_lane")
+                else None
+            )
+            return _deinterleaved(node.buffer, node.index, stride) if channel is None else channel
         width = target.lanes(node.buffer.dtype.bits)
         while width > 1 and constant in (siblings := columns[key]):
             low, high = min(siblings), max(siblings)
@@ -106,17 +126,34 @@ def _shuffled(statement: Stmt, target: Target) -> Stmt:
     return s.block(map(rewritten, parts))
 
 
-def _from_lane(node: e.Broadcast, evaluated: set[Expr]) -> Expr:
-    """Neighbouring floats that are all broadcast share a load, and are used from its lanes."""
-    scalar = node.value
-    if not isinstance(scalar, e.Load) or scalar.dtype != "float32":
-        return node
-    for count in (4, 2):
-        lane = index.terms(scalar.index).get((), 0) % count
-        first = index.sub(scalar.index, lane)
-        group = (e.Load(scalar.buffer, index.add(first, at), None) for at in range(count))
-        if all(e.Broadcast(each, node.lanes) in evaluated for each in group):
-            return builder.shuffle([_row(scalar.buffer, first, count)], [lane] * node.lanes)
+def _spread_run(node: Expr) -> e.Load | None:
+    """The element, or the run of them, that this vector repeats. It may convert an integer."""
+    match node:
+        case e.Broadcast(e.Load(dtype="float32") as load):
+            return load
+        case e.Broadcast(e.Cast("int32" | "uint32", e.Load() as load)):
+            return load if load.dtype.is_integer and load.dtype.bits <= 16 else None
+        case e.Shuffle((e.Load(_, e.Ramp(_, e.Const(1), count), None) as load,), picks):
+            repeats = picks == tuple(range(count)) * (len(picks) // count)
+            return load if repeats and load.dtype.bytes == 4 else None
+    return None
+
+
+def _from_lane(node: Expr, run: e.Load, runs: set[e.Load]) -> Expr:
+    """Neighbours that are all repeated share a load, and are multiplied from its lanes."""
+    length = run.dtype.lanes
+    start = run.index.base if isinstance(run.index, e.Ramp) else run.index
+    for count in (8, 4, 2):
+        if count * max(run.dtype.bytes, 2) > _BLOCK_BYTES or count * run.dtype.bytes < 8:
+            continue
+        lane = index.terms(start).get((), 0) // length % count
+        first = index.sub(start, lane * length)
+        if all(
+            _row(run.buffer, index.add(first, at * length), length) in runs for at in range(count)
+        ):
+            picks = list(range(lane * length, (lane + 1) * length)) * (node.dtype.lanes // length)
+            shared = builder.shuffle([_row(run.buffer, first, count * length)], picks)
+            return builder.cast(node.dtype, shared)
     return node
 
 
@@ -127,6 +164,22 @@ def _forwards(statement: Stmt) -> Stmt:
             forwards = e.Ramp(index.sub(base, lanes - 1), index.ONE, lanes)
             return s.Store(buffer, forwards, builder.shuffle([value], reversed(range(lanes))))
     return statement
+
+
+def _channel(load: e.Load, base: Expr, constant: int, siblings: set[int]) -> Expr | None:
+    """One channel of a load of whole pixels, which is NEON's `ld3`, if all of them can be read."""
+    stride, lanes = index.constant(load.index.operands[1]) or 0, load.dtype.lanes
+    if stride < 2 or lanes & (lanes - 1) or constant not in siblings:
+        return None
+    first = constant - (constant - min(siblings)) % stride
+    # Where the last channels are not known to be there, the first ones of the pixel may be.
+    for start in (first, max(siblings) + 1 - stride):
+        low, high = index.add(base, start), index.add(base, start + stride * lanes - 1)
+        has_low = start >= min(siblings) or is_inside(load.buffer, low)
+        if has_low and (start + stride - 1 <= max(siblings) or is_inside(load.buffer, high)):
+            pixels = _row(load.buffer, low, stride * lanes)
+            return builder.shuffle([pixels], range(constant - start, stride * lanes, stride))
+    return None
 
 
 def _deinterleaved(buffer: Buffer, ramp: e.Ramp, stride: int) -> Expr:

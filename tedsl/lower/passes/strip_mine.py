@@ -1,30 +1,38 @@
 """Splits each long vectorised reduce loop, whose partial results must fit in registers."""
 
+import math
 from dataclasses import replace
 
-from tedsl.compute.axis import IterVar
+from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import index
 from tedsl.ir.dtypes import MAX_LANES
 from tedsl.lower.draft import Draft
+from tedsl.lower.passes.inline import summed_terms
+from tedsl.lower.sum_instructions import terms_per_instruction
 from tedsl.schedule.loop_map import declared_loops
 from tedsl.schedule.primitives.split import split
-from tedsl.schedule.state import StageState
+from tedsl.target import Target
 
 
 def strip_mine_reductions(draft: Draft) -> Draft:
     state = draft.state
     for stage in draft.state:
-        for axis in _long_vector_reductions(stage):
-            # Two registers' worth, so that one addition need not wait for the last.
-            lanes = 2 * draft.target.lanes(max(each.dtype.bits for each in stage.definition.body))
-            state, (_, inner) = split(state, state[stage.key], axis, min(lanes, MAX_LANES))
-            marks = {**state[stage.key].marks, inner: stage.marks[axis]}
-            state = state.changed(state[stage.key], marks=marks)
+        marked = [x for x in stage.leaves if x.is_reduce and stage.kind(x) == "vectorized"]
+        extents = declared_loops(stage)[0].extents if marked else {}
+        for axis in marked:
+            count, loop = index.constant(extents[axis]), axis
+            terms = _terms_in_a_lane(stage.definition, draft.target)
+            if count is None or count > MAX_LANES:
+                # Two registers' worth, so that one addition need not wait for the last.
+                bits = max(each.dtype.bits for each in stage.definition.body)
+                count = min(2 * terms * draft.target.lanes(bits), MAX_LANES)
+                state, (_, loop) = split(state, state[stage.key], axis, count)
+            mark = replace(stage.marks[axis], terms=math.gcd(terms, count))
+            state = state.changed(state[stage.key], marks={**state[stage.key].marks, loop: mark})
     return replace(draft, state=state)
 
 
-def _long_vector_reductions(stage: StageState) -> list[IterVar]:
-    marked = [axis for axis in stage.leaves if axis.is_reduce and stage.kind(axis) == "vectorized"]
-    extents = declared_loops(stage)[0].extents if marked else {}
-    counts = {axis: index.constant(extents[axis]) for axis in marked}
-    return [axis for axis, count in counts.items() if count is None or count > MAX_LANES]
+def _terms_in_a_lane(op: ComputeOp, target: Target) -> int:
+    """How many iterations share a partial result, which lets an instruction such as `sdot` in."""
+    is_one_sum = len(op.body) == 1 and summed_terms(op)
+    return terms_per_instruction(target, op.body[0]) if is_one_sum else 1

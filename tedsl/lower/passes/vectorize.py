@@ -4,20 +4,32 @@ A short loop becomes one statement, masked if its length varies. A long one is s
 target's width. Where the target has no masks, what is left over runs as a scalar loop.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX, MAX_LANES
-from tedsl.ir.expr import Binary, Checked, Expr, External, Interval, Load, Poly, Var
-from tedsl.ir.rewrite import loop, map_children, nodes, statements, substitute_in
+from tedsl.ir.expr import Binary, Checked, Const, Expr, External, Interval, Load, Poly, Var
+from tedsl.ir.rewrite import (
+    buffers_read,
+    buffers_written,
+    loop,
+    map_children,
+    nodes,
+    statements,
+    substitute_in,
+)
 from tedsl.ir.stmt import NOTHING, Stmt
+from tedsl.lower.memory.liveness import shared_arrays
 from tedsl.lower.passes.lanes import TAIL, TOO_MANY_LANES, Allowance, Lanes, NotVectorizableError
 from tedsl.lower.program import Program
-from tedsl.lower.remarks import dropped, honoured, remark
+from tedsl.lower.remarks import dropped, honoured, note_stride, report_scattered
 from tedsl.target import Target
+
+# A loop of up to this many vectors is written out, so that an accumulator stays in registers.
+_WRITTEN_OUT = 8
 
 
 def vectorize_regular(program: Program) -> Program:
@@ -30,6 +42,8 @@ def vectorize(program: Program) -> Program:
 
 
 def _vectorized(program: Program, is_ready: Callable[[s.For], bool]) -> Program:
+    in_place = {*program.overwrites, *shared_arrays(program)}
+
     def visit(statement: Stmt, private: frozenset[Buffer], allowance: Allowance) -> Stmt:
         if isinstance(statement, s.Allocate):
             private |= {statement.buffer}
@@ -40,7 +54,7 @@ def _vectorized(program: Program, is_ready: Callable[[s.For], bool]) -> Program:
         statement = map_children(statement, lambda inner: visit(inner, private, allowance))
         if isinstance(statement, s.For) and statement.kind == "vectorized" and is_ready(statement):
             try:
-                return _VectorLoop(statement, program.target, private, allowance).code()
+                return _VectorLoop(statement, program.target, private, allowance, in_place).code()
             except NotVectorizableError as error:
                 dropped(statement.origin, *error.args)
                 return replace(statement, kind="range")
@@ -66,16 +80,22 @@ def _is_regular(whole: s.For) -> bool:
 
 
 class _VectorLoop:
-    """`private` are the buffers that no other thread can be using."""
+    """`private` are the buffers that no other thread can be using. `in_place` may lie on inputs."""
 
     def __init__(
-        self, whole: s.For, target: Target, private: frozenset[Buffer], allowance: Allowance
+        self,
+        whole: s.For,
+        target: Target,
+        private: frozenset[Buffer],
+        allowance: Allowance,
+        in_place: Collection[Buffer],
     ) -> None:
         inner = (each for each in statements(whole.body) if isinstance(each, s.For))
         self._private = frozenset() if any(each.kind == "parallel" for each in inner) else private
-        self._whole, self._allowance = whole, allowance
+        self._whole, self._allowance, self._target = whole, allowance, target
         self._why_unmasked: tuple[str, ...] = TAIL
-        accessed = [each.buffer for each in statements(whole.body) if isinstance(each, s.Store)]
+        stores = (each for each in statements(whole.body) if isinstance(each, s.Store))
+        widths = [_bits_in_a_lane(each.buffer, each.index, whole.var) for each in stores]
         for node in nodes(whole.body):
             is_opaque = isinstance(node, External) and node.name != "llvm.prefetch"
             is_costly = isinstance(node, Checked) and whole.var in node.free
@@ -86,19 +106,26 @@ class _VectorLoop:
             if is_costly and allowance.lanes < 0:
                 raise NotVectorizableError(*TOO_MANY_LANES)
             if isinstance(node, Load) and whole.var in node.free:
-                accessed.append(node.buffer)
-        widths = [buffer.dtype.bits for buffer in accessed] or [32]
-        self._native = target.lanes(max(widths))
+                widths.append(_bits_in_a_lane(node.buffer, node.index, whole.var))
+        widths = widths or [32]
+        self._native = min(target.lanes(max(widths)), MAX_LANES)
         self._has_masks = target.can("masked_memory") and min(widths) >= 32
+        # Narrow elements leave a long tail. If running an iteration twice changes nothing, the
+        # last vector is pulled back to end with the loop instead.
+        written = set(buffers_written(whole.body))
+        is_repeatable = written.isdisjoint({*buffers_read(whole.body), *in_place})
+        self._may_overlap = is_repeatable and max(widths) <= 16
 
     def code(self) -> Stmt:
         whole, native = self._whole, self._native
         start, trips, most = whole.start, whole.trips, whole.most_trips
         if trips is not None:
-            if trips <= native or (trips <= MAX_LANES and trips & (trips - 1) == 0):
+            pixels = trips // 3 if trips % 3 == 0 and self._has_thirds() else trips
+            if trips <= native or (pixels <= MAX_LANES and pixels & (pixels - 1) == 0):
                 return self._vector(start, trips)
-            rest = self._vector(index.add(start, trips - trips % native), trips % native)
-            if trips > MAX_LANES // 2:
+            last = native if self._may_overlap and trips % native else trips % native
+            rest = self._vector(index.sub(whole.stop, last), last)
+            if trips > max(MAX_LANES // 2, _WRITTEN_OUT * native):
                 return s.block([self._strips(start, index.lift(trips // native)), rest])
             firsts = (index.add(start, at * native) for at in range(trips // native))
             return s.block([*(self._vector(first, native) for first in firsts), rest])
@@ -117,11 +144,25 @@ class _VectorLoop:
             lambda count: _named(f"{name}.start", start, lambda at: self._strip_mined(at, count)),
         )
 
+    def _has_thirds(self) -> bool:
+        """Whether the loop runs over three channels, all of which one vector should then have."""
+        divisions = (
+            x for x in nodes(self._whole.body) if isinstance(x, Binary) and x.op == "floormod"
+        )
+        return any(self._whole.var in x.free and x.b is index.lift(3) for x in divisions)
+
     def _strip_mined(self, start: Expr, count: Expr) -> Stmt:
         whole, native = self._whole, self._native
         left, stop = index.floormod(count, native), index.add(start, count)
         rest = index.sub(stop, left)
-        tail = self._masked(rest, left, native) or s.For(whole.var, rest, stop, "range", whole.body)
+        tail = self._masked(rest, left, native)
+        if tail is None:
+            tail = s.For(whole.var, rest, stop, "range", whole.body)
+            if self._may_overlap and whole.most_trips > native:
+                again = s.branch(
+                    index.compare("gt", left, 0), self._vector(index.sub(stop, native), native)
+                )
+                tail = s.branch(index.compare("ge", count, native), again, tail)
         return s.block([self._strips(start, index.floordiv(count, native)), tail])
 
     def _strips(self, start: Expr, strips: Expr) -> Stmt:
@@ -150,21 +191,23 @@ class _VectorLoop:
         lane = index.counter(var.name, 0, lanes)
         active = index.TRUE if limit is None else index.compare("lt", lane, limit)
         body = substitute_in(body, {var: index.add(first, lane)})
-        widener = Lanes(lane, lanes, active, self._private, self._allowance)
+        widener = Lanes(lane, lanes, active, self._private, self._allowance, self._target)
         code = widener.statement(body, active)
         honoured(self._whole.origin)
         for verb, buffer in widener.scattered:
             report_scattered(self._whole.origin, verb, buffer)
+        for buffer, stride in widener.strided:
+            note_stride(self._whole.origin, buffer, stride)
         return code
 
 
-def report_scattered(origin: s.Origin | None, verb: str, buffer: Buffer) -> None:
-    kind = "a gather" if verb.startswith("load") else "a scatter"
-    remark(
-        origin,
-        f"the vector loop {verb} `{buffer.name}` a lane at a time, as {kind}",
-        "vectorize an axis along which it is contiguous, or change its layout",
-    )
+def _bits_in_a_lane(buffer: Buffer, position: Expr, var: Var) -> int:
+    """Iterations that share a partial sum take up only part of it each."""
+    atoms = position.operands if isinstance(position, Poly) else (position,)
+    match [each for each in atoms if var in each.free]:
+        case [Binary("floordiv", _, Const(run))] if buffer.dtype.is_integer:
+            return max(8, buffer.dtype.bits // (1 << run.bit_length() - 1))
+    return buffer.dtype.bits
 
 
 def _named(name: str, value: Expr, body: Callable[[Expr], Stmt]) -> Stmt:

@@ -1,0 +1,1 @@
+"""Chooses vector instructions for integer expressions, from `target/instructions.py`."""

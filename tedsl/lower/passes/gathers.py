@@ -1,0 +1,109 @@
+"""Vector loads whose lanes are not evenly spaced, and yet need not be made one at a time."""
+
+from collections.abc import Callable, Sequence
+
+from tedsl.ir import builder, index
+from tedsl.ir import expr as e
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.dtypes import INDEX, make_dtype
+from tedsl.ir.expr import Expr, Var
+from tedsl.ir.spans import is_data_integer, span_of
+from tedsl.target import Target
+from tedsl.target.instructions import rows_of
+
+# The most windows that one vector is picked from, and the most lookups that one table takes.
+_WINDOWS = 4
+_LOOKUPS = 4
+# A lookup's positions are bytes.
+_TABLE_BYTES = 256
+
+
+def is_inside(buffer: Buffer, position: Expr) -> bool:
+    """Whether every value that a position can take is within the buffer."""
+    low, high = index.interval(position)
+    return not position.reads_memory and low >= 0 and high < index.interval(buffer.elements)[0]
+
+
+def from_windows(buffer: Buffer, positions: Sequence[Expr]) -> Expr | None:
+    """The elements at these positions, if they lie in a few short runs: loads and a shuffle."""
+    # Each window's first position, and its lanes' distances from that.
+    windows: dict[Expr, dict[int, int]] = {}
+    for lane, position in enumerate(positions):
+        for first, offsets in windows.items():
+            offset = index.constant(index.sub(position, first))
+            ends = [offset or 0, *offsets.values()]
+            if offset is not None and max(ends) - min(ends) < 2 * len(positions):
+                offsets[lane] = offset
+                break
+        else:
+            windows[position] = {lane: 0}
+            if len(windows) > min(_WINDOWS, max(1, len(positions) // 4)):
+                return None
+    loads: list[Expr] = []
+    picks: dict[int, int] = {}
+    for first, offsets in windows.items():
+        least = min(offsets.values())
+        span = max(offsets.values()) - least + 1
+        # Two loads of a power of two each, since LLVM aborts on some shuffles of other lengths.
+        width, before = 1 << span.bit_length() - 1, sum(each.dtype.lanes for each in loads)
+        for start in (least, least + span - width):
+            loads.append(
+                e.Load(buffer, builder.ramp(index.add(first, start), index.ONE, width), None)
+            )
+        for lane, offset in offsets.items():
+            place = offset - least
+            picks[lane] = before + (place if place < width else place + 2 * width - span)
+    return builder.shuffle(loads, [picks[lane] for lane in range(len(positions))])
+
+
+def from_table(
+    target: Target, load: e.Load, lane: Var, vector: Callable[[Expr], Expr]
+) -> Expr | None:
+    """A load whose position is data with a short span, as a lookup in registers.
+
+    `vector` widens that data, and gives 0 in lanes that are not active.
+    """
+    moving = [
+        (atoms, k)
+        for atoms, k in index.terms(load.index).items()
+        if any(lane in x.free for x in atoms)
+    ]
+    if len(moving) != 1 or len(moving[0][0]) != 1 or load.dtype.kind == "bool":
+        return None
+    (((atom,), stride),) = moving
+    converted = atom.index if isinstance(atom, e.Checked) else atom
+    if not isinstance(converted, e.Cast) or not is_data_integer(converted.value.dtype):
+        return None
+    low, high = span_of(converted.value)
+    if isinstance(atom, e.Checked):
+        low, high = 0, min(high, (index.constant(atom.extent) or 0) - 1)
+    start, count = (
+        index.add(index.sub(load.index, index.mul(atom, stride)), low * stride),
+        high - low + 1,
+    )
+    largest = max((row.terms for row in rows_of(target).get("table[a]", ())), default=0)
+    ends = start, index.add(start, (count - 1) * stride)
+    fits = 1 < count <= min(_LOOKUPS * largest, _TABLE_BYTES) // load.dtype.bytes
+    if not fits or not all(is_inside(load.buffer, each) for each in ends):
+        return None
+    positions = vector(converted.value)
+    if isinstance(atom, e.Checked):
+        start = index.add(start, _zero_if_inside(positions, count, atom))
+    table = (
+        from_windows(load.buffer, [index.add(start, at) for at in range(count)])
+        if stride == 1
+        else None
+    )
+    if table is None:
+        table = e.Load(load.buffer, e.Ramp(start, index.lift(stride), count), None)
+    positions = builder.binary("sub", positions, builder.const(low, positions.dtype))
+    return builder.call("lookup", table, positions)
+
+
+def _zero_if_inside(positions: Expr, count: int, check: e.Checked) -> Expr:
+    """An index that is 0, and that fails the check if any lane is not below `count`."""
+    unsigned = builder.cast(make_dtype("uint", positions.dtype.bits, 1), positions)
+    outside = builder.compare("gt", unsigned, builder.const(count - 1, unsigned.dtype))
+    worst = builder.cast(INDEX, builder.cast(positions.dtype, builder.call("greatest", unsigned)))
+    failing = index.sub(e.Checked(worst, check.extent, check.message), worst)
+    return builder.if_then_else(builder.call("any", outside), failing, index.ZERO)
