@@ -95,6 +95,7 @@ y = te.compute((3,), lambda i: g[i] + 1.0, name="y")
 s = te.create_schedule(y.op)
 s[g].unroll(g.op.axis[0])
 s[g].compute_inline()
+s[y].unroll(y.op.axis[0])
 f = tedsl.build(s, [x, at, y])
 """
 
@@ -102,7 +103,8 @@ f = tedsl.build(s, [x, at, y])
 def test_a_kernel_whose_lines_have_moved_is_found_and_names_the_new_ones(builds):
     for shift in (0, 1, 20):
         names = {"te": te, "tedsl": tedsl}
-        exec(compile("\n" * shift + GATHER, "script.py", "exec"), names)
+        with pytest.warns(tedsl.ScheduleWarning, match=rf"script\.py:{6 + shift}\b"):
+            exec(compile("\n" * shift + GATHER, "script.py", "exec"), names)
         with pytest.raises(tedsl.BoundsError, match=rf"script\.py:{3 + shift}\b"):
             names["f"](X[:5], np.array([0, 9, 0], "int32"))
     assert len(builds) == 1
@@ -150,7 +152,7 @@ def test_nothing_is_cached_once_tedsls_source_has_been_edited(folder, monkeypatc
 
 def test_what_cannot_be_seen_into_has_no_key():
     assert key.key_of([1, "a"]) == key.key_of([1, "a"]) != key.key_of([1.0, "a"])
-    assert key.key_of([lambda: 0]) is key.key_of(object()) is None
+    assert key.key_of([lambda: 0]) is key.key_of(Path()) is None
 
 
 def test_processes_that_build_at_once_share_one_entry(folder):

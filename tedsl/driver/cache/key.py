@@ -149,13 +149,16 @@ def _opened(thing: Any) -> tuple[object, list[Any]]:
 
 @functools.cache
 def _fields(kind: type, present: tuple[str, ...]) -> list[str]:
-    """Those of an instance's attributes that matter. `attrs` only steers automatic scheduling."""
+    """Those of an instance's attributes that matter. `attrs` only steers automatic scheduling.
+
+    A bare `object()` has none: it only tells one call with side effects from another.
+    """
     is_plain = all(
         base.__module__.startswith(("tedsl.", "typing")) and not vars(base).get("__slots__")
         for base in kind.__mro__[:-1]
         if base is not str
     )
-    if not is_plain or kind is object:
+    if not is_plain:
         raise _Opaque
     ignored = ("serial", "attrs") if issubclass(kind, Operation) else ()
     is_derived = lambda name: isinstance(getattr(kind, name, None), functools.cached_property)
