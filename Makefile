@@ -7,6 +7,7 @@ BASE := .venv/demo
 DEV := .venv/dev
 FULL := .venv/bench
 ARM := .venv/arm
+OLDEST := .venv/oldest
 
 # What `make test-arm` runs on each of its two hosts, where Python is about twenty times as slow.
 ARM_SHORT_TESTS := tests/hosts
@@ -18,7 +19,7 @@ ARM_TESTS := $(ARM_SHORT_TESTS) tests/test_examples.py::test_example_runs \
 	tests/test_cli.py tests/tuning/test_records.py tests/visualize/test_assembly.py \
 	tests/tuning/test_search.py::test_a_templates_name_stays_the_same_from_release_to_release
 
-.PHONY: demo test test-all test-arm test-arm-short lint fuzz fuzz-graphs bench clean
+.PHONY: demo test test-all test-arm test-arm-short test-oldest lint fuzz fuzz-graphs bench clean
 
 demo: $(BASE)/ready
 	$(BASE)/bin/python examples/spatial_pack_conv.py
@@ -33,8 +34,12 @@ lint: $(DEV)/ready
 test: lint
 	$(DEV)/bin/pytest -q -n auto -m "not slow"
 
-test-all: test $(FULL)/ready
+test-all: test test-oldest $(FULL)/ready
 	$(FULL)/bin/pytest -q -n auto -m slow
+
+# With the oldest version of each dependency that pyproject.toml allows.
+test-oldest: $(OLDEST)/ready
+	$(OLDEST)/bin/pytest -q -n auto -m "not slow"
 
 test-arm: $(ARM)/ready
 	$(ARM)/linux -m pytest -q -m "not slow" $(ARM_TESTS)
@@ -63,6 +68,12 @@ $(FULL)/ready: WITHOUT_DEPENDENCIES = openvino
 
 $(ARM)/ready: $(DEV)/ready tests/hosts/make_arm_python.sh
 	tests/hosts/make_arm_python.sh $(ARM) $(DEV)/bin/python
+	touch $@
+
+$(OLDEST)/ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	sed -n '/^dependencies/,/^bench/p' $< | grep -o '[a-z_]*>=[0-9.]*' | sed 's/>=/==/' >$(@D)/pins
+	$(@D)/bin/pip install --quiet --constraint $(@D)/pins --editable ".[dev]"
 	touch $@
 
 .venv/%/ready: pyproject.toml

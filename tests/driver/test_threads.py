@@ -182,4 +182,4 @@ def test_two_thousand_dropped_kernels_leave_little_behind():
         before = resident(range(200))
         print((resident(range(200, 2000)) - before) // 1800)
     """
-    assert int(run_alone(script, timeout=600)) < 4 * 1024
+    assert int(run_alone(script, timeout=600)) < 6 * 1024

@@ -1,6 +1,8 @@
 """`build`: from a schedule to a kernel, by way of the cache."""
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +31,7 @@ class _Unnamed(str):
 
 
 _DEFAULT_NAME = _Unnamed("default_function")
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 @interruptible()
@@ -105,9 +108,25 @@ def _build_state(
             formulas = tuple(formula(each, sizes) for each in required if each.free <= {*sizes})
             return replace(make_artifact(program), conditions=formulas)
 
-    artifact = cached(make, state, interface, name, target, conditions)
+    with _fewer_collections():
+        artifact = cached(make, state, interface, name, target, conditions)
     warn_of(artifact.remarks)
     return BuiltKernel(artifact)
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Lowering makes millions of objects and few cycles. The search for those is costly."""
+    before = gc.get_threshold()
+    # Another thread's build may have raised it already, and will put it back.
+    if not 0 < before[0] < _OBJECTS_BETWEEN_COLLECTIONS:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _with_conditions(program: Program, conditions: Mapping[Expr, str]) -> Program:

@@ -18,6 +18,9 @@ from tedsl.lower.memory.plan import plan_memory
 from tedsl.lower.program import Program
 from tedsl.target import Target
 
+# Unoptimised code may give every value a place on the stack, which a long function would overflow.
+_UNOPTIMISED_LINES = 2000
+
 
 def constant_offsets(program: Program) -> tuple[dict[Buffer, int], int]:
     """Where each constant that the kernel reads lies in the block, and the block's size."""
@@ -67,7 +70,9 @@ def _run_setup(program: Program, arrays: dict[Buffer, np.ndarray]) -> None:
     )
     alone = plan_memory(alone)
     module = emit_module(alone, list(arrays), {}, stands_in_for=program.target)
-    code = compile_text(module.text, alone.target, effort=Effort.LEAST).objects()
+    longest = max(each.count("\n") for each in module.text.split("\ndefine "))
+    effort = Effort.LEAST if longest < _UNOPTIMISED_LINES else Effort.SUPPORT
+    code = compile_text(module.text, alone.target, effort=effort).objects()
     machine = load_by_jit(code, aligned_bytes(0))
     threads, plan = get_num_threads(), alone.memory
     workspace = _allocated(

@@ -1,7 +1,6 @@
 """The callable that `build` and `load_module` return."""
 
 import functools
-import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -22,8 +21,9 @@ from tedsl.errors import CallError, PreconditionError, TargetError
 from tedsl.limits import THREADS
 from tedsl.target import Target
 
-# A kernel that is called only once is spared the milliseconds that it takes to make its fast call.
-_CALLS_BEFORE_FAST = 2
+# Making the fast call takes about 10 ms, so it waits for a kernel's second call. But after a first
+# call as long as this it is made at once, so that it never falls among calls that are being timed.
+_LONG_CALL_SECONDS = 1e-3
 
 
 class Kernel:
@@ -36,8 +36,9 @@ class Kernel:
         self._signature, self._load = signature, load
         self._machine: Machine | None = None
         self._fast_call: FastCall = decline
-        self._checked_calls = itertools.count(1)
-        self._classes: set[type] = {np.ndarray}
+        self._was_called = False
+        # The classes of array that the fast call accepts.
+        self._classes: set[type] = set()
         # A call takes the last one's arena if it is free: a fresh one would fault in every page.
         self._spare: deque[np.ndarray] = deque(maxlen=1)
         self.entry_name = signature.name
@@ -70,8 +71,9 @@ class Kernel:
         call = arguments.read_arguments(self._signature, args)
         arguments.allocate_outputs(call)
         with self._frame(call, workspace) as frame:
+            start = time.perf_counter()
             self._run(call, frame)
-        self._speed_up(args)
+        self._speed_up(args, time.perf_counter() - start)
         if len(args) == len(call.values):
             return None
         pairs = zip(self._signature.parameters, call.values, strict=True)
@@ -111,14 +113,16 @@ class Kernel:
                 self._signature.messages[status - 1],
             )
 
-    def _speed_up(self, args: Sequence[Any]) -> None:
+    def _speed_up(self, args: Sequence[Any], seconds: float) -> None:
         """Compiles the fast call once it is worth it, and again for a new subclass of ndarray."""
-        classes = self._classes | {type(each) for each in args if isinstance(each, np.ndarray)}
-        is_new, self._classes = classes != self._classes, classes
-        count, machine = next(self._checked_calls), self._machine
-        is_due = count == _CALLS_BEFORE_FAST or (is_new and count > _CALLS_BEFORE_FAST)
-        if is_due and isinstance(machine, NativeMachine):
-            self._fast_call = make_fast_call(self._signature, machine, self._spare, classes)
+        is_due, self._was_called = self._was_called or seconds > _LONG_CALL_SECONDS, True
+        seen: set[type] = {
+            np.ndarray,
+            *(type(each) for each in args if isinstance(each, np.ndarray)),
+        }
+        if is_due and not seen <= self._classes and isinstance(self._machine, NativeMachine):
+            classes = self._classes = self._classes | seen
+            self._fast_call = make_fast_call(self._signature, self._machine, self._spare, classes)
 
     def workspace_size(self, *inputs: Any) -> int:
         """The bytes that `workspace=` needs for these arguments and the present thread count."""
