@@ -9,6 +9,7 @@ from tedsl.backend.compiler import Compiled
 from tedsl.driver.signature import Formula, Signature
 
 if TYPE_CHECKING:
+    from tedsl.driver.cache.key import Key
     from tedsl.lower.memory.report import MemoryPlan
     from tedsl.lower.remarks import Remark
 
@@ -19,7 +20,7 @@ class Artifact:
 
     `objects` is the machine code, unless it is for another machine than the one that built it.
     `strided` names the arguments that `binds` gave strides. `conditions` are for a front end: see
-    `build_with_conditions`.
+    `build_with_conditions`. `key` finds it in the cache.
     """
 
     compiled: Compiled
@@ -30,3 +31,4 @@ class Artifact:
     memory: "MemoryPlan"
     remarks: "tuple[Remark, ...]"
     conditions: tuple[Formula, ...] = ()
+    key: "Key | None" = None

@@ -12,7 +12,7 @@ import pytest
 import tedsl
 from tedsl import limits, ops, te
 from tedsl.cli import main
-from tedsl.driver.build import building
+from tedsl.driver.build import building, reused
 from tedsl.driver.cache import key
 from tests.support import AARCH64, build_default
 
@@ -161,3 +161,20 @@ def test_processes_that_build_at_once_share_one_entry(folder):
     children = [subprocess.Popen([sys.executable, "-c", script], **options) for _ in range(2)]
     assert [each.communicate()[0] for each in children] == ["99.0\n"] * 2
     assert len(os.listdir(folder)) == 1
+
+
+def test_a_holder_of_kernels_is_reused_for_as_long_as_they_are_cached(folder):
+    made = []
+
+    def make():
+        made.append(f := scaled())
+        return {"kernel": f, "again": f}
+
+    assert reused(make, "a")["kernel"] is made[0]
+    found = reused(make, "a")
+    assert len(made) == 1 and found["kernel"] is found["again"]
+    np.testing.assert_array_equal(found["kernel"](X), 2 * X * X + 1)
+    max(folder.iterdir(), key=lambda each: each.stat().st_size).unlink()
+    reused(make, "a")
+    reused(make, "b")
+    assert len(made) == 3

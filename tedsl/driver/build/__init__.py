@@ -3,3 +3,4 @@
 from tedsl.driver.build.building import build, build_with_conditions
 from tedsl.driver.build.built_kernel import BuiltKernel, artifact_of
 from tedsl.driver.build.compiling import compile_program
+from tedsl.driver.build.reusing import reused

@@ -136,6 +136,8 @@ def _opened(thing: Any) -> tuple[object, list[Any]]:
     if isinstance(thing, np.ndarray | np.generic) and not thing.dtype.hasobject:
         contents = np.ascontiguousarray(thing).reshape(-1).view(np.uint8)
         return (thing.dtype.str, thing.shape, hashlib.sha256(contents.data).hexdigest()), []
+    if hasattr(type(thing), "SerializeToString"):
+        return hashlib.sha256(thing.SerializeToString(deterministic=True)).hexdigest(), []
     if isinstance(thing, set | frozenset) and all(type(each) in (str, int) for each in thing):
         return sorted(map(repr, thing)), []
     kind: Any = type(thing)

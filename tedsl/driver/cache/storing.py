@@ -5,6 +5,7 @@ import pickle
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from tedsl.backend.abi import aligned_bytes
 from tedsl.driver.artifact import Artifact
 from tedsl.driver.cache import folder as disk
-from tedsl.driver.cache.key import is_source_unchanged, key_of
+from tedsl.driver.cache.key import Key, is_source_unchanged, key_of
 from tedsl.ir.expr import Expr, Var, postorder
 from tedsl.schedule.calls import CallSite
 from tedsl.target.cpus import CACHE_LINE
@@ -24,15 +25,23 @@ def cached(make: Callable[[], Artifact], *inputs: object) -> Artifact:
     key = None if folder is None else key_of(*inputs)
     if folder is None or key is None:
         return make()
-    if entry := disk.read(folder, key.digest):
-        locations, description = pickle.loads(entry[0])
-        moves = dict(zip(locations, key.locations, strict=True))
-        return _moved(unpack(description, entry[1]), moves)
-    artifact = make()
+    if (artifact := load(folder, key)) is None:
+        artifact = make()
+        store(folder, key, pickle.dumps((key.locations, pack(artifact))), artifact.constants)
+    return replace(artifact, key=key)
+
+
+def load(folder: Path, key: Key) -> Artifact | None:
+    if (entry := disk.read(folder, key.digest)) is None:
+        return None
+    locations, description = pickle.loads(entry[0])
+    return _moved(unpack(description, entry[1]), dict(zip(locations, key.locations, strict=True)))
+
+
+def store(folder: Path, key: Key, description: bytes, block: np.ndarray) -> None:
+    # A module that was first imported during the build may be newer than the key.
     if is_source_unchanged():
-        description = pickle.dumps((key.locations, pack(artifact)))
-        disk.write(folder, key.digest, description, artifact.constants)
-    return artifact
+        disk.write(folder, key.digest, description, block)
 
 
 def _moved(artifact: Artifact, moves: Mapping[str, str]) -> Artifact:
