@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tedsl.backend.threads import get_num_threads
 from tedsl.driver.build.built_kernel import BuiltKernel, artifact_of
 from tedsl.driver.cache import folder as disk
 from tedsl.driver.cache.key import Key, key_of
 from tedsl.driver.cache.storing import load, store
 from tedsl.errors import user_location
+from tedsl.target.host import usable_cpus
 
 Result = TypeVar("Result")
 
@@ -27,10 +29,10 @@ def reused(make: Callable[[], Result], *inputs: object) -> Result:
     Its entry only refers to those of its kernels, so their constants are stored once.
     """
     folder = disk.cache_folder()
-    key = None if folder is None else key_of("holder", *inputs)
-    if folder is None or key is None:
+    # Automatic schedules are made for the number of threads.
+    if folder is None or not (key := key_of(get_num_threads(), usable_cpus(), *inputs)):
         return make()
-    here, kernels = user_location(), dict[str, BuiltKernel]()
+    home, here, kernels = folder, user_location(), dict[str, BuiltKernel]()
 
     class Writer(pickle.Pickler):
         def persistent_id(self, thing: Any) -> Any:
@@ -45,7 +47,7 @@ def reused(make: Callable[[], Result], *inputs: object) -> Result:
             digest, locations, there = reference
             if digest not in kernels:
                 moved = tuple(here if each == there else each for each in locations)
-                if (artifact := load(folder, Key(digest, moved))) is None:
+                if (artifact := load(home, Key(digest, moved))) is None:
                     raise _NotCached
                 kernels[digest] = BuiltKernel(artifact)
             return kernels[digest]
