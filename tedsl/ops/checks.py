@@ -3,6 +3,7 @@
 import numbers
 from typing import Any
 
+from tedsl.compute.shapes import as_bound
 from tedsl.compute.tensor import PlaceholderOp, ancestry
 from tedsl.errors import DeclarationError, user_location
 from tedsl.te import Tensor
@@ -38,7 +39,7 @@ def check_bias(operator: str, bias: Any, weight: Tensor) -> None:
 
 def same_extent(a: Any, b: Any) -> bool:
     """Whether two extents are known to be equal."""
-    return a == b if isinstance(a, int) and isinstance(b, int) else a is b
+    return as_bound(a, "an extent") is as_bound(b, "an extent")
 
 
 def integers(operator: str, name: str, value: Any, count: int, least: int) -> tuple[int, ...]:

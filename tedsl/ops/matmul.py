@@ -1,15 +1,14 @@
-"""`matmul` and `dense`: they check their operands, and hand the product to an algorithm."""
+"""`matmul` and `dense`."""
 
+from collections.abc import Sequence
+from typing import Any
+
+from tedsl import te
 from tedsl.ops.checks import check_bias, check_tensor, refusal, same_extent
-from tedsl.ops.int8.dense import int8_dense
-from tedsl.ops.product import dots
-from tedsl.ops.product.panels import by_panels
-from tedsl.ops.product.problem import Product
-from tedsl.records.knobs import knobs_for
+from tedsl.ops.int8.operands import Operands, check_operands
+from tedsl.ops.operands import BYTES, converted, filed, padded, round_up
 from tedsl.target.target import as_target
 from tedsl.te import Tensor
-
-_BYTES = ("uint8", "int8")
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -22,11 +21,18 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
             f"the shapes are {a.shape} and {b.shape}",
             "they must be (..., M, K) and (..., K, N)",
         )
-    return _product("matmul", a, b, is_transposed=False, bias=None)
+    return _product("matmul", a, b, b.ndim - 2, None, 0)
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for a weight of shape (out, in). 8-bit integers give exact int32."""
+    return int8_dense(x, weight, bias)
+
+
+def int8_dense(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, zero_point: int = 0
+) -> Tensor:
+    """`dense` of `x - zero_point`."""
     check_tensor("dense", "data", x)
     check_tensor("dense", "weight", weight, "OI")
     if x.ndim < 2 or not same_extent(x.shape[-1], weight.shape[1]):
@@ -36,22 +42,75 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             "they must be (..., M, in) and (out, in)",
         )
     check_bias("dense", bias, weight)
-    if (
-        x.dtype in _BYTES
-        and weight.dtype in _BYTES
-        and x.ndim == 2
-        and all(isinstance(each, int) for each in weight.shape)
-    ):
-        return int8_dense(x, weight, bias, as_target())
-    return _product("dense", x, weight, is_transposed=True, bias=bias)
+    return _product("dense", x, weight, 1, bias, zero_point)
 
 
-def _product(name: str, a: Tensor, b: Tensor, is_transposed: bool, bias: Tensor | None) -> Tensor:
-    is_bytes = a.dtype in _BYTES and b.dtype in _BYTES
+def _product(name: str, a: Tensor, b: Tensor, along: int, bias: Tensor | None, zero: int) -> Tensor:
+    """Sums over the last dimension of `a`, and the dimension `along` of `b`."""
+    is_bytes = a.dtype in BYTES and b.dtype in BYTES
     if a.dtype != b.dtype and not is_bytes:
         raise refusal(name, f"the operands are {a.dtype} and {b.dtype}", "give both one type")
-    dtype = "int32" if is_bytes else a.dtype
-    product = Product(name, a, b, is_transposed, bias, dtype, as_target())
-    if dots.suits(product):
-        return dots.by_dots(product)
-    return by_panels(product, knobs_for(product.workload, product.target))
+    # Tuning records know it by this text, so it may not change.
+    workload = f"{name}({a.dtype}{list(a.shape)}, {b.dtype}{list(b.shape)})"
+    target, dtype, offsets = as_target(), a.dtype, None
+    shape = (*_batch(name, a, b), a.shape[-2], b.shape[2 * b.ndim - 3 - along])
+    if is_bytes:
+        check_operands(name, a, bias, zero)
+        operands = Operands.choose(target, b, along, a.dtype, zero)
+        a, offsets, b = operands.data(a), operands.offsets(b, [along]), operands.weights(b)
+        depth = round_up(a.shape[-1], operands.run)
+        a, b = (_deepened(x, at, depth) for x, at in ((a, a.ndim - 1), (b, along)))
+    elif dtype == "float16":
+        # Sums are kept in float32, and rounded once.
+        a, b = converted(a, "float32"), converted(b, "float32")
+    k = te.reduce_axis((0, a.shape[-1] // operands.group if is_bytes else a.shape[-1]), "k")
+
+    def total(*indices: Any) -> Any:
+        *batch, i, j = indices
+
+        def factors(at: Any) -> tuple[Any, Any]:
+            place = (at, j) if along == b.ndim - 2 else (j, at)
+            return a(*_own(batch, a), i, at), b(*_own(batch, b), *place)
+
+        left, right = factors(k)
+        return te.sum(operands.term(factors, k) if is_bytes else left * right, axis=k)
+
+    names = [*(f"b{at}" for at in range(len(shape) - 2)), "i", "j"]
+    sums = te.compute(shape, total, "sums", attrs=filed(workload, target), varargs_names=names)
+
+    def element(*indices: Any) -> Any:
+        *batch, _, j = indices
+        value = sums[indices] if offsets is None else sums[indices] + offsets(*_own(batch, b), j)
+        value = value if bias is None else value + bias[j]
+        is_half = dtype == "float16" and (bias is None or bias.dtype == dtype)
+        return value.astype(dtype) if is_half else value
+
+    return te.compute(shape, element, name, varargs_names=names)
+
+
+def _deepened(operand: Tensor, dimension: int, depth: Any) -> Tensor:
+    shape = [depth if at == dimension else each for at, each in enumerate(operand.shape)]
+    return padded(operand, [0] * operand.ndim, shape, name=f"{operand.name}_pad")
+
+
+def _batch(name: str, a: Tensor, b: Tensor) -> list[Any]:
+    """The leading extents of the two operands, broadcast."""
+    rank = max(a.ndim, b.ndim)
+    left, right = ((1,) * (rank - each.ndim) + each.shape[:-2] for each in (a, b))
+    shape = []
+    for x, y in zip(left, right, strict=True):
+        if not (same_extent(x, y) or same_extent(x, 1) or same_extent(y, 1)):
+            raise refusal(
+                name,
+                f"the batches of {a.shape} and {b.shape} differ",
+                "make each pair of extents equal, or one of them 1",
+            )
+        shape.append(y if same_extent(x, 1) else x)
+    return shape
+
+
+def _own(batch: Sequence[Any], operand: Tensor) -> list[Any]:
+    """An operand's batch indices, from the result's."""
+    shape = operand.shape[:-2]
+    pairs = zip(batch[len(batch) - len(shape) :], shape, strict=True)
+    return [0 if same_extent(extent, 1) else at for at, extent in pairs]

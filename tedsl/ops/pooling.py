@@ -1,4 +1,4 @@
-"""Pooling: the greatest or the mean value in each window, in whatever layout the data has."""
+"""Pooling: the greatest or the mean value in each window."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,14 +7,8 @@ from typing import Any
 
 from tedsl import te
 from tedsl.ops.checks import check_tensor, integers, refusal
-from tedsl.ops.generic import schedule_generic
-from tedsl.ops.recipe import Group, Recipe
-from tedsl.ops.tiling import estimate, parallelize, store_tile, unroll
-from tedsl.target.target import as_target
-from tedsl.te import Schedule, Tensor
-
-# A window of up to this many elements is unrolled.
-_SMALL_WINDOW = 9
+from tedsl.ops.operands import padded
+from tedsl.te import Tensor
 
 
 @dataclass(frozen=True)
@@ -144,63 +138,25 @@ def _pool(
 
     def combine(n: Any, c: Any, *place: Any) -> Any:
         at = [w.position(p, k) for w, p, k in zip(windows, place, offsets, strict=True)]
+        if is_copied:
+            at = [position + window.before for window, position in zip(windows, at, strict=True)]
+            return reducer(source(n, c, *at).astype(fill.dtype), axis=offsets)
         inside = [
-            te.all(position >= 0, position < size)
-            for window, position, size in zip(windows, at, sizes, strict=True)
-            if window.before or window.after or window.ceil_mode
+            te.all(position >= 0, position < n) for position, n in zip(at, sizes, strict=True)
         ]
         value = data(n, c, *at).astype(fill.dtype)
         return reducer(te.if_then_else(te.all(*inside), value, fill), axis=offsets)
 
+    # A border is stored around the data, unless it would be most of what is stored.
+    is_copied = all(max(w.before, w.after) < w.span and w.span <= 32 for w in windows)
+    is_copied |= not any(w.before or w.after or w.ceil_mode for w in windows)
+    ends = [
+        size + w.before + w.after + w.ceil_mode * w.stride
+        for w, size in zip(windows, sizes, strict=True)
+    ]
+    before = (0, 0, *(w.before for w in windows))
+    source = padded(data, before, (*data.shape[:2], *ends), fill) if is_copied else data
     pooled = te.compute(shape, combine, "window", varargs_names=names)
-    recipe = Recipe(
-        (pooled,),
-        as_target(),
-        lambda s, group: _schedule(s, group, data, pooled),
-        follows=data if data.ndim == 4 else None,
-    )
     return te.compute(
-        shape,
-        lambda n, c, *place: finish(pooled(n, c, *place), place),
-        name,
-        attrs=recipe.attrs,
-        varargs_names=names,
+        shape, lambda n, c, *place: finish(pooled(n, c, *place), place), name, varargs_names=names
     )
-
-
-def _schedule(s: Schedule, group: Group, data: Tensor, pooled: Tensor) -> None:
-    """Lanes run along whatever is contiguous in the data: channels, a row, or a whole window."""
-    stage, tile = s[group.last], s[pooled]
-    offsets = list(tile.op.reduce_axis)
-    window = estimate(*(each.dom.extent for each in offsets))
-    work, width = estimate(*pooled.shape) * window, estimate(pooled.shape[-1])
-    block = group.blocks.get(data)
-    if block is not None:
-        n, c, h, w = stage.op.axis
-        co, lane = stage.split(c, block)
-        wo, vw = stage.split(w, 1 if group.block else max(1, min(width, 8)))
-        stage.reorder(n, co, h, wo, vw, lane)
-        parallelize(stage, [n, co, h], work // 2)
-        if width == 1:
-            stage.vectorize(lane)
-        else:
-            store_tile(s, group, lane, [], vw)
-        tile.compute_at(stage, wo)
-        *_, tile_w, lanes = tile.transform_layout(lambda n, c, h, w: [n, h, w, c])
-        tile.reorder(*offsets, tile_w, lanes)
-        tile.unroll(tile_w)
-    elif width > 1:
-        *outer, w = stage.op.axis
-        wo, vw = stage.split(w, 2 * group.target.lanes(pooled.dtype.bits))
-        parallelize(stage, outer, work // 2)
-        stage.vectorize(vw)
-        tile.compute_at(stage, wo)
-        lanes = tile.op.axis[-1]
-        tile.reorder(*offsets, lanes)
-    else:
-        schedule_generic(s, Group(pooled, group.blocks, group.target))
-        schedule_generic(s, group)
-        return
-    if window <= _SMALL_WINDOW:
-        unroll(tile, offsets)
-    tile.vectorize(lanes)

@@ -1,37 +1,27 @@
-"""`ops.schedule`: fuses elementwise stages onto operators, picks layouts, and applies recipes."""
+"""`ops.schedule`: the automatic scheduler, for the target that the operators were declared for."""
 
 from typing import Any
 
 from tedsl import te
+from tedsl.autoschedule.scheduler import autoschedule
 from tedsl.errors import ScheduleError, user_location
-from tedsl.ops.fusion import fuse_stages
-from tedsl.ops.generic import schedule_generic
-from tedsl.ops.graph import Graph
-from tedsl.ops.layouts import channel_blocks
-from tedsl.ops.recipe import Group
 from tedsl.target.target import Target, as_target
 from tedsl.te import Schedule
 
 
 def schedule(outputs: Any, target: str | Target | None = None) -> Schedule:
-    """A schedule, still editable, for these tensors and the operators that lead to them.
+    """A fast schedule, still editable, for these tensors and all that leads to them.
 
     List every tensor that will be an argument: the others may be inlined or laid out anew.
     """
     s = te.create_schedule(outputs)
-    graph = Graph(s)
-    declared = [recipe.target for recipe in graph.recipes.values()]
+    given = (stage.op.attrs.get("target") for stage in s.stages)
+    declared = [each for each in given if isinstance(each, Target)]
     machine = declared[0] if declared and target is None else as_target(target)
     if any(each.architecture is not machine.architecture for each in declared):
         raise ScheduleError(
             f"an operator is for another architecture than `{machine}` ({user_location()})",
             "declare the operators under `with tedsl.Target(...):`",
         )
-    fusion = fuse_stages(s, graph)
-    blocks = channel_blocks(graph, fusion)
-    for head, last in fusion.groups:
-        group = Group(last.outputs[0], blocks, machine)
-        (graph.recipes[head].apply if head in graph.recipes else schedule_generic)(s, group)
-        if (block := group.block) is not None:
-            s[last].transform_layout(lambda n, c, h, w: [n, c // block, h, w, c % block])
+    autoschedule(s, machine)
     return s

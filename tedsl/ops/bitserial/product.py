@@ -1,4 +1,4 @@
-"""The stages of a bit-serial product, and their schedule: one declaration for every target.
+"""The stages of a bit-serial product: one declaration for every target.
 
 With `x = sum(x_i << i)` and `w = sum(w_j << j)` in bit planes, the dot product of `x` and `w` is
 `sum(popcount(x_i & w_j) << (i + j))`. A dense layer is the convolution of one row by a 1x1 kernel.
@@ -13,11 +13,10 @@ from typing import Any
 from tedsl import te
 from tedsl.ops.bitserial.counters import WORD_BYTES, counter_for
 from tedsl.ops.bitserial.tile import Depth, tile_intrinsic, tiles
-from tedsl.ops.recipe import Group, Recipe
-from tedsl.ops.tiling import ceil_div, estimate, parallelize
+from tedsl.ops.operands import ceil_div, filed
 from tedsl.records.knobs import knobs_for
 from tedsl.target import Target
-from tedsl.te import Schedule, Tensor
+from tedsl.te import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +138,7 @@ def _activation_sums(product: Product, planes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def declare(product: Product, target: Target) -> Tensor:
-    """The result, with the recipe that schedules it."""
+    """The result. Its sums offer the scheduler an intrinsic for one register tile."""
     batch, height, width, filters = product.shape
     kernel_h, kernel_w = product.weight_shape[:2]
     counter, size = counter_for(target), product.pixel_bytes
@@ -158,7 +157,10 @@ def declare(product: Product, target: Target) -> Tensor:
             lambda bit, kh, word, byte: weight[co, bit, kh, word, vc, byte],
         )
 
-    sums = te.compute((batch, height, weight.shape[0], width, channels), accumulate, "sums")
+    attrs = filed(product.workload, target)
+    attrs["intrinsic"] = tile_intrinsic(counter, depth, pixels, channels)
+    shape = batch, height, weight.shape[0], width, channels
+    sums = te.compute(shape, accumulate, "sums", attrs=attrs)
     totals = _activation_sums(product, data) if product.unipolar else ()
 
     def element(n: Any, h: Any, w: Any, c: Any) -> Any:
@@ -168,60 +170,6 @@ def declare(product: Product, target: Target) -> Tensor:
             value = 2 * value - (2**product.weight_bits - 1) * totals[-1][n, h, w]
         return value.astype(product.out_dtype)
 
-    def apply(s: Schedule, group: Group) -> None:
-        _schedule_planes(s, product, data, weight, target)
-        stage = s[group.last]
-        *outer, w, c = stage.op.axis
-        co, vc = stage.split(c, channels)
-        wo, vw = stage.split(w, pixels)
-        stage.reorder(co, wo, vw, vc)
-        work = estimate(*product.shape, *vars(depth).values()) // counter.words
-        fused = parallelize(stage, [*outer, co] if outer else [co, wo], work)
-        stage.unroll(vw)
-        stage.vectorize(vc)
-        s[sums].compute_at(stage, wo if outer else fused)
-        s[sums].tensorize(s[sums].op.axis[3], tile_intrinsic(counter, depth, pixels, channels))
-        if totals:
-            _schedule_activation_sums(s, product, *totals)
-
-    attrs = Recipe((data, weight, sums, *totals), target, apply).attrs
     if product.is_dense:
-        return te.compute(
-            (width, filters), lambda m, c: element(0, 0, m, c), product.name, attrs=attrs
-        )
-    return te.compute(product.shape, element, product.name, attrs=attrs)
-
-
-def _schedule_planes(
-    s: Schedule, product: Product, data: Tensor, weight: Tensor, target: Target
-) -> None:
-    """The bits stay outside the loads, or LLVM hoists more of those than there are registers."""
-    lanes = max(8, target.lanes(32))
-    n, bit, h, x = s[data].op.axis
-    w, byte = s[data].split(x, product.pixel_bytes)
-    outer = [n, h, w] if product.is_dense else [n, h]
-    s[data].reorder(*outer, bit)
-    parallelize(s[data], outer, estimate(*data.shape) * 2)
-    s[data].vectorize(s[data].split(byte, min(lanes, product.pixel_bytes))[1])
-
-    co, bit, kh, word, vc, byte = s[weight].op.axis
-    kw, word = s[weight].split(word, product.pixel_bytes // WORD_BYTES)
-    # The lanes follow whichever channels the given weights are contiguous in.
-    inner = [vc, word, byte] if product.is_dense else [word, byte, *s[weight].split(vc, lanes)]
-    s[weight].reorder(co, kh, kw, bit, *inner)
-    parallelize(s[weight], [co, kh, kw], estimate(*weight.shape) * 2)
-    s[weight].vectorize(inner[-1])
-
-
-def _schedule_activation_sums(
-    s: Schedule, product: Product, pixels: Tensor, windows: Tensor
-) -> None:
-    parallelize(s[pixels], s[pixels].op.axis[:2], estimate(*pixels.shape, product.pixel_bytes))
-    s[pixels].vectorize(
-        s[pixels].split(s[pixels].op.reduce_axis[-1], min(16, product.pixel_bytes))[1]
-    )
-    *outer, w = s[windows].op.axis
-    wo, lanes = s[windows].split(w, 4)
-    s[windows].reorder(wo, *s[windows].op.reduce_axis, lanes)
-    parallelize(s[windows], outer, estimate(*windows.shape))
-    s[windows].vectorize(lanes)
+        return te.compute((width, filters), lambda m, c: element(0, 0, m, c), product.name)
+    return te.compute(product.shape, element, product.name)

@@ -1,5 +1,6 @@
 """The intrinsic: a tile of pixels by output channels, summed over every bit plane and word."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 from tedsl import te, tir
 from tedsl.ops.bitserial.counters import WORD_BYTES, Counter
-from tedsl.ops.tiling import ceil_div, largest_divisor
+from tedsl.ops.operands import ceil_div
 
 # The instructions with which the declaration, which partial tiles run, does one word.
 _SCALAR_COST = 20
@@ -129,7 +130,7 @@ class _Body:
         places = [(pixel, at) for at in range(len(self._vectors)) for pixel in range(self._pixels)]
         for place in places:
             partial[place] = 0
-        unrolled = largest_divisor(length, counter.unroll)
+        unrolled = math.gcd(length, counter.unroll)
         with (
             code.for_range(*rows, "kh") as row,
             code.for_range(0, length // unrolled, "word") as step,

@@ -1,18 +1,16 @@
 """`conv2d`: checks a convolution, and hands it to an algorithm."""
 
+from dataclasses import replace
 from typing import Any
 
 from tedsl.errors import suggestion
 from tedsl.ops.checks import integers, is_constant, refusal
 from tedsl.ops.conv import winograd
-from tedsl.ops.conv.depthwise import depthwise
 from tedsl.ops.conv.direct import direct
-from tedsl.ops.conv.planar import planar
 from tedsl.ops.conv.problem import Convolution, checked_convolution
 from tedsl.ops.conv.spatial_pack import spatial_pack
-from tedsl.ops.int8.conv import int8_conv2d
-from tedsl.ops.tiling import estimate
-from tedsl.records.knobs import knobs_for
+from tedsl.ops.int8.conv import integer_convolution
+from tedsl.ops.operands import BYTES, converted
 from tedsl.target.target import as_target
 from tedsl.te import Tensor
 
@@ -36,59 +34,75 @@ def conv2d(
     (VH, VW, VC) for `spatial_pack`, and the outputs along a tile's side, 2 or 4, for `winograd`.
     """
     conv = checked_convolution(data, weight, bias, stride, padding, dilation, groups, as_target())
-    if algorithm not in _ALGORITHMS:
+    _check_algorithm(conv, algorithm, tile)
+    if algorithm == "spatial_pack" and tile is not None:
+        tile = integers("conv2d", "tile", tile, 3, 1)
+    if data.dtype in BYTES and weight.dtype in BYTES:
+        return integer_convolution(conv, 0, algorithm, tile)
+    if data.dtype != weight.dtype or not (data.dtype.is_float or data.dtype == "int32"):
+        raise refusal(
+            "conv2d",
+            f"the data is {data.dtype} and the weight {weight.dtype}",
+            "give both one float type, or 8-bit integers",
+        )
+    if data.dtype != "float16":
+        return _by_algorithm(conv, algorithm, tile)
+    # Sums are kept in float32, and rounded once.
+    wide = replace(conv, data=converted(data, "float32"), weight=converted(weight, "float32"))
+    dtype = "float16" if bias is None or bias.dtype == "float16" else "float32"
+    return converted(_by_algorithm(wide, algorithm, tile), dtype, "conv2d")
+
+
+def int8_conv2d(
+    data: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    zero_point: int = 0,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`sum((data - zero_point) * weight) + bias` in int32. Padding counts as the zero point."""
+    conv = checked_convolution(data, weight, bias, stride, padding, dilation, groups, as_target())
+    return integer_convolution(conv, zero_point)
+
+
+def _check_algorithm(conv: Convolution, algorithm: Any, tile: Any) -> None:
+    if not isinstance(algorithm, str) or algorithm not in _ALGORITHMS:
         raise refusal(
             "conv2d", f"unknown algorithm {algorithm!r}", suggestion(algorithm, _ALGORITHMS)
         )
     if tile is not None and algorithm not in ("spatial_pack", "winograd"):
         raise refusal("conv2d", f"{algorithm!r} takes no tile", 'add algorithm="spatial_pack"')
-    knobs = knobs_for(conv.workload, conv.target)
-    if (
-        data.dtype in ("uint8", "int8")
-        and weight.dtype in ("uint8", "int8")
-        and algorithm != "winograd"
-    ):
-        return int8_conv2d(conv, knobs)
-    if not (data.dtype.is_float and data.dtype == weight.dtype) and not (
-        data.dtype == weight.dtype == "int32"
-    ):
+    if algorithm == "spatial_pack" and conv.groups != 1:
+        raise refusal("conv2d", "spatial_pack has no groups", 'use algorithm="direct"')
+    is_side = tile is None or (isinstance(tile, int) and tile in (2, 4))
+    if algorithm == "winograd" and not (winograd.applies(conv) and is_side):
         raise refusal(
             "conv2d",
-            f"the data is {data.dtype} and the weight {weight.dtype}",
-            "give both one float type, or 8-bit integers to an algorithm other than winograd",
+            "winograd needs floats or bytes, a 3x3 kernel with no stride, dilation or groups, a "
+            "constant height and width, and a tile of 2 or 4",
+            'use algorithm="direct"',
         )
+
+
+def _by_algorithm(conv: Convolution, algorithm: str, tile: Any) -> Tensor:
+    knobs = conv.knobs
     if algorithm == "auto":
         algorithm = knobs.choice("algorithm", _candidates(conv))
     if algorithm == "winograd":
-        if not winograd.applies(conv) or tile not in (None, 2, 4):
-            raise refusal(
-                "conv2d",
-                "winograd needs a float32 or float64 3x3 kernel with no stride, dilation or "
-                "groups, a constant height and width, and a tile of 2 or 4",
-                'use algorithm="direct"',
-            )
-        return winograd.winograd(conv, knobs, tile)
+        sides = sorted((4, 2), key=lambda each: winograd.cost(conv, each))
+        return winograd.in_floats(conv, tile or knobs.choice("winograd.outputs", sides))
     if algorithm == "spatial_pack":
-        if conv.groups != 1:
-            raise refusal("conv2d", "spatial_pack has no groups", 'use algorithm="direct"')
-        return spatial_pack(
-            conv, knobs, None if tile is None else integers("conv2d", "tile", tile, 3, 1)
-        )
-    if 1 < conv.groups == data.shape[1] == weight.shape[0]:
-        return depthwise(conv, knobs)
-    return (planar if _has_few_filters(conv) else direct)(conv, knobs)
-
-
-def _has_few_filters(conv: Convolution) -> bool:
-    """Whether a group's filters would fill at most half a vector, and less than a row does."""
-    filters = conv.shape[1] // conv.groups
-    return 2 * filters <= min(conv.target.lanes(32), estimate(conv.shape[3]))
+        return spatial_pack(conv, tile)
+    return direct(conv)
 
 
 def _candidates(conv: Convolution) -> list[str]:
     """The algorithms that apply, the likely fastest first."""
     names = ["direct", "spatial_pack"] if conv.groups == 1 else ["direct"]
-    if not winograd.applies(conv) or _has_few_filters(conv):
+    if not winograd.applies(conv) or 2 * conv.shape[1] <= conv.target.lanes(32):
         return names
     # Transforming weights costs as much as many tiles, unless it is done once, at build.
     pays = min(winograd.cost(conv, each) for each in (2, 4)) < winograd.cost(conv, None)

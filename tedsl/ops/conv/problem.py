@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.checks import check_bias, check_tensor, integers, refusal
-from tedsl.ops.recipe import Group, Recipe
-from tedsl.ops.tiling import ceil_div, estimate, parallelize
+from tedsl.ops.checks import check_bias, check_tensor, integers, is_constant, refusal
+from tedsl.ops.operands import estimate, filed, padded
+from tedsl.records.knobs import Knobs, knobs_for
 from tedsl.target import Target
-from tedsl.te import Schedule, Tensor
+from tedsl.te import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class Convolution:
 
     @property
     def workload(self) -> str:
-        """What tuning records know it by, so neither this text nor a knob's name may change."""
+        """What tuning records know it by, so this text may not change."""
         tensors = (f"{each.dtype}{list(each.shape)}" for each in (self.data, self.weight))
         return (
             f"conv2d({', '.join(tensors)}, stride={self.stride}, padding={self.padding}, "
@@ -59,51 +59,36 @@ class Convolution:
         pairs = zip(self.weight.shape[1:], ("ci", "kh", "kw"), strict=True)
         return [te.reduce_axis((0, extent), name) for extent, name in pairs]
 
-    def padded(self, n: Any, c: Any, h: Any, w: Any, fill: Any = 0) -> Any:
-        """The element at a position in the padded data, or `fill` anywhere outside the data."""
-        row, column = h - self.padding[0], w - self.padding[1]
-        _, _, height, width = self.data.shape
-        inside = te.all(row >= 0, row < height, column >= 0, column < width)
-        return te.if_then_else(
-            inside, self.data[n, c, row, column], te.const(fill, self.data.dtype)
-        )
+    @property
+    def knobs(self) -> Knobs:
+        return knobs_for(self.workload, self.target, is_constant(self.weight))
 
-    def blocked_data(
-        self, block: int, size: tuple[Any, Any] | None = None, step: tuple[int, ...] = (1, 1)
-    ) -> Tensor:
-        """The padded data as NCHWc, every `step`th row and column. Extra channels are zero."""
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return filed(self.workload, self.target)
+
+    def padded(self, size: tuple[Any, Any] | None = None, fill: Any = 0, depth: int = 0) -> Tensor:
+        """The data with its border, and more of `fill` up to this size and number of channels."""
         batch, channels = self.data.shape[:2]
-        height, width = size or self.padded_size
+        shape = batch, depth or channels, *(size or self.padded_size)
+        return padded(self.data, (0, 0, *self.padding[:2]), shape, fill)
 
-        def element(n: Any, c: Any, h: Any, w: Any, lane: Any) -> Any:
-            value = self.padded(n, c * block + lane, h * step[0], w * step[1])
-            return te.if_then_else(c * block + lane < channels, value, te.const(0, value.dtype))
-
-        return te.compute(
-            (batch, ceil_div(channels, block), height, width, block), element, "data_blocked"
+    def window(self, c: Any, h: Any, w: Any, ci: Any, kh: Any, kw: Any) -> tuple[Any, Any, Any]:
+        """The channel, row and column of the padded data that a weight meets, for one result."""
+        group = c // (self.shape[1] // self.groups) if self.groups > 1 else 0
+        return (
+            group * self.weight.shape[1] + ci,
+            h * self.stride[0] + kh * self.dilation[0],
+            w * self.stride[1] + kw * self.dilation[1],
         )
 
-    def schedule_blocked_data(self, s: Schedule, group: Group, blocked: Tensor) -> None:
-        """From blocked data it is a copy, if not a view; from NCHW, a transposition in squares."""
-        stage = s[blocked]
-        n, c, h, w, lane = stage.op.axis
-        block = blocked.shape[-1]
-        parallelize(stage, [n, c, h], estimate(*blocked.shape))
-        if block == 1:
-            stage.vectorize(w)
-            return
-        stage.vectorize(lane)
-        if self.data not in group.blocks:
-            _, within = stage.split(w, min(block, estimate(blocked.shape[3]) or 1))
-            stage.unroll(within)
-
-    def result(self, value: Callable[..., Any], recipe: Recipe) -> Tensor:
+    def result(self, value: Callable[..., Any]) -> Tensor:
         """The NCHW result, with the bias added."""
 
         def element(n: Any, c: Any, h: Any, w: Any) -> Any:
             return value(n, c, h, w) if self.bias is None else value(n, c, h, w) + self.bias[c]
 
-        return te.compute(self.shape, element, "conv2d", attrs=recipe.attrs)
+        return te.compute(self.shape, element, "conv2d")
 
 
 def checked_convolution(

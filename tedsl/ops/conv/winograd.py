@@ -1,143 +1,125 @@
-"""Winograd convolution: transform tiles of data, multiply matrices, and transform back."""
+"""Winograd convolution: transform tiles of data, multiply matrices, and transform back.
 
-from functools import partial
+A transform is separable, so each is two stages. Floats and integers share them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tedsl import te
-from tedsl.ops.conv.cook_toom import apply_row, transforms
+from tedsl.ops.conv.cook_toom import Matrix, Transforms, apply_row, transforms
+from tedsl.ops.conv.outliers import guarded
 from tedsl.ops.conv.problem import Convolution
-from tedsl.ops.conv.tiles import Tiles, can_be_tiled
-from tedsl.ops.recipe import Group, Recipe
-from tedsl.ops.tiling import ceil_div, estimate, parallelize, register_tiles, unroll, unroll_factors
-from tedsl.records.knobs import Knobs
-from tedsl.te import Schedule, Stage, Tensor
+from tedsl.ops.operands import BYTES, ceil_div, estimate
+from tedsl.te import Tensor
 
 # Multiply-adds that a core makes in the time that it takes to stream one weight, per lane.
 _STREAMING_COST = 1.0
 
 
 def applies(conv: Convolution) -> bool:
-    is_float = conv.data.dtype in ("float32", "float64")
-    return can_be_tiled(conv) and is_float and conv.data.dtype == conv.weight.dtype
+    plain = conv.kernel == (3, 3) and conv.stride == conv.dilation == (1, 1) and conv.groups == 1
+    is_typed = conv.data.dtype.is_float or conv.data.dtype in BYTES
+    return plain and is_typed and all(isinstance(each, int) for each in conv.shape[2:])
 
 
 def cost(conv: Convolution, outputs: int | None) -> float:
     """The time of F(outputs, 3), or of the direct algorithm for None, in multiply-adds."""
     batch, filters, height, width = conv.shape
     depth, lanes = conv.data.shape[1], conv.target.lanes(32)
+    images = batch if isinstance(batch, int) else 1
     streaming = _STREAMING_COST * lanes * depth * filters
     if outputs is None:
-        return conv.multiply_adds + 9 * streaming
+        return images * estimate(filters, height, width, depth, 9) + 9 * streaming
     points = (outputs + 2) ** 2
-    tiles = estimate(batch) * ceil_div(height, outputs) * ceil_div(width, outputs)
+    tiles = images * ceil_div(height, outputs) * ceil_div(width, outputs)
     return points * (
         tiles * (1.1 * depth * filters + 16 * (max(depth, lanes) + filters)) + streaming
     )
 
 
-def winograd(conv: Convolution, knobs: Knobs, outputs: int | None) -> Tensor:
-    batch, filters = conv.shape[:2]
-    depth, bits = conv.data.shape[1], conv.data.dtype.bits
-    lanes = conv.target.lanes(bits)
-    m = outputs or knobs.choice("winograd.outputs", sorted((4, 2), key=partial(cost, conv)))
-    tiles, matrices = Tiles(conv, m, lanes, unrolled=2), transforms(m, 3, whole=False)
-    size, down, across = tiles.size, tiles.down, tiles.across
+@dataclass(frozen=True)
+class Tiles:
+    """A result cut into squares of `m` by `m` outputs."""
 
-    # A band is some rows of tiles. If the weights stay in cache, each band is transformed just
-    # before it is multiplied; if not, there is one band, and the weights are read once.
-    cache = conv.target.cache_bytes(2)
-    row_bytes = size * size * across * depth * bits // 8
-    is_banded = size * size * depth * filters * bits // 8 <= 2 * cache and down * row_bytes > cache
-    fitting = min(max(1, cache // 2 // row_bytes), down)
-    rows = knobs.choice("winograd.rows", tiles.band_rows(fitting if is_banded else down))
-    count, channels = knobs.choice(
-        "winograd.tile", register_tiles(conv.target, rows * across, min(filters, 2 * lanes), bits)
-    )
-    prefetches = knobs.choice("winograd.prefetch", [not is_banded, is_banded])
+    conv: Convolution
+    m: int
 
-    data = conv.blocked_data(lanes, tiles.data_size)
-    half_data = tiles.half_data(matrices.data, data)
-    data_points = te.compute(
-        (batch, size, size, tiles.count, data.shape[1], lanes),
-        lambda n, a, b, t, c, lane: apply_row(
-            matrices.data, b, lambda x: half_data[n, t, c, x, a, lane]
-        ),
-        "data_points",
-    )
-    weight_points = _transformed_weights(conv, matrices.weight, channels)
-    ci = te.reduce_axis((0, depth), "ci")
-    sums = te.compute(
-        (batch, ceil_div(filters, channels), size, size, tiles.count, channels),
-        lambda n, co, a, b, t, vc: te.sum(
-            data_points[n, a, b, t, ci // lanes, ci % lanes] * weight_points[co, a, b, ci, vc],
-            axis=ci,
-        ),
-        "sums",
-    )
-    products = te.compute(
-        sums.shape, lambda n, co, a, b, t, vc: sums[n, co, a, b, t, vc], "products"
-    )
-    half_output, output = tiles.output(matrices.output, products, channels)
+    @property
+    def down(self) -> int:
+        return ceil_div(self.conv.shape[2], self.m)
 
-    def apply(s: Schedule, group: Group) -> None:
-        conv.schedule_blocked_data(s, group, data)
-        parallelize(s[weight_points], s[weight_points].op.axis[:1], estimate(*weight_points.shape))
-        tiles.schedule_result(
-            s, group, (half_output, output), rows, channels, partial(_store_planes, lanes)
+    @property
+    def across(self) -> int:
+        return ceil_div(self.conv.shape[3], self.m)
+
+    @property
+    def data_size(self) -> tuple[int, int]:
+        """The height and width of the data under all the tiles."""
+        return self.down * self.m + 2, self.across * self.m + 2
+
+    def results(
+        self, data: Tensor, weight: Tensor, matrices: Transforms, factors: str, sums: str
+    ) -> Callable[..., Any]:
+        """The result at `n, c, h, w`, from padded data. The types are those of the products."""
+        batch, filters = self.conv.shape[:2]
+        m, size, count, depth = self.m, self.m + 2, self.down * self.across, data.shape[1]
+
+        def columns(n: Any, t: Any, x: Any, a: Any, c: Any) -> Any:
+            top, left = t // self.across * m, t % self.across * m
+            read = lambda y: data[n, c, top + y, left + x].astype(factors)
+            return apply_row(matrices.data, a, read)
+
+        half = te.compute((batch, count, size, size, depth), columns, "data_half")
+        points = te.compute(
+            (batch, size, size, count, depth),
+            lambda n, a, b, t, c: apply_row(matrices.data, b, lambda x: half[n, t, x, a, c]),
+            "data_points",
+        )
+        weights, ci = (
+            _transformed(weight, matrices.weight, factors),
+            te.reduce_axis((0, depth), "ci"),
         )
 
-        points = s[data_points]
-        n, a, b, t, c, lane = points.op.axis
-        points.reorder(n, t, c, a, b, lane)
-        # Rows a power of two apart would all fall in one set of the cache.
-        points.storage_align(b, 32, 16)
-        s[products].storage_align(s[products].op.axis[3], 32, 16)
-        tiles.schedule_transform(s, half_data, points, c)
+        def product(n: Any, a: Any, b: Any, t: Any, c: Any) -> Any:
+            term = points[n, a, b, t, ci].astype(sums) * weights[c, a, b, ci].astype(sums)
+            return te.sum(term, axis=ci)
 
-        s[products].compute_at(s[group.last], tiles.share_out(s[group.last], points, rows))
-        _schedule_products(s[products], s[sums], count, unroll_factors(conv.target)[0])
-        if prefetches:
-            s[products].prefetch(weight_points, s[products].op.axis[3], 1)
-
-    stages = data, half_data, data_points, weight_points, sums, products, half_output, output
-    recipe = Recipe(stages, conv.target, apply, lanes)
-    return conv.result(lambda n, c, h, w: output[n, c // lanes, h, w, c % lanes], recipe)
-
-
-def _store_planes(lanes: int, stage: Stage, channel: Any, column: Any) -> None:
-    """Stores NCHW from a block of channels, a transposed square at a time."""
-    columns, column = stage.split(column, lanes)
-    stage.reorder(columns, channel, column)
-    stage.unroll(channel)
-    stage.vectorize(column)
+        products = te.compute(
+            (batch, size, size, count, filters), product, "products", attrs=self.conv.attrs
+        )
+        back = te.compute(
+            (batch, self.down, self.across, size, m, filters),
+            lambda n, th, tw, b, y, c: apply_row(
+                matrices.output, y, lambda a: products[n, a, b, th * self.across + tw, c]
+            ),
+            "output_half",
+        )
+        return lambda n, c, h, w: apply_row(
+            matrices.output, w % m, lambda b: back[n, h // m, w // m, b, h % m, c]
+        )
 
 
-def _schedule_products(products: Stage, sums: Stage, count: int, unrolled: int) -> None:
-    """Sums `count` tiles by one panel of channels in registers."""
-    *_, t, vc = products.op.axis
-    strip, within = products.split(t, count)
-    products.unroll(within)
-    products.vectorize(vc)
-    sums.compute_at(products, strip)
-    *_, t, vc = sums.op.axis
-    steps, step = sums.split(sums.op.reduce_axis[0], unrolled)
-    sums.reorder(steps, step, t, vc)
-    unroll(sums, [step, t])
-    sums.vectorize(vc)
+def _transformed(weight: Tensor, matrix: Matrix, dtype: str) -> Tensor:
+    # Floats are transformed in float64, so that each is rounded only once.
+    exact = np.array(matrix, "float64" if weight.dtype.is_float else "int32")
+    table = te.constant(exact, "weight_transform")
 
-
-def _transformed_weights(conv: Convolution, matrix: Any, channels: int) -> Tensor:
-    filters, depth = conv.weight.shape[:2]
-    size, dtype = len(matrix), conv.weight.dtype
-    # In float64, so that each transformed weight is rounded only once.
-    table = te.constant([list(row) for row in matrix], "winograd_weight_transform")
-
-    def element(co: Any, a: Any, b: Any, ci: Any, vc: Any) -> Any:
+    def element(c: Any, a: Any, b: Any, ci: Any) -> Any:
         def row(y: int) -> Any:
-            return sum(table[b, x] * conv.weight[co * channels + vc, ci, y, x] for x in range(3))
+            return sum(table[b, x] * weight[c, ci, y, x] for x in range(3))
 
         return (table[a, 0] * row(0) + table[a, 1] * row(1) + table[a, 2] * row(2)).astype(dtype)
 
-    return te.compute(
-        (ceil_div(filters, channels), size, size, depth, channels), element, "weight_points"
-    )
+    shape = weight.shape[0], len(matrix), len(matrix), weight.shape[1]
+    return te.compute(shape, element, "weight_points")
+
+
+def in_floats(conv: Convolution, outputs: int) -> Tensor:
+    tiles, dtype = Tiles(conv, outputs), conv.data.dtype
+    data = conv.padded(tiles.data_size)
+    fast = tiles.results(data, conv.weight, transforms(outputs, 3, whole=False), dtype, dtype)
+    return conv.result(guarded(conv, data, outputs, fast))

@@ -6,28 +6,24 @@ if it is small enough. The weights must prove that it is.
 """
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tedsl import te
-from tedsl.ops.conv.cook_toom import Matrix, Transforms, apply_row, transforms
+from tedsl.ops.conv.cook_toom import Transforms, transforms
 from tedsl.ops.conv.problem import Convolution
-from tedsl.ops.conv.tiles import Tiles, can_be_tiled
-from tedsl.ops.int8.images import blocked_data, store_planes
-from tedsl.ops.int8.product import FETCH_COST, Product, channel_block, extreme_products, offsets
-from tedsl.ops.recipe import Group, Recipe
-from tedsl.ops.tiling import ceil_div, estimate, parallelize
-from tedsl.records.knobs import Knobs
-from tedsl.te import Schedule, Tensor
+from tedsl.ops.conv.winograd import Tiles, applies
+from tedsl.ops.int8.operands import Operands, extreme_products
+from tedsl.ops.operands import ceil_div, estimate, padded, round_up
+from tedsl.te import Tensor
 
 # The square of the denominators' common multiple in F(outputs, 3).
 _MULTIPLES = {2: 2**2, 4: 24**2}
 # With rows that sum to no more, int8 weights stay within int16 when both sides are transformed.
 _ROW_SUM = 15
-# In tiles.
-_LONG_BAND = 48
+# The vector instructions that a core runs while one byte arrives from beyond its own caches.
+_FETCH_COST = 0.6
 
 
 def _whole_transforms(outputs: int) -> Transforms:
@@ -44,7 +40,7 @@ def _twos(number: int) -> int:
 
 def exact_sizes(conv: Convolution) -> list[int]:
     """The outputs along a tile's side with which no data can give a wrong result."""
-    if not can_be_tiled(conv) or conv.weight.dtype != "int8":
+    if not applies(conv) or conv.weight.dtype != "int8":
         return []
     extremes = extreme_products(conv.weight, str(conv.data.dtype))
     if extremes is None:
@@ -53,87 +49,36 @@ def exact_sizes(conv: Convolution) -> list[int]:
     return [size for size, each in _MULTIPLES.items() if largest < 2 ** (31 - _twos(each))]
 
 
-def instructions(conv: Convolution, outputs: int) -> float:
-    """One image's time, in vector instructions: transforms, and products or fetching weights."""
+def cost(conv: Convolution, outputs: int, operands: Operands) -> float:
+    """One image's time in vector instructions: that of F(outputs, 3), or of a direct sum for 0."""
     _, filters, height, width = conv.shape
-    depth, block = conv.data.shape[1], channel_block(conv.target)
+    depth, target = conv.weight.shape[1], conv.target
+    vectors = ceil_div(filters, target.lanes(32))
+    if not outputs:
+        weight_bytes = estimate(*conv.weight.shape) * np.dtype(operands.weight_type).itemsize
+        sums = estimate(height, width, *conv.weight.shape[1:]) * vectors
+        return sums * _instructions(operands) + _FETCH_COST * weight_bytes
     tiles = ceil_div(height, outputs) * ceil_div(width, outputs)
-    products = Product.of_words(conv.target, filters).instructions(filters, tiles, depth)
-    moves = tiles * (8 * ceil_div(depth, block) + 12 * ceil_div(filters, conv.target.lanes(32)))
-    return float((outputs + 2) ** 2 * (max(products, 2 * FETCH_COST * depth * filters) + moves))
+    products = tiles * depth * vectors * _instructions(Operands(target, "int16", 0))
+    moves = tiles * (8 * ceil_div(depth, max(8, target.lanes(32))) + 12 * vectors)
+    return float((outputs + 2) ** 2 * (max(products, 2 * _FETCH_COST * depth * filters) + moves))
 
 
-def winograd(conv: Convolution, knobs: Knobs, zero_point: int, m: int) -> Tensor:
-    batch, filters = conv.shape[:2]
-    depth, block = conv.data.shape[1], channel_block(conv.target)
-    tiles, matrices = Tiles(conv, m, block, unrolled=1), _whole_transforms(m)
-    size, down, across = tiles.size, tiles.down, tiles.across
-    product = Product.of_words(conv.target, filters)
-    terms, blocks = product.instruction.depth, ceil_div(depth, block)
+def _instructions(operands: Operands) -> float:
+    """For each vector of products. Where none also accumulates, widening and adding cost more."""
+    is_fused = Operands(operands.target, "uint8", 0, "uint8", "int8").run == 4 or operands.run != 2
+    return (3 if operands.group == 2 else 1 if is_fused else 2) / operands.run
 
-    # A band is some rows of tiles, transformed just before they are multiplied. Each band reads
-    # all the weights, so if those do not stay in cache it must be long enough to repay that.
-    cache, row_bytes = conv.target.cache_bytes(2), 2 * size * size * across * depth
-    is_cached = 2 * size * size * depth * filters <= cache
-    fitting = max(cache // 4 // row_bytes, ceil_div(1 if is_cached else _LONG_BAND, across))
-    rows = knobs.choice("int8.rows", tiles.band_rows(fitting if down >= 4 * fitting else down))
-    count, channels = knobs.choice("int8.tile", product.tiles(rows * across, filters, block))
-    unrolled = knobs.choice("int8.unroll", product.unrollings)
-    prefetches = knobs.choice("int8.prefetch", [not is_cached, is_cached])
 
-    data = blocked_data(conv, block, tiles.data_size, zero_point)
-    half_data = tiles.half_data(matrices.data, lambda *at: data.padded[at].astype("int16"))
-    points = te.compute(
-        (batch, size, size, tiles.count, blocks * block),
-        lambda n, a, b, t, c: apply_row(
-            matrices.data, b, lambda x: half_data[n, t, c // block, x, a, c % block]
-        ),
-        "data_points",
-    )
-    panels, steps = ceil_div(filters, channels), blocks * block // terms
-    weight = _transformed_weights(
-        conv, matrices.weight, (panels, size, size, steps, channels, terms)
-    )
-    step = te.reduce_axis((0, steps), "step")
-    sums = te.compute(
-        (batch, panels, size, size, tiles.count, channels, 1),
-        lambda n, co, a, b, t, vc, _: product.instruction.total(
-            lambda k: (points[n, a, b, t, step * terms + k], weight[co, a, b, step, vc, k]), [step]
-        ),
-        "sums",
-    )
-    half_output, output = tiles.output(
-        matrices.output,
-        lambda *at: sums(*at, 0),
-        channels,
-        lambda multiple: _exact_quotient(multiple, _MULTIPLES[m]),
-    )
-    added = offsets(conv.weight, conv.bias, zero_point)
-
-    def apply(s: Schedule, group: Group) -> None:
-        data.schedule(s, group)
-        parallelize(s[weight], s[weight].op.axis[:1], estimate(*weight.shape))
-        tiles.schedule_result(s, group, (half_output, output), rows, channels, store_planes)
-
-        transform = s[points]
-        n, a, b, t, c = transform.op.axis
-        c, lane = transform.split(c, block)
-        transform.reorder(n, t, c, a, b, lane)
-        # Rows a power of two apart would all fall in one set of the cache.
-        transform.storage_align(b, 64, 32)
-        s[sums].storage_align(s[sums].op.axis[3], 32, 16)
-        tiles.schedule_transform(s, half_data, transform, c)
-
-        s[sums].compute_at(s[group.last], tiles.share_out(s[group.last], transform, rows))
-        if prefetches:
-            s[sums].prefetch(weight, s[sums].op.axis[3], 1)
-        product.tensorize(s[sums], s[sums].op.axis[-3], count, steps * terms, unrolled)
-
-    stages = (*data.stages, half_data, points, weight, sums, half_output, output, *added)
-    return replace(conv, bias=added[-1] if added else conv.bias).result(
-        lambda n, c, h, w: output[n, c // block, h, w, c % block],
-        Recipe(stages, conv.target, apply, block),
-    )
+def in_integers(conv: Convolution, zero_point: int, outputs: int) -> Tensor:
+    """The bias must already take off what the zero point adds."""
+    tiles = Tiles(conv, outputs)
+    filters, depth = conv.weight.shape[:2]
+    depth = round_up(depth, Operands(conv.target, "int16", 0).run)
+    data = conv.padded(tiles.data_size, zero_point, depth)
+    weight = padded(conv.weight, [0] * 4, (filters, depth, 3, 3), name="weight_pad")
+    multiple = tiles.results(data, weight, _whole_transforms(outputs), "int16", "int32")
+    return conv.result(lambda *at: _exact_quotient(multiple(*at), _MULTIPLES[outputs]))
 
 
 def _exact_quotient(multiple: Any, divisor: int) -> Any:
@@ -141,19 +86,3 @@ def _exact_quotient(multiple: Any, divisor: int) -> Any:
     twos = _twos(divisor)
     inverse = pow(divisor >> twos, -1, 2**32)
     return (multiple * te.const((inverse + 2**31) % 2**32 - 2**31, "int32")) >> twos
-
-
-def _transformed_weights(conv: Convolution, matrix: Matrix, shape: tuple[int, ...]) -> Tensor:
-    (filters, depth), (channels, terms) = conv.weight.shape[:2], shape[-2:]
-    table = te.constant(np.array(matrix, "int32"), "weight_transform")
-
-    def element(co: Any, a: Any, b: Any, step: Any, vc: Any, k: Any) -> Any:
-        out, channel = co * channels + vc, step * terms + k
-
-        def row(y: int) -> Any:
-            return sum(table[b, x] * conv.weight[out, channel, y, x] for x in range(3))
-
-        value = sum(table[a, y] * row(y) for y in range(3))
-        return te.if_then_else(te.all(out < filters, channel < depth), value, 0).astype("int16")
-
-    return te.compute(shape, element, "weight_points")

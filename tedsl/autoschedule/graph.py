@@ -1,0 +1,133 @@
+"""The stages that are stored, with what each reads and about how much it computes."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tedsl.autoschedule.indices import Sizes
+from tedsl.autoschedule.layouts import Layout
+from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, Tensor
+from tedsl.ir import expr as e
+from tedsl.ir.dtypes import INDEX
+from tedsl.ir.expr import Expr, Read, postorder
+from tedsl.te import Schedule
+
+# Vector instructions, roughly, for what takes more than one.
+_DIVISION, _FUNCTION = 8, 20
+_SIMPLE_CALLS = ("not", "neg", "abs", "popcount", "reinterpret", "muladd", "nearbyint", "floor")
+
+
+@dataclass(eq=False)
+class Node:
+    """A stored tensor. `op` defines it, and `tensors` name its stage in the schedule.
+
+    `reads` maps each read to the inlined stage that makes it, or to None for the node's own.
+    `switches` are the indices that it compares with constants to choose a formula.
+    """
+
+    op: Operation
+    tensors: tuple[Tensor, ...]
+    shape: tuple[int, ...]
+    layout: Layout
+    is_constant: bool
+    is_output: bool = False
+    reads: dict[Read, Operation | None] = field(default_factory=dict)
+    switches: list[Expr] = field(default_factory=list)
+    operations: float = 0
+    is_guarded: bool = False
+    users: list["Node"] = field(default_factory=list)
+    # Whether some reader relies on the layout that it now has.
+    is_laid_out: bool = False
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def element_bytes(self) -> int:
+        return sum(each.dtype.bytes for each in self.tensors)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is an ordinary stage, whose loops may run in any order."""
+        return type(self.op) is ComputeOp
+
+    @property
+    def is_map(self) -> bool:
+        return self.is_plain and not self.op.reduce_axis
+
+    @property
+    def is_padding(self) -> bool:
+        """Whether it only pads or joins tensors. Their producers can then write straight in."""
+        return self.is_map and self.is_guarded and self.operations == 0
+
+
+def _operations(op: ComputeOp) -> float:
+    """About how many vector instructions a stage's expression takes, beside its loads."""
+    total = 0
+    for node in postorder(*op.body):
+        if op.reduce_axis and isinstance(node, e.Cast) and node.dtype.is_integer:
+            # Instructions that sum narrow integers widen them as they go.
+            continue
+        is_indexing = node.dtype == INDEX or (node.dtype == "bool" and not node.reads_memory)
+        if is_indexing or isinstance(node, Read | e.Const | e.Var):
+            continue
+        if isinstance(node, e.Call) and node.name not in _SIMPLE_CALLS:
+            total += _FUNCTION
+        elif isinstance(node, e.Binary) and ("div" in node.op or "mod" in node.op):
+            total += _DIVISION
+        elif not isinstance(node, e.Choice) or node.condition.reads_memory:
+            total += 1
+    return total
+
+
+class Graph:
+    """`nodes` holds every stored tensor, by the operation that readers name."""
+
+    def __init__(self, s: Schedule) -> None:
+        self.s = s
+        stages = [(stage.origin_op, stage.op) for stage in s.stages]
+        self.sizes = Sizes(op.extents for _, op in stages)
+        self.nodes: dict[Operation, Node] = {}
+        # How many stored stages each inlined one is part of.
+        self.copies: Counter[Operation] = Counter()
+        outputs = set(s.outputs)
+        for key, op in stages:
+            self.add(op, key.outputs).is_output = key in outputs
+
+    def add(self, op: Operation, tensors: tuple[Tensor, ...]) -> Node:
+        """A node for a stage whose producers have theirs."""
+        shape = tuple(map(self.sizes, op.extents))
+        node = Node(op, tensors, shape, Layout.declared(len(shape)), isinstance(op, ConstantOp))
+        self.nodes[tensors[0].op] = node
+        if isinstance(op, ComputeOp):
+            parts = list(postorder(*op.expressions))
+            reads = (each for each in parts if isinstance(each, Read))
+            node.reads = {each: None for each in reads if each.tensor.op in self.nodes}
+            node.operations = _operations(op)
+            node.is_guarded = any(isinstance(each, e.IfThenElse) for each in parts)
+            tests = (each.condition for each in parts if isinstance(each, e.Choice))
+            node.switches = [
+                test.a
+                for test in tests
+                if isinstance(test, e.Compare) and test.op == "eq" and test.a.dtype == INDEX
+            ]
+            is_fixed = not any(
+                each.is_parameter for part in (*op.expressions, *op.extents) for each in part.free
+            )
+            node.is_constant = (
+                is_fixed
+                and bool(node.reads)
+                and all(self.source(each).is_constant for each in node.reads)
+            )
+        return node
+
+    def source(self, read: Read) -> Node:
+        return self.nodes[read.tensor.op]
+
+    def inputs(self, node: Node) -> list[Node]:
+        return list(dict.fromkeys(map(self.source, node.reads)))
+
+    def instances(self, node: Node) -> int:
+        """How many times the stage's expression is evaluated."""
+        return node.elements * math.prod(self.sizes(k.extent) for k in node.op.reduce_axis)

@@ -1,0 +1,112 @@
+"""Inlines each stage that is used once, or that is cheaper to repeat than to store.
+
+Consumers come first, so that a stage knows every place where it would be repeated.
+"""
+
+from collections import Counter, defaultdict
+
+from tedsl.autoschedule.decisions import Decisions
+from tedsl.autoschedule.graph import Graph, Node
+from tedsl.ir import expr as e
+from tedsl.ir.expr import Read, postorder
+from tedsl.ir.rewrite import substituter
+from tedsl.schedule.handles import because
+
+# A stage takes in no more once it has this many operations, which bounds the size of its code.
+_MAX_OPERATIONS = 200
+# The operations that may be repeated, for each element, to save storing and loading it.
+_WORTH_REPEATING = 5
+
+Use = tuple[Node, Read]
+
+
+def inline_stages(graph: Graph, decisions: Decisions) -> None:
+    epilogues: set[Node] = set()
+    for node in graph.nodes.values():
+        decisions.meet(graph, node)
+        alike = (each for each in graph.inputs(node) if each.elements == node.elements)
+        if any(each.op.reduce_axis or each in epilogues for each in alike):
+            epilogues.add(node)
+    uses: dict[Node, dict[Use, None]] = defaultdict(dict)
+    for key, node in reversed(list(graph.nodes.items())):
+        own = list(uses.pop(node, ()))
+        if _may_inline(node, own) and (why := _reason(graph, decisions, node, own, epilogues)):
+            with because(graph.s, why):
+                graph.s[key].compute_inline()
+            del graph.nodes[key]
+            graph.copies[key] = len({user for user, _ in own})
+            made = [(user, each) for user, read in own for each in _expand(node, user, read)]
+        else:
+            node.users = list(dict.fromkeys(user for user, _ in own))
+            made = [(node, each) for each in node.reads]
+        for user, read in made:
+            uses[graph.source(read)][user, read] = None
+
+
+def _may_inline(node: Node, uses: list[Use]) -> bool:
+    size = node.operations + len(node.reads)
+    return (
+        node.is_map
+        and bool(uses)
+        and not node.is_output
+        and all(
+            user.is_plain
+            and "intrinsic" not in user.op.attrs
+            and (user.is_constant or not node.is_constant)
+            and user.operations + len(user.reads) + count * size <= _MAX_OPERATIONS
+            for user, count in Counter(user for user, _ in uses).items()
+        )
+    )
+
+
+def _reason(
+    graph: Graph, decisions: Decisions, node: Node, uses: list[Use], epilogues: set[Node]
+) -> str | None:
+    """Why a stage should be inlined, if it should. An epilogue of a sum is stored at no cost."""
+    users = {user for user, _ in uses}
+    is_copy = node.operations == 0 and not node.is_guarded and len(node.reads) == 1
+    if is_copy and _only_renames(graph, node) and (len(users) == 1 or all(x.is_map for x in users)):
+        return "it only renames indices"
+    if any(user.is_padding for user in users) and (node in epilogues or len(uses) > 1):
+        return None
+    repeats = sum(graph.instances(user) for user, _ in uses) / node.elements
+    is_irregular = is_copy or node.is_guarded or bool(node.switches)
+    if len(uses) == 1 and repeats <= 1:
+        is_joined = node.is_padding and len(graph.inputs(node)) > 1
+        is_awkward = is_irregular and uses[0][0].op.reduce_axis
+        return None if is_joined or is_awkward else "each element is used once"
+    if is_irregular or node in epilogues or any(user.switches for user in users):
+        return None
+    # Rows that are computed together share what they both need.
+    shifts = {(user, read.indices[-1:]) for user, read in uses}
+    repeats *= (len(shifts) + (len(uses) - len(shifts)) / 4) / len(uses)
+    if repeats <= 9 and any(user.op.reduce_axis for user in users):
+        repeats = max(1, repeats / 2)
+    waste = (repeats - 1) * (node.operations + len(node.reads) - 1)
+    pays = waste <= _WORTH_REPEATING and repeats <= 9
+    is_close = 1 < waste < 8 * _WORTH_REPEATING and repeats <= 9
+    pays = decisions.choice(node, "inline", [pays, not pays] if is_close else [pays])
+    return "it is cheaper to repeat than to store" if pays else None
+
+
+def _only_renames(graph: Graph, copy: Node) -> bool:
+    """Whether a copy has linear indices, and does not repeat overlapping windows to pack them."""
+    (read,) = copy.reads
+    if any(isinstance(each, e.Binary | e.Choice | Read) for each in postorder(*read.indices)):
+        return False
+    is_broadcast = len(read.free) < sum(each > 1 for each in copy.shape)
+    return is_broadcast or copy.elements <= graph.source(read).elements
+
+
+def _expand(node: Node, user: Node, read: Read) -> list[Read]:
+    """Puts a stage's definition in place of one read of it. Returns the reads that this adds."""
+    bind = substituter({k.index: at for k, at in zip(node.op.axis, read.indices, strict=True)})
+    made = [each for each in map(bind, node.reads) if isinstance(each, Read)]
+    user.reads.pop(read, None)
+    for each in made:
+        # A read that is made in two places has no one stage to redirect.
+        user.reads[each] = each.tensor.op if each in user.reads else node.tensors[0].op
+    user.switches += map(bind, node.switches)
+    user.operations += node.operations
+    user.is_guarded |= node.is_guarded
+    return made

@@ -1,0 +1,298 @@
+"""A kernel is a stored stage, with the stages that are computed in registers for each of its tiles.
+
+For `relu(sum(a[i, k] * b[k, j]))` the host is the ReLU, and the sum is a local. Every access is
+put in terms of the host's loops and the local's own, so a convolution, a batched product and a
+distance matrix look alike: some operands move with each loop, and the others are reused along it.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+
+from tedsl.autoschedule.graph import Graph, Node
+from tedsl.autoschedule.indices import Form, Loop, ceil_div, divisors, form_of, loops_of, whole_axis
+from tedsl.autoschedule.layouts import Layout
+from tedsl.compute.intrinsic import Intrinsic
+from tedsl.compute.tensor import ComputeOp
+from tedsl.ir import builder, index
+from tedsl.ir.expr import Choice, Expr, Read, Var, postorder
+from tedsl.schedule.polyhedra import is_affine
+
+# A loop that chooses between formulas is unrolled if it has at most this many trips.
+_MAX_SWITCH = 8
+# The copies of a body that such loops may make, and the reads of a local that may differ.
+_MAX_COPIES = 64
+_DIVISIONS = ("floordiv", "floormod")
+
+Box = tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Access:
+    """The reads of one tensor that differ only by constants, such as a stencil's."""
+
+    node: Node
+    forms: tuple[Form, ...]
+    reads: list[Read]
+    offsets: list[tuple[int, ...]]
+
+    @cached_property
+    def loops(self) -> set[Loop]:
+        return {loop for form in self.forms for loop in form.slopes}
+
+    @cached_property
+    def spread(self) -> Box:
+        return tuple(max(each) - min(each) for each in zip(*self.offsets, strict=True))
+
+    @cached_property
+    def widths(self) -> Box:
+        """Along each dimension, how many neighbours it takes as one: 2 for `2*k` and `2*k + 1`."""
+        pairs = zip(self.forms, self.spread, strict=True)
+        return tuple(
+            spread + 1 if spread + 1 == min(form.slopes.values(), default=0) else 1
+            for form, spread in pairs
+        )
+
+    def step(self, loop: Loop) -> float:
+        """How far a loop moves it in memory. 1 means that it reads on without a gap."""
+        if loop not in self.loops:
+            return 0
+        step = self.node.layout.step(self.forms, loop, self.node.shape)
+        return 1 if step == max(self.widths) and loop.is_reduce else step
+
+    def dimension(self, loop: Loop) -> int | None:
+        """The one dimension that the loop walks with no gap, and with no window around it."""
+        moved = [at for at, form in enumerate(self.forms) if loop in form.slopes]
+        if len(moved) != 1 or self.forms[moved[0]].slopes[loop] != self.widths[moved[0]]:
+            return None
+        return None if self.is_window(moved[0]) else moved[0]
+
+    def is_window(self, dimension: int) -> bool:
+        """Whether different iterations can meet the same index, as with `x + k`."""
+        form = self.forms[dimension]
+        if not form.is_exact or self.spread[dimension] >= self.widths[dimension]:
+            return True
+        terms = sorted(form.slopes.items(), key=lambda term: term[1])
+        return any(slope < 0 for _, slope in terms) or any(
+            (inner.position, inner.is_reduce) != (outer.position, outer.is_reduce)
+            and (not inner.is_fixed or a * inner.size > b)
+            for (inner, a), (outer, b) in pairwise(terms)
+        )
+
+    @property
+    def has_windows(self) -> bool:
+        return any(map(self.is_window, range(len(self.forms))))
+
+    def box(self, sizes: Mapping[Loop, int]) -> Box:
+        """What it reads while the loops take these numbers of trips."""
+        sides = zip(self.forms, self.spread, self.node.shape, strict=True)
+        return tuple(
+            int(min(whole, form.span(sizes) + spread + 1)) for form, spread, whole in sides
+        )
+
+
+@dataclass(eq=False)
+class Part:
+    """One stage of a kernel. `place` gives each of its axes in terms of the kernel's loops.
+
+    `inner` are its own spatial loops, beside the host's. The terms that it sums depend on the
+    `uneven` loops. If it `is_ragged`, its reduce loops must stay inside its spatial ones.
+    """
+
+    node: Node
+    place: list[Form]
+    inner: list[Loop] = field(default_factory=list)
+    reduce: list[Loop] = field(default_factory=list)
+    accesses: list[Access] = field(default_factory=list)
+    uneven: set[Loop] = field(default_factory=set)
+    is_ragged: bool = False
+    # Whether a condition on data may turn off all of its terms at once.
+    is_optional: bool = False
+
+    @property
+    def terms(self) -> int:
+        return math.prod(each.size for each in self.reduce)
+
+    def moves(self, loop: Loop) -> bool:
+        return any(loop in form.slopes for form in self.place)
+
+    @property
+    def intrinsic(self) -> Intrinsic | None:
+        """One that the declaration offers for a tile of its last two axes."""
+        offered = self.node.op.attrs.get("intrinsic")
+        return offered if isinstance(offered, Intrinsic) else None
+
+    @property
+    def is_ordered(self) -> bool:
+        """Where a reducer picks among several results, as argmax does, the order decides ties."""
+        reduction = getattr(self.node.op, "reduction", None)
+        results = reduction.combiner.results if reduction else ()
+        return len(results) > 1 and any(isinstance(each, Choice) for each in postorder(*results))
+
+
+class Kernel:
+    """`loops` are the host's, outermost first. `switches` are those that are always unrolled."""
+
+    def __init__(self, graph: Graph, node: Node, locals_: Sequence[Node] | None = None) -> None:
+        self.graph, self.node = graph, node
+        by_axis = [self._loops(at) for at in range(len(node.shape))]
+        self.loops = [loop for each in by_axis for loop in each]
+        self.host = Part(node, [whole_axis(each) for each in by_axis])
+        known = self._known(self.host)
+        self.switches: list[Loop] = []
+        self._note_switches(self.host, known)
+        self._read(self.host, known)
+        self.locals: list[Part] = []
+        for source in reversed(graph.inputs(node)):
+            part = self._local(source) if locals_ is None or source in locals_ else None
+            # One tile cannot suit two long sums.
+            if part is not None and not (_is_long(part) and any(map(_is_long, self.locals))):
+                self.locals.insert(0, part)
+                self.host.accesses = [x for x in self.host.accesses if x.node is not source]
+        self.stored = Access(node, tuple(self.host.place), [], [(0,) * len(node.shape)])
+
+    @property
+    def parts(self) -> list[Part]:
+        return [*self.locals, self.host]
+
+    @property
+    def accesses(self) -> Iterator[tuple[Part, Access]]:
+        return ((part, each) for part in self.parts for each in part.accesses)
+
+    @property
+    def main(self) -> Part | None:
+        """The reduction that takes most of the time."""
+        sums = (each for each in self.locals if each.reduce and not each.is_optional)
+        return max(sums, key=lambda each: each.terms, default=None)
+
+    @property
+    def subject(self) -> Node:
+        """The stage under whose name the kernel's decisions are recorded."""
+        return self.main.node if self.main else self.node
+
+    def sizes(self, box: Box) -> dict[Loop, int]:
+        """The trips of every loop, in computing a box of the result."""
+        sizes = {each: each.size for part in self.locals for each in (*part.inner, *part.reduce)}
+        for loop in self.loops:
+            sizes[loop] = min(loop.size, ceil_div(box[loop.position], loop.scale))
+        return sizes
+
+    def continues(self, outer: Loop, inner: Loop, run: int, accesses: Sequence[Access]) -> bool:
+        """Whether a step of `outer` is `run` steps of `inner` in every access."""
+        return not self.node.is_guarded and all(
+            each.step(outer) == run * each.step(inner) and not each.has_windows for each in accesses
+        )
+
+    def _form(self, value: Expr, known: Mapping[Var, Form]) -> Form:
+        return form_of(value, known, self.graph.sizes)
+
+    def _loops(self, position: int) -> list[Loop]:
+        """An axis, split wherever an index or a layout divides it."""
+        node = self.node
+        axis = node.op.axis[position]
+        indices = [*(each for read in node.reads for each in read.indices), *node.switches]
+        radices = divisors(axis.index, indices, _DIVISIONS)
+        if position == len(node.shape) - 1 and not divisors(axis.index, indices, ["floormod"]):
+            # Lanes can repeat an element, as in `row[x // 2]`.
+            radices = set()
+        layouts = [(node.layout, position)]
+        for read in node.reads:
+            own = (at for at, each in enumerate(read.indices) if each is axis.index)
+            layouts += [(self.graph.source(read).layout, at) for at in own]
+        for layout, at in layouts:
+            # A tile covers whole blocks, so they need no loop of their own.
+            radices |= set(layout.radices[at][: -1 if _is_blocked(layout, at) else None])
+        return loops_of(axis, position, node.shape[position], sorted(radices)[-3:])
+
+    def _known(self, part: Part) -> dict[Var, Form]:
+        known = {k.index: at for k, at in zip(part.node.op.axis, part.place, strict=True)}
+        for position, axis in enumerate(part.node.op.reduce_axis):
+            own = whole_axis(each for each in part.reduce if each.position == position)
+            start = self._form(axis.start, known)
+            known[axis.index] = Form({**start.slopes, **own.slopes}, start.offset, start.is_exact)
+        return known
+
+    def _read(self, part: Part, known: Mapping[Var, Form]) -> None:
+        families: dict[object, Access] = {}
+        for read in part.node.reads:
+            forms = tuple(self._form(each, known) for each in read.indices)
+            key = read.tensor, *(frozenset(form.slopes.items()) for form in forms)
+            access = families.setdefault(key, Access(self.graph.source(read), forms, [], []))
+            access.reads.append(read)
+            access.offsets.append(tuple(form.offset for form in forms))
+        part.accesses = list(families.values())
+
+    def _local(self, node: Node) -> Part | None:
+        """A producer as part of this kernel, if each tile needs elements that no other does."""
+        is_private = node.users == [self.node] and not node.is_output and not node.is_constant
+        if not is_private or not node.is_plain or not (node.op.reduce_axis or node.switches):
+            return None
+        first, *others = (each for each in self.host.accesses if each.node is node)
+        if any(each.loops != first.loops for each in others) or not node.layout.is_declared:
+            return None
+        part = Part(node, list(first.forms))
+        for at, form in enumerate(first.forms):
+            if not form.slopes and first.spread[at] and node.shape[at] <= _MAX_SWITCH:
+                part.inner += loops_of(node.op.axis[at], at, node.shape[at])
+                part.place[at] = whole_axis(part.inner[-1:])
+            elif first.is_window(at):
+                return None
+        moving = [each for each in self.loops if each.size > 1 or not each.is_fixed]
+        walked = [loop for form in first.forms for loop in form.slopes]
+        if len(walked) > len(first.loops) or set(moving) - set(self.switches) - first.loops:
+            return None
+        if len(first.reads) > _MAX_COPIES or self.node.is_padding:
+            return None
+        for position, axis in enumerate(node.op.reduce_axis):
+            size = self.graph.sizes(axis.extent)
+            radices = [] if part.intrinsic else self._radices(node, axis.index)
+            part.reduce += loops_of(axis, position, size, radices)
+        known = self._known(part)
+        self._read(part, known)
+        self._note_switches(part, known)
+        self._note_conditions(part, known)
+        return part
+
+    def _note_switches(self, part: Part, known: Mapping[Var, Form]) -> None:
+        moved = {loop for each in part.node.switches for loop in self._form(each, known).slopes}
+        short = [x for x in self.loops if x in moved and x.is_fixed and x.size <= _MAX_SWITCH]
+        # A local's are outermost: each of its results is used up before the next is computed.
+        both = list(dict.fromkeys([*short, *self.switches]))
+        if math.prod(each.size for each in both) <= _MAX_COPIES:
+            self.switches = both
+
+    def _radices(self, node: Node, axis: Var) -> list[int]:
+        """Where a reduce axis must be split, to make indices linear or to follow a block."""
+        indices = [each for read in node.reads for each in read.indices]
+        radices = divisors(axis, indices, _DIVISIONS)
+        for read in node.reads:
+            layout = self.graph.source(read).layout
+            for at, position in enumerate(read.indices):
+                slope = index.terms(position).get((axis,))
+                if (run := layout.run(at)) and slope and slope > 0 and run % slope == 0:
+                    radices.add(run // slope)
+        return sorted(radices)[-3:]
+
+    def _note_conditions(self, part: Part, known: Mapping[Var, Form]) -> None:
+        op = part.node.op
+        if not isinstance(op, ComputeOp) or op.reduction is None:
+            return
+        ends = [end for pair in op.reduction.ranges for end in pair]
+        part.is_ragged = not all(map(is_affine, ends))
+        own = {each.index for each in op.reduce_axis}
+        tests = builder.conjuncts(op.reduction.where)
+        part.is_optional = any(each.reads_memory and not each.free & own for each in tests)
+        for value in (*ends, *(each for each in tests if not each.reads_memory)):
+            part.uneven |= {
+                loop for each in value.free - own for loop in known.get(each, Form()).slopes
+            }
+
+
+def _is_long(part: Part) -> bool:
+    return part.terms > _MAX_COPIES // 2 and not part.is_optional
+
+
+def _is_blocked(layout: Layout, dimension: int) -> bool:
+    return layout == Layout.blocked(len(layout.radices), dimension, layout.radices[dimension])

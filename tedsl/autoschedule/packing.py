@@ -1,0 +1,77 @@
+"""Gives a tensor another layout, through a new stage that copies it where it must."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tedsl.autoschedule.graph import Graph, Node
+from tedsl.autoschedule.indices import Loop
+from tedsl.autoschedule.kernels import Access
+from tedsl.autoschedule.layouts import Layout
+from tedsl.autoschedule.tiles import Tile
+from tedsl.ir.expr import Read
+from tedsl.schedule.handles import because
+
+
+def can_pack(graph: Graph, user: Node, access: Access, loop: Loop) -> bool:
+    """Whether one stage's reads can be led to a copy in which this loop is contiguous."""
+    if access.dimension(loop) is None:
+        return False
+    own = [each for each in user.reads if each.tensor.op is access.reads[0].tensor.op]
+    makers = (user.reads[each] for each in own)
+    return (
+        len(own) == len(access.reads)
+        and not any(at.reads_memory for each in user.reads for at in each.indices)
+        and all(each is None or graph.copies[each] == 1 for each in makers)
+    )
+
+
+def blocked(access: Access, loop: Loop, block: int) -> Layout:
+    """The layout with blocks of one loop's elements innermost."""
+    dimension = next(at for at, form in enumerate(access.forms) if loop in form.slopes)
+    slopes = access.forms[dimension].slopes
+    outer = (int(each) for each in slopes.values() if each > slopes[loop] and each % block)
+    return Layout.blocked(len(access.forms), dimension, (*sorted(outer, reverse=True), block))
+
+
+def in_panels(access: Access, tile: Tile, terms: Sequence[Loop]) -> Layout:
+    """The layout in which a tile reads consecutive addresses: panels, then terms, then lanes."""
+    ranks, lanes = {loop: 1 + at for at, loop in enumerate(terms)}, len(terms) + 1
+    blocks = {tile.lane: (tile.columns, lanes), tile.dot: (tile.terms, lanes + 1)}
+    radices, parts = [], []
+    for dimension, form in enumerate(access.forms):
+        own: list[tuple[int, int]] = []
+        for loop, slope in sorted(form.slopes.items(), key=lambda term: -term[1]):
+            block, rank = blocks.get(loop, (1, ranks.get(loop, 0)))
+            if block > 1 and (block < loop.size or not loop.is_fixed):
+                own.append((int(slope) * block, ranks.get(loop, 0)))
+            own.append((int(slope), rank))
+        own = own or [(1, 0)]
+        radices.append(tuple(scale for scale, _ in own[:-1]))
+        parts += [(rank, dimension, part) for part, (_, rank) in enumerate(own)]
+    return Layout(tuple(radices), tuple((at, part) for _, at, part in sorted(parts)))
+
+
+def copied(graph: Graph, user: Node, access: Access, reason: str) -> Node:
+    """A new copy of an operand, which `user` now reads."""
+    makers = dict.fromkeys(user.reads[each] or user.tensors[0].op for each in access.reads)
+    with because(graph.s, reason):
+        copy = graph.s.cache_read(access.reads[0].tensor, "packed", list(makers))
+    for read in access.reads:
+        user.reads[Read(copy, read.indices)] = user.reads.pop(read)
+    node, users = graph.add(copy.op, (copy,)), access.node.users
+    users[users.index(user)], node.users = node, [user]
+    return node
+
+
+def computed_aside(graph: Graph, node: Node, reason: str) -> Node:
+    """Moves a node's work to a new stage. Returns the node of the copy that is left in its place."""
+    with because(graph.s, reason):
+        cached = tuple(graph.s.cache_write(list(node.tensors), "local"))
+    old = replace(node)
+    node.tensors, node.layout = cached, Layout.declared(len(node.shape))
+    node.is_output = node.is_laid_out = False
+    graph.nodes[cached[0].op] = node
+    copy = graph.add(graph.s[old.tensors[0]].op, old.tensors)
+    copy.layout, copy.users, node.users = old.layout, old.users, [copy]
+    copy.is_output, copy.is_laid_out = old.is_output, old.is_laid_out
+    return copy

@@ -1,0 +1,32 @@
+"""The steps from a graph of declarations to its schedule."""
+
+from tedsl.autoschedule.arrange import Arrangement
+from tedsl.autoschedule.decisions import Decisions
+from tedsl.autoschedule.emit import Emitter, emit_constant
+from tedsl.autoschedule.graph import Graph
+from tedsl.autoschedule.groups import BAND, Groups
+from tedsl.autoschedule.inlining import inline_stages
+from tedsl.autoschedule.sums import share_terms
+from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.handles import because
+from tedsl.target import Target
+from tedsl.te import Schedule
+
+
+def autoschedule(s: Schedule, target: Target) -> None:
+    """Schedules every stage of `s`, on which no call has been made yet."""
+    decisions = Decisions(target)
+    share_terms(s)
+    graph = Graph(s)
+    inline_stages(graph, decisions)
+    with poly.session():
+        tiles = Arrangement(graph, target, decisions).tiles
+    for node in graph.nodes.values():
+        if node.is_plain and node.is_constant:
+            emit_constant(s, node)
+    for plan in Groups(graph, tiles, target, decisions).plans.values():
+        sites = Emitter(s, plan, decisions).emit()
+        for member, level, _ in plan.members:
+            tile = "band" if level == BAND else "panel"
+            with because(s, f"what one {tile} needs of it stays in cache"):
+                s[member.tensors[0]].compute_at(sites.stage, sites.levels[level])

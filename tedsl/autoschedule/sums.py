@@ -1,0 +1,154 @@
+"""Breaks long reductions into blocks, with `rfactor`: for accuracy, the caches and the threads.
+
+Adding n floats one after another can lose n/4 units in the last place. In blocks of b, which are
+then summed in blocks again, it loses about b/4 for each level.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tedsl.autoschedule.indices import Sizes, ceil_div
+from tedsl.autoschedule.kernels import Part
+from tedsl.autoschedule.tiles import Tile
+from tedsl.compute.axis import IterVar
+from tedsl.compute.tensor import ComputeOp
+from tedsl.ir import index
+from tedsl.ir.expr import Binary, postorder
+from tedsl.schedule.handles import Stage, because
+from tedsl.te import Schedule
+
+# By the bits of a float: how many terms may be added in a row.
+_CHAINS = {16: 8, 32: 128, 64: 1024}
+# A register tile adds this many times more before it is worth a second set of accumulators.
+_TILE_PATIENCE = 8
+# What a symbolic extent may reach, as far as accuracy goes.
+_LONG = 1 << 21
+# With at most this many results, threads share the terms instead, in blocks of at least so many.
+_FEW_RESULTS, _SHARE = 256, 1 << 14
+# Rows that are read side by side when each is a stream of its own.
+_STREAMS = 8
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A reduce loop of a stage, with its number of trips if that is constant."""
+
+    axis: IterVar
+    count: int | None
+
+
+@dataclass(frozen=True)
+class Passes:
+    """With `terms`, a whole panel of results takes that many terms before any takes the next."""
+
+    terms: int = 0
+    is_streamed: bool = False
+
+
+def terms_per_pass(tile: Tile) -> Passes:
+    """Whether one tile's walk down its operands would leave the cache, or skip through memory."""
+    main = tile.kernel.main
+    if (
+        main is None
+        or tile.is_dots
+        or tile.column is None
+        or main.is_ragged
+        or main.uneven
+        or main.intrinsic
+    ):
+        return Passes()
+    cache = tile.target.cache_bytes(2)
+    for access in main.accesses:
+        strides = [access.step(each) for each in main.reduce if each in access.loops]
+        if tile.column not in access.loops or not strides or tile.kernel.switches:
+            continue
+        size = access.node.element_bytes
+        is_large = access.node.elements * size > cache
+        if is_large and min(strides) * size >= 2048 and main.terms > 4 * _STREAMS:
+            return Passes(_STREAMS, is_streamed=True)
+        is_shared = tile.row is not None and tile.row not in access.loops
+        if is_shared and tile.row and tile.row.size > 2 * tile.rows:
+            if main.terms * tile.columns * size > cache * 3 // 4:
+                return Passes(256)
+    return Passes()
+
+
+def _rounds(op: ComputeOp) -> int | None:
+    """The bits of the narrowest float that a reduction adds, if it adds any."""
+    results = op.reduction.combiner.results if op.reduction else ()
+    sums = (x for x in postorder(*results) if isinstance(x, Binary) and x.op == "add")
+    return min((each.dtype.bits for each in sums if each.dtype.is_float), default=None)
+
+
+def cascade(
+    s: Schedule, part: Part, tile: Tile, loops: list[Terms], kept: int
+) -> Iterator[tuple[Stage, list[Terms], int]]:
+    """Yields each level of a reduction, outermost first, with its reduce loops.
+
+    The third value is how many terms one of its iterations adds, or 0 for the innermost level.
+    The last `kept` loops fill vector lanes, and do not lengthen any sum.
+    """
+    stage = s[part.node.tensors[0]]
+    assert isinstance(stage.op, ComputeOp)
+    is_rare = part.is_optional and part.terms <= _SHARE
+    bits = None if part.is_ragged or is_rare else _rounds(stage.op)
+    fan = leaf = most = _CHAINS[bits] if bits else 1 << 40
+    is_shared = any(not each.loops.issuperset(tile.sizes) for each in part.accesses if each.loops)
+    if is_shared and bits == 32 and not tile.is_dots:
+        leaf, most = 2 * leaf, _TILE_PATIENCE * leaf
+    if part is tile.kernel.main and (per_pass := terms_per_pass(tile).terms):
+        leaf = most = min(leaf, per_pass)
+    unknown = sum(each.count is None for each in loops)
+    guess = (_LONG if most == leaf else _LONG >> 6) if unknown == 1 else 1 << 12
+    counts = [guess if each.count is None else each.count for each in loops]
+    while (chain := math.prod(counts[: len(counts) - kept])) > most:
+        most = leaf
+        at = next(at for at, count in enumerate(counts) if count > 1)
+        levels = math.ceil(math.log(chain / leaf, fan) - 1e-9)
+        inner, count = chain // counts[at], counts[at]
+        factor = max(leaf * fan ** (levels - 1) // inner, ceil_div(count, 2 * fan), 1)
+        if loops[at].count is not None:
+            nearby = range(factor, max(factor // 2, factor - 256), -1)
+            factor = next((each for each in nearby if count % each == 0), factor)
+        why = "to keep the operands in cache" if leaf != fan or not bits else "to round less"
+        with because(s, f"sum in blocks of {factor * inner} terms, {why}"):
+            outer = stage.split(loops[at].axis, factor)[0] if factor > 1 else loops[at].axis
+            partial = s.rfactor(stage.origin_op.outputs[0], outer)
+        counts[at : at + 1] = [factor] * (factor > 1)
+        loops[at : at + 1] = [Terms(outer, factor)] * (factor > 1)
+        yield stage, [Terms(stage.op.reduce_axis[0], None)], factor * inner
+        stage = s[partial[0] if isinstance(partial, tuple) else partial]
+        loops = [Terms(k, old.count) for k, old in zip(stage.op.reduce_axis, loops, strict=True)]
+    yield stage, loops, 0
+
+
+def share_terms(s: Schedule) -> None:
+    """Turns each long reduction with few results into many partial ones, for threads to share."""
+    stages = [each for each in s.stages if type(each.op) is ComputeOp]
+    stages = [each for each in stages if "intrinsic" not in each.op.attrs]
+    sizes = Sizes(each.op.extents for each in stages)
+    for stage in stages:
+        op = stage.op
+        if not op.reduce_axis or any(index.constant(each) is None for each in op.extents):
+            continue
+        results = math.prod(map(sizes, op.extents))
+        ends = [end for each in op.reduce_axis for end in (each.start, each.stop)]
+        if results > _FEW_RESULTS or not all(x.is_parameter for end in ends for x in end.free):
+            continue
+        counts = [sizes(each.extent) for each in op.reduce_axis]
+        at = next((at for at, count in enumerate(counts) if count > 1), 0)
+        axis, inner = op.reduce_axis[at], math.prod(counts[at + 1 :])
+        is_fixed = index.constant(axis.extent) is not None
+        has_rows = results >= 8 and sum(sizes(each) > 1 for each in op.extents) > 1
+        if has_rows or (is_fixed and results * math.prod(counts) < 16 * _SHARE):
+            continue
+        factor = ceil_div(_SHARE, results * inner)
+        factor = max(factor, ceil_div(counts[at], 64)) if is_fixed else factor
+        factor = 1 << (factor - 1).bit_length()
+        if is_fixed and (factor >= counts[at] or factor * inner < 64):
+            continue
+        if not is_fixed and results >= 8:
+            continue
+        with because(s, "there are few results, so threads share the terms"):
+            s.rfactor(stage.origin_op.outputs[0], stage.split(axis, factor)[0])

@@ -1,0 +1,59 @@
+"""Stages and sizes that several operators' declarations begin with."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tedsl import te
+from tedsl.autoschedule.indices import TYPICAL_EXTENT
+from tedsl.ir.promote import convert
+from tedsl.ops.checks import same_extent
+from tedsl.target import Target
+from tedsl.te import Tensor
+
+BYTES = ("uint8", "int8")
+
+
+def estimate(*extents: Any) -> int:
+    """The product of extents, with a guess for each that is symbolic."""
+    return math.prod(int(each) if isinstance(each, int) else TYPICAL_EXTENT for each in extents)
+
+
+def ceil_div(a: Any, b: int) -> Any:
+    return (a + b - 1) // b
+
+
+def round_up(a: Any, unit: int) -> Any:
+    return ceil_div(a, unit) * unit
+
+
+def filed(workload: str, target: Target) -> dict[str, Any]:
+    """The `attrs` of an operator's sums: its name in tuning records, and the machine it is for."""
+    return {"workload": workload, "target": target}
+
+
+def converted(tensor: Tensor, dtype: str, name: str | None = None) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    name = name or f"{tensor.name}_{dtype}"
+    return te.compute(tensor.shape, lambda *at: tensor(*at).astype(dtype), name)
+
+
+def padded(
+    tensor: Tensor,
+    before: Sequence[int],
+    shape: Sequence[Any],
+    fill: Any = 0,
+    name: str = "data_pad",
+) -> Tensor:
+    """A tensor placed at `before` in a larger one, which holds `fill` elsewhere."""
+    grown = [at for at, each in enumerate(shape) if not same_extent(each, tensor.shape[at])]
+    if not grown:
+        return tensor
+
+    def element(*indices: Any) -> Any:
+        at = [position - offset for position, offset in zip(indices, before, strict=True)]
+        inside = te.all(*(te.all(at[k] >= 0, at[k] < tensor.shape[k]) for k in grown))
+        return te.if_then_else(inside, tensor(*at), convert(fill, tensor.dtype))
+
+    return te.compute(shape, element, name)

@@ -1,1 +1,0 @@
-"""Matrix products, with a file for each algorithm."""
