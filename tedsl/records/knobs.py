@@ -13,6 +13,7 @@ import numpy as np
 from tedsl.backend.threads import get_num_threads
 from tedsl.errors import DeclarationError, user_location
 from tedsl.records.format import Record, fastest_first, read_records
+from tedsl.records.migration import migrated
 from tedsl.target import Target
 from tedsl.target.host import host
 
@@ -160,7 +161,7 @@ class _Book:
         best = max(fitting, key=nearness)[0]
         prefix = f"{prefix_in(best)}."
         own = (name for name in best.config if name.startswith(prefix))
-        chosen = {name.removeprefix(prefix): best.config[name] for name in own}
+        chosen = migrated({name.removeprefix(prefix): best.config[name] for name in own}, target)
         knobs = Knobs(chosen)
         self._given += [(workload, knobs)] if chosen else []
         return knobs
