@@ -282,7 +282,14 @@ class Arrangement:
                 ):
                     # Written out, the loads of a square become a transposition.
                     side = min(tile.lanes, max(8, self._target.lanes(32)))
-                    yield replace(tile, row=row, rows=min(side, row.size), lanes=side, columns=side)
+                    yield replace(
+                        tile,
+                        row=row,
+                        rows=min(side, row.size),
+                        lanes=side,
+                        columns=side,
+                        is_square=True,
+                    )
                     return
             if row := tiles.stencil_rows(kernel, tile.lane):
                 most = 4 if kernel.node.operations <= 64 else 2
@@ -347,9 +354,10 @@ def term_order(part: Part, tile: Tile) -> list[Loop]:
     fixed = [x for x in part.accesses if x not in tile.packed and not x.node.is_constant]
     fixed = [x for x in fixed if tile.lane not in x.loops or tile.is_dots] or fixed
 
-    def distance(loop: Loop) -> tuple[bool, bool, float]:
+    def distance(loop: Loop) -> tuple[bool, bool, bool, float]:
         return (
             loop in (tile.lane, tile.dot),
+            loop is tile.sliding,
             loop.size > 1,
             -max((x.step(loop) for x in fixed), default=0),
         )

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tedsl.autoschedule.arrange import term_order
+from tedsl.autoschedule.cuts import BAND, PANEL, Plan, outer_loops
 from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Node
-from tedsl.autoschedule.groups import BAND, PANEL, Plan, outer_loops
 from tedsl.autoschedule.indices import Loop, ceil_div
-from tedsl.autoschedule.kernels import Access, Part
+from tedsl.autoschedule.kernels import Access, Box, Part
 from tedsl.autoschedule.sums import Terms, cascade, terms_per_pass
 from tedsl.autoschedule.tiles import SHORT_SUM, Tile
 from tedsl.compute.axis import IterVar
@@ -102,8 +102,8 @@ class Emitter:
         outer = self._cut(rest)
         must_split &= len(stage.leaf_iter_vars) == len(node.shape)
         block = _block(tile, [self._kernel.stored, *self._kernel.host.accesses])
-        is_strip = not self._kernel.locals and not block and tile.rows != tile.lanes
-        sizes = plan.sizes | plan.band | dict([plan.panel] if plan.panel else [])
+        is_strip = not self._kernel.locals and not block and not tile.is_transposing
+        sizes = plan.sizes | plan.cuts()
         inner: dict[Loop, IterVar] = {each: rest.pop(each) for each in tile.unrolled}
         with because(s, self._about_tile()):
             for loop in (each for each in outer_loops(tile) if each in rest):
@@ -151,7 +151,7 @@ class Emitter:
         )
         if self._kernel.main is not None:
             return f"keep {sides or 'one result'} in registers, with lanes along {tile.lane.name}"
-        if tile.rows == tile.lanes:
+        if tile.is_transposing:
             return f"transpose in squares of {sides}"
         if tile.rows > 1 or tile.unrolled:
             return f"{sides} share their loads, with lanes along {tile.lane.name}"
@@ -160,7 +160,7 @@ class Emitter:
     def _cut(self, rest: dict[Loop, IterVar]) -> dict[Loop, IterVar]:
         """Takes the loops over bands and panels out of `rest`."""
         plan, outer = self._plan, {}
-        for loop, size in [*plan.band.items(), *([plan.panel] if plan.panel else [])]:
+        for loop, size in plan.cuts().items():
             if size == 1:
                 outer[loop] = rest.pop(loop)
                 continue
@@ -199,7 +199,7 @@ class Emitter:
         """Gives the bands to threads, and the panels too if no member is shared between them."""
         plan, loops = self._plan, list(outer.values())
         panel = loops[-1] if loops else None
-        is_apart = plan.panel and any(level == BAND for _, level, _ in plan.members)
+        is_apart = plan.panel and not plan.shares_panels
         shared = loops[:-1] if is_apart else loops
         if not shared or not plan.is_parallel:
             return {BAND: shared[-1] if shared else None, PANEL: panel}
@@ -309,7 +309,7 @@ class Emitter:
         if is_sliding and 2 * vectors > tile.target.vector_registers:
             return loops, []
         is_fused = tile.target.can("fused_multiply_add") or tile.target.can("multiply_by_lane")
-        options = [7] if is_sliding else [4, 8, 2, 1] if is_fused else [1, 2, 4]
+        options = [SHORT_SUM] if is_sliding else [4, 8, 2, 1] if is_fused else [1, 2, 4]
         most = self._decisions.choice(part.node, "unroll", options)
         most = min(most, _MAX_COPIES // max(vectors, 1), int(200 // (part.node.operations + 1)) + 1)
         if counts[-1] <= most:
@@ -335,7 +335,7 @@ class Emitter:
                 for each, x in self._points.items()
                 if x in changing and each is not tile.column and self._plan.sizes[each] > 1
             ]
-            site = batch[-1] if batch else self._plan.panel and sites.levels[PANEL]
+            site = batch[-1] if batch else sites.levels[PANEL] if self._plan.panel else None
             is_small = main.terms * tile.columns * node.element_bytes <= cache // 3
             pays = node.elements * node.element_bytes > cache * 2 // 3
             if (
@@ -360,6 +360,16 @@ class Emitter:
                 stage, line = self._s[node.tensors[0]], 64 // node.tensors[0].dtype.bytes
                 with because(self._s, "rows a power of two apart would share a set of the cache"):
                     stage.storage_align(stage.op.axis[moved[-1]], 2 * line, line)
+
+
+def align_rows(s: Schedule, tile: Tile, box: Box) -> None:
+    """Starts each row of an attached stage's buffer on a vector's boundary."""
+    node = tile.kernel.node
+    is_odd = len(box) > 1 and box[-2] > 1 and box[-1] > 4 * tile.lanes and box[-1] % tile.lanes
+    if is_odd and node.layout.is_declared and not tile.kernel.switches:
+        stage = s[node.tensors[0]]
+        with because(s, "start each row on a vector's boundary"):
+            stage.storage_align(stage.op.axis[-2], tile.lanes, 0)
 
 
 def emit_constant(s: Schedule, node: Node) -> None:

@@ -15,7 +15,7 @@ from tedsl.schedule.handles import because
 # A stage takes in no more once it has this many operations, which bounds the size of its code.
 _MAX_OPERATIONS = 200
 # The operations that may be repeated, for each element, to save storing and loading it.
-_WORTH_REPEATING = 5
+_WORTH_REPEATING = 8
 
 Use = tuple[Node, Read]
 
@@ -84,7 +84,7 @@ def _reason(
         repeats = max(1, repeats / 2)
     waste = (repeats - 1) * (node.operations + len(node.reads) - 1)
     pays = waste <= _WORTH_REPEATING and repeats <= 9
-    is_close = 1 < waste < 8 * _WORTH_REPEATING and repeats <= 9
+    is_close = 1 < waste < 6 * _WORTH_REPEATING and repeats <= 9
     pays = decisions.choice(node, "inline", [pays, not pays] if is_close else [pays])
     return "it is cheaper to repeat than to store" if pays else None
 

@@ -1,10 +1,11 @@
 """The steps from a graph of declarations to its schedule."""
 
 from tedsl.autoschedule.arrange import Arrangement
+from tedsl.autoschedule.cuts import BAND
 from tedsl.autoschedule.decisions import Decisions
-from tedsl.autoschedule.emit import Emitter, emit_constant
+from tedsl.autoschedule.emit import Emitter, align_rows, emit_constant
 from tedsl.autoschedule.graph import Graph
-from tedsl.autoschedule.groups import BAND, Groups
+from tedsl.autoschedule.groups import Groups
 from tedsl.autoschedule.inlining import inline_stages
 from tedsl.autoschedule.sums import share_terms
 from tedsl.schedule import polyhedra as poly
@@ -26,7 +27,8 @@ def autoschedule(s: Schedule, target: Target) -> None:
             emit_constant(s, node)
     for plan in Groups(graph, tiles, target, decisions).plans.values():
         sites = Emitter(s, plan, decisions).emit()
-        for member, level, _ in plan.members:
+        for member, level, box in plan.members:
+            align_rows(s, tiles[member], box)
             tile = "band" if level == BAND else "panel"
             with because(s, f"what one {tile} needs of it stays in cache"):
                 s[member.tensors[0]].compute_at(sites.stage, sites.levels[level])

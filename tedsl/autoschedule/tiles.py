@@ -45,11 +45,38 @@ class Tile:
     packed: tuple[Access, ...] = ()
     dot: Loop | None = None
     terms: int = 1
+    is_square: bool = False
     is_tuned: bool = False
 
     @property
     def is_dots(self) -> bool:
         return self.lane is not None and self.lane.is_reduce
+
+    @cached_property
+    def is_heavy(self) -> bool:
+        """Whether it is a long sum whose rows share a vector operand, as in a matrix product."""
+        main = self.kernel.main
+        if main is None or self.is_dots or main.terms <= 32:
+            return False
+        return not any(each.loops >= {self.row, self.column} for each in main.accesses)
+
+    @property
+    def is_transposing(self) -> bool:
+        return self.kernel.main is None and self.row is not None and self.is_square
+
+    @cached_property
+    def sliding(self) -> Loop | None:
+        """A short reduce loop which, written out, lets neighbouring rows share their vectors."""
+        main = self.kernel.main
+        vectors = (x for x in (main.accesses if main else []) if self.column in x.loops)
+        loops = (
+            loop
+            for each in vectors
+            for form in each.forms
+            if self.row in form.slopes
+            for loop in form.slopes
+        )
+        return next((x for x in loops if x.is_reduce and x.is_fixed and x.size <= SHORT_SUM), None)
 
     @property
     def depth(self) -> int:
@@ -59,7 +86,7 @@ class Tile:
         vectors = max(1, min(4 // (self.rows * self.columns), self.lane.size // self.lanes // 2))
         return min(self.lanes << vectors.bit_length() - 1, 64)
 
-    @property
+    @cached_property
     def sizes(self) -> dict[Loop, int]:
         sizes = {each: each.size for each in self.unrolled}
         sides = (self.row, self.rows), (self.column, self.columns)
@@ -141,7 +168,8 @@ class _Step:
             cost = tile.load_cost(access) * len(set(access.offsets)) / max(access.widths, default=1)
             if access.loops.isdisjoint([*tile.unrolled, *part.inner]):
                 cost /= self.copies
-            if self.is_written_out and kind == 3 and (fresh := _fresh(access, tile.row, part)) < 1:
+            shares = self.is_written_out or tile.sliding in part.reduce
+            if shares and kind == 3 and (fresh := _fresh(access, tile.row, part)) < 1:
                 self.halo, cost = self.halo + cost * (1 - fresh), cost * fresh
             self.loads[kind] += cost
             self.vector_loads[kind] += cost * (tile.lane in access.loops)
@@ -166,8 +194,9 @@ class _Step:
         held = rows * vectors * self.results * self.copies
         if not self.is_loop or rows * vectors == 1:
             return True
-        if self.is_written_out and self.halo:
-            return held <= 4
+        if self.halo:
+            # What rows share waits in registers too.
+            return held <= (4 if self.is_written_out else target.vector_registers // 4)
         if self.is_written_out or self.loads[3]:
             # Little is shared, so more results than hide the latency only lengthen the code.
             return held <= min(_IN_FLIGHT, target.vector_registers // 2)

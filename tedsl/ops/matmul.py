@@ -26,13 +26,13 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for a weight of shape (out, in). 8-bit integers give exact int32."""
-    return int8_dense(x, weight, bias)
+    return dense_around(x, weight, bias)
 
 
-def int8_dense(
+def dense_around(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, zero_point: int = 0
 ) -> Tensor:
-    """`dense` of `x - zero_point`."""
+    """`dense`, where 8-bit data stands for `x - zero_point`."""
     check_tensor("dense", "data", x)
     check_tensor("dense", "weight", weight, "OI")
     if x.ndim < 2 or not same_extent(x.shape[-1], weight.shape[1]):

@@ -80,7 +80,11 @@ def test_a_conversion_to_a_wider_type_never_wraps(target, symbolic, lanes):
 @CASES
 def test_an_index_and_its_guard_agree(target, symbolic, lanes):
     def reads(i, n, A, m):
-        return [m.if_then_else(i * BIG < n, A[i * BIG], -1), A[i * BIG % n], A[i * BIG // (BIG + 1)]]
+        return [
+            m.if_then_else(i * BIG < n, A[i * BIG], -1),
+            A[i * BIG % n],
+            A[i * BIG // (BIG + 1)],
+        ]
 
     check(reads, target, symbolic, lanes)
 

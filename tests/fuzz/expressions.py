@@ -59,7 +59,9 @@ class Term:
         if dtype == self.dtype:
             return self
         source = self.long if self.counts and dtype.endswith("64") else self.value
-        converted = Term(self.expression.astype(dtype), dtype, lambda at: wrapped(source(at), dtype))
+        converted = Term(
+            self.expression.astype(dtype), dtype, lambda at: wrapped(source(at), dtype)
+        )
         if (self.dtype, dtype) == SIGNED:
             converted.long, converted.counts = self.long, self.counts
         return converted

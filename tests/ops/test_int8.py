@@ -5,11 +5,9 @@ import pytest
 
 import tedsl
 from tedsl import ops, te
-from tedsl.ops.conv.problem import checked_convolution
-from tedsl.ops.int8.conv import int8_conv2d
-from tedsl.ops.int8.dense import int8_dense
-from tedsl.ops.int8.instructions import INSTRUCTIONS, intrinsic
-from tedsl.records.knobs import Knobs
+from tedsl.ops.conv.choose import int8_conv2d
+from tedsl.ops.matmul import dense_around
+from tedsl.records.knobs import Knobs, knobs_from
 from tedsl.testing import count_instructions, inner_loops
 from tests.qemu import programs, run_under_qemu
 from tests.support import AARCH64, ARMV7, fenced
@@ -57,11 +55,8 @@ def convolve(data, weight, bias, zero_point=0, stride=1, padding=0, dilation=1, 
 
 def declare(x, weight, bias, target, zero_point=0, knobs=(), **given):
     weight = weight if isinstance(weight, te.Tensor) else te.constant(weight, "weight")
-    given = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, **given}
-    conv = checked_convolution(
-        x, weight, te.constant(bias, "bias"), **given, target=tedsl.Target(target)
-    )
-    return int8_conv2d(conv, Knobs(dict(knobs)), zero_point)
+    with tedsl.Target(target), knobs_from(lambda *_: Knobs(dict(knobs))):
+        return int8_conv2d(x, weight, te.constant(bias, "bias"), zero_point, **given)
 
 
 def build(args, target="llvm"):
@@ -171,7 +166,7 @@ def test_winograd_is_exact(outputs, dtype, target, rng):
     # These patterns take the transformed data and weights to their extremes.
     data[0, :, :6, :6] = np.where(np.outer(*[[1, 1, -1, 1, 1, 1]] * 2) > 0, data.max(), data.min())
     weight[0] = -128
-    knobs = {"int8.winograd": outputs, "int8.rows": 1}
+    knobs = {"int8.winograd": outputs}
     kernel = check(target, data, weight, knobs, zero_point=5, padding=(0, 0, 1, 2))
     assert "data_points" in [each.name for each in kernel.memory.buffers]
 
@@ -211,7 +206,8 @@ def test_dense_is_exact_for_any_number_of_rows(depth, columns, bound, target, rn
     weight = sample(rng, (columns, depth), "int8", bound)
     bias = rng.integers(-9999, 9999, columns, "int32")
     x = te.placeholder((te.var("rows"), depth), "uint8", "x")
-    y = int8_dense(x, te.constant(weight), te.constant(bias), tedsl.Target(target), 7)
+    with tedsl.Target(target):
+        y = dense_around(x, te.constant(weight), te.constant(bias), 7)
     kernel = build([x, y], target)
     for rows in (1, 19):
         data = sample(rng, (rows, depth), "uint8")
@@ -227,22 +223,29 @@ def test_a_zero_point_or_bias_of_the_wrong_type_is_refused():
         ops.conv2d(x, te.constant(weight), te.constant(np.zeros(8, "float32")))
 
 
-def target_of(instruction):
-    triple = {"armv7": "armv7l-linux-gnueabihf"}.get(instruction.architecture)
-    features = ",".join(f"+{each}" for each in instruction.features.split())
-    triple = triple or f"{instruction.architecture}-linux-gnu"
-    return f"llvm -mtriple={triple} -mcpu=generic -mattr={features}"
-
-
-@pytest.mark.parametrize("weights", ["int8", slow("uint8")])
 @pytest.mark.parametrize(
-    "instruction",
-    INSTRUCTIONS,
-    ids=lambda each: f"{each.name}-{each.lanes}-{each.features.split()[0]}",
+    ("algorithm", "tile", "stage", "shape"),
+    [
+        ("winograd", 2, "data_points", (1, 4, 4, 16)),
+        ("winograd", 4, "data_points", (1, 6, 6, 4)),
+        ("spatial_pack", (2, 4, 8), "data_vec", (1, 4, 2, 8, 4, 6)),
+        ("direct", None, "sums", (1, 16, 8, 8)),
+    ],
 )
-def test_intrinsic_computes_its_declaration(instruction, weights):
-    skip_unless_runnable(target_of(instruction))
-    intrinsic(instruction, weights, instruction.steps).verify(target_of(instruction))
+def test_the_algorithm_and_tile_that_are_asked_for_are_used(algorithm, tile, stage, shape, rng):
+    data, weight = sample(rng, (1, 8, 8, 8), "uint8"), sample(rng, (16, 8, 3, 3), "int8")
+    x = te.placeholder(data.shape, "uint8")
+    y = ops.conv2d(x, te.constant(weight), padding=1, algorithm=algorithm, tile=tile)
+    shapes = {each.op.name: each.op.shape for each in te.create_schedule(y.op).stages}
+    assert shapes[stage][: len(shape)] == shape
+    expected = convolve(data, weight, np.zeros(16, "int32"), padding=1)
+    np.testing.assert_array_equal(build([x, y])(data), expected)
+
+
+def test_winograd_is_refused_where_it_cannot_be_exact():
+    x, weight = te.placeholder((1, 8, 8, 8), "uint8"), te.placeholder((8, 8, 3, 3), "int8")
+    with pytest.raises(tedsl.DeclarationError, match="would not be exact"):
+        ops.conv2d(x, weight, algorithm="winograd")
 
 
 @pytest.mark.parametrize(

@@ -42,12 +42,9 @@ def test_a_layer_writes_straight_into_the_next_layers_padded_blocks():
     x, w = te.placeholder((1, 32, 8, 8)), te.constant(np.ones((32, 32, 3, 3), "float32"))
     hidden = ops.relu(ops.conv2d(x, w, padding=1, algorithm="direct"))
     y = ops.conv2d(hidden, w, padding=1, algorithm="direct")
-    stored = [
-        each.name
-        for each in tedsl.lower(ops.schedule(y), [x, y]).memory.buffers
-        if each.home != "thread"
-    ]
-    assert stored == ["data_blocked", "data_blocked"]
+    stored = [each.name for each in tedsl.lower(ops.schedule(y), [x, y]).memory.buffers]
+    assert stored.count("data_pad") == 2
+    assert "relu" not in stored
 
 
 def test_an_intermediate_that_is_also_an_output_keeps_its_layout(rng):

@@ -28,7 +28,7 @@ from tedsl.frontend.values import (
     widened_tensor,
 )
 from tedsl.ops.axes import replaced
-from tedsl.ops.conv.choose import conv2d
+from tedsl.ops.conv.choose import conv2d, int8_conv2d
 from tedsl.ops.pooling import Window
 from tedsl.ops.sizes import Size, simplified
 from tedsl.te import Tensor
@@ -73,7 +73,7 @@ def _integer_layer(node: Node, windows: Sequence[Window]) -> Layer:
     groups = node.attributes["group"]
 
     def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, zero_point: int) -> Tensor:
-        operator = integer_products.int8_conv2d
+        operator = int8_conv2d
         return convolved(node, windows, groups, operator, x, weight, bias, zero_point=zero_point)
 
     return Layer(multiply, 1, groups)

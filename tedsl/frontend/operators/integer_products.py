@@ -18,28 +18,17 @@ from tedsl.frontend.node import Node
 from tedsl.frontend.requirements import decide, require
 from tedsl.frontend.values import Quantized, Value, as_tensor, broadcast_read, elementwise, reshaped
 from tedsl.ops.axes import reduce_along
-from tedsl.ops.conv.problem import checked_convolution
-from tedsl.ops.int8 import conv, dense
-from tedsl.ops.matmul import matmul
+from tedsl.ops.matmul import dense_around, matmul
 from tedsl.ops.sizes import product
-from tedsl.records.knobs import knobs_for
-from tedsl.target.target import as_target
 from tedsl.te import Tensor
 
 BYTES = ("uint8", "int8")
 _INT32_MAX = 2**31 - 1
 
 
-def int8_conv2d(
-    data: Tensor, weight: Tensor, bias: Tensor | None, zero_point: int, **options: Any
-) -> Tensor:
-    problem = checked_convolution(data, weight, bias, target=as_target(), **options)
-    return conv.int8_conv2d(problem, knobs_for(problem.workload, problem.target), zero_point)
-
-
 def int8_dense(x: Tensor, weight: Tensor, bias: Tensor | None, zero_point: int) -> Tensor:
     rows = as_tensor(reshaped(x, (product(x.shape[:-1]), x.shape[-1])))
-    sums = dense.int8_dense(rows, weight, bias, as_target(), zero_point)
+    sums = dense_around(rows, weight, bias, zero_point)
     return as_tensor(reshaped(sums, (*x.shape[:-1], weight.shape[0])))
 
 
