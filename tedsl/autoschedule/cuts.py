@@ -1,4 +1,4 @@
-"""The ways to cut a kernel's outer loops into a `band` of rows and, inside it, `panel`s of columns."""
+"""Cuts of a kernel's outer loops into bands of rows and, inside those, panels of columns."""
 
 import itertools
 import math
@@ -97,7 +97,7 @@ def candidates(tile: Tile, sizes: dict[Loop, int], widths: set[int]) -> Iterator
 
 
 def _lengths(size: int, grain: int) -> list[int]:
-    """Lengths in whole grains that cut a loop evenly into 1, 2, 4... pieces, exactly if they can."""
+    """Lengths in whole grains that cut a loop into 1, 2, 4... pieces, exactly if they can."""
     count = ceil_div(size, grain)
     even = {ceil_div(count, 1 << power) for power in range(count.bit_length() + 1)}
     exact = {

@@ -69,7 +69,11 @@ class Sizes:
     """Guesses symbolic sizes. One that leads a shape of three dimensions or more is a batch."""
 
     def __init__(self, shapes: Iterable[Sequence[Expr]]) -> None:
-        self._batches = {shape[0] for shape in shapes if len(shape) > 2}
+        listed = list(shapes)
+        # A size that is padded or cropped somewhere is an image's.
+        shifted = (x for shape in listed for x in shape if isinstance(x, Poly) and x.constant)
+        sides = {variable for each in shifted for variable in each.free}
+        self._batches = {shape[0] for shape in listed if len(shape) > 2} - sides
 
     def __call__(self, extent: Expr) -> int:
         match extent:
@@ -110,7 +114,7 @@ def divisors(axis: Var, expressions: Iterable[Expr], ops: Sequence[str]) -> set[
 def loops_of(axis: IterVar, position: int, size: int, radices: Iterable[int] = ()) -> list[Loop]:
     """An axis as nested loops, outermost first, split by each radix in turn."""
     is_fixed = index.constant(axis.extent) is not None
-    useful = (each for each in radices if 1 < each and (each < size or not is_fixed))
+    useful = (each for each in radices if each > 1 and (each < size or not is_fixed))
     scales = [*sorted(useful, reverse=True), 1] if axis.start is index.ZERO else [1]
     loops = [
         Loop(axis.name, position, scales[0], ceil_div(size, scales[0]), is_fixed, axis.is_reduce)

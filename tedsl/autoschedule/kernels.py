@@ -179,10 +179,12 @@ class Kernel:
             sizes[loop] = min(loop.size, ceil_div(box[loop.position], loop.scale))
         return sizes
 
-    def continues(self, outer: Loop, inner: Loop, run: int, accesses: Sequence[Access]) -> bool:
-        """Whether a step of `outer` is `run` steps of `inner` in every access."""
-        return not self.node.is_guarded and all(
-            each.step(outer) == run * each.step(inner) and not each.has_windows for each in accesses
+    def continues(self, outer: Loop, inner: Loop, run: int) -> bool:
+        """Whether a step of `outer` is `run` steps of `inner` in every access, if it takes any."""
+        accesses = self.stored, *self.host.accesses
+        return (outer.size == 1 and outer.is_fixed) or (
+            not self.node.is_guarded
+            and all(x.step(outer) == run * x.step(inner) and not x.has_windows for x in accesses)
         )
 
     def _form(self, value: Expr, known: Mapping[Var, Form]) -> Form:

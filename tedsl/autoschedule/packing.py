@@ -8,8 +8,10 @@ from tedsl.autoschedule.indices import Loop
 from tedsl.autoschedule.kernels import Access
 from tedsl.autoschedule.layouts import Layout
 from tedsl.autoschedule.tiles import Tile
-from tedsl.ir.expr import Read
+from tedsl.ir import index
+from tedsl.ir.expr import Expr, Read
 from tedsl.schedule.handles import because
+from tedsl.target import Target
 
 
 def can_pack(graph: Graph, user: Node, access: Access, loop: Loop) -> bool:
@@ -22,6 +24,42 @@ def can_pack(graph: Graph, user: Node, access: Access, loop: Loop) -> bool:
         len(own) == len(access.reads)
         and not any(at.reads_memory for each in user.reads for at in each.indices)
         and all(each is None or graph.copies[each] == 1 for each in makers)
+    )
+
+
+def run_of(node: Node, target: Target) -> int:
+    """The elements in a block of a tensor. Eight bytes are the narrowest load worth making."""
+    size = node.tensors[0].dtype.bytes
+    return max(target.lanes(max(32, 8 * size)), 8 if size <= 2 else 1)
+
+
+def block_of(tile: Tile) -> int:
+    return max(tile.lanes, run_of(tile.kernel.node, tile.target))
+
+
+def may_be_blocked(tile: Tile) -> bool:
+    """Whether a kernel's result may be stored in blocks along its lanes."""
+    node, lane, block = tile.kernel.node, tile.lane, block_of(tile)
+    if lane is None or node.is_output or node.is_laid_out or lane.scale != 1:
+        return False
+    is_split = sum(each.position == lane.position for each in tile.kernel.loops) > 1
+    return not (is_split and lane.size % block) and is_followed(node, lane.position, block)
+
+
+def is_followed(node: Node, dimension: int, block: int) -> bool:
+    """Whether every reader walks a dimension so that blocks of it stay whole."""
+    reads = [x for user in node.users for x in user.reads if x.tensor.op is node.tensors[0].op]
+    is_open = all(each.is_plain and "intrinsic" not in each.op.attrs for each in node.users)
+    return is_open and all(_keeps_blocks(each.indices[dimension], block) for each in reads)
+
+
+def _keeps_blocks(position: Expr, block: int) -> bool:
+    """Whether an index is one variable, or pairs of it, plus whole blocks."""
+    terms = {atoms: factor for atoms, factor in index.terms(position).items() if factor % block}
+    offset = terms.pop((), 0) % block
+    return len(terms) == 1 and all(
+        offset < factor <= 2 and len(atoms) == 1 and not atoms[0].operands
+        for atoms, factor in terms.items()
     )
 
 
@@ -64,7 +102,7 @@ def copied(graph: Graph, user: Node, access: Access, reason: str) -> Node:
 
 
 def computed_aside(graph: Graph, node: Node, reason: str) -> Node:
-    """Moves a node's work to a new stage. Returns the node of the copy that is left in its place."""
+    """Moves a node's work to a new stage. Returns the node of the copy left in its place."""
     with because(graph.s, reason):
         cached = tuple(graph.s.cache_write(list(node.tensors), "local"))
     old = replace(node)

@@ -3,10 +3,11 @@
 from tedsl.autoschedule.arrange import Arrangement
 from tedsl.autoschedule.cuts import BAND
 from tedsl.autoschedule.decisions import Decisions
-from tedsl.autoschedule.emit import Emitter, align_rows, emit_constant
 from tedsl.autoschedule.graph import Graph
 from tedsl.autoschedule.groups import Groups
+from tedsl.autoschedule.hosts import Host, align_rows, schedule_constant
 from tedsl.autoschedule.inlining import inline_stages
+from tedsl.autoschedule.locals import Local
 from tedsl.autoschedule.sums import share_terms
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.handles import because
@@ -24,11 +25,12 @@ def autoschedule(s: Schedule, target: Target) -> None:
         tiles = Arrangement(graph, target, decisions).tiles
     for node in graph.nodes.values():
         if node.is_plain and node.is_constant:
-            emit_constant(s, node)
+            schedule_constant(s, node)
     for plan in Groups(graph, tiles, target, decisions).plans.values():
-        sites = Emitter(s, plan, decisions).emit()
+        sites = Host(s, plan, decisions).schedule()
+        for part in plan.tile.kernel.locals:
+            Local(s, plan.tile, part, decisions).schedule(sites)
         for member, level, box in plan.members:
             align_rows(s, tiles[member], box)
-            tile = "band" if level == BAND else "panel"
-            with because(s, f"what one {tile} needs of it stays in cache"):
+            with because(s, f"what a {'band' if level == BAND else 'panel'} needs stays in cache"):
                 s[member.tensors[0]].compute_at(sites.stage, sites.levels[level])

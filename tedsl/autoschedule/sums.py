@@ -67,10 +67,9 @@ def terms_per_pass(tile: Tile) -> Passes:
         is_large = access.node.elements * size > cache
         if is_large and min(strides) * size >= 2048 and main.terms > 4 * _STREAMS:
             return Passes(_STREAMS, is_streamed=True)
-        is_shared = tile.row is not None and tile.row not in access.loops
-        if is_shared and tile.row and tile.row.size > 2 * tile.rows:
-            if main.terms * tile.columns * size > cache * 3 // 4:
-                return Passes(256)
+        is_shared = tile.row and tile.row not in access.loops and tile.row.size > 2 * tile.rows
+        if is_shared and main.terms * tile.columns * size > cache * 3 // 4:
+            return Passes(256)
     return Passes()
 
 

@@ -45,7 +45,7 @@ class Tile:
     packed: tuple[Access, ...] = ()
     dot: Loop | None = None
     terms: int = 1
-    is_square: bool = False
+    is_transposing: bool = False
     is_tuned: bool = False
 
     @property
@@ -61,8 +61,10 @@ class Tile:
         return not any(each.loops >= {self.row, self.column} for each in main.accesses)
 
     @property
-    def is_transposing(self) -> bool:
-        return self.kernel.main is None and self.row is not None and self.is_square
+    def is_stored_whole(self) -> bool:
+        """Whether its vectors fill memory without gaps, alone or with a few interleaved others."""
+        step = 1 if self.lane is None else self.kernel.stored.step(self.lane)
+        return step == 1 or step == math.prod(x.size for x in self.unrolled[-1:]) <= SMALL_STRIDE
 
     @cached_property
     def sliding(self) -> Loop | None:
@@ -260,6 +262,20 @@ def cost(tile: Tile, sizes: Mapping[Loop, int]) -> float:
     sides = (tile.row, tile.rows, 0.004), (tile.column, tile.columns, 0.02)
     edges = sum(x for loop, size, x in sides if loop and (sizes[loop] % size or not loop.is_fixed))
     return tile.time(sizes) * (1 + edges + 0.0005 * tile.rows)
+
+
+def term_order(part: Part, tile: Tile) -> list[Loop]:
+    """The reduce loops, outermost first: those that jump furthest in the operands left in place."""
+    if part.is_ordered or part.is_ragged or part.uneven:
+        return list(part.reduce)
+    fixed = [x for x in part.accesses if x not in tile.packed and not x.node.is_constant]
+    fixed = [x for x in fixed if tile.lane not in x.loops or tile.is_dots] or fixed
+
+    def place(loop: Loop) -> tuple[bool, bool, bool, float]:
+        jump = max((each.step(loop) for each in fixed), default=0)
+        return loop in (tile.lane, tile.dot), loop is tile.sliding, loop.size > 1, -jump
+
+    return sorted(part.reduce, key=place)
 
 
 def refitted(tile: Tile, sizes: Mapping[Loop, int]) -> Tile:

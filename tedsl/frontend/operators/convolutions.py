@@ -9,7 +9,6 @@ from typing import Any
 from tedsl import te
 from tedsl.errors import ModelError
 from tedsl.frontend.node import Node
-from tedsl.frontend.operators import integer_products
 from tedsl.frontend.operators.integer_products import Layer, exact_sums, in_integers, zero_point_of
 from tedsl.frontend.operators.windows import (
     explicitly_padded,

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tedsl import te
-from tedsl.autoschedule.products import terms_per_instruction
 from tedsl.compute.tensor import ConstantOp
+from tedsl.lower.sum_instructions import terms_per_instruction
 from tedsl.ops.checks import refusal
 from tedsl.ops.operands import converted
 from tedsl.target import Target

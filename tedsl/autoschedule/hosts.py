@@ -1,0 +1,179 @@
+"""Makes the calls that give a kernel's host its bands, panels, threads and register tile."""
+
+import math
+
+from tedsl.autoschedule import nests
+from tedsl.autoschedule.cuts import BAND, PANEL, Plan, outer_loops
+from tedsl.autoschedule.decisions import Decisions
+from tedsl.autoschedule.graph import Node
+from tedsl.autoschedule.indices import Loop
+from tedsl.autoschedule.kernels import Box
+from tedsl.autoschedule.nests import Sites
+from tedsl.autoschedule.tiles import Tile
+from tedsl.compute.axis import IterVar
+from tedsl.schedule.handles import because
+from tedsl.target.cpus import CACHE_LINE
+from tedsl.te import Schedule
+
+# A constant stage of this many elements is worth threads.
+_LARGE_CONSTANT = 1 << 16
+
+
+class Host:
+    """Its loops are `_outer`, over bands and panels, then `_points`, then one tile's."""
+
+    def __init__(self, s: Schedule, plan: Plan, decisions: Decisions) -> None:
+        self._s, self._plan, self._decisions = s, plan, decisions
+        self._tile, self._kernel = plan.tile, plan.tile.kernel
+        self._stage = s[self._kernel.node.tensors[0]]
+        self._outer: dict[Loop, IterVar] = {}
+        self._points: dict[Loop, IterVar] = {}
+
+    def schedule(self) -> Sites:
+        s, stage, node = self._s, self._stage, self._kernel.node
+        with because(s, "split where an index or a layout divides, so that all are linear"):
+            rest = nests.split_axes(stage, stage.op.axis, self._kernel.loops)
+        self._cut(rest)
+        with because(s, nests.reason_for(self._tile)):
+            self._tile_loops(rest)
+        if not node.layout.is_declared:
+            with because(s, "store it so that each vector is contiguous, here and for its readers"):
+                stage.transform_layout(node.layout.place)
+        levels = self._share()
+        last = next(reversed(self._points.values()), levels.get(PANEL))
+        if last is None and self._kernel.locals:
+            with because(s, "one tile is all that there is"):
+                last = stage.fuse()
+        self._prefetch(levels)
+        self._stagger()
+        return Sites(stage, levels, last)
+
+    def _cut(self, rest: dict[Loop, IterVar]) -> None:
+        """Takes the loops over bands and panels out of `rest`."""
+        use = "a cache tile" if self._plan.members or self._kernel.main else "a task"
+        for loop, size in self._plan.cuts().items():
+            if size == 1:
+                self._outer[loop] = rest.pop(loop)
+            else:
+                with because(self._s, f"{size} of {loop.name} make {use}"):
+                    self._outer[loop], rest[loop] = self._stage.split(rest[loop], size)
+
+    def _tile_loops(self, rest: dict[Loop, IterVar]) -> None:
+        tile, stage, kernel = self._tile, self._stage, self._kernel
+        block = nests.block_along_lanes(tile, [kernel.stored, *kernel.host.accesses])
+        # A plain row needs no split: lowering cuts it into vectors, and masks what is left.
+        is_strip = not kernel.locals and not block and not tile.is_transposing
+        # Loops that were all still the declared axes would be replaced by those of a layout.
+        is_whole = len(stage.leaf_iter_vars) == len(kernel.node.shape)
+        must_split = is_whole and not kernel.node.layout.is_declared
+        inner, cuts = {}, self._plan.cuts()
+        for loop in (each for each in outer_loops(tile) if each in rest):
+            size = tile.sizes.get(loop, 1)
+            trips = cuts.get(loop, loop.size if loop.is_fixed else math.inf)
+            if not must_split and (
+                (is_strip and loop is tile.lane) or (size > 1 and trips <= size)
+            ):
+                inner[loop] = rest[loop]
+            elif size > 1 or must_split:
+                self._points[loop], inner[loop] = stage.split(rest[loop], size)
+                must_split = False
+            else:
+                self._points[loop] = rest[loop]
+        lanes = []
+        if tile.column is not None and tile.column in inner and not tile.is_dots:
+            lanes = nests.vectors(stage, inner.pop(tile.column), tile, block)
+        unrolled = [*lanes[:-1], *reversed(inner.values()), *(rest[x] for x in tile.unrolled)]
+        innermost = [*lanes[-1:], *unrolled] if is_strip else [*unrolled, *lanes[-1:]]
+        nests.reorder(stage, [*self._outer.values(), *self._points.values(), *innermost])
+        if is_strip and tile.lane is not None and lanes and not unrolled:
+            lanes = [self._flattened(tile.lane, lanes[0])]
+        nests.annotate(stage, unrolled, lanes)
+
+    def _flattened(self, loop: Loop, lane: IterVar) -> IterVar:
+        """A short lane loop, fused with those around it while memory runs on without a gap."""
+        plan, lanes = self._plan, self._tile.lanes
+
+        def is_whole(each: Loop) -> bool:
+            return each.is_fixed and plan.sizes[each] == each.size and each not in plan.cuts()
+
+        if not is_whole(loop) or loop.size >= 8 * lanes or loop.size % lanes == 0:
+            return lane
+        run, fused = loop.size, [lane]
+        for outer in reversed(list(self._points)):
+            if not self._kernel.continues(outer, loop, run):
+                break
+            run *= outer.size
+            fused.insert(0, self._points.pop(outer))
+            if not is_whole(outer):
+                break
+        return self._stage.fuse(*fused) if len(fused) > 1 else lane
+
+    def _share(self) -> dict[int, IterVar]:
+        """Gives the bands to threads, and the panels too if no member is shared between them."""
+        plan, loops = self._plan, list(self._outer.values())
+        shared = loops[:-1] if plan.panel and not plan.shares_panels else loops[:]
+        if shared and plan.is_parallel:
+            with because(self._s, "tiles are independent, so threads share them"):
+                fused = self._stage.fuse(*shared) if len(shared) > 1 else shared[0]
+                self._stage.parallel(fused)
+            loops[: len(shared)] = shared = [fused]
+        return {level: each[-1] for level, each in ((BAND, shared), (PANEL, loops)) if each}
+
+    def _prefetch(self, levels: dict[int, IterVar]) -> None:
+        """Fetches the next panel of an operand that is too large to stay in cache."""
+        tile, main, plan = self._tile, self._kernel.main, self._plan
+        if main is None or tile.row is None or plan.sizes[tile.row] <= 1:
+            return
+        cache, attached = tile.target.cache_bytes(2), {node for node, _, _ in plan.members}
+        for access in main.accesses:
+            node = access.node
+            if tile.row in access.loops or not node.is_laid_out or node in attached:
+                continue
+            batches = access.loops - {tile.column}
+            sites = [levels[PANEL]] if plan.panel else []
+            sites += [at for x, at in self._points.items() if x in batches and plan.sizes[x] > 1]
+            is_small = main.terms * tile.columns * node.element_bytes <= cache // 3
+            pays = node.elements * node.element_bytes > cache * 2 // 3
+            if (
+                sites
+                and is_small
+                and self._decisions.choice(main.node, "prefetch", [pays, not pays])
+            ):
+                with because(self._s, "fetch the next panel while this one is used"):
+                    self._stage.prefetch(node.tensors[0], sites[-1], 1)
+
+    def _stagger(self) -> None:
+        """Pads the many rows that one tile touches together, which might all share a cache set."""
+        kernel = self._kernel
+        for part, access in [(kernel.host, kernel.stored), *kernel.accesses]:
+            node, loops = access.node, {*kernel.switches, *part.inner}
+            moved = [at for at, form in enumerate(access.forms) if loops & form.slopes.keys()]
+            is_fixed = node.is_output or node.is_constant or node.is_padding or not node.is_map
+            if not moved or is_fixed or not node.layout.is_declared:
+                continue
+            if math.prod(node.shape[moved[-1] + 1 :]) * node.element_bytes >= 16 * CACHE_LINE:
+                stage, line = self._s[node.tensors[0]], CACHE_LINE // node.tensors[0].dtype.bytes
+                with because(self._s, "rows a power of two apart would share a set of the cache"):
+                    stage.storage_align(stage.op.axis[moved[-1]], 2 * line, line)
+
+
+def align_rows(s: Schedule, tile: Tile, box: Box) -> None:
+    """Starts each row of an attached stage's buffer on a vector's boundary."""
+    node = tile.kernel.node
+    is_odd = len(box) > 1 and box[-2] > 1 and box[-1] > 4 * tile.lanes and box[-1] % tile.lanes
+    if is_odd and node.layout.is_declared and not tile.kernel.switches:
+        stage = s[node.tensors[0]]
+        with because(s, "start each row on a vector's boundary"):
+            stage.storage_align(stage.op.axis[-2], tile.lanes, 0)
+
+
+def schedule_constant(s: Schedule, node: Node) -> None:
+    """A stage that depends on constants alone runs once, at build, so its code is kept short."""
+    stage = s[node.tensors[0]]
+    loops = list(stage.op.axis)
+    if not node.layout.is_declared:
+        with because(s, "it is constant, so it is packed once, at build"):
+            loops = stage.transform_layout(node.layout.place)
+    if node.elements >= _LARGE_CONSTANT:
+        with because(s, "threads share the work at build"):
+            stage.parallel(loops[0])

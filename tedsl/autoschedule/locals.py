@@ -1,0 +1,152 @@
+"""Makes the calls that compute a kernel's locals, such as its sums, inside each register tile."""
+
+import math
+
+from tedsl.autoschedule import nests
+from tedsl.autoschedule.cuts import PANEL
+from tedsl.autoschedule.decisions import Decisions
+from tedsl.autoschedule.indices import ceil_div
+from tedsl.autoschedule.kernels import Part
+from tedsl.autoschedule.nests import Sites
+from tedsl.autoschedule.sums import Terms, cascade, terms_per_pass
+from tedsl.autoschedule.tiles import SHORT_SUM, Tile, term_order
+from tedsl.compute.axis import IterVar
+from tedsl.schedule.handles import Stage, because
+from tedsl.te import Schedule
+
+# The most updates, and the most operations for each result, in one trip of a sum's loop.
+_MAX_UPDATES, _MAX_OPERATIONS = 128, 200
+
+
+class Local:
+    def __init__(self, s: Schedule, tile: Tile, part: Part, decisions: Decisions) -> None:
+        self._s, self._tile, self._part, self._decisions = s, tile, part, decisions
+        # Whether its innermost reduce loop fills vector lanes.
+        self._has_lanes = tile.lane in part.reduce or tile.dot in part.reduce
+
+    def schedule(self, sites: Sites) -> None:
+        s, tile, part = self._s, self._tile, self._part
+        stage = s[part.node.tensors[0]]
+        if part.intrinsic is not None and sites.tile is not None:
+            with because(s, "the declaration offers an intrinsic for this tile"):
+                stage.compute_at(sites.stage, sites.tile)
+                stage.tensorize(stage.op.axis[-2], part.intrinsic)
+            return
+        with because(s, "walk the terms in the order in which they lie in memory"):
+            terms = self._ordered(stage)
+        per_pass = terms_per_pass(tile).terms if part is tile.kernel.main else 0
+        parent, site = sites.stage, sites.levels.get(PANEL) if per_pass else sites.tile
+        for stage, loops, each in list(cascade(s, part, tile, terms, int(self._has_lanes))):
+            is_wide = bool(per_pass and each)
+            if site is not None:
+                with because(s, f"it stays in {'cache' if is_wide else 'registers'}"):
+                    stage.compute_at(parent, site)
+            with because(s, nests.reason_for(tile)):
+                last_term, last_point = self._tiled(stage, loops, is_wide, is_innermost=not each)
+            parent, site = stage, last_point if is_wide and each <= per_pass else last_term
+
+    def _ordered(self, stage: Stage) -> list[Terms]:
+        tile, part = self._tile, self._part
+        axes, order = (
+            nests.split_axes(stage, stage.op.reduce_axis, part.reduce),
+            term_order(part, tile),
+        )
+        loops = [Terms(axes[each], each.size if each.is_fixed else None) for each in order]
+        width = tile.depth * tile.terms
+        if self._has_lanes and (loops[-1].count or math.inf) > width:
+            steps, lane = stage.split(loops[-1].axis, width)
+            count = loops[-1].count and ceil_div(loops[-1].count, width)
+            loops[-1:] = [Terms(steps, count), Terms(lane, width)]
+        nests.reorder(stage, [*stage.op.axis, *(each.axis for each in loops)])
+        return loops
+
+    def _tiled(
+        self, stage: Stage, terms: list[Terms], is_wide: bool, is_innermost: bool
+    ) -> tuple[IterVar | None, IterVar | None]:
+        """Puts one tile innermost. A wide stage covers a panel, and loops over its tiles.
+
+        Returns the last reduce loop, and the last loop around the tile.
+        """
+        tile, part = self._tile, self._part
+        points, unrolled, lanes = self._spatial(stage, is_wide)
+        reduce, within = [each.axis for each in terms], []
+        if is_innermost and tile.lane in part.reduce:
+            lanes = [reduce.pop()]
+        elif is_innermost and terms and not part.is_ragged:
+            within = [reduce.pop()] if self._has_lanes else []
+            reduce, written = self._steps(stage, terms[: len(reduce)])
+            unrolled = [*written, *unrolled]
+        if part.is_ragged:
+            inner = [*reduce, *lanes] if tile.lane in part.reduce else [*lanes, *reduce]
+            nests.reorder(stage, [*points, *unrolled, *inner])
+        else:
+            outside = [*reduce, *points] if is_wide else [*points, *reduce]
+            nests.reorder(stage, [*outside, *unrolled, *lanes, *within])
+        # A sum that is seldom needed is kept short.
+        nests.annotate(stage, [] if part.is_optional else unrolled, lanes)
+        return next(reversed(reduce), None), next(reversed([*reduce, *points]), None)
+
+    def _spatial(
+        self, stage: Stage, is_wide: bool
+    ) -> tuple[list[IterVar], list[IterVar], list[IterVar]]:
+        """The loops around a tile, those to write out, and that of its lanes if it is spatial."""
+        tile, part = self._tile, self._part
+        sizes = tile.sizes | {each: each.size for each in part.inner}
+        # Each rfactor has added a dimension in front.
+        extra = len(stage.op.axis) - len(part.place)
+        spans = [1] * extra + [int(each.span(sizes)) + 1 for each in part.place]
+        moving = (at + extra for at, form in enumerate(part.place) if tile.column in form.slopes)
+        column = None if tile.is_dots else next(moving, None)
+        order = sorted(range(len(spans)), key=lambda at: at == column)
+        axes = list(stage.op.axis)
+        if order != sorted(order):
+            axes = stage.transform_layout(lambda *indices: [indices[at] for at in order])
+        points, unrolled, lanes = [], [], []
+        for at, axis in zip(order, axes, strict=True):
+            if spans[at] == 1:
+                points.append(axis)
+                continue
+            if is_wide:
+                point, axis = stage.split(axis, spans[at])
+                points.append(point)
+            if at == column:
+                block = nests.block_along_lanes(tile, part.accesses)
+                lanes = nests.vectors(stage, axis, tile, block)
+            else:
+                unrolled.append(axis)
+        return points, [*unrolled, *lanes[:-1]], lanes[-1:]
+
+    def _steps(self, stage: Stage, terms: list[Terms]) -> tuple[list[IterVar], list[IterVar]]:
+        """The reduce loops that stay loops, and those that are written out."""
+        tile, part = self._tile, self._part
+        loops, counts = [x.axis for x in terms], [x.count or math.inf for x in terms]
+        if part.is_optional or part.uneven:
+            return loops, []
+        if math.prod(counts) <= SHORT_SUM and not self._has_lanes:
+            return [], loops
+        if not loops:
+            return [], []
+        last, results = term_order(part, tile)[-1], tile.rows * ceil_div(tile.columns, tile.lanes)
+        forms = (form for each in part.accesses for form in each.forms)
+        if any({last, tile.row} <= form.slopes.keys() for form in forms):
+            # Written out, neighbouring taps share their loads, which need registers to wait in.
+            has_room = 2 * results <= tile.target.vector_registers and counts[-1] <= SHORT_SUM
+            return (loops[:-1], loops[-1:]) if has_room else (loops, [])
+        most = min(
+            self._decisions.choice(part.node, "unroll", self._unrollings(results)),
+            _MAX_UPDATES // results,
+            int(_MAX_OPERATIONS // (part.node.operations + 1)),
+        )
+        if counts[-1] <= most:
+            return loops[:-1], loops[-1:]
+        if most <= 1:
+            return loops, []
+        steps, step = stage.split(loops[-1], most)
+        return [*loops[:-1], steps], [step]
+
+    def _unrollings(self, results: int) -> list[int]:
+        """LLVM starts later loads early, so a tile that fills the registers is not unrolled."""
+        target = self._tile.target
+        if target.can("multiply_by_lane"):
+            return [4, 8, 2, 1]
+        return [4, 8, 2, 1] if target.can("fused_multiply_add") and results <= 24 else [1, 2, 4]

@@ -1,0 +1,178 @@
+"""Lists the register tiles that a kernel could have, and ranks them by their estimated time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tedsl.autoschedule import tiles
+from tedsl.autoschedule.indices import Loop
+from tedsl.autoschedule.kernels import Access, Kernel, Part
+from tedsl.autoschedule.packing import block_of, can_pack, may_be_blocked
+from tedsl.autoschedule.tiles import COPY, SMALL_STRIDE, TRANSPOSE, Tile
+from tedsl.compute.tensor import ComputeOp
+from tedsl.lower.sum_instructions import terms_per_instruction
+from tedsl.target import Target
+
+# A contiguous operand is packed too, if each element is read this often.
+_REUSE_WORTH_PACKING = 32
+
+
+def ranked_tiles(kernel: Kernel, target: Target) -> list[tuple[float, Tile]]:
+    """Each tile with its time, packing and transposing included, the fastest first."""
+    sizes = kernel.sizes(kernel.node.shape)
+    timed = [
+        (tiles.cost(each, sizes) + moving, each)
+        for tile, grain in _orientations(kernel, target)
+        for moving in [_moving_cost(tile)]
+        for each in (tiles.shapes(tile, grain) if grain else [tile])
+    ]
+    return sorted(timed, key=lambda pair: pair[0])
+
+
+def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
+    """Each choice of loops for a tile, with the step in which to try its width, if at all."""
+    main = kernel.main
+    bits = max(each.dtype.bits for part in kernel.parts for each in part.node.tensors)
+    plain = Tile(kernel, target, None, target.lanes(max(bits, 8)), unrolled=tuple(kernel.switches))
+    if main is not None and main.intrinsic is not None:
+        row, lane = (next(iter(form.slopes), None) for form in main.place[-2:])
+        height, width = map(int, main.intrinsic.op.shape)
+        yield replace(plain, lane=lane, row=row, column=lane, rows=height, columns=width), 0
+        return
+    spatial = tiles.row_loops(kernel, None)
+    if not spatial:
+        yield replace(plain, lanes=1), 0
+    is_ragged = any(each.is_ragged for each in kernel.locals)
+    for lane in spatial:
+        tile = _along(plain, lane)
+        rows = [] if is_ragged else tiles.row_loops(kernel, lane)
+        rows = [each for each in rows if each not in tile.unrolled]
+        if main is None or kernel.switches:
+            yield from ((each, 0) for each in _of_a_map(tile, lane, rows))
+            continue
+        grain = tile.lanes if tile.is_stored_whole else block_of(tile)
+        grain = max(grain, kernel.node.layout.run(lane.position) or 1)
+        tile = _with_products(tile, lane, main)
+        yield from ((replace(tile, row=row), grain) for row in _first(rows, 3))
+    if main is not None and not main.is_ordered:
+        columns = [] if is_ragged or main.uneven else spatial
+        # A range may depend on the axes before it, so those keep their order.
+        for lane in main.reduce[-1:] if is_ragged or main.uneven else main.reduce:
+            if lane.size > 2 and any(each.step(lane) == 1 for each in main.accesses):
+                yield from ((each, 1) for each in _dots(replace(plain, lane=lane), columns))
+
+
+def _first(loops: list[Loop], count: int) -> list[Loop | None]:
+    return [*loops[:count]] or [None]
+
+
+def _dots(tile: Tile, columns: list[Loop]) -> Iterator[Tile]:
+    for column in _first(columns, 3):
+        for row in _first(tiles.row_loops(tile.kernel, column) if column else [], 2):
+            yield replace(tile, row=row, column=column)
+
+
+def _along(plain: Tile, lane: Loop) -> Tile:
+    """A tile of one vector along a spatial loop, with what must be packed for it."""
+    kernel, lanes, unrolled = plain.kernel, plain.lanes, plain.unrolled
+    for access in (kernel.stored, *(each for _, each in kernel.accesses)):
+        if (at := access.dimension(lane)) is not None and (run := access.node.layout.run(at)):
+            lanes = min(lanes, run)
+    step, last = kernel.stored.step(lane), kernel.loops[-1]
+    if last is not lane and last.is_fixed and step == last.size <= SMALL_STRIDE:
+        # A few interleaved channels are computed together.
+        unrolled = (*(each for each in unrolled if each is not last), last)
+    elif kernel.main is None and step != 1:
+        lanes = min(lanes, _side(plain.target))
+    tile = replace(plain, lane=lane, column=lane, lanes=lanes, columns=lanes, unrolled=unrolled)
+    packed = (each for part, each in kernel.accesses if _pays_to_pack(tile, lane, part, each))
+    return replace(tile, packed=tuple(packed))
+
+
+def _side(target: Target) -> int:
+    """The most that the side of a transposed square may be."""
+    return max(8, target.lanes(32))
+
+
+def _pays_to_pack(tile: Tile, lane: Loop, part: Part, access: Access) -> bool:
+    graph, user, node = tile.kernel.graph, part.node, access.node
+    is_copy = not (part.reduce or user.operations or user.is_guarded)
+    if is_copy or not can_pack(graph, user, access, lane):
+        return False
+    step, is_summed = access.step(lane), not access.loops.isdisjoint(part.reduce)
+    if node.is_constant:
+        return step != 1 or is_summed
+    reuse = graph.instances(user) * len(access.reads) / node.elements
+    if step != 1:
+        # It can be transposed as it is used, unless a test for the border keeps the loads apart.
+        is_square = not tile.kernel.locals and not user.is_guarded and reuse < 2
+        return not is_square and (step > SMALL_STRIDE or reuse > TRANSPOSE)
+    if not is_summed or access.has_windows or part.terms < 16:
+        return False
+    stride = min(access.step(each) for each in part.reduce if each in access.loops)
+    return reuse >= _REUSE_WORTH_PACKING and not (node.is_plain and stride <= 8 * tile.lanes)
+
+
+def _with_products(tile: Tile, lane: Loop, main: Part) -> Tile:
+    """The tile with an instruction that sums several terms into each lane, if one applies."""
+    assert isinstance(main.node.op, ComputeOp)
+    terms = terms_per_instruction(tile.target, main.node.op.body[0])
+    if terms == 1 or main.is_ordered or main.uneven or main.is_ragged:
+        return tile
+
+    def packable(access: Access, loop: Loop) -> bool:
+        return can_pack(tile.kernel.graph, main.node, access, loop)
+
+    along = [each for each in main.accesses if lane in each.loops]
+    others = [each for each in main.accesses if each not in along]
+    if not others or any(each.has_windows or not packable(each, lane) for each in along):
+        return tile
+    loops = [
+        loop
+        for loop in main.reduce
+        if (loop.size % terms == 0 or loop.size > 8 * terms)
+        and all(each.dimension(loop) is not None for each in along)
+        and all(each.step(loop) == 1 or packable(each, loop) for each in others)
+    ]
+    if not loops:
+        return tile
+    dot = max(loops, key=lambda x: (all(each.step(x) == 1 for each in others), x.size))
+    return replace(tile, dot=dot, terms=terms, packed=tuple({*tile.packed, *along}))
+
+
+def _of_a_map(tile: Tile, lane: Loop, rows: list[Loop]) -> list[Tile]:
+    """Without a sum to keep in flight, rows serve only to share loads."""
+    kernel = tile.kernel
+    if kernel.switches:
+        return [tile]
+    apart = [x for _, x in kernel.accesses if tile.load_cost(x) > TRANSPOSE]
+    for row in rows:
+        if any(each.step(row) == 1 and math.isfinite(each.step(lane)) for each in apart):
+            # Written out, the loads of a square become a transposition.
+            side = min(tile.lanes, _side(tile.target))
+            square = replace(tile, lanes=side, columns=side, is_transposing=True)
+            return [replace(square, row=row, rows=min(side, row.size))]
+    if shared := tiles.stencil_rows(kernel, lane):
+        most = min(shared.size, 8 if kernel.node.operations <= 64 else 2)
+        return [replace(tile, row=shared, rows=each) for each in (8, 4, 2, 1) if each <= most]
+    return [tile]
+
+
+def _moving_cost(tile: Tile) -> float:
+    """The slots that packing the operands and transposing the result would take."""
+    if tile.lane is None or tile.is_dots:
+        return 0
+    node = tile.kernel.node
+    moved = sum(
+        each.node.elements * (COPY if each.step(tile.lane) == 1 else TRANSPOSE + COPY)
+        for each in tile.packed
+        if not each.node.is_constant
+    )
+    if tile.is_stored_whole:
+        return moved / tile.lanes
+    if may_be_blocked(tile):
+        return (moved + node.elements / 2) / tile.lanes
+    if not tile.kernel.locals and (node.is_laid_out or not node.operations):
+        return math.inf
+    side = max(min(node.shape[-1], tile.lanes), tile.lanes / 2)
+    return moved / tile.lanes + node.elements * (TRANSPOSE + COPY) / side
