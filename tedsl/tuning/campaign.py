@@ -11,7 +11,7 @@ from tedsl.records.knobs import as_json
 from tedsl.records.ledger import Ledger
 from tedsl.tuning.config import Choices, Knob
 from tedsl.tuning.space import Branch, Space
-from tedsl.tuning.trial import Job, Outcome, run_job
+from tedsl.tuning.trial import Job, Outcome, Rival, run_job
 
 # How often a tuner with nothing to do looks at what the others on its file have done.
 _POLL_SECONDS = 0.2
@@ -39,8 +39,10 @@ class Campaign:
         self.history: list[Record] = []
         self.spent = 0
 
-    def _submit(self, picks: dict[Knob, int]) -> Future[Outcome]:
+    def _submit(self, picks: dict[Knob, int], competes: bool = False) -> Future[Outcome]:
         job = replace(self._job, picks=picks)
+        for best in fastest_first(self.history)[:1] if competes else ():
+            job = replace(job, rival=Rival(dict(choices_of(best)), best.seconds or 0, best.machine))
         if self._executor is not None:
             return self._executor.submit(run_job, job)
         done: Future[Outcome] = Future()
@@ -92,14 +94,14 @@ class Campaign:
                         self._ledger.release(claims.pop(branch))
                     claimed = self._ledger.claimed_by_others()
                     others = [tuple(each) for search, each in claimed if search == self._search]
-                    has_room = len(pending) < min(
-                        self._in_flight, trials - self.spent - len(others)
-                    )
+                    # The first trial runs alone, so that all the others have a time to beat.
+                    most = self._in_flight if self.spent else int(not others)
+                    has_room = len(pending) < min(most, trials - self.spent - len(others))
                     if proposal := self._space.propose(others) if has_room else None:
                         claims[proposal[0]] = self._ledger.claim([self._search, proposal[0]])
                 show()
                 if proposal:
-                    pending[self._submit(proposal[1])] = proposal[0]
+                    pending[self._submit(proposal[1], competes=True)] = proposal[0]
                 elif pending:
                     wait(pending, _POLL_SECONDS if others else None, FIRST_COMPLETED)
                 elif others and self.spent < trials:

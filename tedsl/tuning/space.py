@@ -1,8 +1,10 @@
 """What is known of a template's configurations, and which to try next.
 
 Templates run only in worker processes, so the space is learnt from trials. It is a tree: each node
-is the knob that the template asks for after the choices above it. Optuna says where to look, and
-the tree moves that to the nearest place not yet tried, so that no trial is a repeat.
+is the knob that the template asks for after the choices above it. Options come best first, as the
+scheduler's model ranks them, so the search first varies one knob at a time from the fastest so far:
+each knob's second option, then each one's third. After that Optuna says where to look. The tree
+moves a proposal to the nearest place not yet tried, so that no trial is a repeat.
 """
 
 import math
@@ -36,6 +38,8 @@ class Space:
         self._taken: set[Branch] = set()
         self._elsewhere: set[Branch] = set()
         self._again: dict[Branch, dict[Knob, int]] = {}
+        self._best: tuple[float, dict[Knob, int]] = math.inf, {}
+        self._varied: set[tuple[Knob, int]] = set()
         self._random = random.Random(seed)
         sampler = optuna.samplers.TPESampler(seed=self._random.getrandbits(32))
         with _quietly():
@@ -53,7 +57,9 @@ class Space:
         if (again := next(filter(self._is_free, self._again), None)) is not None:
             self._taken.add(again)
             return again, self._again[again]
-        picks = self._sample() if self._tried or self._taken or elsewhere else {}
+        picks = (
+            self._neighbour() or self._sample() if self._tried or self._taken or elsewhere else {}
+        )
         branch: Branch = ()
         while (knob := self._knobs.get(branch)) is not None:
             free = [at for at in range(len(knob.options)) if self._is_open((*branch, at))]
@@ -71,6 +77,9 @@ class Space:
         branch = self._chart(choices)
         self._tried.add(branch)
         self._again.pop(branch, None)
+        self._varied.update(choices)
+        if seconds is not None and seconds < self._best[0]:
+            self._best = seconds, dict(choices)
         trial = optuna.trial.create_trial(
             params={repr(knob): position for knob, position in choices},
             distributions={repr(knob): _distribution(knob) for knob, _ in choices},
@@ -91,6 +100,16 @@ class Space:
 
     def _is_free(self, branch: Branch) -> bool:
         return all(self._is_open(branch[:depth]) for depth in range(len(branch) + 1))
+
+    def _neighbour(self) -> dict[Knob, int]:
+        """The fastest picks with one option that no trial has had, if there is such an option."""
+        best = self._best[1]
+        options = ((knob, at) for knob in best for at in range(len(knob.options)))
+        untried = [each for each in options if each not in self._varied]
+        if not untried:
+            return {}
+        self._varied.add(change := min(untried, key=lambda each: each[1]))
+        return best | dict([change])
 
     def _sample(self) -> dict[Knob, int]:
         knobs = dict.fromkeys(self._knobs.values())

@@ -31,6 +31,15 @@ main(folder, int(threads))
 
 
 @dataclass(frozen=True)
+class Rival:
+    """The fastest configuration so far, and its time on one kind of machine."""
+
+    picks: Mapping[Knob, int]
+    seconds: float
+    machine: tuple[str, int]
+
+
+@dataclass(frozen=True)
 class Job:
     """With no `reference`, the job is to compute one from `inputs`, and not to time anything."""
 
@@ -40,6 +49,7 @@ class Job:
     picks: Mapping[Knob, int]
     inputs: Sequence[Any] | None = None
     reference: Reference | None = None
+    rival: Rival | None = None
 
 
 @dataclass

@@ -24,6 +24,9 @@ from tedsl.tuning.trial import REFERENCE_PATIENCE, Job, Outcome
 
 # A candidate's time is its best repeat. Repeats last this long, and together about that long.
 _REPEAT_SECONDS, _TIMING_SECONDS = 0.005, 0.15
+# A machine's speed drifts, so a candidate within this factor of the best is timed against it, in
+# turns. To take its place it must win all the turns but one, and by this margin.
+_CONTENDER, _TURNS, _MARGIN = 1.3, 7, 0.01
 
 
 def main(folder: str, threads: int) -> None:
@@ -65,7 +68,14 @@ def main(folder: str, threads: int) -> None:
             kernel = build(schedule, args, target)
             outcome.error = mistake(kernel, job.reference)
             if outcome.error is None:
-                outcome.seconds = _seconds(kernel, list(job.reference.values))
+                arguments, rival = list(job.reference.values), job.rival
+                seconds = _seconds(kernel, arguments, _TIMING_SECONDS)
+                is_here = rival is not None and rival.machine == (outcome.cpu, outcome.threads)
+                if rival is not None and is_here and seconds < _CONTENDER * rival.seconds:
+                    signal.setitimer(signal.ITIMER_REAL, 2 * job.timeout)
+                    other = build(*instantiate(template, Config(rival.picks), target), target)
+                    seconds = rival.seconds * _relative_time(kernel, other, arguments)
+                outcome.seconds = seconds
     except Exception as error:
         outcome.error = f"{type(error).__name__}: {error}"
     outcome.save(folder)
@@ -88,8 +98,16 @@ def _workload(config: Config, schedule: Schedule, args: list[Any], target: Targe
     return f"{'+'.join(names)}-{digest[:16]}"
 
 
-def _seconds(kernel: Kernel, arguments: list[Any]) -> float:
+def _seconds(kernel: Kernel, arguments: list[Any], patience: float) -> float:
     once = max(kernel.time_evaluator(number=1)(*arguments).min, 1e-7)
     number = max(1, round(_REPEAT_SECONDS / once))
-    repeat = max(1, min(30, round(_TIMING_SECONDS / once)))
+    repeat = max(1, round(patience / (once * number)))
     return kernel.time_evaluator(number=number, repeat=repeat)(*arguments).min
+
+
+def _relative_time(kernel: Kernel, rival: Kernel, arguments: list[Any]) -> float:
+    """A kernel's time over its rival's, in turns. It is below 1 only if the kernel clearly wins."""
+    turn = lambda each: _seconds(each, arguments, 2 * _REPEAT_SECONDS)
+    ratios = sorted(turn(kernel) / turn(rival) for _ in range(_TURNS))
+    wins = ratios[-2] < 1 and ratios[_TURNS // 2] < 1 - _MARGIN
+    return ratios[_TURNS // 2] if wins else max(ratios[_TURNS // 2], 1 + _MARGIN)

@@ -1,9 +1,11 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tedsl
+from tedsl import ops, te
 from tedsl.records.knobs import knobs_for
 from tedsl.target.host import host
 
@@ -17,7 +19,7 @@ def chosen(path, workload=WORKLOAD, target=TARGET, constant_weights=None):
     with tedsl.use_records(path):
         knobs = knobs_for(workload, target, constant_weights)
         algorithm = knobs.choice("algorithm", ["direct", "spatial_pack", "winograd"])
-        return algorithm, knobs.choice("winograd.tile", [(1, 8), (6, 16)])
+        return algorithm, knobs.choice("tile", [(1, 8), (6, 16)])
 
 
 def written(tmp_path, lines):
@@ -43,6 +45,24 @@ def test_records_for_other_vector_instructions_are_declined_aloud(machine):
         assert chosen(SAMPLE, target=tedsl.Target(f"llvm -mtriple={machine}"))[0] == "direct"
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (0, "keep 5 of w by 16 of c"),
+        (2, "keep 7 of w by 8 of c"),
+        (3, "keep 6 of t by 16 of c"),
+        (4, "keep 10 of w by 8 of c"),
+        (5, "data_vec"),
+    ],
+)
+def test_the_choices_in_a_released_record_still_shape_the_schedule(tmp_path, line, reason):
+    with tedsl.use_records(written(tmp_path, [LINES[line]])), TARGET:
+        x, weight = te.placeholder((1, 16, 14, 14)), te.constant(np.ones((16, 16, 3, 3), "float32"))
+        script = ops.schedule(ops.conv2d(x, weight, padding=1)).script()
+    assert reason in script
+
+
 def test_records_for_constant_weights_fit_only_those(tmp_path):
     path = written(tmp_path, [each | {"constant_weights": {"conv2d": True}} for each in LINES])
     assert chosen(path, constant_weights=True)[0] == "winograd"
@@ -52,7 +72,7 @@ def test_records_for_constant_weights_fit_only_those(tmp_path):
 
 def test_a_recorded_value_that_is_no_longer_an_option_gives_the_default():
     with pytest.warns(UserWarning, match="does not offer"), tedsl.use_records(SAMPLE):
-        assert knobs_for(WORKLOAD, TARGET).choice("winograd.tile", [(2, 8), (3, 8)]) == (2, 8)
+        assert knobs_for(WORKLOAD, TARGET).choice("tile", [(2, 8), (3, 8)]) == (2, 8)
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,48 @@ def test_an_operator_finds_the_knobs_that_were_tuned_for_it(tmp_path, rng):
         assert listing() == default
 
 
+def test_a_plain_declaration_has_knobs_of_its_own(tmp_path, rng):
+    def template(cfg):
+        a, b, k = te.placeholder((48, 40)), te.placeholder((56, 40)), te.reduce_axis((0, 40))
+        c = te.compute((48, 56), lambda i, j: te.max(a[i, k] + b[j, k], axis=k))
+        return ops.schedule(c), [a, b, c]
+
+    best = tune(template, trials=3, records=tmp_path / "records.jsonl")
+    default, *others = (each.config for each in best.trials)
+    assert "sum.tile" in default
+    assert len(others) == 2
+    assert default not in others
+    a, b = rng.random((48, 40), "float32"), rng.random((56, 40), "float32")
+    np.testing.assert_array_equal(best.kernel(a, b), (a[:, None] + b).max(-1))
+
+
+class Hiccup(Executor):
+    """Reports the first timing as ten times too long, as a busy machine might."""
+
+    def __init__(self):
+        self.count = 0
+
+    def submit(self, function, *args):
+        future, outcome = Future(), function(*args)
+        self.count += 1
+        future.set_result(
+            replace(outcome, seconds=10 * outcome.seconds) if self.count == 2 else outcome
+        )
+        return future
+
+
+@pytest.mark.slow
+def test_a_slower_candidate_does_not_win_because_the_default_was_timed_badly():
+    def template(cfg):
+        x = te.placeholder((4096,), name="x")
+        y = te.compute(x.shape, lambda i: x[i] * 2.0, name="y")
+        s = te.create_schedule(y.op)
+        s[y].vectorize(s[y].split(y.op.axis[0], cfg.choice("lanes", [16, 2]))[1])
+        return s, [x, y]
+
+    assert tune(template, executor=Hiccup()).config == {"lanes": 16}
+
+
 class Rack(Executor):
     """Runs jobs here, and reports the second trial as from another, much faster, CPU."""
 
@@ -267,6 +309,12 @@ def test_a_small_conditional_space_is_covered_once_and_the_search_stops(in_fligh
     configurations = [each for each, _ in explored(cost, 100, in_flight=in_flight)]
     assert configurations[0] == (0,)
     assert len(configurations) == len(set(configurations)) == 1 + 3 * 2 + 6 * 2
+
+
+def test_the_search_first_varies_one_knob_at_a_time_in_the_order_of_its_options():
+    cost = lambda choose: 2.0 - (choose("a", 3) == 1) + choose("b", 3)
+    tried = [each for each, _ in explored(cost, 5)]
+    assert tried == [(0, 0), (1, 0), (1, 1), (2, 0), (1, 2)]
 
 
 def test_the_search_moves_towards_what_is_fast():
