@@ -12,10 +12,10 @@ import numpy as np
 
 from tedsl import te
 from tedsl.compute.tensor import ConstantOp
-from tedsl.lower.sum_instructions import terms_per_instruction
 from tedsl.ops.checks import refusal
 from tedsl.ops.operands import converted
 from tedsl.target import Target
+from tedsl.target.instructions import rows_of
 from tedsl.te import Tensor
 
 
@@ -69,16 +69,17 @@ class Operands:
         own, other = str(weight.dtype), "int8" if weight.dtype == "uint8" else "uint8"
         for data_type, group in ((given, 1), (own, 1), (other, 1), (other, 2)):
             option = Operands(target, str(given), int(zero), str(data_type), own, group)
-            if option.run >= 4 and (group == 1 or _pairs_fit_int16(weight, axis, data_type)):
+            if option.run == 4 and (group == 1 or _pairs_fit_int16(weight, axis, data_type)):
                 return option
         return Operands(target, str(given), int(zero))
 
     @property
     def run(self) -> int:
         """How many neighbouring products one instruction sums."""
-        a, b = (te.placeholder((2,), each) for each in (self.data_type, self.weight_type))
-        sample = te.compute((), lambda: self.term(lambda k: (a[k], b[k]), 0))
-        return self.group * terms_per_instruction(self.target, sample.op.body[0])
+        expression = "sum(a * b)" if self.group == 1 else "sat(sum(a * b))"
+        rows, types = rows_of(self.target).get(expression, ()), {self.data_type, self.weight_type}
+        counts = (each.terms for each in rows if set(each.operands) == types)
+        return self.group * max(counts, default=1)
 
     @property
     def zero(self) -> int:
