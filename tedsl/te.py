@@ -2,6 +2,7 @@
 
 from tedsl.compute.axis import reduce_axis
 from tedsl.compute.declare import compute, constant, placeholder
+from tedsl.compute.extern import ExternOp, extern
 from tedsl.compute.functions import (
     abs_,
     all_,
@@ -35,20 +36,72 @@ from tedsl.compute.functions import (
     truncdiv,
     truncmod,
 )
+from tedsl.compute.recurrence import ScanOp
 from tedsl.compute.reducers import comm_reducer, max_, min_, sum_
 from tedsl.compute.shapes import size_var, var
 from tedsl.compute.tensor import ComputeOp, PlaceholderOp, Tensor
 from tedsl.driver.intrinsics import decl_tensor_intrin
+from tedsl.schedule.distances import recurrence, scan
 from tedsl.schedule.handles import Schedule, Stage, create_schedule, thread_axis
 
 abs, all, any, max, min, round, sum = abs_, all_, any_, max_, min_, round_, sum_
 indexdiv, indexmod = floordiv, floormod
 
 __all__ = [
-    "ComputeOp", "PlaceholderOp", "Schedule", "Stage", "Tensor", "abs", "all", "any", "ceil",
-    "comm_reducer", "compute", "const", "constant", "cos", "create_schedule", "decl_tensor_intrin",
-    "div", "erf", "exp", "floor", "floordiv", "floormod", "if_then_else", "indexdiv", "indexmod",
-    "isfinite", "isinf", "isnan", "log", "max", "max_value", "min", "min_value", "nearbyint",
-    "placeholder", "popcount", "power", "reduce_axis", "round", "rsqrt", "sigmoid", "sin",
-    "size_var", "sqrt", "sum", "tanh", "thread_axis", "trunc", "truncdiv", "truncmod", "var",
+    "ComputeOp",
+    "ExternOp",
+    "PlaceholderOp",
+    "ScanOp",
+    "Schedule",
+    "Stage",
+    "Tensor",
+    "abs",
+    "all",
+    "any",
+    "ceil",
+    "comm_reducer",
+    "compute",
+    "const",
+    "constant",
+    "cos",
+    "create_schedule",
+    "decl_tensor_intrin",
+    "div",
+    "erf",
+    "exp",
+    "extern",
+    "floor",
+    "floordiv",
+    "floormod",
+    "if_then_else",
+    "indexdiv",
+    "indexmod",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "log",
+    "max",
+    "max_value",
+    "min",
+    "min_value",
+    "nearbyint",
+    "placeholder",
+    "popcount",
+    "power",
+    "recurrence",
+    "reduce_axis",
+    "round",
+    "rsqrt",
+    "scan",
+    "sigmoid",
+    "sin",
+    "size_var",
+    "sqrt",
+    "sum",
+    "tanh",
+    "thread_axis",
+    "trunc",
+    "truncdiv",
+    "truncmod",
+    "var",
 ]  # fmt: skip

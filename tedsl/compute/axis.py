@@ -33,6 +33,8 @@ class IterVar(Operators):
     ) -> None:
         self.name, self.start, self.stop, self.is_reduce = name, start, stop, is_reduce
         self.index = index.counter(name, start, stop)
+        # A reduction inside another sees only this variable of the outer axis.
+        self.index.__dict__["stop"] = stop
         ends = [each for each in self.index.bounds if not math.isinf(each)]
         ends += [end for each in written if _is_symbolic(each) for end in each.dtype.range]
         fits = all(INT32.range[0] <= each <= INT32.range[1] for each in ends)

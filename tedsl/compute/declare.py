@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tedsl.compute.axis import IterVar
-from tedsl.compute.reducers import Reduce
+from tedsl.compute.reducers import Reduce, nested_reductions
 from tedsl.compute.shapes import as_extents, as_name, user_extent
 from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor, indexed_tensors
 from tedsl.ir import builder, index
@@ -51,8 +51,6 @@ def compute(
     If the function returns a tuple, the result is a tuple of tensors computed together.
     """
     extents = as_extents(shape, as_name(name))
-    if not isinstance(attrs, Mapping | None):
-        raise invalid(f"the attrs of `{name}` are {attrs!r}", "give a dict")
     if not isinstance(varargs_names, list | tuple | None):
         raise invalid(f"the varargs_names of `{name}` are {varargs_names!r}", "give a list")
     names, passed = axis_names(fcompute, len(extents), name, varargs_names)
@@ -61,12 +59,13 @@ def compute(
         IterVar(each, index.ZERO, extent, written=[end])
         for each, extent, end in zip(names, extents, written, strict=True)
     ]
-    with indexed_tensors() as indexed:
+    with indexed_tensors() as indexed, nested_reductions(None):
         returned = fcompute(*(axis.var for axis in axes[:passed]))
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     with bounded_nesting():
         op = _operation(name, axes, results)
-    op.shape, op.tag, op.attrs = written, tag, dict(attrs or {})
+    op.shape = written
+    op.label(tag, attrs)
     read = set(op.input_tensors)
     op.folded = [each for each in indexed if each not in read]
     _check_definition(op)
@@ -137,7 +136,7 @@ def _check_definition(op: ComputeOp) -> None:
     if any(isinstance(node, Load | External) for node in postorder(*op.expressions)):
         raise invalid(
             f"`{op.name}` uses a buffer or an external call",
-            "those belong in the body of te.decl_tensor_intrin",
+            "those belong in the body of te.extern or te.decl_tensor_intrin",
         )
     known = {axis.index for axis in op.axis}
     scopes = [(op.reduction.init if op.reduction else (), set(known))]

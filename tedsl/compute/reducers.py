@@ -3,7 +3,9 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tedsl.compute.axis import IterVar
@@ -16,15 +18,29 @@ from tedsl.ir.operators import Operators
 from tedsl.ir.promote import as_condition, as_expr, convert, invalid, operate
 from tedsl.ir.widen import Widener
 
+_NESTED: ContextVar[Callable[["Reduce"], Expr] | None] = ContextVar("nested", default=None)
+
+
+@contextmanager
+def nested_reductions(meaning: Callable[["Reduce"], Expr] | None) -> Iterator[None]:
+    """Inside the block, a reduction in a larger expression stands for `meaning` of it."""
+    token = _NESTED.set(meaning)
+    try:
+        yield
+    finally:
+        _NESTED.reset(token)
+
 
 class Reduce(Operators):
-    """One result of a reduction. It may only be what a compute function returns."""
+    """One result of a reduction. Outside a recurrence, it may only be what a function returns."""
 
     def __init__(self, reduction: Reduction, values: Sequence[Expr], position: int) -> None:
         self.reduction, self.values, self.position = reduction, tuple(values), position
         self.dtype = values[position].dtype
 
     def asobject(self) -> Expr:
+        if (meaning := _NESTED.get()) is not None:
+            return meaning(self)
         raise invalid(
             f"the result of te.{self.reduction.combiner.name} is used inside a larger expression",
             "a reduction is a whole stage: return it alone, and use it from a second te.compute",

@@ -22,7 +22,7 @@ from tedsl.ir.widen import Widener
 
 _LOOP_KINDS: dict[str, s.LoopKind] = {
     "serial": "range",
-    "parallel": "range",
+    "parallel": "parallel",
     "unroll": "unrolled",
     "vectorize": "vectorized",
 }
@@ -96,7 +96,7 @@ class BodyBuilder:
     def for_range(
         self, begin: Any, end: Any, name: str = "i", dtype: str = "int32", kind: str = "serial"
     ) -> Iterator[Expr]:
-        """A loop over `[begin, end)`; `kind` is `serial`, `unroll` or `vectorize`."""
+        """A loop over `[begin, end)`; `kind` is `serial`, `parallel`, `unroll` or `vectorize`."""
         if as_name(kind) not in _LOOP_KINDS:
             raise malformed(f"unknown kind of loop {kind!r}", suggestion(kind, _LOOP_KINDS))
         start, stop = as_bound(begin, "a loop's start"), as_bound(end, "a loop's end")

@@ -21,11 +21,26 @@ from tedsl.ir.dtypes import INT32, DType
 from tedsl.ir.expr import Const, Expr, Read, Var, postorder
 from tedsl.ir.operators import Operators
 from tedsl.ir.promote import as_expr, convert, invalid
-from tedsl.ir.rewrite import substituter
+from tedsl.ir.rewrite import rewriter, substituter
 from tedsl.limits import TENSOR_BYTES
 
 _SERIALS = itertools.count()
+# The tag of the innermost `te.tag_scope`.
+TAG = ContextVar("tag", default="")
 _INDEXED: ContextVar[dict[Tensor, None] | None] = ContextVar("indexed", default=None)
+
+
+@dataclass(frozen=True, eq=False)
+class Carry:
+    """What makes an operation a recurrence: reads of `state` are reads of its own result.
+
+    The axes in `downward` run from their end, and no dependence crosses those in `free`.
+    """
+
+    state: Tensor
+    downward: frozenset[int] = frozenset()
+    free: frozenset[int] = frozenset()
+    is_scan: bool = False
 
 
 class Operation:
@@ -39,6 +54,13 @@ class Operation:
     # Tensors that the user's function indexed and whose reads then folded away, as under a
     # condition that is always false. They stay in a schedule, so that calls on them are accepted.
     folded: Sequence[Tensor] = ()
+    carry: Carry | None = None
+    # The stages that a recurrence's reductions have become.
+    reductions: Sequence[Tensor] = ()
+    # The other states of a scan, or outputs of an extern. One nest computes them all.
+    partners: Sequence[Operation] = ()
+    # Whether statements define it, and not an expression. It then has no loops to schedule.
+    is_opaque = False
 
     def __init__(self, name: str, extents: Sequence[Expr], dtypes: Sequence[DType]) -> None:
         self.name, self.extents = name, tuple(extents)
@@ -75,6 +97,14 @@ class Operation:
         if not isinstance(position, int | np.integer) or position not in range(len(self.outputs)):
             raise invalid(f"`{self.name}` has no output {position!r}", f"it has {self.num_outputs}")
         return self.outputs[position]
+
+    def label(self, tag: Any, attrs: Any) -> None:
+        if not isinstance(attrs, Mapping | None):
+            raise invalid(f"the attrs of `{self.name}` are {attrs!r}", "give a dict")
+        self.tag, self.attrs = (
+            tag if not isinstance(tag, str) or tag else TAG.get(),
+            dict(attrs or {}),
+        )
 
     def same_as(self, other: object) -> bool:
         return self is other
@@ -155,7 +185,19 @@ class ComputeOp(Operation):
         )
         result = ComputeOp(self.name, axis or self.axis, list(map(function, self.body)), reduction)
         result.location, result.tag, result.attrs = self.location, self.tag, self.attrs
-        result.folded = self.folded
+        result.folded, result.carry = self.folded, self.carry
+        return result
+
+    def redirected(self, tensors: Mapping[Tensor, Tensor]) -> ComputeOp:
+        """A definition that reads other tensors in place of these."""
+
+        def redirect(node: Expr) -> Expr:
+            if isinstance(node, Read) and node.tensor in tensors:
+                return Read(tensors[node.tensor], node.indices)
+            return node
+
+        result = self.mapped(rewriter(redirect))
+        result.folded = [tensors.get(each, each) for each in self.folded]
         return result
 
     @cached_property
@@ -185,10 +227,11 @@ def ancestry(ops: Iterable[Operation], with_folded: bool = False) -> list[Operat
     pending = list(found)
     while pending:
         op = pending.pop()
-        for tensor in op.mentioned if with_folded else op.input_tensors:
-            if tensor.op not in found:
-                found[tensor.op] = None
-                pending.append(tensor.op)
+        read = op.mentioned if with_folded else op.input_tensors
+        for each in (*(tensor.op for tensor in read), *op.partners):
+            if each not in found:
+                found[each] = None
+                pending.append(each)
     return sorted(found, key=lambda op: op.serial)
 
 

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 
 from tedsl.compute.tensor import ConstantOp, Operation
+from tedsl.ir.stmt import Origin
 from tedsl.lower.idle_calls import report_idle_calls
 from tedsl.lower.interface import Interface
 from tedsl.lower.program import Nest, Program
+from tedsl.lower.remarks import dropped
 from tedsl.schedule.bounds import Demand, find_demand
 from tedsl.schedule.regions import model_schedule
 from tedsl.schedule.state import State
@@ -31,7 +33,15 @@ class Draft:
 
 def remove_dead_stages(draft: Draft) -> Draft:
     """Drops the stages that no output needs."""
-    return replace(draft, state=draft.state.needed_by(draft.wanted))
+    state = draft.state.needed_by(draft.wanted)
+    for stage in (
+        state[x.op] for each in state if each.op.is_opaque for x in each.op.input_tensors
+    ):
+        if stage.inlined is not None:
+            origin = Origin(stage.name, None, stage.inlined, "compute_inline")
+            dropped(origin, "an extern reads the stage from memory", "remove the call")
+            state = state.changed(stage, inlined=None, attachment=stage.home)
+    return replace(draft, state=state)
 
 
 def prove_bounds(draft: Draft) -> Draft:
@@ -46,7 +56,7 @@ def infer_regions(draft: Draft) -> Program:
     assert demand is not None
     arguments = set(interface.tensors)
     model = model_schedule(draft.state, demand.sets, arguments)
-    for each in (inner for root in model.roots for inner in root.family()):
+    for each in model.models.values():
         report_idle_calls(each, model.storage[each.stage.key], arguments)
     storage = {each.op: declared_storage(each.op) for each in interface.tensors} | model.storage
     return Program(

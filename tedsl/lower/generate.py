@@ -8,7 +8,9 @@ constant bounds.
 
 from __future__ import annotations
 
+import functools
 import math
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -17,7 +19,7 @@ from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Const, Expr, Var
-from tedsl.ir.rewrite import substitute, substitute_in, substituter
+from tedsl.ir.rewrite import map_statements, substitute, substitute_in, substituter
 from tedsl.ir.stmt import NOTHING, Stmt
 from tedsl.limits import EDGE_DEPTH, SPECIALISED_BANDS
 from tedsl.lower.prefetch import prefetches
@@ -27,6 +29,7 @@ from tedsl.lower.statements import Shortcut, Statement, stage_code, vector_loop
 from tedsl.lower.tiles import TileTest, tile_tests
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule import syntax
+from tedsl.schedule.groups import classes
 from tedsl.schedule.loop_map import Definition, Loop
 from tedsl.schedule.model import StageModel, reached, tile_axes
 from tedsl.schedule.polyhedra import Set
@@ -38,10 +41,10 @@ def generate_loops(program: Program) -> Program:
         if nest.model is None:
             return nest
         with poly.budget(f"`{nest.name}` ({nest.model.op.location})"):
-            generator = _Generator(nest.model, program.storage, use_intrinsics)
-            return replace(
-                nest, body=generator.run(_Scope(poly.sizes_of(nest.model.domain), {}, _Effort()))
-            )
+            direct = {x.stage.key: x.stored_in for x in nest.model.family() if x.stored_in}
+            storage = ChainMap({x: program.storage[y] for x, y in direct.items()}, program.storage)  # type: ignore[arg-type]
+            scope = _Scope(poly.sizes_of(nest.model.domain), {}, _Effort())
+            return replace(nest, body=_generator(nest.model, storage, use_intrinsics).run(scope))
 
     # The set-up runs on this machine, which may lack the target's instructions.
     setup = tuple(generated(nest, use_intrinsics=False) for nest in program.setup)
@@ -83,8 +86,124 @@ class _Scope:
             fact = fact.remove_divs()
         return replace(self, known=poly.tractable((self.known & fact).coalesce(), 2))
 
+    def placed(self, code: Stmt) -> Stmt:
+        """A stage's code as it runs here. Loops that the user wrote do not nest threads either."""
+
+        def serial(each: Stmt) -> Stmt:
+            if not isinstance(each, s.For) or each.kind != "parallel":
+                return each
+            return replace(each, kind="range")
+
+        def outermost(each: Stmt) -> Stmt:
+            if isinstance(each, s.For) and each.kind == "parallel":
+                return replace(each, body=map_statements(each.body, serial))
+            return each
+
+        code = substitute_in(code, self.names)
+        if isinstance(code, s.Store):
+            return code
+        return map_statements(code, serial if self.in_parallel else outermost)
+
     def test(self, points: Set) -> Expr:
         return substitute(syntax.condition(points, self.known), self.names)
+
+
+class _Guests:
+    """The stages that are attached in a nest's loops, by depth."""
+
+    def __init__(self) -> None:
+        self.at: dict[int, list[_Generator | _Partners]] = {}
+        # A rolling buffer outlives an iteration, so it is allocated outside its loop.
+        self.rolling: dict[int, list[Buffer]] = {}
+
+    def add(self, guest: _Generator | _Partners) -> None:
+        site = guest.model.site
+        assert site is not None
+        self.at.setdefault(site.depth, []).append(guest)
+        steps = enumerate(site.model.steps[: site.depth])
+        if guest.model.stage.rolling:
+            loop = max(at for at, step in steps if isinstance(step, Loop))
+            self.rolling.setdefault(loop, []).extend(guest.buffers)
+
+    def before(self, rest: Callable[[], Stmt], depth: int, scope: _Scope) -> Stmt:
+        """The stages at this depth and then the rest, with buffers for them."""
+        guests = self.at.get(depth, [])
+        local = [x for guest in guests if not guest.model.stage.rolling for x in guest.buffers]
+        return _allocating(local, s.block([*(guest.run(scope) for guest in guests), rest()]))
+
+
+def _generator(
+    model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool
+) -> _Generator | _Partners:
+    members = [_Generator(each, storage, use_intrinsics) for each in model.members]
+    return _Partners(members) if model.partners else members[0]
+
+
+class _Partners:
+    """Generates stages that share loops. A shared loop covers the ranges of all that share it."""
+
+    def __init__(self, members: list[_Generator]) -> None:
+        self.model, self._members = members[-1].model, {each.model: each for each in members}
+        self.buffers = [buffer for each in members for buffer in each.buffers]
+        self.tests: list[TileTest] = []
+
+    def run(self, scope: _Scope) -> Stmt:
+        return self._inside(list(self._members), 0, scope)
+
+    def _guests(self, models: Sequence[StageModel]) -> _Guests:
+        found = (self._members[each].shared_guests.at.values() for each in models)
+        guests = _Guests()
+        for guest in sorted((x for a in found for b in a for x in b), key=lambda x: x.model.rank):
+            guests.add(guest)
+        return guests
+
+    def _inside(self, models: Sequence[StageModel], depth: int, scope: _Scope) -> Stmt:
+        def parts() -> Stmt:
+            return s.block(
+                self._members[part[0]]._at(self._members[part[0]]._code.main, depth, scope)
+                if len(part) == 1
+                else self._loop(part, depth, scope)
+                for part in classes(models, depth)
+            )
+
+        return self._guests(models).before(parts, depth, scope)
+
+    def _loop(self, models: Sequence[StageModel], depth: int, scope: _Scope) -> Stmt:
+        members, variable = [self._members[each] for each in models], models[0].shared[depth]
+        visited, kinds, buffers = [], [], list(self._guests(models).rolling.get(depth, []))
+        before: list[Stmt] = []
+        after: list[Stmt] = []
+        for each in members:
+            loop, code = each.model.loops[depth], each._code
+            visited.append(each._band_points(code.main, [loop], depth + 1, scope).remove_divs())
+            kinds += each._kinds([loop], scope)
+            before.append(substitute_in(each._prefetches.get(depth, NOTHING), scope.names))
+            if each._fork == depth:
+                buffers += [scratch.buffer for scratch in code.scratch]
+                before += [each._steps(code.before, depth, scope)] if code.before else []
+                after += [each._steps(code.after, depth, scope)] if code.after else []
+        points = _interval(poly.union(visited), variable, [each.loops[depth] for each in models])
+        kind = kinds[-1] if len(set(kinds)) == 1 else "range"
+        inside = replace(scope.given(points), in_parallel=scope.in_parallel or kind == "parallel")
+
+        def body(values: Mapping[Var, Expr]) -> Stmt:
+            return self._inside(models, depth + 1, replace(inside, names={**scope.names, **values}))
+
+        rename = substituter(scope.names)
+        nest = (
+            NOTHING
+            if points.is_empty()
+            else syntax.loops(points, scope.known, [(variable, kind)], rename, body)
+        )
+        return _allocating(buffers, s.block([*before, nest, *after]))
+
+
+def _interval(points: Set, variable: Var, loops: Sequence[Loop]) -> Set:
+    """One range of a shared loop that holds these points, whichever stage's is the longest."""
+    if points.n_basic_set() <= 1:
+        return points
+    longest = functools.reduce(index.maximum, (loop.extent for loop in loops))
+    return poly.hull(points) & poly.where(poly.within(variable, 0, longest))
 
 
 class _Generator:
@@ -94,28 +213,26 @@ class _Generator:
         self, model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool
     ) -> None:
         self.model = model
-        self.buffers = storage[model.stage.key].buffers
+        self.buffers = [] if model.stored_in else list(storage[model.stage.key].buffers)
         self._load = loader(storage)
         self._code = stage_code(model, storage, use_intrinsics)
         self._prefetches = prefetches(model, storage)
-        self._attached: dict[int, list[_Generator]] = {}
-        # A rolling buffer outlives an iteration, so it is allocated outside its loop.
-        self._hoisted: dict[int, list[Buffer]] = {}
+        self._guests = _Guests()
+        # What is attached in a shared loop belongs to all that share it.
+        self.shared_guests = _Guests()
         self.tests = tile_tests(model)
         for inner in model.attached:
             assert inner.site is not None
-            depth, generator = inner.site.depth, _Generator(inner, storage, use_intrinsics)
-            self._attached.setdefault(depth, []).append(generator)
+            depth, generator = inner.site.depth, _generator(inner, storage, use_intrinsics)
+            if depth <= len(model.shared):
+                self.shared_guests.add(generator)
+                continue
+            self._guests.add(generator)
             # Tested outside the allocation, so that a full tile has an accumulator of its own,
             # with constant indices, which can then live in registers.
             self.tests += [
                 replace(test, depth=depth) for test in generator.tests if test.depth == 0
             ]
-            if inner.stage.rolling:
-                loop = max(
-                    at for at, step in enumerate(model.steps[:depth]) if isinstance(step, Loop)
-                )
-                self._hoisted.setdefault(loop, []).extend(generator.buffers)
         self._fork = model.reduce_depth if self._code.before else None
 
     def run(self, scope: _Scope) -> Stmt:
@@ -138,21 +255,17 @@ class _Generator:
             edge = replace(edge, edges=scope.edges + 1)
             versions = (self._at(statement, depth, each) for each in (full, edge))
             return s.branch(scope.test(test.holds), *versions)
-        inner = self._attached.get(depth, [])
-        code = [substitute_in(self._prefetches.get(depth, NOTHING), scope.names)]
-        code += [generator.run(scope) for generator in inner]
-        whole = self._code.whole
-        if whole is not None and whole.depth == depth:
-            code.append(self._shortcut(whole, scope, lambda rest: self._own(depth, rest)))
-        else:
-            code.append(self._own(depth, scope))
-        local = [
-            each
-            for generator in inner
-            if not generator.model.stage.rolling
-            for each in generator.buffers
-        ]
-        return _allocating(local, s.block(code))
+        prefetch = substitute_in(self._prefetches.get(depth, NOTHING), scope.names)
+        whole, update = self._code.whole, self.model.update
+
+        def own() -> Stmt:
+            if whole is not None and whole.depth == depth:
+                return self._shortcut(whole, scope, lambda rest: self._own(depth, rest))
+            if self._code.first_steps and update and update.site and depth >= update.site.depth:
+                return self._steps(self._code.first_steps, depth, scope)
+            return self._own(depth, scope)
+
+        return s.block([prefetch, self._guests.before(own, depth, scope)])
 
     def _own(self, depth: int, scope: _Scope) -> Stmt:
         code = self._code
@@ -167,7 +280,7 @@ class _Generator:
         self, shortcut: Shortcut, scope: _Scope, otherwise: Callable[[_Scope], Stmt]
     ) -> Stmt:
         partial = scope.test(shortcut.partial)
-        fast = substitute_in(shortcut.code, scope.names)
+        fast = scope.placed(shortcut.code)
         slow = NOTHING if partial is index.FALSE else otherwise(scope.given(shortcut.partial))
         if slow is not NOTHING:
             origin = origin_of(self.model.stage, tile_axes(self.model.stage)[0])
@@ -184,11 +297,11 @@ class _Generator:
 
     def _step(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
         if depth == len(statement.steps):
-            return s.branch(scope.test(statement.guard), substitute_in(statement.code, scope.names))
+            return s.branch(scope.test(statement.guard), scope.placed(statement.code))
         step = statement.steps[depth]
         if isinstance(step, Definition):
             return self._define(statement, depth, step, scope)
-        hoisted = self._hoisted.get(depth, []) if statement is self._code.main else []
+        hoisted = self._guests.rolling.get(depth, []) if statement is self._code.main else []
         return _allocating(hoisted, self._band(statement, depth, scope))
 
     def _define(self, statement: Statement, depth: int, step: Definition, scope: _Scope) -> Stmt:
@@ -242,7 +355,7 @@ class _Generator:
         """The loops from `depth` on, as far as the first place where something comes between."""
         cuts = {statement.shortcut.depth if statement.shortcut else None}
         if statement is self._code.main:
-            cuts |= {*self._attached, *self._hoisted, *self._prefetches, self._fork}
+            cuts |= {*self._guests.at, *self._guests.rolling, *self._prefetches, self._fork}
             cuts |= {test.depth for test in self.tests}
             cuts.add(self._code.whole.depth if self._code.whole else None)
         loops: list[Loop] = []
@@ -263,7 +376,7 @@ class _Generator:
         if not is_innermost or poly.existentials(points) > 1:
             points = points.remove_unknown_divs()
         # isl repeats the body for each piece, so the larger the body the fewer it may have.
-        has_inner = statement is self._code.main and any(at >= end for at in self._attached)
+        has_inner = statement is self._code.main and any(at >= end for at in self._guests.at)
         pieces = 4 if is_innermost else 2 if self.model.stage.rolling else 1
         points = poly.tractable(
             points.coalesce(), 1 if has_inner or scope.effort.is_spent else pieces

@@ -153,6 +153,7 @@ def _check_complete(state: State, interface: Interface) -> None:
     """Every input must be an argument, and every variable must get a value."""
     listed = set(interface.tensors)
     needed = ancestry(each.op for each in interface.outputs) or list(state.stages)
+    listed |= {op.carry.state for op in needed if op.carry}
     for op in needed:
         if isinstance(op, PlaceholderOp) and op.outputs[0] not in listed:
             raise invalid(f"the input `{op.name}` is not in the arguments", "add it to the list")

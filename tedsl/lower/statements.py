@@ -4,16 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from tedsl.compute.extern import ExternOp
 from tedsl.compute.tensor import Combiner, Operation
 from tedsl.errors import IntrinsicError
-from tedsl.ir import index
+from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import compact
-from tedsl.ir.expr import Expr, Load
-from tedsl.ir.rewrite import loop
+from tedsl.ir.expr import Expr, IfThenElse, Load
+from tedsl.ir.rewrite import loop, relocate
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.remarks import dropped, origin_of
 from tedsl.lower.tiles import partial_tiles
+from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.calls import blaming
 from tedsl.schedule.loop_map import Loop, Step
 from tedsl.schedule.matching import Match, match_intrinsic
@@ -59,6 +61,8 @@ class StageCode:
     scratch: tuple[Load, ...] = ()
     # An intrinsic that covers a whole reduction, initial value included.
     whole: Shortcut | None = None
+    # What is left for a scan to do, inside the loop in which its update runs.
+    first_steps: Statement | None = None
 
 
 def _assign(targets: Sequence[Load], values: Sequence[Expr]) -> Stmt:
@@ -69,6 +73,10 @@ def _assign(targets: Sequence[Load], values: Sequence[Expr]) -> Stmt:
 def stage_code(
     model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool
 ) -> StageCode:
+    if isinstance(model.op, ExternOp):
+        return StageCode(
+            Statement(model.steps, model.domain, _extern_code(model, model.op, storage))
+        )
     load = loader(storage)
     own = storage[model.stage.key]
     targets = [own.load(model.element, at) for at in range(len(model.values))]
@@ -78,6 +86,13 @@ def stage_code(
         why = "the stage never computes a whole tile"
         dropped(origin_of(model.stage, tile[0]), why, "use a smaller intrinsic or a larger region")
     reduction = model.op.reduction
+    if model.update is not None:
+        # The update has stored its own elements, which leaves only the first steps.
+        choice = model.values[0]
+        assert isinstance(choice, IfThenElse)
+        first = model.domain & poly.where([builder.negate(choice.condition)])
+        rest = Statement(model.steps, first, _assign(targets, [load(choice.otherwise)]))
+        return StageCode(Statement(model.steps, model.domain, s.NOTHING), first_steps=rest)
     if reduction is None:
         body = match.intrinsic.body if match else None
         shortcut = _shortcut(model.steps, model.domain, match, body) if match else None
@@ -92,6 +107,31 @@ def stage_code(
     before = _for_each_element(model, _assign(targets, init))
     main = Statement(model.steps, model.domain, update(targets))
     return _tensorized(model, match, before, main) if match else StageCode(main, before)
+
+
+def _extern_code(model: StageModel, op: ExternOp, storage: Mapping[Operation, Storage]) -> Stmt:
+    """The user's statements on the real buffers, which must be whole and compact."""
+    body, key = op.extern, model.stage.key
+    outputs = sorted([key, *key.partners], key=lambda each: each.serial)
+    tensors = [*body.inputs, *(each.outputs[0] for each in outputs)]
+    moves = {}
+    for buffer, tensor in zip((*body.ins, *body.outs), tensors, strict=True):
+        stored = storage[tensor.op]
+        home = stored.home(tensor.value_index)
+        is_compact = all(a is b for a, b in zip(home.strides, buffer.strides, strict=False))
+        if (
+            stored.layout
+            or stored.circular
+            or not (is_compact or stored.buffers[0].elements is index.ZERO)
+        ):
+            raise model.stage.refusal(
+                "lower",
+                f"an extern needs `{tensor.name}` compact and in its declared layout",
+                "do not lay out, align or roll that stage",
+                location=op.location,
+            )
+        moves[buffer] = home.base, home.offset
+    return relocate(body.code, moves)
 
 
 def _for_each_element(model: StageModel, code: Stmt) -> Statement:

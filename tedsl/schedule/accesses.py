@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tedsl.compute.tensor import ComputeOp
+from tedsl.compute.tensor import ComputeOp, Tensor
 from tedsl.errors import LimitError
 from tedsl.ir import builder
 from tedsl.ir import expr as e
@@ -95,9 +95,20 @@ def accesses(expressions: Iterable[Expr], guard: Guard) -> list[Access]:
     return found
 
 
+def _whole(tensor: Tensor) -> Access:
+    """A read of any element."""
+    element = tuple(e.Var("any") for _ in tensor.op.extents)
+    pairs = zip(element, tensor.op.extents, strict=True)
+    return Access(
+        Read(tensor, element), Guard(tuple(x for at, n in pairs for x in within(at, 0, n)))
+    )
+
+
 def definition_accesses(op: ComputeOp) -> list[Access]:
     """Every read of an operation. Its reduce ranges and `where` count among the guards."""
     guard = Guard()
+    if op.is_opaque:
+        return [*map(_whole, op.input_tensors)]
     if op.reduction is None:
         return accesses(op.body, guard)
     found = accesses(op.reduction.init, guard)

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import BoundsError
 from tedsl.ir import builder, index
-from tedsl.ir.expr import Expr, Read, in_order
+from tedsl.ir.expr import Expr, Read, Var, in_order
 from tedsl.ir.printer import show
 from tedsl.ir.rewrite import folder, rebuild, substitute
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule import syntax
 from tedsl.schedule.accesses import Access, definition_accesses
 from tedsl.schedule.polyhedra import Set
-from tedsl.schedule.state import State
+from tedsl.schedule.state import StageState, State
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,26 @@ def elements_read(instances: Set, access: Access, producer: Operation) -> Set:
     return poly.image(instances, [axis.index for axis in producer.axis], access.read.indices)
 
 
+def with_history(stage: StageState, needed: Set) -> Set:
+    """These elements of a stage, and all others that must be computed on the way to them.
+
+    A recurrence needs its first axis that carries a dependence from the start, and later ones
+    whole. Axes that carry none stay as they are.
+    """
+    op, carry = stage.op, stage.op.carry
+    if op.is_opaque or stage.key.partners:
+        return declared_set(op)
+    carried = [at for at in range(len(op.axis)) if carry and at not in carry.free]
+    if carry is None or not carried:
+        return needed
+    first, *others = (op.axis[at].index for at in carried)
+    wanted = Var("wanted")
+    needed = poly.pull_back(poly.eliminate(needed, others), [first], [wanted])
+    earlier = poly.relation("ge" if carried[0] in carry.downward else "le", first, wanted)
+    needed = poly.eliminate(needed & poly.where([earlier]), [wanted])
+    return poly.hull(needed.remove_divs().coalesce()) & declared_set(op)
+
+
 def find_demand(state: State, wanted: Collection[Operation]) -> Demand:
     """The demand that follows from needing all of the `wanted` stages."""
     demand = Demand(state)
@@ -74,13 +94,16 @@ def _propagate(demand: Demand, wanted: Collection[Operation], may_relax: bool) -
     checked = {}
     for stage in reversed(list(state)):
         op = stage.op
-        if not isinstance(op, ComputeOp) or not (stage.key in wanted or stage.key in requests):
+        is_whole = stage.key in wanted or stage.key.partners or op.is_opaque
+        if not isinstance(op, ComputeOp) or not (is_whole or stage.key in requests):
             continue
         with poly.budget(f"`{op.name}` ({op.location})"):
             needed = declared_set(op)
-            if stage.key not in wanted:
+            if not is_whole:
                 needed = _merged(demand, requests.pop(stage.key), needed, may_relax)
+                needed = with_history(stage, needed)
             demand.sets[stage.key] = needed
+            needed = poly.where() if op.is_opaque else needed
             doubtful: dict[Read, set[int]] = {}
             reads = definition_accesses(op)
             for access in _representatives(reads):

@@ -11,10 +11,22 @@ from tedsl.compute.tensor import Operation, Tensor, ancestry
 from tedsl.errors import ScheduleError, user_location
 from tedsl.ir.expr import Var
 from tedsl.schedule.calls import Event, calling
-from tedsl.schedule.primitives import annotate, attach, cache, fuse, layout, reorder, rfactor, split
+from tedsl.schedule.dependences import DependenceError
+from tedsl.schedule.legality import check_call
+from tedsl.schedule.primitives import (
+    annotate,
+    attach,
+    cache,
+    fuse,
+    layout,
+    reorder,
+    rfactor,
+    skew,
+    split,
+)
 from tedsl.schedule.script import script
 from tedsl.schedule.stage_map import differences
-from tedsl.schedule.state import StageState, State
+from tedsl.schedule.state import StageState, State, initial_state
 
 Result = TypeVar("Result")
 
@@ -27,13 +39,14 @@ class Schedule:
     """How to compute some operations. `s[T]` is the stage of the tensor or operation `T`."""
 
     def __init__(self, outputs: Sequence[Operation]) -> None:
-        stages = {op: StageState.fresh(op) for op in ancestry(outputs, with_folded=True)}
-        self._declared = State(stages, tuple(outputs))
+        self._declared = initial_state(ancestry(outputs, with_folded=True), outputs)
         self._history: list[Event] = []
         self._handles: dict[Operation, Stage] = {}
         # The stage of every definition that a call has made, even if a later call replaced it.
         self._keys: dict[Operation, Operation] = {}
         self._reason: str | None = None
+        # The calls that would have broken a dependence, each with the state that it left alone.
+        self._refused: list[tuple[Event, DependenceError]] = []
 
     @property
     def _state(self) -> State:
@@ -54,7 +67,14 @@ class Schedule:
         subject = target or _first_tensor([*readers, *arguments]).op
         with calling(subject.origin or user_location(), self._reason) as site:
             state, result = work(before)
-        for key in differences(before.stages, state.stages):
+            changed = differences(before.stages, state.stages)
+            try:
+                check_call(before, state, changed, name)
+            except DependenceError as error:
+                refused = Event(name, target, arguments, named, result, site, before)
+                self._refused.append((refused, error))
+                raise
+        for key in changed:
             self._keys[state[key].op] = key
             if key not in before.stages:
                 key.origin = subject.origin
@@ -155,11 +175,23 @@ class Stage:
     ) -> Result:
         named = {key: value for key, value in named.items() if value is not None}
 
-        def work(state: State) -> tuple[State, Result]:
-            state = state.restarted(self._key, arguments)
-            return primitive(state, state[self._key], *arguments, **named)
+        key = self._owner(arguments)
 
-        return self._schedule._call(primitive.__name__, self._key, work, *arguments, **named)
+        def work(state: State) -> tuple[State, Result]:
+            state = state.restarted(key, arguments)
+            return primitive(state, state[key], *arguments, **named)
+
+        return self._schedule._call(primitive.__name__, key, work, *arguments, **named)
+
+    def _owner(self, arguments: Sequence[Any]) -> Operation:
+        """A call on a recurrence that names the loops of one of its reductions goes to that."""
+        stages = self._schedule._state.stages
+        axes = {each for each in arguments if isinstance(each, IterVar)}
+        is_own = not axes or any(isinstance(each, StageState) for each in arguments)
+        for each in () if is_own else self._key.reductions:
+            if each.op in stages and axes <= set(stages[each.op].leaves):
+                return each.op
+        return self._key
 
     @property
     def op(self) -> Operation:
@@ -196,6 +228,10 @@ class Stage:
         """Puts these loops in this order, in the places that they occupy."""
         self._apply(reorder.reorder, *args)
 
+    def skew(self, outer: IterVar, inner: IterVar, factor: int = 1) -> IterVar:
+        """Replaces `inner` with a loop over `inner + factor*outer`, and returns that loop."""
+        return self._apply(skew.skew, outer, inner, factor)
+
     def vectorize(self, var: IterVar) -> None:
         """Runs a loop in vector lanes. On a reduce loop each lane keeps a partial result."""
         self._apply(annotate.vectorize, var)
@@ -223,6 +259,10 @@ class Stage:
     def compute_at(self, parent: Stage, scope: IterVar) -> None:
         """Computes the stage inside a consumer's loop, just what each iteration needs."""
         self._apply(attach.compute_at, self._schedule._find(parent), scope)
+
+    def compute_with(self, other: Stage, axis: IterVar) -> None:
+        """Shares the loops of `other` down to its loop `axis`. Producers run first inside them."""
+        self._apply(attach.compute_with, self._schedule._find(other), axis)
 
     def compute_inline(self) -> None:
         """Substitutes the definition into every reader, so that nothing is stored."""
@@ -294,3 +334,8 @@ def history(schedule: Schedule) -> tuple[State, list[Event]]:
     """The state before any call, and every call since."""
     current_state(schedule)
     return schedule._declared, list(schedule._history)
+
+
+def refused_calls(schedule: Schedule) -> list[tuple[Event, DependenceError]]:
+    """The calls that were refused because they broke a dependence."""
+    return list(schedule._refused)

@@ -4,7 +4,7 @@ A split is affine, so its tail is simply a constraint. A fuse is not (nor is a s
 factor): its parts become variables of their own, which the program recovers by div and mod.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tedsl.compute.axis import IterVar
@@ -14,7 +14,7 @@ from tedsl.ir.expr import Compare, Expr, Var
 from tedsl.ir.rewrite import substitute
 from tedsl.schedule.boxes import Span, span_of
 from tedsl.schedule.polyhedra import is_affine, relation, within
-from tedsl.schedule.state import Fuse, Split, StageState
+from tedsl.schedule.state import Fuse, Skew, Split, StageState
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,7 @@ class Definition:
 
     Where `requires` holds they satisfy `ensures`, which is all that loop generation knows of
     them. `link` relates them exactly to the earlier ones, when that relation is affine.
+    `digits` are a whole and its outer and inner parts, which sort alike whatever the extents.
     """
 
     variables: tuple[Var, ...]
@@ -46,6 +47,7 @@ class Definition:
     requires: tuple[Expr, ...] = ()
     ensures: tuple[Expr, ...] = ()
     link: tuple[Expr, ...] = ()
+    digits: tuple[Expr, ...] = ()
 
     @property
     def needs(self) -> set[Var]:
@@ -91,6 +93,27 @@ def split_extents(split: Split, extent: Expr, exact: bool) -> tuple[Expr, Expr]:
     return index.ceildiv(extent, index.maximum(inner, 1)), inner
 
 
+def skewed_extent(outer: Expr, inner: Expr, factor: int) -> Expr:
+    return index.maximum(index.add(inner, index.mul(index.sub(outer, 1), abs(factor))), 0)
+
+
+def _skew_shift(skew: Skew, outer: Expr, extents: Mapping[IterVar, Expr]) -> Expr:
+    """What a skew adds to its inner loop. It is never negative."""
+    least = index.sub(extents[skew.outer], 1) if skew.factor < 0 else index.ZERO
+    return index.mul(index.sub(outer, least), skew.factor)
+
+
+def _directed(stage: StageState, axis: IterVar, span: Span, offset: Expr) -> Expr:
+    """The value of a spatial root axis, `offset` iterations into its span."""
+    return (
+        index.sub(span.last, offset) if axis in _downward(stage) else index.add(span.origin, offset)
+    )
+
+
+def _downward(stage: StageState) -> set[IterVar]:
+    return {stage.op.axis[at] for at in stage.op.carry.downward} if stage.op.carry else set()
+
+
 def declared_spans(stage: StageState) -> dict[IterVar, Span]:
     """The span of each root axis when the whole stage is computed.
 
@@ -123,9 +146,15 @@ def declared_loops(stage: StageState) -> tuple[LoopMap, dict[Var, Expr]]:
 
 
 def loop_map(
-    stage: StageState, spans: Mapping[IterVar, Span], transparent: Collection[IterVar] = ()
+    stage: StageState,
+    spans: Mapping[IterVar, Span],
+    transparent: Collection[IterVar] = (),
+    shared: Sequence[Var] = (),
 ) -> LoopMap:
-    """Fuses that involve a loop in `transparent` are written out in place, not as definitions."""
+    """Fuses that involve a loop in `transparent` are written out in place, not as definitions.
+
+    The first loops take the variables in `shared`, and nothing comes between those loops.
+    """
     extents = {axis: span.extent for axis, span in spans.items()}
     exact = any(mark.kind == "tensorized" for mark in stage.marks.values())
     for each in stage.relations:
@@ -133,13 +162,18 @@ def loop_map(
             extents[each.outer], extents[each.inner] = split_extents(
                 each, extents[each.parent], exact
             )
+        elif isinstance(each, Skew):
+            extents[each.skewed] = skewed_extent(
+                extents[each.outer], extents[each.inner], each.factor
+            )
         else:
             extents[each.fused] = index.mul(*(extents[part] for part in each.parts))
 
     def fresh(axis: IterVar) -> Var:
         return index.counter(axis.name, 0, extents[axis])
 
-    loops = [Loop(leaf, fresh(leaf), extents[leaf]) for leaf in stage.leaves]
+    variables = [*shared, *map(fresh, stage.leaves[len(shared) :])]
+    loops = [Loop(x, each, extents[x]) for x, each in zip(stage.leaves, variables, strict=True)]
     result = LoopMap(
         offsets={loop.axis: loop.variable for loop in loops}, extents=extents, spans=spans
     )
@@ -149,6 +183,9 @@ def loop_map(
     for each in reversed(stage.relations):
         if isinstance(each, Split):
             offsets[each.parent] = _unsplit(each, offsets, extents[each.inner], definitions)
+        elif isinstance(each, Skew):
+            shift = _skew_shift(each, offsets[each.outer], extents)
+            offsets[each.inner] = index.sub(offsets[each.skewed], shift)
         elif each.outer is not None and each.inner is not None:
             fused, width = offsets[each.fused], extents[each.inner]
             parts = index.floordiv(fused, width), index.floormod(fused, width)
@@ -159,7 +196,7 @@ def loop_map(
             offsets[each.outer], offsets[each.inner] = parts
     for axis, offset in offsets.items():
         result.constraints += [(axis.is_reduce, each) for each in within(offset, 0, extents[axis])]
-    result.steps = _interleaved(loops, definitions)
+    result.steps = _interleaved(loops, definitions, len(shared))
     return result
 
 
@@ -171,7 +208,10 @@ def _unsplit(
         name = Var(f"{split.parent.name}.base", base.dtype, (0, float("inf")))
         requires = (relation("ge", offsets[split.outer], 0),)
         ensures = (relation("ge", name, 0),)
-        definitions.append(Definition((name,), (base,), split.parent.is_reduce, requires, ensures))
+        outer, inner = offsets[split.outer], offsets[split.inner]
+        digits = index.add(name, inner), outer, inner
+        is_reduce = split.parent.is_reduce
+        definitions.append(Definition((name,), (base,), is_reduce, requires, ensures, (), digits))
         base = name
     return index.add(base, offsets[split.inner])
 
@@ -192,18 +232,19 @@ def _unfuse(
         requires=tuple(within(fused, 0, extents[fuse.fused])),
         ensures=(*within(names[0], 0, height), *within(names[1], 0, width)),
         link=() if index.constant(width) is None else (relation("eq", fused, rejoined),),
+        digits=(fused, *names),
     )
 
 
-def _interleaved(loops: list[Loop], definitions: list[Definition]) -> list[Step]:
-    """Each definition as soon as all that it needs is known."""
+def _interleaved(loops: list[Loop], definitions: list[Definition], first: int) -> list[Step]:
+    """Each definition as soon as all that it needs is known, but after the `first` loops."""
     steps: list[Step] = []
     own = {loop.variable for loop in loops}.union(*(each.variables for each in definitions))
     known: set[Var] = set()
     for loop in loops:
         steps.append(loop)
         known.add(loop.variable)
-        for definition in list(definitions):
+        for definition in list(definitions) if len(steps) >= first else ():
             if definition.needs & own <= known:
                 steps.append(definition)
                 known.update(definition.variables)
@@ -217,12 +258,16 @@ def loop_positions(stage: StageState, loops: LoopMap) -> dict[IterVar, Expr]:
     if stage.layout is not None and stage.layout.axes:
         values |= dict(zip(stage.layout.axes, stage.layout.indices, strict=True))
     positions = {axis: index.sub(values[axis], span.origin) for axis, span in loops.spans.items()}
+    positions |= {x: index.sub(loops.spans[x].last, x.index) for x in _downward(stage)}
     extents = loops.extents
     for each in stage.relations:
         match each:
             case Split(parent, outer, inner):
                 positions[outer] = index.floordiv(positions[parent], extents[inner])
                 positions[inner] = index.floormod(positions[parent], extents[inner])
+            case Skew(outer, inner, skewed):
+                shift = _skew_shift(each, positions[outer], extents)
+                positions[skewed] = index.add(positions[inner], shift)
             case Fuse(outer, inner, fused) if outer is not None and inner is not None:
                 positions[fused] = index.add(
                     index.mul(positions[outer], extents[inner]), positions[inner]
@@ -236,7 +281,7 @@ def root_values(stage: StageState, loops: LoopMap) -> dict[Var, Expr]:
     """Each declared axis in terms of the steps. A reduce axis's origin may mention earlier axes."""
     spans = loops.spans
     values: dict[Var, Expr] = {
-        axis.index: index.add(spans[axis].origin, loops.offsets[axis])
+        axis.index: _directed(stage, axis, spans[axis], loops.offsets[axis])
         for axis in stage.spatial_roots
     }
     if stage.layout is not None and stage.layout.axes:

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tedsl.compute.axis import IterVar
-from tedsl.compute.tensor import ComputeOp
+from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import substituter
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.accesses import Access, Guard, accesses
+from tedsl.schedule.accesses import Access, Guard, accesses, definition_accesses
 from tedsl.schedule.boxes import Span
 from tedsl.schedule.calls import latest
 from tedsl.schedule.loop_map import (
@@ -43,8 +43,20 @@ class Site:
 
     def contains(self, other: Site | None) -> bool:
         while other is not None and other.model is not self.model:
+            if other.model.is_partner_of(self.model):
+                return min(other.depth, other.model.steps_shared_with(self.model)) >= self.depth
             other = other.model.site
         return other is not None and other.depth >= self.depth
+
+    def links(self, model: StageModel) -> list[Expr]:
+        """The exact relations of those fused loops of `model` that this site is halfway through."""
+        links: list[Expr] = []
+        started = set(self.variables)
+        for step in model.steps[self.depth :]:
+            if isinstance(step, Definition) and step.needs & started:
+                links += step.link
+                started.update(step.variables)
+        return links
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +96,14 @@ class StageModel:
     attached: list[StageModel] = field(default_factory=list)
     # The other stages whose loops it shares, if it is the last of them.
     partners: list[StageModel] = field(default_factory=list)
+    # All that share its loops, itself included, and the variables of the loops that it shares.
+    group: list[StageModel] = field(default_factory=list, repr=False)
+    shared: tuple[Var, ...] = ()
+    # Its place in the schedule, producers first.
+    rank: int = 0
+    # A scan's update, if that writes straight into the scan; and for such an update, that scan.
+    update: StageModel | None = field(default=None, repr=False)
+    stored_in: Operation | None = None
 
     @property
     def op(self) -> ComputeOp:
@@ -99,6 +119,23 @@ class StageModel:
         return [step for step in self.steps if isinstance(step, Loop)]
 
     @property
+    def definitions(self) -> list[Definition]:
+        return [step for step in self.steps if isinstance(step, Definition)]
+
+    @property
+    def is_rigid(self) -> bool:
+        """Whether code that the user wrote addresses its buffers, and may rely on their strides."""
+        return self.op.is_opaque or bool(tile_axes(self.stage))
+
+    def is_partner_of(self, other: StageModel) -> bool:
+        return bool(self.group) and self.group is other.group
+
+    def steps_shared_with(self, other: StageModel) -> int:
+        if other is self:
+            return len(self.steps)
+        return sum(a is b for a, b in zip(self.shared, other.shared, strict=False))
+
+    @property
     def reduce_depth(self) -> int:
         """How many steps come before the first of the reduction: the initial value goes there."""
         return next((at for at, step in enumerate(self.steps) if step.is_reduce), len(self.steps))
@@ -110,7 +147,9 @@ class StageModel:
     def inside(self, axis: IterVar) -> Site:
         """The start of a loop's body, after the indices that it completes."""
         depth = self.depth_of(axis) + 1
-        while depth < len(self.steps) and isinstance(step := self.steps[depth], Definition):
+        while len(self.shared) < depth < len(self.steps) and isinstance(
+            step := self.steps[depth], Definition
+        ):
             if not step.requires:
                 break
             depth += 1
@@ -122,6 +161,11 @@ class StageModel:
         return [*self.partners, self]
 
     def family(self) -> Iterator[StageModel]:
+        """This stage, its partners, and every stage inside them."""
+        for member in (self, *self.partners):
+            yield from member.descendants()
+
+    def descendants(self) -> Iterator[StageModel]:
         """This stage and every stage inside it."""
         yield self
         for inner in self.attached:
@@ -153,12 +197,16 @@ def tile_axes(stage: StageState) -> Sequence[IterVar]:
 
 
 def model_stage(
-    stage: StageState, site: Site | None, needed: Set, spatial: Sequence[Span]
+    stage: StageState,
+    site: Site | None,
+    needed: Set,
+    spatial: Sequence[Span],
+    shared: Sequence[Var] = (),
 ) -> StageModel:
     """Models a stage that computes `needed`, whose loops count from the corner of `spatial`."""
     op = stage.definition
     try:
-        loops, values, runtime_ranges = _loops(stage, spatial)
+        loops, values, runtime_ranges = _loops(stage, spatial, shared)
     except _NoLoopsError as error:
         raise stage.refusal(*error.args, location=stage.culprit(_has_no_loops)) from None
     bind, steps = substituter(values), loops.steps
@@ -183,7 +231,7 @@ def model_stage(
         in_domain = set(affine)
         model.where = builder.all_of(each for each in filters if each not in in_domain)
         model.init = [bind(value) for value in op.reduction.init]
-    model.uses = _uses(model)
+    model.uses, model.shared = _uses(model), tuple(shared)
     return model
 
 
@@ -192,17 +240,20 @@ class _NoLoopsError(Exception):
 
 
 def _loops(
-    stage: StageState, spatial: Sequence[Span] | None
+    stage: StageState, spatial: Sequence[Span] | None, shared: Sequence[Var] = ()
 ) -> tuple[LoopMap, dict[Var, Expr], Collection[IterVar]]:
     """The loops, the axes' values, and the reduce axes whose range is known only at run time."""
     spans = declared_spans(stage)
     spans |= dict(zip(stage.spatial_roots, spatial, strict=True)) if spatial is not None else {}
     runtime_ranges = _name_runtime_ranges(stage.definition, spans)
-    loops = loop_map(stage, spans, tile_axes(stage))
+    loops = loop_map(stage, spans, tile_axes(stage), shared)
     values = root_values(stage, loops)
     bind = substituter(values)
     for axis, (names, ends) in runtime_ranges.items():
         _insert_range(stage, loops.steps, axis, names, [bind(end) for end in ends])
+    if not all(isinstance(step, Loop) for step in loops.steps[: len(shared)]):
+        why = "the range of a loop that it shares is known only at run time"
+        raise _NoLoopsError("lower", why, "share only loops outside that one")
     if not all(poly.is_affine(each) for _, each in loops.constraints):
         raise _NoLoopsError(
             "lower",
@@ -223,6 +274,8 @@ def _has_no_loops(stage: StageState) -> bool:
 
 def _over_loops(stage: StageState, needed: Set, values: Mapping[Var, Expr]) -> Set:
     """A set of declared indices, as the iterations that compute them."""
+    if stage.op.is_opaque:
+        return poly.where()
     axes = [axis.index for axis in stage.op.axis]
     if stage.layout is not None and stage.layout.axes:
         # Padding in the layout stands for no element, whatever the inverse maps it to.
@@ -270,6 +323,8 @@ def _insert_range(
 
 def _uses(model: StageModel) -> list[Use]:
     innermost = Site(model, len(model.steps))
+    if model.op.is_opaque:
+        return [Use(each, model.domain, innermost) for each in definition_accesses(model.op)]
     groups = [
         (model.init, Guard(), model.elements, Site(model, model.reduce_depth)),
         ([model.where], Guard(), model.domain, innermost),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation
+from tedsl.schedule.groups import partners
 from tedsl.schedule.stage_map import differences
 from tedsl.schedule.state import StageState, State
 
@@ -131,6 +132,7 @@ class Outline:
                 pending += self._readers.get(key, set()) - found
                 found.update(self._readers.get(key, ()))
         found.update(each for key in pending for each in self._attached.get(key, ()))
+        found.update(x.key for key in pending for x in partners(self._state, self._state[key]))
         roots = set(map(self._root, found))
         constants = {op for root in roots for op in self._constants(list(self._family(root)))}
         return roots | {self._root(each) for op in constants for each in self._readers[op]}

@@ -1,4 +1,4 @@
-"""Works out the loops of attached stages while a schedule is still being written."""
+"""Models a few stages while a schedule is still being written, to show or to check them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,18 +7,33 @@ from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import TedslError
 from tedsl.ir.expr import Expr, Read
 from tedsl.ir.rewrite import rewriter, substitute
-from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.bounds import declared_set
-from tedsl.schedule.model import StageModel, Use
-from tedsl.schedule.outline import loop_of
-from tedsl.schedule.regions import demand_at, model_and_storage
+from tedsl.schedule.groups import partners
+from tedsl.schedule.model import StageModel
+from tedsl.schedule.regions import model_stages
 from tedsl.schedule.state import StageState, State
 
 
-def inlined_into(state: State, members: Sequence[StageState]) -> list[StageState]:
-    """The inlined stages that these read, directly or through one another."""
-    found: dict[Operation, StageState] = {}
-    pending = list(members)
+def models_of(state: State, stages: Sequence[StageState]) -> dict[Operation, StageModel]:
+    """Models these stages, given producers first. One attached elsewhere is modelled whole.
+
+    Each attached stage computes what its readers inside that loop demand. A reader that is still
+    outside is left out, since a later call may move it in.
+    """
+    expand = _Expander(state)
+    kept = {x.key: x for x in stages if isinstance(x.op, ComputeOp) and not x.inlined}
+    for key, stage in kept.items():
+        if stage.attachment is None or stage.attachment.parent not in kept:
+            stage = replace(stage, attachment=None, rolling=None)
+        kept[key] = replace(stage, op=expand.definition(stage))
+    wholes = {key: declared_set(stage.op) for key, stage in kept.items()}
+    return model_stages(replace(state, stages=kept), wholes, (), is_draft=True).models
+
+
+def neighbours(state: State, members: Sequence[StageState]) -> list[StageState]:
+    """The other stages that decide the extents of a stage and of those inside it."""
+    found = {each.key: each for each in partners(state, members[0])[1:]}
+    pending = [*members, *found.values()]
     while pending:
         for tensor in pending.pop().op.input_tensors:
             if tensor.op not in found and state[tensor.op].inlined:
@@ -28,53 +43,37 @@ def inlined_into(state: State, members: Sequence[StageState]) -> list[StageState
 
 
 def preview(state: State, members: Sequence[StageState]) -> dict[Operation, StageModel]:
-    """Models a whole stage and those inside it, or none of them if lowering would refuse.
-
-    Each attached stage computes what its readers inside that loop demand. A reader that is still
-    outside is left out, since a later call may move it in.
-    """
-    models: dict[Operation, StageModel] = {}
-    uses: dict[Operation, list[Use]] = {}
-    expand = _Expander(state)
+    """Models a whole stage and those inside it, or none of them if lowering would refuse."""
+    root, *inside = _consumers_first(members)
     try:
-        for stage in _consumers_first(members):
-            with poly.budget(f"`{stage.name}`"):
-                site, needed = None, declared_set(stage.op)
-                if stage is not members[0] and stage.attachment is not None:
-                    parent = models[stage.attachment.parent]
-                    axis = loop_of(parent.stage, stage)
-                    assert axis is not None
-                    site = parent.inside(axis)
-                    inside = [x for x in uses.get(stage.key, ()) if site.contains(x.site)]
-                    needed = demand_at(site, inside, stage.op, needed) if inside else needed
-                rolling = stage.rolling if site else None
-                plain = replace(stage, op=expand.definition(stage), rolling=rolling)
-                models[stage.key] = model = model_and_storage(plain, site, needed, False)[0]
-            model.stage = stage
-            for use in model.uses:
-                uses.setdefault(use.access.read.tensor.op, []).append(use)
+        models = models_of(state, [*reversed(inside), *partners(state, root)[1:], root])
     except (TedslError, RecursionError):
         return {}
+    for key, model in models.items():
+        model.stage = state[key]
     return models
 
 
 class _Expander:
     def __init__(self, state: State) -> None:
-        self._state = state
+        self._stages = state.stages
         self._done: dict[Operation, ComputeOp] = {}
+
+    def _is_inlined(self, op: Operation) -> bool:
+        return op in self._stages and self._stages[op].inlined is not None
 
     def definition(self, stage: StageState) -> ComputeOp:
         """A stage's definition with the inlined stages substituted."""
         if stage.key not in self._done:
             op = stage.definition
-            reads_inlined = any(self._state[each.op].inlined for each in op.input_tensors)
+            reads_inlined = any(self._is_inlined(each.op) for each in op.input_tensors)
             self._done[stage.key] = op.mapped(rewriter(self._expanded)) if reads_inlined else op
         return self._done[stage.key]
 
     def _expanded(self, node: Expr) -> Expr:
-        if not isinstance(node, Read) or not self._state[node.tensor.op].inlined:
+        if not isinstance(node, Read) or not self._is_inlined(node.tensor.op):
             return node
-        op = self.definition(self._state[node.tensor.op])
+        op = self.definition(self._stages[node.tensor.op])
         place = dict(zip((axis.index for axis in op.axis), node.indices, strict=True))
         return substitute(op.body[node.tensor.value_index], place)
 

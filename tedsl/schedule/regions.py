@@ -1,15 +1,20 @@
 """Models every stage, consumers first: an attached stage computes what its readers demand there."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.errors import LimitError
-from tedsl.ir.expr import Expr, Var
+from tedsl.ir.expr import Var
 from tedsl.limits import LOOP_DEPTH
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.bounds import elements_read
+from tedsl.schedule.bounds import elements_read, with_history
+from tedsl.schedule.boxes import Span
 from tedsl.schedule.calls import blaming, latest
+from tedsl.schedule.dependences import check_order, own_uses
+from tedsl.schedule.groups import Membership, memberships, merged
+from tedsl.schedule.history import check_history, folded, write_update_directly
 from tedsl.schedule.loop_map import Definition, Loop
 from tedsl.schedule.model import Site, StageModel, Use, model_stage
 from tedsl.schedule.polyhedra import Set
@@ -19,45 +24,99 @@ from tedsl.schedule.storage import Storage, declared_storage, laid_out_box, temp
 
 @dataclass(frozen=True)
 class ScheduleModel:
-    """The stages at the root, producers first, and the storage of every stage and input."""
+    """The stages at the root, producers first, and each stage's model, storage and readers."""
 
-    roots: list[StageModel]
-    storage: dict[Operation, Storage]
+    roots: list[StageModel] = field(default_factory=list)
+    models: dict[Operation, StageModel] = field(default_factory=dict)
+    storage: dict[Operation, Storage] = field(default_factory=dict)
+    uses: defaultdict[Operation, list[Use]] = field(default_factory=lambda: defaultdict(list))
 
 
 def model_schedule(
     state: State, demanded: Mapping[Operation, Set], arguments: Collection[Tensor]
 ) -> ScheduleModel:
     """`state` has no inlined or dead stage, and `demanded` is each stage's total demand."""
-    result = ScheduleModel([], {})
-    uses: dict[Operation, list[Use]] = {key: [] for key in state.stages}
-    models: dict[Operation, StageModel] = {}
-    for stage in reversed(list(state)):
+    result = model_stages(state, demanded, arguments)
+    for key, model in result.models.items():
+        if model.op.carry is None and not model.group:
+            continue
+        with poly.budget(f"`{key.name}` ({model.op.location})"):
+            if not model.group or model is model.group[-1]:
+                check_order(model.group or [model])
+            if model.op.carry is not None:
+                _keep_history(model, result, key.outputs[0] in arguments)
+    return replace(result, roots=merged(result.roots))
+
+
+def _keep_history(model: StageModel, result: ScheduleModel, is_argument: bool) -> None:
+    key, carry = model.stage.key, model.op.carry
+    if not model.stage.rolling:
+        check_history(model, model.needed)
+    if carry is not None and carry.is_scan:
+        write_update_directly(model, result.models)
+    if not is_argument:
+        inside = set(own_uses(model, model.group or [model]))
+        outside = [use for use in result.uses[key] if use not in inside]
+        result.storage[key] = folded(model, result.storage[key], outside)
+
+
+def model_stages(
+    state: State,
+    demanded: Mapping[Operation, Set],
+    arguments: Collection[Tensor],
+    is_draft: bool = False,
+) -> ScheduleModel:
+    """Models each stage, and checks no dependence. In a draft, a reader may be misplaced."""
+    result, state = ScheduleModel(), _reading_themselves(state)
+    groups = memberships(state)
+    for rank, stage in reversed(list(enumerate(state))):
         key = stage.key
         if not isinstance(stage.op, ComputeOp):
             result.storage[key] = declared_storage(key)
             continue
         is_argument = any(tensor in arguments for tensor in key.outputs)
         with poly.budget(f"`{stage.name}` ({stage.op.location})"):
-            site = _site(stage, models, uses[key], is_argument)
+            site = _site(stage, result.models, [] if is_draft else result.uses[key], is_argument)
             needed = demanded[key]
             if site is not None:
-                needed = demand_at(site, uses[key], stage.op, needed)
-            model, result.storage[key] = model_and_storage(stage, site, needed, is_argument)
-        models[key] = model
+                uses = [use for use in result.uses[key] if site.contains(use.site)]
+                if uses or not is_draft:
+                    needed = with_history(stage, demand_at(site, uses, stage.op, needed)) & needed
+            model, result.storage[key] = _model(stage, site, needed, is_argument, groups.get(key))
+        model.rank, result.models[key] = rank, model
         (site.model.attached if site else result.roots).insert(0, model)
         for use in model.uses:
-            uses[use.access.read.tensor.op].append(use)
+            result.uses[use.access.read.tensor.op].append(use)
+    for model in result.models.values() if groups else ():
+        model.attached = merged(model.attached)
     return result
 
 
-def model_and_storage(
-    stage: StageState, site: Site | None, needed: Set, is_argument: bool
+def _reading_themselves(state: State) -> State:
+    """The stages with each read of a recurrence's state made a read of that recurrence."""
+    results = {each.op.carry.state: each.key.outputs[0] for each in state if each.op.carry}
+    if not results:
+        return state
+
+    stages = {}
+    for stage in state:
+        if any(each in results for each in stage.op.input_tensors):
+            stage = replace(stage, op=stage.definition.redirected(results))
+        if stage.key.outputs[0] not in results:
+            stages[stage.key] = stage
+    return replace(state, stages=stages)
+
+
+def _model(
+    stage: StageState, site: Site | None, needed: Set, is_argument: bool, member: Membership | None
 ) -> tuple[StageModel, Storage]:
     layout = stage.layout
     loop_layout = layout if layout is not None and layout.axes else None
     spans = laid_out_box(stage, needed, loop_layout)
     stored = spans if layout is loop_layout else laid_out_box(stage, needed, layout)
+    if stage.op.is_opaque or (site is None and (member or stage.op.carry)):
+        # Dependences were checked on loops that count from the declared start.
+        spans = [Span(axis.start, axis.extent) for axis in stage.spatial_roots]
     moving = None
     if stage.rolling is not None:
         site, moving = _rolling_loop(stage, site)
@@ -66,7 +125,9 @@ def model_and_storage(
     storage = (
         declared_storage(stage.key) if is_argument else temporary_storage(stage, stored, moving)
     )
-    model = model_stage(stage, site, needed, spans)
+    model = model_stage(stage, site, needed, spans, member.variables if member else ())
+    if member is not None:
+        _join(model, member.group)
     if len(Site(model, len(model.steps)).variables) > LOOP_DEPTH:
         place = stage.attachment.location if stage.attachment else stage.op.location
         error = LimitError(
@@ -77,10 +138,35 @@ def model_and_storage(
     return model, storage
 
 
+def _join(model: StageModel, group: list[StageModel]) -> None:
+    def place(each: StageModel) -> tuple[StageModel, int] | None:
+        return (each.site.model, each.site.depth) if each.site else None
+
+    if model.stage.rolling:
+        why = "it shares its loops with another stage"
+        location = latest(model.stage.rolling, *(each.location for each in model.stage.sharing))
+        raise model.stage.refusal(
+            "make a rolling buffer of", why, "do one or the other", location=location
+        )
+    if group and place(model) != place(group[0]):
+        stages = model.stage, group[0].stage
+        raise model.stage.refusal(
+            f"share the loops of `{stages[1].name}` with",
+            "they are not computed at the same place",
+            "attach both at one loop, or neither",
+            location=latest(
+                *(each.location for each in model.stage.sharing),
+                *(each.attachment.location for each in stages if each.attachment),
+            ),
+        )
+    group.insert(0, model)
+    model.group = group
+
+
 def demand_at(site: Site, uses: Iterable[Use], producer: Operation, total: Set) -> Set:
     """The elements that these uses read in one execution of the body at `site`."""
     known = site.variables
-    links = poly.where(_links(site, set(known)))
+    links = poly.where(x for each in site.model.group or [site.model] for x in site.links(each))
     kept = [*known, *(axis.index for axis in producer.axis)]
     requests = [
         poly.keep(elements_read(use.instances & links, use.access, producer), kept) for use in uses
@@ -94,17 +180,6 @@ def demand_at(site: Site, uses: Iterable[Use], producer: Operation, total: Set) 
     return (poly.tractable(needed) & total).coalesce()
 
 
-def _links(site: Site, known: set[Var]) -> list[Expr]:
-    """The exact relations of the fused loops that `site` lies in the middle of."""
-    links: list[Expr] = []
-    started = set(known)
-    for step in site.model.steps[site.depth :]:
-        if isinstance(step, Definition) and step.needs & started:
-            links += step.link
-            started.update(step.variables)
-    return links
-
-
 def _site(
     stage: StageState, models: Mapping[Operation, StageModel], uses: list[Use], is_argument: bool
 ) -> Site | None:
@@ -116,6 +191,13 @@ def _site(
         later = latest(attachment.location, location)
         return stage.refusal("attach", *details, location=later)
 
+    if stage.home is not None and (is_argument or attachment is stage.home):
+        inside = models.get(stage.home.parent)
+        if is_argument or inside is None or not all(Site(inside, 0).contains(x.site) for x in uses):
+            raise refusal(
+                f"it is a step of `{stage.home.parent.name}`, and has no values outside its loops",
+                f"read or pass `{stage.home.parent.name}` itself",
+            )
     if is_argument:
         raise refusal(
             "it is an argument, so all of it must be written, exactly once",
@@ -130,8 +212,7 @@ def _site(
     axis = parent.stage.successor(attachment.axis)
     if axis is None:
         raise refusal(
-            f"`{parent.stage.name}` lost the loop `{attachment.axis.name}` to cache_write or "
-            "rfactor",
+            f"`{parent.stage.name}` lost that loop to cache_write or rfactor",
             "call compute_at again, with one of the new stages' loops",
             location=parent.stage.culprit(lambda each: each.successor(attachment.axis) is None),
         )

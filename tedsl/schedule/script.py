@@ -57,7 +57,16 @@ class _Writer:
         self._stages: dict[Operation, Tensor] = {}
         for at, op in enumerate(declared.outputs):
             self.head.append(f"{self._add(op.outputs[0])} = s.outputs[{at}].output(0)")
-        for key in reversed(list(declared.stages)):
+        pending = list(declared.outputs)
+        for key in pending:
+            pending += [each.op for each in key.mentioned if each.op not in self._stages]
+            if any(each not in self._stages for each in key.partners):
+                pending += [each for each in key.partners if each not in self._stages]
+                names = [
+                    "_" if x in self._stages else self._add(x.outputs[0]) for x in key.partners
+                ]
+                others = f"(op.output(0) for op in {self._stage(key)}.op.partners)"
+                self.head.append(f"{_targets(names)} = {others}")
             for member, inputs in (("input_tensors", key.input_tensors), ("folded", key.folded)):
                 if any(each not in self._names.known for each in inputs):
                     names = ["_" if x in self._names.known else self._add(x) for x in inputs]

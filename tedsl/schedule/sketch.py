@@ -17,7 +17,7 @@ from tedsl.schedule import syntax
 from tedsl.schedule.loop_map import Definition, Step, declared_loops
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.outline import Outline, Section, loop_of
-from tedsl.schedule.preview import inlined_into, preview
+from tedsl.schedule.preview import neighbours, preview
 from tedsl.schedule.state import StageState, State
 from tedsl.schedule.storage import Storage, loader
 
@@ -50,8 +50,10 @@ class Sketcher:
 
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         self.names = Printer()
-        for tensor in tensors:
-            self.names.name(tensor)
+        given = list(tensors)
+        states = {each.op.carry.state: each for each in given if each.op.carry}
+        for tensor in given:
+            self.names.reserve(tensor, self.names.name(states.get(tensor, tensor)))
         self._previews: dict[object, tuple[Section, Mapping[Operation, StageModel]]] = {}
         self._tests: dict[StageModel, tuple[Expr, Expr]] = {}
 
@@ -83,7 +85,7 @@ class Sketcher:
         self, state: State, members: Sequence[StageState]
     ) -> tuple[Section, Mapping[Operation, StageModel]]:
         """A stage and those inside it, and their models if there are several."""
-        key = (*members, *inlined_into(state, members if len(members) > 1 else ()))
+        key = (*members, *(neighbours(state, members) if len(members) > 1 else ()))
         if key not in self._previews:
             models = preview(state, members) if len(members) > 1 else {}
             lines = self._nest(members[0], members, models, Printer(self.names) if models else None)
@@ -121,10 +123,19 @@ class Sketcher:
         known: Mapping[Var, Expr] | None = None,
     ) -> Iterator[str]:
         """A stage with the loops that it needs, on the buffers that it has been given."""
+        for partner in model.partners:
+            yield from self.modelled(partner, storage, printer, known)
+        yield from (
+            f"# {self.title(model.stage.key)}: {x}" for x in _sharing(model.stage, self.names)
+        )
+        if model.op.is_opaque:
+            yield _extern(model.stage, self.names)
+            return
         if model not in self._tests:
             with poly.budget(f"`{model.stage.name}`"):
                 self._tests[model] = _modelled_tests(model)
-        single = {loop.variable: index.ZERO for loop in model.loops if loop.extent is index.ONE}
+        own = model.loops[len(model.shared) :]
+        single = {loop.variable: index.ZERO for loop in own if loop.extent is index.ONE}
         known = {**(known or {}), **single}
         bind = substituter(known)
         load = loader(storage)
@@ -135,7 +146,12 @@ class Sketcher:
         )
 
         def allocations(models: Iterable[StageModel], rolling: bool) -> Iterator[str]:
-            stages = (each.stage for each in models if bool(each.stage.rolling) == rolling)
+            stages = (
+                x.stage
+                for each in models
+                for x in each.members
+                if bool(each.stage.rolling) == rolling
+            )
             return (printer.allocation(b) for each in stages for b in storage[each.key].buffers)
 
         # A rolling buffer outlives the iteration that fills it.
@@ -169,6 +185,19 @@ def _modelled_tests(model: StageModel) -> tuple[Expr, Expr]:
     return starts, builder.all_of([runs, model.where])
 
 
+def _sharing(stage: StageState, names: Printer) -> Iterator[str]:
+    for link in stage.sharing:
+        loop = None if link.axis is None else stage.successor(link.axis)
+        if loop is not None:
+            other = names.name(link.other.outputs[0])
+            yield f"shares its loops down to {printable(loop.name)} with {other}"
+
+
+def _extern(stage: StageState, names: Printer) -> str:
+    inputs = ", ".join(map(names.name, stage.op.input_tensors))
+    return f"{names.name(stage.key.outputs[0])} = extern({inputs})"
+
+
 def _notes(stage: StageState, printer: Printer) -> Iterator[str]:
     if stage.attachment is not None:
         yield "only what this iteration needs" + (" and the last did not" if stage.rolling else "")
@@ -195,8 +224,11 @@ def _declared_lines(
         *named, last = printer.assignment(targets, op.body)
         yield from ((0, line) for line in (*named, f"inline {last}"))
         return
-    for note in _notes(stage, Printer()):
+    for note in (*_notes(stage, Printer()), *_sharing(stage, printer)):
         yield 0, f"# {printer.name(outputs[0])}: {note}"
+    if op.is_opaque:
+        yield 0, _extern(stage, printer)
+        return
     loops, values = (model.loop_map, model.axis_values) if model else declared_loops(stage)
     bind = substituter(values)
     implied: set[object] = {(loop.variable, loop.extent) for loop in loops.loops}

@@ -23,7 +23,12 @@ _INFIX = {
     "shl": "<<", "shr": ">>", "and": "&", "or": "|", "xor": "^",
     "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=",
 }  # fmt: skip
-_LOOP_KINDS = {"range": "serial", "unrolled": "unroll", "vectorized": "vectorize"}
+_LOOP_KINDS = {
+    "range": "serial",
+    "parallel": "parallel",
+    "unrolled": "unroll",
+    "vectorized": "vectorize",
+}
 # A longer part of a statement gets a line of its own, which also keeps shared parts shared.
 _LONGEST_PART = 60
 

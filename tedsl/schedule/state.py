@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.intrinsic import Intrinsic
+from tedsl.compute.recurrence import cell_of
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.errors import ScheduleError, user_location
 from tedsl.ir.expr import Expr, Var, in_order
@@ -39,6 +40,23 @@ class Fuse:
     @property
     def parts(self) -> list[IterVar]:
         return [axis for axis in (self.outer, self.inner) if axis is not None]
+
+
+@dataclass(frozen=True, eq=False)
+class Skew:
+    """`skewed = inner + factor*outer`, counted from its least value. `outer` stays a loop."""
+
+    outer: IterVar
+    inner: IterVar
+    skewed: IterVar
+    factor: int
+
+
+Relation = Split | Fuse | Skew
+
+
+def _is_on_reduce_loops(relation: Relation) -> bool:
+    return (relation.fused if isinstance(relation, Fuse) else relation.inner).is_reduce
 
 
 class IndexMap(NamedTuple):
@@ -88,11 +106,23 @@ class IdleCall(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
-    """Computed inside the loop `axis` of the stage `parent`."""
+    """Computed inside the loop `axis` of the stage `parent`, or with None its innermost loop."""
 
     parent: Operation
-    axis: IterVar
+    axis: IterVar | None
     location: str
+
+
+@dataclass(frozen=True, eq=False)
+class Sharing:
+    """A stage shares its loops down to `axis` with `other`, or with None just their nest.
+
+    Each of the two has such a link. Those of a scan or an extern have no `location`, and stay.
+    """
+
+    other: Operation
+    axis: IterVar | None
+    location: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,9 +144,12 @@ class StageState:
     key: Operation
     op: Operation
     leaves: tuple[IterVar, ...]
-    relations: tuple[Split | Fuse, ...] = ()
+    relations: tuple[Relation, ...] = ()
     marks: Mapping[IterVar, Mark] = field(default_factory=dict)
     attachment: Attachment | None = None
+    # For the state or a cell stage of a recurrence: where in it such a stage goes by default.
+    home: Attachment | None = None
+    sharing: tuple[Sharing, ...] = ()
     # Where it was inlined, and where made to roll; None if it was not.
     inlined: str | None = None
     rolling: str | None = None
@@ -134,7 +167,7 @@ class StageState:
 
     @staticmethod
     def fresh(op: Operation) -> StageState:
-        return StageState(op, op, (*op.axis, *op.reduce_axis))
+        return StageState(op, op, () if op.is_opaque else (*op.axis, *op.reduce_axis))
 
     @property
     def name(self) -> str:
@@ -154,13 +187,15 @@ class StageState:
     @property
     def spatial_roots(self) -> list[IterVar]:
         """The axes that the spatial loops were derived from."""
+        if self.op.is_opaque:
+            return []
         return list(self.layout.axes if self.layout and self.layout.axes else self.op.axis)
 
     def kind(self, axis: IterVar) -> MarkKind | None:
         return self.marks[axis].kind if axis in self.marks else None
 
     def replacing(
-        self, position: int, count: int, loops: Sequence[IterVar], relation: Split | Fuse
+        self, position: int, count: int, loops: Sequence[IterVar], relation: Relation
     ) -> StageState:
         """The stage with `count` loops replaced by others."""
         leaves = (*self.leaves[:position], *loops, *self.leaves[position + count :])
@@ -188,9 +223,7 @@ class StageState:
             self,
             leaves=tuple(leaf for leaf in self.leaves if leaf.is_reduce == is_reduce),
             relations=tuple(
-                each
-                for each in self.relations
-                if (each.parent if isinstance(each, Split) else each.fused).is_reduce == is_reduce
+                each for each in self.relations if _is_on_reduce_loops(each) == is_reduce
             ),
             marks={axis: mark for axis, mark in self.marks.items() if axis.is_reduce == is_reduce},
         )
@@ -237,10 +270,14 @@ class StageState:
                 found |= {relation.outer, relation.inner}
             elif isinstance(relation, Fuse) and found.intersection(relation.parts):
                 found.add(relation.fused)
+            elif isinstance(relation, Skew) and relation.inner in found:
+                found.add(relation.skewed)
         return [leaf for leaf in self.leaves if leaf in found]
 
-    def successor(self, axis: IterVar) -> IterVar | None:
+    def successor(self, axis: IterVar | None) -> IterVar | None:
         """The loop that takes over what was attached at `axis`: the inner one, as in TVM."""
+        if axis is None:
+            return self.leaves[-1] if self.leaves else None
         if self.layout is not None and self.layout.axes and axis in set(self.op.axis):
             axis = self.layout.axes[-1]
         for relation in self.relations:
@@ -248,6 +285,8 @@ class StageState:
                 axis = relation.inner
             elif isinstance(relation, Fuse) and axis in set(relation.parts):
                 axis = relation.fused
+            elif isinstance(relation, Skew) and relation.inner is axis:
+                axis = relation.skewed
         return axis if axis in set(self.leaves) else None
 
 
@@ -275,15 +314,23 @@ class State:
         return replace(self, stages=stages)
 
     def inserted(self, stage: StageState, before: Operation) -> State:
-        stage = replace(stage, made_by=current_call())
+        """Adds a stage. One that reads a recurrence's state or cell joins that cell."""
+        homes = [home for each in stage.op.input_tensors if (home := self[each.op].home)]
+        home = min(homes, key=lambda each: each.parent.serial, default=None)
+        place = self[before].attachment if home and self[before].home is home else home
+        place = place or home
+        stage = replace(stage, made_by=current_call(), home=home, attachment=place)
         return replace(self, stages=StageMap.of(self.stages).inserted(stage.key, stage, before))
 
     def needed_by(self, wanted: Iterable[Operation]) -> State:
         """Just these stages and all that they read."""
         live = set(wanted)
-        for stage in reversed(list(self)):
-            if stage.key in live:
-                live.update(tensor.op for tensor in stage.op.input_tensors)
+        pending = list(live)
+        while pending:
+            stage = self[pending.pop()]
+            found = {*(tensor.op for tensor in stage.op.input_tensors), *stage.key.partners}
+            pending += found - live
+            live |= found
         return replace(self, stages={each.key: each for each in self if each.key in live})
 
     def restarted(self, key: Operation, used: Iterable[Any]) -> State:
@@ -327,3 +374,28 @@ class State:
             for producer in dict.fromkeys(tensor.op for tensor in stage.op.input_tensors):
                 found[producer].append(stage)
         return found
+
+
+def initial_state(ops: Sequence[Operation], outputs: Sequence[Operation]) -> State:
+    """Plain loops for these operations, with each recurrence's cell inside its loops."""
+    stages = {op: StageState.fresh(op) for op in ops}
+    for op in ops:
+        if op.partners:
+            axis = None if op.is_opaque else op.axis[0]
+            links = tuple(Sharing(each, axis, None) for each in op.partners)
+            stages[op] = replace(stages[op], sharing=links)
+        if op.carry is None or any(each.serial > op.serial for each in op.partners):
+            continue
+        home = Attachment(op, op.axis[0] if op.carry.is_scan else None, op.location)
+        members = [*op.partners, op]
+        for each in cell_of(members):
+            if stages[each].home is None:
+                stages[each] = replace(stages[each], home=home, attachment=home)
+        for each in (x.carry.state.op for x in members if x.carry and x.carry.state.op in stages):
+            if stages[each].home is not None:
+                raise ScheduleError(
+                    f"`{each.name}` is the state of two scans ({user_location()})",
+                    "give each scan a placeholder and an update of its own",
+                )
+            stages[each] = replace(stages[each], home=home)
+    return State(stages, tuple(outputs))

@@ -142,6 +142,8 @@ class _Encoder:
                 del self._stages[key]
                 yield sketcher.title(key), None
         for key, (stage, role) in stages.items():
+            if isinstance(stage, StageState) and stage.home and not isinstance(key, ComputeOp):
+                continue
             if self._stages.get(key) != (stage, role):
                 node = graph_node(key, stage, role, sketcher)
                 if stage is None and isinstance(key, ComputeOp):

@@ -33,6 +33,8 @@ def space_picture(space: Space) -> Json:
     that it draws. Loops around the stage stand at their first iteration.
     None if the loops depend on data.
     """
+    if space.stage.op.is_opaque:
+        return None
     own = [variable for step in space.steps for variable in step.variables]
     box: list[Expr] = []
     parts: list[Expr] = [*space.axis_values.values(), *space.stage.op.extents]
@@ -134,13 +136,24 @@ def graph_node(
         role = "constant" if isinstance(op, ConstantOp) else "input"
     elif state is not None and state.inlined:
         role = "inlined"
-    extents = [span.extent for span in stage.spans] if isinstance(stage, StageModel) else op.extents
+    is_modelled = isinstance(stage, StageModel) and not op.is_opaque
+    extents = [x.extent for x in stage.spans] if is_modelled else op.extents  # type: ignore[union-attr]
+    # The graph has no edges back to a recurrence from itself or its cell.
+    itself = [key, *key.partners] if op.carry else []
+    if state is not None and state.home is not None:
+        itself += [state.home.parent, *state.home.parent.partners]
+    hidden = {*itself, *(each.carry.state.op for each in itself if each.carry)}
     shape = ", ".join(map(sketcher.names.text, extents))
     return {
         "role": role or ("attached" if attachment else "root"),
         "type": f"{key.outputs[0].dtype}[{shape}]",
-        "reads": list(dict.fromkeys(sketcher.title(each.op) for each in op.input_tensors)),
-        "host": attachment and f"{sketcher.title(attachment.parent)}, {attachment.axis.name}",
+        "reads": list(
+            dict.fromkeys(
+                sketcher.title(each.op) for each in op.input_tensors if each.op not in hidden
+            )
+        ),
+        "host": attachment
+        and f"{sketcher.title(attachment.parent)}, {getattr(attachment.axis, 'name', 'innermost')}",
     }
 
 

@@ -1,19 +1,18 @@
 """Proves that a stage may write over one of its inputs: no byte is read after it is overwritten."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 from tedsl.errors import LimitError
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.expr import Expr, IfThenElse, Var, postorder
-from tedsl.ir.rewrite import substituter
+from tedsl.ir.expr import Expr
 from tedsl.lower.memory.liveness import lifetimes
 from tedsl.lower.program import Nest, Program
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.loop_map import Definition, Loop
-from tedsl.schedule.model import Site, StageModel, Use, tile_axes
+from tedsl.schedule.dependences import Writes
+from tedsl.schedule.model import StageModel, Use
 from tedsl.schedule.storage import Storage
 
 Prover = Callable[[Nest, Buffer, Buffer], bool]
@@ -48,9 +47,11 @@ def permissions(program: Program, proves: Prover) -> dict[Buffer, tuple[Buffer, 
 def can_overwrite(program: Program, nest: Nest, written: Buffer, source: Buffer) -> bool:
     """Whether the nest computes the same with both buffers starting at one address."""
     model = nest.model
-    if model is None or written is source or tile_axes(model.stage):
+    if model is None or written is source or model.is_rigid or model.group or model.update:
         return False
     own = program.storage[model.stage.key]
+    if own.circular:
+        return False
     output = next(at for at in range(len(own.buffers)) if own.home(at).base is written)
     tensors = ((use, use.access.read.tensor) for inner in model.family() for use in inner.uses)
     uses = [use for use, t in tensors if program.storage[t.op].home(t.value_index).base is source]
@@ -73,10 +74,8 @@ def _may_conflict(program: Program, model: StageModel, output: int, use: Use) ->
     is_own_read = use.site.model is model and model.op.reduction is None
     if is_own_read and write_at is read_at and width == read_width:
         return False
-    # The write is described in twins of the stage's variables, and the read in the variables.
-    variables = Site(model, len(model.steps)).variables
-    twins = {each: Var(each.name) for each in variables}
-    twin = substituter(twins)
+    writes = Writes(model)
+    twin = writes.twin
     if poly.is_affine(write_at) and poly.is_affine(read_at):
         distance = index.sub(index.mul(twin(write_at), width), index.mul(read_at, read_width))
         overlap: list[Expr] = [
@@ -88,17 +87,10 @@ def _may_conflict(program: Program, model: StageModel, output: int, use: Use) ->
         overlap = list(filter(poly.is_affine, (poly.relation("eq", twin(a), b) for a, b in pairs)))
     else:
         return True
-    links = [
-        each
-        for step in model.steps
-        if isinstance(step, Definition) and not step.is_reduce
-        for each in step.link
-    ]
-    writes = poly.pull_back(model.elements & poly.where(links), variables, list(twins.values()))
-    clashes = writes & use.instances & poly.where([*overlap, *use.access.guard.conditions, *links])
-    return any(
-        not (clashes & poly.where(case)).is_empty() for case in _write_not_later(model, use, twins)
-    )
+    clashes = writes.beside(use.instances, use.site)
+    clashes &= poly.where([*overlap, *use.access.guard.conditions])
+    cases = writes.may_precede(use.site, lockstep=True)
+    return any(not (clashes & poly.where(case.conditions)).is_empty() for case in cases)
 
 
 def _same_arrangement(a: Storage, b: Storage) -> bool:
@@ -107,38 +99,3 @@ def _same_arrangement(a: Storage, b: Storage) -> bool:
         return False
     first, second = a.buffers[0].strides, b.buffers[0].strides
     return len(first) == len(second) and all(x is y for x, y in zip(first, second, strict=True))
-
-
-def _write_not_later(model: StageModel, use: Use, twins: dict[Var, Var]) -> Iterator[list[Expr]]:
-    """Each way in which the first write of an element can come before, or beside, a read."""
-    site = use.site
-    while site.model is not model:
-        assert site.model.site is not None
-        site = site.model.site
-    # A reduction first writes an element when it stores the initial value.
-    shared = min(site.depth, model.reduce_depth)
-    loops = [step for step in model.steps[:shared] if isinstance(step, Loop)]
-    same: list[Expr] = []
-    for loop in loops:
-        kind = model.stage.kind(loop.axis)
-        unordered = kind == "parallel" or (kind == "vectorized" and not _is_one_store(model, loop))
-        yield [
-            *same,
-            poly.relation("ne" if unordered else "lt", twins[loop.variable], loop.variable),
-        ]
-        same.append(poly.relation("eq", twins[loop.variable], loop.variable))
-    is_init = use.site.model is model and site.depth == model.reduce_depth
-    if model.op.reduction is not None and (site.depth > model.reduce_depth or is_init):
-        yield same
-
-
-def _is_one_store(model: StageModel, loop: Loop) -> bool:
-    """Whether a vector loop loads all its lanes before it stores any, as serial order would.
-
-    Inner loops break that. So does a branch in the body, whose sides store their lanes in turn:
-    isl writes one for a domain in several pieces, and peeling one for a fused loop's conditions.
-    """
-    if loop is not model.loops[-1] or model.attached or model.domain.n_basic_set() > 1:
-        return False
-    has_choice = any(isinstance(node, IfThenElse) for node in postorder(*model.values))
-    return loop is model.steps[-1] or not has_choice

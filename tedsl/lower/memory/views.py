@@ -9,7 +9,7 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr, IfThenElse, Read
 from tedsl.lower.program import Nest, Program
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.model import StageModel, model_stage, tile_axes
+from tedsl.schedule.model import StageModel, model_stage
 from tedsl.schedule.polyhedra import Set
 from tedsl.schedule.storage import Storage, Window
 
@@ -21,7 +21,7 @@ def _is_simple(model: StageModel | None) -> bool:
         and model.op.reduction is None
         and len(model.values) == 1
         and not model.attached
-        and not tile_axes(model.stage)
+        and not (model.is_rigid or model.group or model.op.carry)
     )
 
 
@@ -30,7 +30,7 @@ def _intrinsic_operands(program: Program) -> set[Operation]:
     found: set[Operation] = set()
     for nest in program.nests:
         for model in nest.model.family() if nest.model else ():
-            if tile_axes(model.stage):
+            if model.is_rigid:
                 found |= {model.stage.key, *(use.access.read.tensor.op for use in model.uses)}
     return found
 
@@ -69,12 +69,12 @@ def write_into_consumers(program: Program) -> Program:
     """Producers of a concatenation, a padding or a reshaped output write straight into it."""
     storage = dict(program.storage)
     fixed, rigid = program.fixed, _intrinsic_operands(program)
-    producers = {nest.model.stage.key: nest.model for nest in program.nests if nest.model}
+    producers = {x.stage.key: x for nest in program.nests if nest.model for x in nest.model.members}
 
     def absorb(model: StageModel, read: Read, points: Set) -> bool:
         op = read.tensor.op
         source = storage[op]
-        is_free = source.window is None and source.buffers[0] not in fixed
+        is_free = source.window is None and source.buffers[0] not in fixed and not source.circular
         if op not in producers or len(source.buffers) > 1 or not is_free:
             return False
         window = _window_in(model, storage[model.stage.key], read, points, producers[op], source)

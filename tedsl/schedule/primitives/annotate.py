@@ -6,7 +6,8 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.intrinsic import Intrinsic
 from tedsl.errors import suggestion
 from tedsl.schedule.calls import call_site
-from tedsl.schedule.legality import carried_dependence
+from tedsl.schedule.dependences import carried_dependence
+from tedsl.schedule.groups import partners
 from tedsl.schedule.state import IdleCall, Mark, MarkKind, Prefetch, StageState, State
 
 # TVM's hints to its own passes, and what to do instead.
@@ -35,7 +36,11 @@ def _marked(
     if stage.kind(loop) not in (None, kind):
         remedy = "split the loop, and give each part one annotation"
         stage = stage.unmarked([loop], f"made the loop {kind} instead", remedy)
-    return state.changed(stage, marks={**stage.marks, loop: mark}), None
+    state = state.changed(stage, marks={**stage.marks, loop: mark})
+    # A shared loop is one loop, so it has one annotation.
+    for other in partners(state, stage, position)[1:] if kind != "tensorized" else ():
+        state = state.changed(other, marks={**other.marks, other.leaves[position]: mark})
+    return state, None
 
 
 def _idle(
@@ -56,7 +61,7 @@ def unroll(state: State, stage: StageState, axis: Any) -> tuple[State, None]:
 def parallel(state: State, stage: StageState, axis: Any) -> tuple[State, None]:
     position = stage.position(axis, "parallelize")
     loop = stage.leaves[position]
-    if race := carried_dependence(stage, loop):
+    if loop.is_reduce and (race := carried_dependence(stage, loop)):
         spatial = next((leaf for leaf in stage.leaves if not leaf.is_reduce), None)
         instead = f"parallelize `{spatial.name}` instead, or " if spatial is not None else ""
         raise stage.refusal(
@@ -99,13 +104,15 @@ def prefetch(
 
 
 def pragma(state: State, stage: StageState, axis: Any, kind: Any, value: Any) -> tuple[State, None]:
-    loop = stage.leaves[stage.position(axis, "annotate")]
+    # An extern has no loop to hang its imports on.
+    is_import = isinstance(kind, str) and kind == "import_llvm"
+    position = 0 if is_import and stage.op.is_opaque else stage.position(axis, "annotate")
     kind = kind if isinstance(kind, str) else repr(kind)
     if kind in ("unroll", "vectorize"):
         return (unroll if kind == "unroll" else vectorize)(state, stage, axis)
     if kind in _HINTS:
         why = f"{kind!r} is a hint to one of TVM's passes"
-        return _idle(state, stage, "pragma", loop, why, _HINTS[kind])
+        return _idle(state, stage, "pragma", stage.leaves[position], why, _HINTS[kind])
     if kind != "import_llvm":
         known = ("import_llvm", "unroll", "vectorize", *_HINTS)
         raise stage.refusal(f"apply the pragma {kind!r} to", suggestion(kind, known))

@@ -35,7 +35,9 @@ def transform_layout(
         indices = [compose(position) for position in written.indices]
         _check_injective(stage, variables, indices)
         roots = stage.spatial_roots
-        if not set(roots) <= set(stage.leaves) or not roots or not indices:
+        # An axis that runs downward keeps that direction.
+        is_fixed = op.carry is not None and op.carry.downward
+        if not set(roots) <= set(stage.leaves) or not roots or not indices or is_fixed:
             if previous is not None and previous.axes:
                 raise stage.refusal(
                     "lay out",
