@@ -7,9 +7,10 @@ from tedsl.ir.stmt import Origin
 from tedsl.lower.idle_calls import report_idle_calls
 from tedsl.lower.interface import Interface
 from tedsl.lower.program import Nest, Program
-from tedsl.lower.remarks import dropped
+from tedsl.lower.remarks import dropped, remark
 from tedsl.schedule.bounds import Demand, find_demand
 from tedsl.schedule.regions import model_schedule
+from tedsl.schedule.scatter import obstacle, scatter_keys, scattering
 from tedsl.schedule.state import State
 from tedsl.schedule.storage import declared_storage
 from tedsl.target import Target
@@ -50,12 +51,26 @@ def prove_bounds(draft: Draft) -> Draft:
     return replace(draft, state=demand.state, demand=demand)
 
 
+def _with_scatters(state: State) -> State:
+    for stage in state:
+        for axis, value in scatter_keys(stage.op).items():
+            places = (each.attachment for each in state if each.attachment)
+            hosting = {stage.successor(each.axis) for each in places if each.parent is stage.key}
+            if why := obstacle(stage, axis, hosting):
+                what = f"every element tests every term, and no scatter is used, since {why}"
+                origin = Origin(stage.name, axis.name, stage.made_by or stage.op.location)
+                remark(origin, what, "leave that loop plain; for threads, rfactor the reduction")
+            else:
+                state = state.changed(stage := scattering(stage, axis, value))
+    return state
+
+
 def infer_regions(draft: Draft) -> Program:
     """Cuts each stage's loops and storage down to what its readers demand."""
     interface, demand = draft.interface, draft.demand
     assert demand is not None
     arguments = set(interface.tensors)
-    model = model_schedule(draft.state, demand.sets, arguments)
+    model = model_schedule(_with_scatters(draft.state), demand.sets, arguments)
     for each in model.models.values():
         report_idle_calls(each, model.storage[each.stage.key], arguments)
     storage = {each.op: declared_storage(each.op) for each in interface.tensors} | model.storage

@@ -18,6 +18,7 @@ from tedsl.compute.tensor import Operation
 from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
+from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Const, Expr, Var
 from tedsl.ir.rewrite import map_statements, substitute, substitute_in, substituter
 from tedsl.ir.stmt import NOTHING, Stmt
@@ -33,6 +34,7 @@ from tedsl.schedule.groups import classes
 from tedsl.schedule.loop_map import Definition, Loop
 from tedsl.schedule.model import StageModel, reached, tile_axes
 from tedsl.schedule.polyhedra import Set
+from tedsl.schedule.scatter import Lookup
 from tedsl.schedule.storage import Storage, loader
 
 
@@ -301,8 +303,27 @@ class _Generator:
         step = statement.steps[depth]
         if isinstance(step, Definition):
             return self._define(statement, depth, step, scope)
+        if isinstance(step, Lookup):
+            return self._look_up(statement, depth, step, scope)
         hoisted = self._guests.rolling.get(depth, []) if statement is self._code.main else []
         return _allocating(hoisted, self._band(statement, depth, scope))
+
+    def _look_up(self, statement: Statement, depth: int, step: Lookup, scope: _Scope) -> Stmt:
+        value, own = substitute(self._load(step.value), scope.names), step.variable
+        found, inside = (
+            Var(own.name, INDEX, index.interval(value)),
+            Var(own.name, INDEX, own.bounds),
+        )
+        valid = reached(self.model, depth)
+        known = scope.given(valid & poly.where(poly.within(own, 0, step.extent)))
+        tests = index.compare("ge", found, 0), index.compare("lt", found, step.extent)
+        fits = builder.all_of(tests)
+        names = {**scope.names, own: found if fits is index.TRUE else inside}
+        body = self._at(statement, depth + 1, replace(known, names=names))
+        if fits is not index.TRUE:
+            body = s.branch(substitute(fits, scope.names), s.Let(inside, found, body))
+        runs = builder.all_of([scope.test(valid), substitute(step.guard, scope.names)])
+        return s.branch(runs, s.Let(found, value, body))
 
     def _define(self, statement: Statement, depth: int, step: Definition, scope: _Scope) -> Stmt:
         valid = poly.where(step.requires) if step.requires else reached(self.model, depth)
@@ -360,7 +381,7 @@ class _Generator:
             cuts.add(self._code.whole.depth if self._code.whole else None)
         loops: list[Loop] = []
         for at, step in enumerate(statement.steps[depth:], depth):
-            if not isinstance(step, Loop) or (loops and at in cuts):
+            if not isinstance(step, Loop) or isinstance(step, Lookup) or (loops and at in cuts):
                 break
             loops.append(step)
         return loops

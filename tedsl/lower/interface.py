@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tedsl.compute.intrinsic import describes
-from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor, ancestry
+from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, PlaceholderOp, Tensor, ancestry
 from tedsl.ir import index
 from tedsl.ir.buffer import row_major
 from tedsl.ir.expr import Expr, Var, in_order
 from tedsl.ir.promote import invalid
-from tedsl.schedule.state import Split, State
+from tedsl.schedule.state import Split, StageState, State
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,7 @@ def make_interface(state: State, args: Any, donate: Any, binds: Any = None) -> I
     interface = Interface(
         tuple(arguments), _donations(arguments, donate), _strided(arguments, binds)
     )
+    _check_cells(state, interface)
     _check_complete(state, interface)
     return interface
 
@@ -147,6 +148,24 @@ def _donations(arguments: Sequence[Tensor | Var], donate: Any) -> dict[Tensor, T
         if sum(each is source for each in pairs.values()) > 1:
             raise invalid(f"`{source.name}` is donated twice", "donate it to one output")
     return pairs
+
+
+def _check_cells(state: State, interface: Interface) -> None:
+    """Only a recurrence and its own cell may use its state, or a stage of that cell."""
+
+    def inside(stage: StageState) -> set[Operation]:
+        around = inside(state[stage.home.parent]) if stage.home else set()
+        return {stage.key, *stage.key.partners, *around}
+
+    uses = [(None, each.op) for each in interface.tensors if each.op in state.stages]
+    live = state.needed_by(each.op for each in interface.outputs)
+    for reader, op in (*uses, *((x, tensor.op) for x in live for tensor in x.op.input_tensors)):
+        if (home := state[op].home) and (reader is None or home.parent not in inside(reader)):
+            raise invalid(
+                f"`{op.name}` is part of a step of `{home.parent.name}`, and has no values outside "
+                f"its loops, but {f'`{reader.name}` reads it' if reader else 'is an argument'}",
+                f"use `{home.parent.name}` itself",
+            )
 
 
 def _check_complete(state: State, interface: Interface) -> None:

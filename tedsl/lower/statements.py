@@ -21,6 +21,7 @@ from tedsl.schedule.loop_map import Loop, Step
 from tedsl.schedule.matching import Match, match_intrinsic
 from tedsl.schedule.model import StageModel, tile_axes
 from tedsl.schedule.polyhedra import Set
+from tedsl.schedule.scatter import with_lookups
 from tedsl.schedule.storage import Storage, loader
 
 
@@ -98,14 +99,16 @@ def stage_code(
         shortcut = _shortcut(model.steps, model.domain, match, body) if match else None
         return StageCode(Statement(model.steps, model.domain, _assign(targets, values), shortcut))
 
+    steps, where = with_lookups(model)
+
     def update(running: Sequence[Load]) -> Stmt:
-        return s.branch(load(model.where), _assign(running, reduction.combiner(running, values)))
+        return s.branch(load(where), _assign(running, reduction.combiner(running, values)))
 
     init, lane = [load(value) for value in model.init], _lane_loop(model)
     if lane is not None and match is None:
         return _in_lanes(model, lane, reduction.combiner, targets, init, update)
     before = _for_each_element(model, _assign(targets, init))
-    main = Statement(model.steps, model.domain, update(targets))
+    main = Statement(steps, model.domain, update(targets))
     return _tensorized(model, match, before, main) if match else StageCode(main, before)
 
 

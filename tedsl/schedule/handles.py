@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import Operation, Tensor, ancestry
+from tedsl.compute.tvm_names import absent
 from tedsl.errors import ScheduleError, user_location
 from tedsl.ir.expr import Var
 from tedsl.schedule.calls import Event, calling
@@ -156,6 +157,11 @@ class Schedule:
 
         return self._call("rfactor", None, work, self._tensor(tensor), axis, factor_axis)
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise absent("Schedule", name)
+
     def __repr__(self) -> str:
         return f"Schedule({', '.join(op.name for op in self.outputs)})"
 
@@ -287,6 +293,11 @@ class Stage:
     def bind(self, ivar: Any, thread_ivar: Any) -> NoReturn:
         """Refused: there are no GPU threads."""
         thread_axis()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise absent("Stage", name)
 
     def __repr__(self) -> str:
         return f"Stage({self._key.name!r})"

@@ -90,8 +90,9 @@ class StageModel:
     axis_values: dict[Var, Expr]
     values: list[Expr]
     init: list[Expr] = field(default_factory=list)
-    # The part of a reduction's `where` that is not affine; the rest is in the domain.
+    # The part of a reduction's `where` that is not affine; its `filters` are in the domain.
     where: Expr = field(default_factory=lambda: index.TRUE)
+    filters: Collection[Expr] = ()
     uses: list[Use] = field(default_factory=list)
     attached: list[StageModel] = field(default_factory=list)
     # The other stages whose loops it shares, if it is the last of them.
@@ -228,8 +229,8 @@ def model_stage(
         affine = [each for each in filters if poly.is_affine(each)]
         affine = affine if poly.is_affine(builder.all_of(affine)) else []
         model.domain = elements & poly.where([*bounds, *stops, *affine])
-        in_domain = set(affine)
-        model.where = builder.all_of(each for each in filters if each not in in_domain)
+        model.filters = set(affine)
+        model.where = builder.all_of(each for each in filters if each not in model.filters)
         model.init = [bind(value) for value in op.reduction.init]
     model.uses, model.shared = _uses(model), tuple(shared)
     return model

@@ -191,13 +191,6 @@ def _site(
         later = latest(attachment.location, location)
         return stage.refusal("attach", *details, location=later)
 
-    if stage.home is not None and (is_argument or attachment is stage.home):
-        inside = models.get(stage.home.parent)
-        if is_argument or inside is None or not all(Site(inside, 0).contains(x.site) for x in uses):
-            raise refusal(
-                f"it is a step of `{stage.home.parent.name}`, and has no values outside its loops",
-                f"read or pass `{stage.home.parent.name}` itself",
-            )
     if is_argument:
         raise refusal(
             "it is an argument, so all of it must be written, exactly once",

@@ -158,6 +158,8 @@ class StageState:
     alignments: Mapping[int, tuple[int, int]] = field(default_factory=dict)
     prefetches: tuple[Prefetch, ...] = ()
     imports: tuple[str, ...] = ()
+    # The loops that a scatter looks up, as lowering decides.
+    looked_up: tuple[IterVar, ...] = ()
     idle: tuple[IdleCall, ...] = ()
     # The loops that cache_write or rfactor left it with. See `State.restarted`.
     inherited: tuple[IterVar, ...] | None = None

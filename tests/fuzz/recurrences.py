@@ -317,7 +317,8 @@ def check_recurrence(seed, target="llvm", tally=None, automatic=False):
                 lines.pop()
         try:
             program, _ = lower_verified(s, [names["X"], *sizes.values(), *outputs], target)
-        except (tedsl.ScheduleError, tedsl.LimitError):
+        except (tedsl.ScheduleError, tedsl.LimitError) as error:
+            count(__import__("re").sub("`[^`]*`", "", str(error).splitlines()[1])[:50])
             assert len(lines) > 1, "refused with no calls"
             return count("refused")
         _compare(seed, runnable(program))
