@@ -7,6 +7,7 @@ is not affine, such as `n*m`. isl sees only serial numbers, never a user's name.
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -53,12 +54,17 @@ class _Session:
 
 
 _SESSION: ContextVar[_Session] = ContextVar("isl")
+# islpy never frees a context that has been used, so each thread keeps one for all its sessions.
+_THREAD = threading.local()
 
 
 @contextmanager
 def session() -> Iterator[None]:
     """Sets may be made and used only inside this."""
-    context = isl.Context()
+    if not hasattr(_THREAD, "context"):
+        _THREAD.context = isl.Context()
+    context = _THREAD.context
+    context.reset_operations()
     context.set_on_error(isl.on_error.CONTINUE)
     context.set_max_operations(ISL_OPERATIONS)
     context.set_ast_build_scale_strides(0)

@@ -33,7 +33,8 @@ class TeWords:
         return f"te.if_then_else(te.all({', '.join(tests)}), {then}, {otherwise})"
 
     def total(self, name, start, stop, term):
-        return f'(lambda {name}: te.sum({term}, axis={name}))(te.reduce_axis(({start}, {stop}), "{name}"))'
+        axis = f'te.reduce_axis(({start}, {stop}), "{name}")'
+        return f"(lambda {name}: te.sum({term}, axis={name}))({axis})"
 
     def least(self, a, b):
         return f"te.min({a}, {b})"
@@ -85,7 +86,7 @@ class PythonWords:
 
 
 class Lazy:
-    """A tensor whose elements are computed when read. It notes which elements of states each reads."""
+    """A tensor whose elements are computed when read. It can list the states that one reads."""
 
     reading = None
 
@@ -157,7 +158,9 @@ class ProgramWriter:
             if form in ("all", "even"):
                 kept[axis] = extent if form == "all" else f"({extent}) // 2"
             tests += [f"{extent} > 0"] * (not extent.isdigit() and form in ("last", "first"))
-            indices.append({"last": f"{extent} - 1", "first": "0", "even": f"2 * {axis}"}.get(form, axis))
+            indices.append(
+                {"last": f"{extent} - 1", "first": "0", "even": f"2 * {axis}"}.get(form, axis)
+            )
         value = f"{name}[{', '.join(indices)}]" + self.random.choice(["", " + 7"])
         value = self.words.choice(tests, value, "0") if tests else value
         kept = kept or {"z": "2"}
@@ -268,7 +271,10 @@ class CallWriter:
             *[[f"transform_layout({layout})"]] * (rank in _LAYOUTS),
             [f'!s.cache_write({tensor}, "local")'],
             [f"!s.rfactor({tensor}, {loop(-1)})"],
-            *([f'!s.cache_read(s.stages[{at}].op.input_tensors[{x}], "local", [{tensor}])'] for x in range(min(reads, 2))),
+            *(
+                [f'!s.cache_read(s.stages[{at}].op.input_tensors[{x}], "local", [{tensor}])']
+                for x in range(min(reads, 2))
+            ),
         ]
         for call in choose(options):
             yield call[1:] if call.startswith("!") else f"s.stages[{at}].{call}"
@@ -305,20 +311,25 @@ def check_recurrence(seed, target="llvm", tally=None, automatic=False):
     try:
         exec(lines[0], names)
         outputs = names["outputs"]
-        s = names["s"] = tedsl.ops.schedule(outputs, target) if automatic else te.create_schedule(outputs)
+        s = names["s"] = (
+            tedsl.ops.schedule(outputs, target) if automatic else te.create_schedule(outputs)
+        )
         for call in () if automatic else CallWriter(seed, s).calls():
             lines.append(call)
             try:
                 exec(call, names)
-                count(call.partition("]." if call.startswith("s.stages") else ".")[2].partition("(")[0])
+                count(
+                    call.partition("]." if call.startswith("s.stages") else ".")[2].partition("(")[
+                        0
+                    ]
+                )
             except tedsl.ScheduleError as error:
                 if isinstance(error, DependenceError) and _check_witness(seed, error.witness):
                     count("witnesses")
                 lines.pop()
         try:
             program, _ = lower_verified(s, [names["X"], *sizes.values(), *outputs], target)
-        except (tedsl.ScheduleError, tedsl.LimitError) as error:
-            count(__import__("re").sub("`[^`]*`", "", str(error).splitlines()[1])[:50])
+        except (tedsl.ScheduleError, tedsl.LimitError):
             assert len(lines) > 1, "refused with no calls"
             return count("refused")
         _compare(seed, runnable(program))

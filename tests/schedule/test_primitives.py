@@ -248,7 +248,7 @@ def test_tiled_loops_outlive_cache_write_if_they_are_used():
     outer, _, inner, _ = s[B].tile(*B.op.axis, 4, 2)
     s.cache_write(B, "local")
     s[B].reorder(inner, outer)
-    with pytest.raises(tedsl.ScheduleError, match="replaced by `i0.inner`, `i0.outer`"):
+    with pytest.raises(tedsl.ScheduleError, match=r"replaced by `i0\.inner`, `i0\.outer`"):
         s[B].split(B.op.axis[0], factor=2)
 
 
