@@ -70,6 +70,11 @@ def knobs_for(workload: str, target: Target, constant_weights: bool | None = Non
     return _SOURCE.get()(workload, target, constant_weights)
 
 
+def is_tuned() -> bool:
+    """Whether records or a tuner are answering for the knobs."""
+    return _SOURCE.get(None) is not None
+
+
 @contextmanager
 def knobs_from(source: KnobSource) -> Iterator[None]:
     token = _SOURCE.set(source)
