@@ -28,7 +28,7 @@ def cpu(dev_id: int = 0) -> Device:
 
 def device(dev_type: str | Target, dev_id: int = 0) -> Device:
     """The device of a target, or of the name `cpu`."""
-    if dev_type != "cpu":
+    if not isinstance(dev_type, str) or dev_type != "cpu":
         Target(dev_type)
     return Device(dev_id)
 
@@ -63,4 +63,10 @@ def array(arr: Any, device: Device | None = None) -> NDArray:
 
 
 def empty(shape: Any, dtype: Any = "float32", device: Device | None = None) -> NDArray:
-    return np.empty(shape, dtype).view(NDArray)
+    """An uninitialised array. Here and in `array`, `device` has no effect."""
+    try:
+        return np.empty(shape, dtype).view(NDArray)
+    except (MemoryError, TypeError, ValueError) as error:
+        raise CallError(
+            f"cannot make an array of {shape!r:.60} {dtype!r:.20}", str(error)
+        ) from None

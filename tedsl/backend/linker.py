@@ -62,7 +62,7 @@ def link_library(
 @functools.lru_cache(maxsize=16)
 def _helpers(target: Target) -> bytes:
     """An object with the functions that LLVM calls of its own accord, such as `memset`."""
-    text = resources.files(__package__).joinpath("linker.ll").read_text()
+    text = resources.files(__package__).joinpath("builtins.ll").read_text()
     common = text.partition("; ARMV7 ONLY")[0]
     return object_from(text if target.architecture.name == "armv7" else common, target)
 

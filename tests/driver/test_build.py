@@ -114,3 +114,30 @@ def test_repeated_calls_keep_no_references_and_need_no_python_checks(monkeypatch
     assert list(map(sys.getrefcount, (a, out, workspace))) == counts
     result = f(a, 1.0)
     assert sys.getrefcount(result) == sys.getrefcount(out)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda f, x: f.get_source(x),
+        lambda f, x: f.save("k.o", x),
+        lambda f, x: f.export_library(x),
+        lambda f, x: f[x],
+        lambda f, x: f.time_evaluator(x),
+        lambda f, x: f.time_evaluator(number=x),
+        lambda f, x: f.time_evaluator(min_repeat_ms=x),
+        lambda f, x: f.profile(repeat=x),
+        lambda f, x: tedsl.build(x),
+        lambda f, x: tedsl.build(increment()[0], x),
+        lambda f, x: tedsl.build(increment()[0], [], x),
+        lambda f, x: tedsl.build(increment()[0], [], name=x),
+        lambda f, x: tedsl.load_module(x),
+        lambda f, x: tedsl.set_num_threads(x),
+        lambda f, x: tedsl.device(x),
+        lambda f, x: tedsl.nd.empty((10**20,)),
+    ],
+)
+def test_an_array_in_place_of_an_option_gets_an_error_of_ours(use):
+    s, x, y = increment()
+    with pytest.raises(tedsl.TedslError):
+        use(tedsl.build(s, [x, y]), np.arange(3))

@@ -34,11 +34,11 @@ class BuiltKernel(Kernel):
 
     def get_source(self, fmt: str = "ll") -> str:
         """The optimised LLVM IR (`ll`) or the assembly (`asm`)."""
-        if fmt in ("ll", ""):
+        if isinstance(fmt, str) and fmt in ("ll", ""):
             return self._artifact.compiled.source()
-        if fmt in ("asm", "s"):
+        if isinstance(fmt, str) and fmt in ("asm", "s"):
             return self._artifact.compiled.assembly()
-        raise CallError(f"there is no source in the format {fmt!r}", 'ask for "ll" or "asm"')
+        raise CallError(f"there is no source in the format {fmt!r:.60}", 'ask for "ll" or "asm"')
 
     def save(self, file_name: str | os.PathLike[str], fmt: str = "") -> None:
         """Writes the kernel as an object (`.o`), assembly (`.s`) or LLVM IR (`.ll`)."""

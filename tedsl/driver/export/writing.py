@@ -93,7 +93,8 @@ def _is_generated(path: Path) -> bool:
 def save(artifact: Artifact, path: str | os.PathLike[str], fmt: str = "") -> None:
     """Writes an object, assembly, LLVM IR or their header: as `fmt` says, else the suffix."""
     path = as_path(path)
-    fmt = fmt or path.suffix.removeprefix(".")
+    if fmt is None or (isinstance(fmt, str) and not fmt):
+        fmt = path.suffix.removeprefix(".")
     if not isinstance(fmt, str) or fmt not in ("o", "obj", "s", "asm", "ll", "h"):
         raise CallError(
             f"cannot save `{path}` in the format {fmt!r:.60}",

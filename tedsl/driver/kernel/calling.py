@@ -134,8 +134,10 @@ class Kernel:
 
     def __getitem__(self, name: str) -> "Kernel":
         """The function of this name, as in TVM's modules. There is just the one."""
-        if name != self.entry_name:
-            raise CallError(f"there is no function {name!r}", f"this kernel is `{self.entry_name}`")
+        if not isinstance(name, str) or name != self.entry_name:
+            raise CallError(
+                f"there is no function {name!r:.60}", f"this kernel is `{self.entry_name}`"
+            )
         return self
 
     def _refuse_if_emulated(self) -> None:
@@ -154,7 +156,7 @@ class Kernel:
         min_repeat_ms: float = 0,
     ) -> Callable[..., Timings]:
         """A function that takes a call's arguments and times the machine code alone."""
-        self[func_name or self.entry_name]._refuse_if_emulated()
+        self[self.entry_name if func_name is None else func_name]._refuse_if_emulated()
         check_counts(number, repeat, min_repeat_ms)
 
         def timer(*args: Any) -> Timings:
