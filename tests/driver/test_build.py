@@ -141,3 +141,12 @@ def test_an_array_in_place_of_an_option_gets_an_error_of_ours(use):
     s, x, y = increment()
     with pytest.raises(tedsl.TedslError):
         use(tedsl.build(s, [x, y]), np.arange(3))
+
+
+def test_runtime_converts_numbers_to_constants_and_leaves_the_rest():
+    n = te.var("n")
+    one, [half, size], text = tedsl.runtime.convert((1, [0.5, n], "a"))
+    assert (one.value, one.dtype, half.value, half.dtype) == (1, "int32", 0.5, "float32")
+    assert size is n and text == "a"
+    with pytest.raises(AttributeError, match="from-tvm"):
+        _ = tedsl.runtime.GraphModule
