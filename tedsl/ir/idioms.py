@@ -151,11 +151,16 @@ def idioms(node: Expr) -> Iterator[Idiom]:
         yield Idiom(core, operands)
 
 
+def reciprocal(divisor: int, greatest: int, count: int) -> int | None:
+    """A factor with `x // divisor == (x * factor) >> count` for each `x` from 0 to `greatest`."""
+    factor = -(-(1 << count) // divisor)
+    return factor if (factor * divisor - (1 << count)) * greatest < 1 << count else None
+
+
 def _by_reciprocal(value: Expr, divisor: int) -> Iterator[Idiom]:
     """`x // 9` is `(x * 3641) >> 15` for every `x` of a short enough span."""
-    span: Span = span_of(value)
-    for count in (15, 16) if divisor > 1 and span[0] >= 0 else ():
-        factor = -(-(1 << count) // divisor)
-        if (factor * divisor - (1 << count)) * span[1] < 1 << count:
+    low, high = span_of(value)
+    for count in (15, 16) if divisor > 1 and low >= 0 else ():
+        if factor := reciprocal(divisor, high, count):
             multiplier = builder.const(factor, INT64.with_lanes(value.dtype.lanes))
             yield Idiom("shr(a * b)", (value, multiplier), count)

@@ -105,7 +105,9 @@ def _neon() -> Iterator[Row]:
         yield from _on_arm("rshr(a)", f"{x}>{x}", *calls, shifts="1 b")
         calls = f"{x}qshl {x}qshl a +n", f"vqshl vqshift{x} a +n"
         yield from _on_arm("sat(shl(a))", f"{x}>{x}", *calls, shifts="1 b-1")
-        calls = f"{x}addlp {x}addlp", f"vpadal vpadal{x} c a"
+        # On AArch64, LLVM joins `addlp` and an addition into `adalp` by itself.
+        yield from _on_arm("sum(a)", f"{x}>{wide}", None, f"vpadal vpadal{x} c a", terms=2)
+        calls = f"{x}addlp {x}addlp", f"vpaddl vpaddl{x}"
         yield from _on_arm("sum(a)", f"{x}>{wide}", *calls, terms=2)
     # The unsigned difference is halved with its sign.
     yield from _on_arm("shr(a - b)", "uu>s", "uhsub uhsub", "vhsub vhsubu", shifts="1 1")

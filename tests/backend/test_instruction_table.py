@@ -99,12 +99,14 @@ class Case:
                     ")" * row.expression.startswith("sat")
                 ),
             )[1]
-            total = sum(
+            total = self.start + sum(
                 eval(inner, {**shared, **at(terms * i + k)}).astype(self.total)
                 for k in range(terms)
             )
             return meaning(row, n, **shared, sum=lambda _: total, **at(i)).astype(row.result)
 
+        # An instruction that accumulates needs something to add to.
+        self.start = int("c" in row.arguments)
         self.total = "int32" if row.expression.startswith("sat") else row.result
         self.output = te.compute((LENGTH,), element, name)
 
@@ -118,7 +120,7 @@ class Case:
             return self.arrays[-1][operands[0].astype(int)].astype(object)
         return meaning(
             row, self.n, np.minimum, np.maximum, **dict(zip("ab", operands, strict=False)),
-            popcount=np.vectorize(int.bit_count), sum=lambda x: x.reshape(-1, row.terms).sum(1),
+            popcount=np.vectorize(int.bit_count), sum=lambda x: x.reshape(-1, row.terms).sum(1) + self.start,
         )  # fmt: skip
 
 

@@ -29,7 +29,7 @@ def is_repeated(value: Expr) -> bool:
 def lanes_of(vector: Expr, first: int, count: int) -> Expr:
     """Some lanes of a vector. Those past its end start again, and are not to be used."""
     picks = [at % vector.dtype.lanes for at in range(first, first + count)]
-    if isinstance(vector, e.Shuffle):
+    if isinstance(vector, e.Shuffle) and (len(vector.vectors) > 1 or is_repeated(vector)):
         return builder.shuffle(vector.vectors, [vector.picks[at] for at in picks])
     return builder.shuffle([vector], picks)
 

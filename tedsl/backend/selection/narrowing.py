@@ -9,6 +9,7 @@
 from collections.abc import Iterator, Sequence
 
 from tedsl.backend.selection.calls import converted, instruction, is_repeated
+from tedsl.backend.selection.division import undivided
 from tedsl.backend.selection.lookups import looked_up
 from tedsl.backend.selection.sums import added_groups
 from tedsl.ir import builder
@@ -88,6 +89,8 @@ class _Selector:
             case e.Binary() | e.Choice() | e.Call("abs" | "popcount") if _is_integer_vector(node):
                 if not wraps(node):
                     found = self._by_table(node)
+                    if found is None and (product := undivided(self._target, node)) is not None:
+                        found = self.select(product)
                     return self._narrowed(node, operands) if found is None else found
         return rebuild(node, list(map(_restored, node.operands, operands)))
 
@@ -115,6 +118,9 @@ class _Selector:
         varying = (each for each in values if each is not node and not is_repeated(each))
         present = max((self._done[each].dtype.bits for each in varying), default=8)
         at_least = min(present, self._destined.get(node, 8))
+        if getattr(node, "op", None) == "sub" and "a * b" not in self._rows:
+            # Without long multiplications, `b * (255 - t)` would widen its factor a second time.
+            at_least = max(at_least, min(16, declared.bits))
         dtype = narrowest(*map(span_of, values), at_least=at_least)
         return dtype if dtype is not None and dtype.bits <= declared.bits else declared
 

@@ -9,6 +9,7 @@ from tedsl.ir.expr import Expr
 from tedsl.ir.spans import holds, span_of, with_span
 from tedsl.lower.sum_instructions import summing
 from tedsl.target import Target
+from tedsl.target.instructions import Row, rows_of
 
 
 def added_groups(target: Target, total: Expr, terms: Expr, select: Callable[[Expr], Expr]) -> Expr:
@@ -36,7 +37,8 @@ def added_groups(target: Target, total: Expr, terms: Expr, select: Callable[[Exp
                 (2 * span[0], 2 * span[1]),
             )
         is_last = run == row.terms * len(passes) and kind.bits == dtype.bits
-        sums = total if is_last else None
+        sums = total if is_last and builder.uniform_value(total) != 0 else None
+        row = _alone(target, row) if sums is None else row
         for parts in passes:
             sums = instruction(row, parts, total=sums)
         assert sums is not None
@@ -44,6 +46,13 @@ def added_groups(target: Target, total: Expr, terms: Expr, select: Callable[[Exp
             return builder.cast(dtype, sums)
         terms = with_span(sums, span) if holds(kind, span) else sums
     return builder.binary("add", total, builder.cast(dtype, terms))
+
+
+def _alone(target: Target, row: Row) -> Row:
+    """The form of an instruction that adds its result to nothing, if it has one."""
+    rows = rows_of(target)[row.expression]
+    alike = (x for x in rows if (x.operands, x.result) == (row.operands, row.result))
+    return next((each for each in alike if "c" not in each.arguments), row)
 
 
 def _as_it_is(value: Expr) -> Expr:

@@ -1,0 +1,117 @@
+"""The integer image kernels beside Halide: times on this machine, and hot loops on ARM.
+
+Run `python -m benchmarks.images`.
+"""
+
+import statistics
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tedsl
+from benchmarks.harness import bench
+from benchmarks.image_kernels import KERNELS, UNCLAMPED_BLUR, ImageKernel
+from tedsl.visualize.assembly import inner_loops
+
+# Each ARM target, as tedsl and Halide name it.
+ARM = {
+    "ARMv7": ("llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon", "arm-32-linux"),
+    "Cortex-A72": ("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a72", "arm-64-linux"),
+    "Cortex-A76": ("llvm -mtriple=aarch64-linux-gnu -mcpu=cortex-a76", "arm-64-linux-arm_dot_prod"),
+}
+_UNCHECKED = "-no_asserts-no_bounds_query"
+_NEON_LANES = 16
+
+
+@dataclass(frozen=True)
+class ImageJob:
+    """One kernel, with a vector register of bytes to each step."""
+
+    kernel: ImageKernel
+    machine: tuple[str, str] = ("llvm", "host")
+    sides = ("tedsl", "halide")
+
+    def _operands(self) -> tuple[int, list[np.ndarray], np.ndarray]:
+        lanes = tedsl.Target(self.machine[0]).vector_bytes
+        arrays = [*self.kernel.arrays(), np.zeros(self.kernel.output, self.kernel.dtype)]
+        *inputs, output = map(_aligned, arrays)
+        return lanes, inputs, output
+
+    def tedsl(self, threads: int) -> Callable[[], np.ndarray]:
+        lanes, inputs, output = self._operands()
+        kernel = self.kernel.in_tedsl(self.machine[0], lanes)
+        return lambda: (kernel(*inputs, output), output)[1]
+
+    def halide(self, threads: int) -> Callable[[], np.ndarray]:
+        import halide as hl
+
+        lanes, inputs, output = self._operands()
+        function, params = self.kernel.in_halide(lanes)
+        kernel = function.compile_to_callable(params, hl.Target(self.machine[1] + _UNCHECKED))
+        buffers = [hl.Buffer(each) for each in (*inputs, output)]
+        return lambda: (kernel(*buffers), output)[1]
+
+    def check(self, side: str, result: np.ndarray) -> None:
+        np.testing.assert_array_equal(result, self.kernel.expected(), side)
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    """A copy that starts on a cache line, so that neither side is luckier in its addresses."""
+    block = np.empty(array.nbytes + 64, "uint8")
+    start = -block.ctypes.data % 64
+    copy = block[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def hot_loop(assembly: str, target: str) -> Any:
+    """The shortest innermost loop on whole registers. Longer ones are borders."""
+    loops = inner_loops(assembly, target)
+    whole = [x for x in loops if any(word in x.text for word in (".16b", ".8h", "\tq", " q", ".8\t"))]
+    return min(whole, key=lambda each: each.instructions)
+
+
+def hot_loops(kernel: ImageKernel, target: str, halide_target: str) -> tuple[Any, Any]:
+    import halide as hl
+
+    function, params = kernel.in_halide(_NEON_LANES)
+    with tempfile.TemporaryDirectory() as folder:
+        path, machine = Path(folder) / "kernel.s", hl.Target(f"{halide_target}{_UNCHECKED}-no_runtime")
+        function.compile_to_assembly(str(path), params, "kernel", machine)
+        theirs = path.read_text()
+    ours = kernel.in_tedsl(target, _NEON_LANES).get_source("asm")
+    return hot_loop(ours, target), hot_loop(theirs, target)
+
+
+def print_times(machine: tuple[str, str] = ("llvm", "host")) -> None:
+    print("| kernel | tedsl, ms | Halide, ms | speed-up |\n|---|---|---|---|")
+    with bench(1) as sides:
+        *results, plain = (sides.compare(ImageJob(x, machine)) for x in (*KERNELS, UNCLAMPED_BLUR))
+    for kernel, result in zip(KERNELS, results, strict=True):
+        times = " | ".join(f"{result.seconds[side] * 1e3:.3f}" for side in ImageJob.sides)
+        print(f"| {kernel.name} | {times} | {result.speedup:.2f}x |")
+    print(f"| geometric mean | | | **{statistics.geometric_mean(x.speedup for x in results):.2f}x** |")
+    ratio = results[0].seconds["tedsl"] / plain.seconds["tedsl"]
+    print(f"\nThe clamped blur takes {ratio:.2f} times as long as an unclamped one.\n")
+
+
+def print_hot_loops() -> None:
+    print(f"Instructions for {_NEON_LANES} pixels, tedsl / Halide.\n")
+    print("| kernel | " + " | ".join(ARM) + " |\n" + "|---" * (1 + len(ARM)) + "|")
+    for kernel in KERNELS:
+        pairs = (hot_loops(kernel, *targets) for targets in ARM.values())
+        cells = (f"{ours.instructions} / {theirs.instructions}" for ours, theirs in pairs)
+        print(f"| {kernel.name} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    print_times()
+    print_hot_loops()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""Divides a vector by a constant with a long multiplication, or with shifts alone.
+
+x86 has a multiplication that keeps the high half, and LLVM uses it. NEON's may go lane by lane.
+"""
+
+from tedsl.ir import builder
+from tedsl.ir.dtypes import UINT64
+from tedsl.ir.expr import Expr
+from tedsl.ir.idioms import exact, reciprocal
+from tedsl.ir.spans import narrowest, span_of
+from tedsl.target import Target
+from tedsl.target.instructions import rows_of
+
+
+def undivided(target: Target, node: Expr) -> Expr | None:
+    """A quotient without its division, if the span of the dividend allows that."""
+    division = exact(node, "floordiv", "truncdiv")
+    if division is None or "a * b" not in rows_of(target):
+        return None
+    divisor, (low, high) = builder.uniform_value(division.b) or 0, span_of(division.a)
+    kind = narrowest((low, high), at_least=16)
+    if low < 0 or divisor < 3 or divisor & (divisor - 1) == 0 or kind is None or kind.bits > 32:
+        return None
+    value = builder.cast(UINT64, division.a)
+
+    def applied(op: str, left: Expr, number: int) -> Expr:
+        return builder.binary(op, left, builder.const(number, value.dtype))
+
+    bits = divisor.bit_length()
+    if divisor == (1 << bits) - 1 and high + (high >> bits) + 1 < 1 << min(2 * bits, kind.bits):
+        # x // 255 is (x + (x >> 8) + 1) >> 8.
+        total = builder.binary("add", value, applied("shr", value, bits))
+        return applied("shr", applied("add", total, 1), bits)
+    for count in range(kind.bits, kind.bits + bits):
+        if (factor := reciprocal(divisor, high, count)) and factor < 1 << kind.bits:
+            return applied("shr", applied("mul", value, factor), count)
+    return None
