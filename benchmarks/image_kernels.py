@@ -19,7 +19,7 @@ PLANE = (HEIGHT, WIDTH)
 
 @dataclass(frozen=True)
 class ImageKernel:
-    """`element(m, images, y, x, ...)` gives a value, with `m` for what the two languages spell apart.
+    """`element(m, images, y, x, ...)` gives a value, with `m` for what the languages spell apart.
 
     A kernel with `sums` adds its values along each row.
     """
@@ -45,7 +45,9 @@ class ImageKernel:
         return np.asarray(values.sum(1) if self.sums else values).astype(self.dtype)
 
     def in_tedsl(self, target: str, lanes: int) -> Any:
-        images = [te.placeholder(shape, "uint8", f"image{at}") for at, shape in enumerate(self.inputs)]
+        images = [
+            te.placeholder(shape, "uint8", f"image{at}") for at, shape in enumerate(self.inputs)
+        ]
         if self.sums:
             x = te.reduce_axis((0, WIDTH), "x")
             out = te.compute(self.output, lambda y: te.sum(self.element(_Te, images, y, x), axis=x))
@@ -151,4 +153,6 @@ KERNELS = (
     ImageKernel("alpha blending", (PLANE,) * 3, PLANE, _blend),
     ImageKernel("sum of absolute differences", (PLANE,) * 2, (HEIGHT,), _difference, sums=True),
 )
-UNCLAMPED_BLUR = ImageKernel("3x3 blur, unclamped", ((HEIGHT + 2, WIDTH + 2),), PLANE, _unclamped_blur)
+UNCLAMPED_BLUR = ImageKernel(
+    "3x3 blur, unclamped", ((HEIGHT + 2, WIDTH + 2),), PLANE, _unclamped_blur
+)

@@ -71,7 +71,9 @@ def _aligned(array: np.ndarray) -> np.ndarray:
 def hot_loop(assembly: str, target: str) -> Any:
     """The shortest innermost loop on whole registers. Longer ones are borders."""
     loops = inner_loops(assembly, target)
-    whole = [x for x in loops if any(word in x.text for word in (".16b", ".8h", "\tq", " q", ".8\t"))]
+    whole = [
+        x for x in loops if any(word in x.text for word in (".16b", ".8h", "\tq", " q", ".8\t"))
+    ]
     return min(whole, key=lambda each: each.instructions)
 
 
@@ -80,7 +82,10 @@ def hot_loops(kernel: ImageKernel, target: str, halide_target: str) -> tuple[Any
 
     function, params = kernel.in_halide(_NEON_LANES)
     with tempfile.TemporaryDirectory() as folder:
-        path, machine = Path(folder) / "kernel.s", hl.Target(f"{halide_target}{_UNCHECKED}-no_runtime")
+        path, machine = (
+            Path(folder) / "kernel.s",
+            hl.Target(f"{halide_target}{_UNCHECKED}-no_runtime"),
+        )
         function.compile_to_assembly(str(path), params, "kernel", machine)
         theirs = path.read_text()
     ours = kernel.in_tedsl(target, _NEON_LANES).get_source("asm")
@@ -94,7 +99,9 @@ def print_times(machine: tuple[str, str] = ("llvm", "host")) -> None:
     for kernel, result in zip(KERNELS, results, strict=True):
         times = " | ".join(f"{result.seconds[side] * 1e3:.3f}" for side in ImageJob.sides)
         print(f"| {kernel.name} | {times} | {result.speedup:.2f}x |")
-    print(f"| geometric mean | | | **{statistics.geometric_mean(x.speedup for x in results):.2f}x** |")
+    print(
+        f"| geometric mean | | | **{statistics.geometric_mean(x.speedup for x in results):.2f}x** |"
+    )
     ratio = results[0].seconds["tedsl"] / plain.seconds["tedsl"]
     print(f"\nThe clamped blur takes {ratio:.2f} times as long as an unclamped one.\n")
 

@@ -7,6 +7,7 @@ pays for isl, and optional extras are needed only by those who use them.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tedsl import forks
 from tedsl.errors import (
     BoundsError,
     CallError,
@@ -70,7 +71,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tedsl' has no attribute {name!r}")
-    module = importlib.import_module(f"tedsl.{_HOMES.get(name, name)}")
+    with forks.held_off():
+        module = importlib.import_module(f"tedsl.{_HOMES.get(name, name)}")
     globals()[name] = getattr(module, name) if name in _HOMES else module
     return globals()[name]
 

@@ -165,6 +165,8 @@ def call(code: Code, node: e.Call, operands: Sequence[Value]) -> Value:
             return code.call(first.type, "llvm.fabs", first)
         case "abs":
             return code.call(first.type, "llvm.abs", first, "i1 false")
+        case "clz":
+            return code.call(first.type, "llvm.ctlz", first, "i1 false")
         case "any":
             return code.call("i1", "llvm.vector.reduce.or", first)
         case "greatest":

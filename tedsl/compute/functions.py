@@ -93,6 +93,21 @@ def popcount(x: Any) -> Expr:
     return unary("popcount", x)
 
 
+def clz(x: Any) -> Expr:
+    """The number of zero bits before the highest one, as an int32."""
+    return convert(unary("clz", x), "int32")
+
+
+def fmod(x: Any, y: Any) -> Expr:
+    """The remainder of floats that has the sign of `x`, as in C."""
+    return operate("truncmod", *map(as_float, unify(x, y)))
+
+
+def atan2(x1: Any, x2: Any) -> Expr:
+    """The angle of the point whose y is `x1` and whose x is `x2`, between -pi and pi."""
+    return builder.call("atan2", *map(as_float, unify(x1, x2)))
+
+
 def abs_(x: Any) -> Expr:
     """The magnitude. That of the lowest integer wraps to itself."""
     return unary("abs", x)
@@ -116,7 +131,12 @@ def _rounding(name: str, doc: str) -> Callable[[Any], Expr]:
 
 
 exp = _math("exp", "e to the power `x`.")
+exp2 = _math("exp2", "2 to the power `x`.")
+exp10 = _math("exp10", "10 to the power `x`.")
 log = _math("log", "The natural logarithm.")
+log2 = _math("log2", "The logarithm to base 2.")
+log10 = _math("log10", "The logarithm to base 10.")
+log1p = _math("log1p", "`log(1 + x)`, accurate for a small `x` too.")
 sqrt = _math("sqrt", "The square root.")
 rsqrt = _math("rsqrt", "`1 / sqrt(x)`.")
 tanh = _math("tanh", "The hyperbolic tangent.")
@@ -124,6 +144,8 @@ sigmoid = _math("sigmoid", "`1 / (1 + exp(-x))`.")
 erf = _math("erf", "The error function.")
 sin = _math("sin", "The sine of `x` radians.")
 cos = _math("cos", "The cosine of `x` radians.")
+tan = _math("tan", "The tangent of `x` radians.")
+atan = _math("atan", "The angle whose tangent is `x`, between -pi/2 and pi/2.")
 floor = _rounding("floor", "Rounds down.")
 ceil = _rounding("ceil", "Rounds up.")
 trunc = _rounding("trunc", "Rounds towards zero.")

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -41,11 +40,6 @@ def _forget(entry: _Entry) -> None:
 
 _NODES: dict[tuple[object, ...], _Entry] = {}
 _NODES_LOCK = threading.RLock()
-os.register_at_fork(
-    before=_NODES_LOCK.acquire,
-    after_in_parent=_NODES_LOCK.release,
-    after_in_child=_NODES_LOCK.release,
-)
 _SERIALS = itertools.count()
 _NO_VARS: frozenset[Var] = frozenset()
 

@@ -13,7 +13,7 @@ from tedsl.ir import builder
 from tedsl.ir import expr as e
 from tedsl.ir.dtypes import INT64
 from tedsl.ir.expr import Expr
-from tedsl.ir.spans import Span, holds, span_of, uncast, wraps
+from tedsl.ir.spans import holds, span_of, uncast, wraps
 
 # How many levels of a sum are searched for its constant.
 _LEVELS = 8

@@ -158,9 +158,9 @@ def _power(base: Any, exponent: Any) -> Expr:
 
 
 def unary(name: str, value: Any) -> Expr:
-    """neg, abs, not or popcount."""
+    """neg, abs, not, popcount or clz."""
     x = as_expr(value)
-    if name in ("not", "popcount") and x.dtype.is_float:
+    if name in ("not", "popcount", "clz") and x.dtype.is_float:
         raise invalid(f"`{name}` needs an integer, not {x.dtype}", "convert it with .astype")
     if name == "abs" and x.dtype.kind in ("uint", "bool"):
         return x

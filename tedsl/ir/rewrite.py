@@ -227,14 +227,24 @@ def substitute_in(root: Stmt, values: Mapping[Var, Expr]) -> Stmt:
 
 
 def loop(
-    name: str, start: Expr, stop: Expr, kind: s.LoopKind, body: Callable[[Expr], Stmt]
+    name: str,
+    start: Expr,
+    stop: Expr,
+    kind: s.LoopKind,
+    body: Callable[[Expr], Stmt],
+    within: e.Interval = e.UNBOUNDED,
 ) -> Stmt:
-    """A loop over a fresh variable, or just its body if it makes at most one trip."""
+    """A loop over a fresh variable, or just its body if it makes at most one trip.
+
+    `within` is whatever else is known to bound the variable.
+    """
     if index.compare("lt", start, stop) is index.FALSE:
         return NOTHING
     if index.tight_interval(index.sub(stop, start))[1] <= 1:
         return s.branch(index.compare("lt", start, stop), body(start))
-    var = index.counter(name, start, stop)
+    low, high = index.counter(name, start, stop).bounds
+    low = max(low, within[0])
+    var = Var(name, start.dtype, (low, max(low, min(high, within[1]))))
     inner = body(var)
     return inner if inner is NOTHING else s.For(var, start, stop, kind, inner)
 

@@ -79,4 +79,4 @@ def part_of(whole: s.For, start: Expr, stop: Expr, body: Stmt) -> Stmt:
     def at(position: Expr) -> Stmt:
         return substitute_in(body, {whole.var: position})
 
-    return loop(whole.var.name, start, stop, whole.kind, at)
+    return loop(whole.var.name, start, stop, whole.kind, at, whole.var.bounds)

@@ -120,7 +120,8 @@ class Case:
             return self.arrays[-1][operands[0].astype(int)].astype(object)
         return meaning(
             row, self.n, np.minimum, np.maximum, **dict(zip("ab", operands, strict=False)),
-            popcount=np.vectorize(int.bit_count), sum=lambda x: x.reshape(-1, row.terms).sum(1) + self.start,
+            popcount=np.vectorize(int.bit_count),
+            sum=lambda x: x.reshape(-1, row.terms).sum(1) + self.start,
         )  # fmt: skip
 
 

@@ -162,7 +162,9 @@ def test_a_long_multiply_add_by_a_scalar(rng, target, dtype):
 
 
 @pytest.mark.parametrize("channels", [2, 3, 4])
-@pytest.mark.parametrize(("target", "load", "store"), [(ARMV7, "vld", "vst"), (AARCH64, "ld", "st")])
+@pytest.mark.parametrize(
+    ("target", "load", "store"), [(ARMV7, "vld", "vst"), (AARCH64, "ld", "st")]
+)
 def test_interleaved_channels_are_structure_loads_and_stores(rng, target, load, store, channels):
     pixels, planes = (te.placeholder(x, "uint8") for x in [(500, channels), (channels, 500)])
     c = te.reduce_axis((0, channels))
@@ -172,7 +174,9 @@ def test_interleaved_channels_are_structure_loads_and_stores(rng, target, load, 
     loads, stores = f"{load}{channels}", f"{store}{channels}"
     check(rng, [pixels, peak], peak.op.axis[0], 16, target, loads, lambda x: x.max(1))
     check(rng, [planes, woven], woven.op.axis[0], 16, target, stores, lambda x: x.T)
-    check(rng, [planes, flat], flat.op.axis[0], 16 * channels, target, stores, lambda x: x.T.ravel())
+    check(
+        rng, [planes, flat], flat.op.axis[0], 16 * channels, target, stores, lambda x: x.T.ravel()
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ from tests.support import AARCH64, fenced
 BORDERS = {
     "edge": lambda x, n: te.min(te.max(x, 0), n - 1),
     "reflect": lambda x, n: n - 1 - te.abs(n - 1 - te.abs(x)),
-    "symmetric": lambda x, n: te.if_then_else(x < 0, -x - 1, te.if_then_else(x >= n, 2 * n - 1 - x, x)),
+    "symmetric": lambda x, n: te.if_then_else(
+        x < 0, -x - 1, te.if_then_else(x >= n, 2 * n - 1 - x, x)
+    ),
     "wrap": lambda x, n: x % n,
 }
 WIDTH = 1920

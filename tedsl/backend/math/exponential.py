@@ -1,9 +1,10 @@
-"""exp, and the functions made from it: sigmoid, tanh and erf.
+"""exp, and the functions made from it: exp2, sigmoid, tanh and erf.
 
 All write the argument as `n log(2) + r`, take `exp(r)` from one polynomial and scale by `2**n`.
 """
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 from tedsl.backend.math.coefficients import EXP, LN2, LOG_ERFC
 from tedsl.backend.math.floats import (
@@ -12,6 +13,7 @@ from tedsl.backend.math.floats import (
     flip_sign,
     format_of,
     from_bits,
+    like,
     magnitude,
     muladd,
     nearest_multiple,
@@ -35,6 +37,13 @@ def exp(target: Target, x: Expr) -> Expr:
     return exp_of_sum(x, None, EXP[x.dtype.bits])
 
 
+def exp2(target: Target, x: Expr) -> Expr:
+    limit = 1.4 * EXP_LIMIT[x.dtype.bits]
+    x = at_least(at_most(x, limit), -limit)
+    n, exponents = nearest_multiple(x, Fraction(1), offset=2 * format_of(x).bias)
+    return _scaled_exp((x - n) * like(x, float(LN2)), exponents, EXP[x.dtype.bits])
+
+
 def exp_of_sum(x: Expr, tail: Expr | None, coefficients: Sequence[float]) -> Expr:
     """`exp(x + tail)`, where `tail` holds digits too low for `x`."""
     limit = EXP_LIMIT[x.dtype.bits]
@@ -47,6 +56,12 @@ def _bounded_exp(x: Expr, tail: Expr | None, coefficients: Sequence[float]) -> E
     high, low = LN2_PIECES[x.dtype.bits]
     r = muladd(n, -high, x)
     r = muladd(n, -low, r) if tail is None else r + muladd(n, -low, tail)
+    return _scaled_exp(r, exponents, coefficients)
+
+
+def _scaled_exp(r: Expr, exponents: Expr, coefficients: Sequence[float]) -> Expr:
+    """`exp(r) * 2**n`, where the low bits of `exponents` hold `n` and twice the bias."""
+    form = format_of(r)
     # Scaling in two halves reaches subnormals and infinity with one rounding.
     half = exponents >> 1
     first, second = (from_bits(each << form.fraction_bits) for each in (half, exponents - half))

@@ -81,6 +81,13 @@ FITS = (
         {32: (0, 0.63, 4), 64: (0, 0.617, 7)},
     ),
     Fit(
+        "ATAN",
+        "atan(r) = r + r^3 P(r^2)",
+        lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+        lambda z: z * mp.sqrt(z) / mp.atan(mp.sqrt(z)),
+        {32: (0, 1, 8), 64: (0, 1, 20)},
+    ),
+    Fit(
         "LOG_ERFC",
         "log(1 - erf(x)) = x P(x) - x",
         lambda x: mp.log(mp.erfc(x)) / x + 1,
@@ -141,6 +148,7 @@ def main() -> None:
     print("\nfrom fractions import Fraction\n")
     with mp.workprec(1400):
         print(_hexadecimal("LN2", mp.ln2, 128))
+        print(_hexadecimal("LN10", mp.ln10, 128))
         print(_hexadecimal("TWO_OVER_PI", 2 / mp.pi, 1280))
     with mp.workprec(400):
         for fit in FITS:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from tedsl.backend.math.coefficients import ATANH, ATANH_LONG, LN2, LOG
+from tedsl.backend.math.coefficients import ATANH, ATANH_LONG, ATANH_SHORT, LN2, LN10, LOG
 from tedsl.backend.math.exponential import LN2_PIECES
 from tedsl.backend.math.floats import (
     equal,
@@ -19,6 +19,8 @@ from tedsl.backend.math.floats import (
     to_bits,
     where,
 )
+from tedsl.ir.builder import cast
+from tedsl.ir.dtypes import FLOAT64
 from tedsl.ir.expr import Expr
 from tedsl.target.target import Target
 
@@ -29,6 +31,35 @@ def log(target: Target, x: Expr) -> Expr:
     n, f = _decompose(x)
     near_one = muladd(f * f, polynomial(f, LOG[32]), f)
     return _with_edges(x, muladd(n, float(LN2), near_one))
+
+
+def log2(target: Target, x: Expr) -> Expr:
+    return _to_base(target, x, LN2)
+
+
+def log10(target: Target, x: Expr) -> Expr:
+    return _to_base(target, x, LN10)
+
+
+def _to_base(target: Target, x: Expr, log_of_base: Fraction) -> Expr:
+    """With digits to spare, so that a power of the base gives a whole number."""
+    if x.dtype.bits == 32:
+        natural = log_of_double(cast(FLOAT64, x), ATANH_SHORT[64])
+        return cast(x.dtype, natural * float(1 / log_of_base))
+    high, low = log_as_sum(target, x)
+    factor, factor_low = pieces(1 / log_of_base, 53, 53)
+    product, error = exact_product(target, high, like(x, factor))
+    return _with_edges(x, product + muladd(high, factor_low, muladd(low, factor, error)))
+
+
+def log1p(target: Target, x: Expr) -> Expr:
+    """The derivative of the logarithm restores what rounding `1 + x` lost."""
+    total = x + 1.0
+    rounded = log(target, total)
+    restored = where(
+        (total > 0.0) & (total < math.inf), rounded + (x - (total - 1.0)) / total, rounded
+    )
+    return where(equal(total, 1.0), x, restored)
 
 
 def log_of_double(x: Expr, coefficients: Sequence[float]) -> Expr:

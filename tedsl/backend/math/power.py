@@ -53,6 +53,10 @@ def fixed_power(target: Target, x: Expr, y: Expr) -> Expr:
     return shortcut(x) if shortcut else power(target, x, y)
 
 
+def exp10(target: Target, x: Expr) -> Expr:
+    return power(target, like(x, 10.0), x)
+
+
 def power(target: Target, x: Expr, y: Expr) -> Expr:
     # exp multiplies the logarithm's relative error by up to 745, so that needs extra digits.
     base, exponent = builder.cast(FLOAT64, x), builder.cast(FLOAT64, y)

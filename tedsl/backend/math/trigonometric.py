@@ -1,4 +1,6 @@
-"""sin and cos: the argument less a multiple of pi/2 goes into one of two polynomials."""
+"""sin, cos and tan: the argument less a multiple of pi/2 goes into two polynomials."""
+
+from collections.abc import Callable
 
 from tedsl.backend.math.coefficients import COS, SIN, TWO_OVER_PI
 from tedsl.backend.math.floats import (
@@ -38,15 +40,21 @@ _PADDING = 64
 
 
 def sin(target: Target, x: Expr) -> Expr:
-    return flip_sign(_sine(target, magnitude(x), quarter_turns=0), x)
+    return flip_sign(_reduced(target, magnitude(x), 0, _sine_in_quadrant), x)
 
 
 def cos(target: Target, x: Expr) -> Expr:
-    return _sine(target, magnitude(x), quarter_turns=1)
+    return _reduced(target, magnitude(x), 1, _sine_in_quadrant)
 
 
-def _sine(target: Target, x: Expr, quarter_turns: int) -> Expr:
-    """`sin(x + quarter_turns * pi/2)` for an `x` that is not negative."""
+def tan(target: Target, x: Expr) -> Expr:
+    return flip_sign(_reduced(target, magnitude(x), 0, _tangent_in_quadrant), x)
+
+
+def _reduced(
+    target: Target, x: Expr, quarter_turns: int, function: Callable[[Expr, Expr], Expr]
+) -> Expr:
+    """`function` of the quadrant and remainder of `x + quarter_turns * pi/2`, for `x >= 0`."""
     fused = target.can("fused_multiply_add")
     limit, half_pi = _SHORT_REDUCTIONS[x.dtype.bits, fused]
     n, quadrant = nearest_multiple(x, _HALF_PI, offset=quarter_turns)
@@ -55,16 +63,25 @@ def _sine(target: Target, x: Expr, quarter_turns: int) -> Expr:
         r = muladd(n, -piece, r)
 
     far_quadrant, far_r = _long_reduction(x)
-    far = _in_quadrant(far_quadrant + quarter_turns, far_r) + (x - x)  # NaN at infinity.
-    return rarely(x >= limit, far, _in_quadrant(quadrant, r))
+    far = function(far_quadrant + quarter_turns, far_r) + (x - x)  # NaN at infinity.
+    return rarely(x >= limit, far, function(quadrant, r))
 
 
-def _in_quadrant(quadrant: Expr, r: Expr) -> Expr:
-    """`sin(quadrant * pi/2 + r)`."""
+def _sine_and_cosine(r: Expr) -> tuple[Expr, Expr]:
     bits, square = r.dtype.bits, r * r
     sine = muladd(r * square, polynomial(square, SIN[bits]), r)
-    cosine = polynomial(square, (1.0, *COS[bits]))
-    return flip_sign(where(equal(quadrant & 1, 0), sine, cosine), quadrant << bits - 2)
+    return sine, polynomial(square, (1.0, *COS[bits]))
+
+
+def _sine_in_quadrant(quadrant: Expr, r: Expr) -> Expr:
+    """`sin(quadrant * pi/2 + r)`."""
+    value = where(equal(quadrant & 1, 0), *_sine_and_cosine(r))
+    return flip_sign(value, quadrant << r.dtype.bits - 2)
+
+
+def _tangent_in_quadrant(quadrant: Expr, r: Expr) -> Expr:
+    is_even, (sine, cosine) = equal(quadrant & 1, 0), _sine_and_cosine(r)
+    return where(is_even, sine, -cosine) / where(is_even, cosine, sine)
 
 
 def _long_reduction(x: Expr) -> tuple[Expr, Expr]:

@@ -53,12 +53,12 @@ def peel_clamps(program: Program) -> Program:
 
 
 def _is_clamp(node: Expr) -> bool:
-    if node.reads_memory or not node.operands or node.operands[0].dtype != INDEX:
+    if not node.operands or any(each.reads_memory or each.dtype != INDEX for each in node.operands):
         return False
     if isinstance(node, e.Binary) and node.op == "floormod":
         period, (low, high) = index.constant(node.b), index.interval(node.a)
         return period is None or (period >= _LEAST_PERIOD and high - low < 1.25 * period)
-    return isinstance(node, e.Compare) or getattr(node, "op", None) in ("min", "max")
+    return isinstance(node, e.Compare | e.Checked) or getattr(node, "op", None) in ("min", "max")
 
 
 def _clamps(body: Stmt) -> list[Expr]:
@@ -90,8 +90,8 @@ def _in_positions(body: Stmt, function: Callable[[Expr], Expr]) -> Stmt:
 def _sides(node: Expr, typical: Callable[[Expr], int]) -> tuple[list[Expr], Expr]:
     """The tests that hold in the interior, and what a clamp is there."""
     a, b = node.operands
-    if isinstance(node, e.Binary) and node.op == "floormod":
-        start = index.mul(b, typical(a) // max(typical(b), 1))
+    if isinstance(node, e.Checked) or getattr(node, "op", None) == "floormod":
+        start = index.mul(b, 0 if isinstance(node, e.Checked) else typical(a) // max(typical(b), 1))
         tests = [index.compare("ge", a, start), index.compare("lt", a, index.add(start, b))]
         return tests, index.sub(a, start)
     is_less = typical(a) < typical(b)
@@ -145,6 +145,9 @@ class _Peeler:
         def edge(start: Expr, stop: Expr) -> Stmt:
             serial = replace(whole, kind="range") if whole.kind == "vectorized" else whole
             piece = part_of(serial, start, stop, border)
+            if start.free and piece is not s.NOTHING and not isinstance(piece, s.For):
+                # Its place keeps a name, so that `_one_vector` can tell that from the size.
+                piece = replace(serial, start=start, stop=stop, body=border)
             if not isinstance(piece, s.For):
                 return self.statement(piece, middles, depth // 2)
             inner = _with_middles(piece, middles)
@@ -209,42 +212,44 @@ def _one_vector(whole: s.For, middles: Mapping[Var, int]) -> Stmt:
     """Versions of a vector whose place is not constant: away from an end, or exactly at one."""
     inner = {each.var for each in statements(whole) if isinstance(each, s.For | s.Let)}
     clamps = [each for each in _clamps(whole) if whole.var in each.free]
-    gaps = [index.sub(*each.operands) for each in clamps]
-    sizes = [x for gap in gaps for x in in_order(gap.free) if x.is_parameter and x.bounds[0] >= 0]
+    sizes = [
+        x for each in clamps for x in in_order(each.free) if x.is_parameter and x.bounds[0] >= 0
+    ]
     if not sizes:
         return whole
     tests: list[Expr] = []
     version = whole
     # Where the vector ends with the row, the size is its last position plus one.
-    gap = next(each for each in gaps if sizes[0] in each.free)
-    slope = slope_of(gap, whole.var)
-    if (
-        abs(slope) == 1
-        and slope_of(gap, sizes[0]) == -slope
-        and gap.free.isdisjoint(inner - {whole.var})
-    ):
-        varying = index.from_terms({**index.terms(index.mul(gap, slope)), (): 0})
-        length = substitute(index.add(varying, sizes[0]), {whole.var: whole.stop})
-        if length.free:
-            body = _in_positions(whole.body, substituter({sizes[0]: length}))
-            tests, version = [index.compare("eq", sizes[0], length)], replace(whole, body=body)
+    positions = (x for each in clamps for x in each.operands if slope_of(x, whole.var) == 1)
+    parts = {**index.terms(next(positions, index.ZERO)), (): 0, (sizes[0],): 0}
+    length = substitute(index.from_terms(parts), {whole.var: whole.stop})
+    if length.free and length.free.isdisjoint({*inner, sizes[0]}):
+        body = _in_positions(whole.body, substituter({sizes[0]: length}))
+        tests, version = [index.compare("eq", sizes[0], length)], replace(whole, body=body)
+    # The tightest bound that any lane puts on each index.
+    bounds: dict[tuple[str, Expr], int] = {}
 
     def admit(test: Expr) -> bool:
-        """Takes a test that depends on the vector's place, as one on its first and last lane."""
-        if (
-            test.free <= inner
-            or test.free & inner != {whole.var}
-            or not isinstance(test, e.Compare)
-        ):
+        """Takes a test of the vector's place, unless some lane is sure to fail it."""
+        if test.free <= inner or not test.free & inner <= {whole.var}:
             return False
-        ends = whole.start, index.sub(whole.stop, 1)
-        tests.extend(
-            substitute(test, {whole.var: each}) for each in ends if slope_of(test.a, whole.var)
-        )
-        return bool(slope_of(test.a, whole.var))
+        lanes = (index.add(whole.start, at) for at in range(whole.trips or 0))
+        results = [substitute(test, {whole.var: each}) for each in lanes]
+        if any(each is index.FALSE for each in results):
+            return False
+        for each in results:
+            if isinstance(each, e.Compare):
+                bound, tightest = index.constant(each.b) or 0, min if each.op == "lt" else max
+                bounds[each.op, each.a] = tightest(bound, bounds.get((each.op, each.a), bound))
+        return True
 
     fast = replace(version, body=_resolved(version, middles, admit))
-    if all(each is index.TRUE for each in tests):
+    tests += [index.compare(op, value, bound) for (op, value), bound in bounds.items()]
+    if not tests:
         return whole
-    dropped(whole.origin, "a clamp ends inside the vector", "nothing, if rows are long")
+    dropped(
+        whole.origin,
+        "a row may be so short that one vector meets both of its ends",
+        "give the row a constant length",
+    )
     return s.branch(builder.all_of(tests), fast, replace(whole, kind="range"))

@@ -98,7 +98,7 @@ def _shuffled(statement: Stmt, target: Target) -> Stmt:
         if abs(stride) <= SMALL_STRIDE:
             channel = (
                 _channel(node, base, constant, columns[key])
-                if target.can("multiply_by_lane")
+                if target.can("structure_memory")
                 else None
             )
             return _deinterleaved(node.buffer, node.index, stride) if channel is None else channel

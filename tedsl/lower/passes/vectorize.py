@@ -109,7 +109,7 @@ class _VectorLoop:
                 widths.append(_bits_in_a_lane(node.buffer, node.index, whole.var))
         widths = widths or [32]
         self._native = min(target.lanes(max(widths)), MAX_LANES)
-        self._has_masks = target.can("masked_memory") and min(widths) >= 32
+        self._has_masks = target.can("masked_memory" if min(widths) >= 32 else "masked_bytes")
         # Narrow elements leave a long tail. If running an iteration twice changes nothing, the
         # last vector is pulled back to end with the loop instead.
         written = set(buffers_written(whole.body))
