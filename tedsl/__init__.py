@@ -70,7 +70,9 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
-        raise AttributeError(f"module 'tedsl' has no attribute {name!r}")
+        with forks.held_off():
+            from tedsl.compute.tvm_names import absent
+        raise absent("tedsl", name)
     with forks.held_off():
         module = importlib.import_module(f"tedsl.{_HOMES.get(name, name)}")
     globals()[name] = getattr(module, name) if name in _HOMES else module

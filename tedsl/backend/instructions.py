@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tedsl.backend.child_compile import try_in_child
 from tedsl.backend.expressions import Expressions
 from tedsl.backend.text import Code, Value
-from tedsl.backend.trials import try_in_child
 from tedsl.errors import TargetError
 from tedsl.ir.dtypes import HANDLE
 from tedsl.ir.expr import Expr, External, Var

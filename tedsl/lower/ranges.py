@@ -65,12 +65,18 @@ class Interior:
                 self._bounds, self.tests[test] = narrowed, always
         return test in self.tests
 
-    def ends(self, whole: s.For) -> tuple[Expr, Expr]:
-        """The start and the stop of the interior, within those of the loop."""
+    def span(self, whole: s.For) -> tuple[Expr, Expr]:
+        """The start and the stop of the interior, which may be empty."""
         turns = [turn for test in self.tests.values() if (turn := turning_point(test, whole.var))]
         lower, upper = ([x for is_lower, x in turns if is_lower == side] for side in (True, False))
-        begin = index.minimum(functools.reduce(index.maximum, lower, whole.start), whole.stop)
-        return begin, index.maximum(functools.reduce(index.minimum, upper, whole.stop), begin)
+        start = functools.reduce(index.maximum, lower, whole.start)
+        return start, functools.reduce(index.minimum, upper, whole.stop)
+
+    def ends(self, whole: s.For) -> tuple[Expr, Expr]:
+        """Where the first border stops and the second starts, in order within the loop's range."""
+        start, stop = self.span(whole)
+        begin = index.minimum(start, whole.stop)
+        return begin, index.maximum(stop, begin)
 
 
 def part_of(whole: s.For, start: Expr, stop: Expr, body: Stmt) -> Stmt:

@@ -18,6 +18,7 @@ from tedsl.compute.instructions import cast as Cast
 from tedsl.compute.instructions import ramp as Ramp
 from tedsl.compute.instructions import shuffle as Shuffle
 from tedsl.compute.shapes import size_var, var
+from tedsl.compute.tvm_names import absent
 from tedsl.te import (
     abs,
     all,
@@ -125,3 +126,7 @@ __all__ = [
     "truncdiv",
     "truncmod",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> object:
+    raise absent("tir", name)

@@ -99,7 +99,7 @@ class Case:
                     ")" * row.expression.startswith("sat")
                 ),
             )[1]
-            total = self.start + sum(
+            total = te.const(self.start, self.total) + sum(
                 eval(inner, {**shared, **at(terms * i + k)}).astype(self.total)
                 for k in range(terms)
             )

@@ -56,7 +56,9 @@ def test_a_border_costs_few_instructions(rng, border, symbolic, lanes, by_reduct
     kernel, plain = (smoothed(each, width, lanes, by_reduction) for each in (border, None))
     values, out = rng.integers(0, 256, WIDTH + 2, "uint8"), np.empty(WIDTH, "uint8")
     least = count_instructions(plain, values, out)
-    assert count_instructions(kernel, values[:WIDTH], out) < 1.2 * least
+    # The two vectors that wrap around a row of unknown length are gathered.
+    allowed = 1.4 if symbolic and border == "wrap" else 1.2
+    assert count_instructions(kernel, values[:WIDTH], out) < allowed * least
     assert_array_equal(out, expected(values[:WIDTH], border))
 
 

@@ -153,7 +153,7 @@ class _Peeler:
             inner = _with_middles(piece, middles)
             return map_children(piece, lambda body: self.statement(body, inner, depth // 2))
 
-        middle = part_of(whole, begin, end, inside)
+        middle = part_of(whole, *interior.span(whole), inside)
         return s.block([edge(whole.start, begin), middle, edge(end, whole.stop)])
 
 

@@ -12,7 +12,7 @@ from tedsl.target import Target
 
 _TRIAL = (
     "import sys; sys.path.insert(0, sys.argv[1]); "
-    "from tedsl.backend.trials import run_trials; run_trials(sys.argv[2])"
+    "from tedsl.backend.child_compile import run_trials; run_trials(sys.argv[2])"
 )
 # The child's exit status when LLVM rejects a module in an orderly way.
 _REJECTED = 3
