@@ -8,8 +8,10 @@ from tedsl.autoschedule.indices import Sizes
 from tedsl.autoschedule.layouts import Layout
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, Tensor
 from tedsl.ir import expr as e
+from tedsl.ir import index
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Read, postorder
+from tedsl.ir.rewrite import substituter
 from tedsl.te import Schedule
 
 # Vector instructions, roughly, for what takes more than one.
@@ -101,7 +103,9 @@ class Graph:
         node = Node(op, tensors, shape, Layout.declared(len(shape)), isinstance(op, ConstantOp))
         self.nodes[tensors[0].op] = node
         if isinstance(op, ComputeOp):
-            parts = list(postorder(*op.expressions))
+            units = (x.index for x in (*op.axis, *op.reduce_axis) if x.index.bounds == (0, 0))
+            simplified = substituter(dict.fromkeys(units, index.ZERO))
+            parts = list(postorder(*map(simplified, op.expressions)))
             reads = (each for each in parts if isinstance(each, Read))
             node.reads = {each: None for each in reads if each.tensor.op in self.nodes}
             node.operations = _operations(op)

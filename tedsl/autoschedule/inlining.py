@@ -25,7 +25,7 @@ def inline_stages(graph: Graph, decisions: Decisions) -> None:
     for node in graph.nodes.values():
         decisions.meet(graph, node)
         alike = (each for each in graph.inputs(node) if each.elements == node.elements)
-        if any(each.op.reduce_axis or each in epilogues for each in alike):
+        if node.switches or any(each.op.reduce_axis or each in epilogues for each in alike):
             epilogues.add(node)
     uses: dict[Node, dict[Use, None]] = defaultdict(dict)
     for key, node in reversed(list(graph.nodes.items())):

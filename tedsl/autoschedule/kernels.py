@@ -147,8 +147,9 @@ class Kernel:
         self.locals: list[Part] = []
         for source in reversed(graph.inputs(node)):
             part = self._local(source) if locals_ is None or source in locals_ else None
-            # One tile cannot suit two long sums.
-            if part is not None and not (_is_long(part) and any(map(_is_long, self.locals))):
+            # One tile cannot suit two long sums, nor one and a transform that is written out.
+            is_taken = self.switches or any(map(_is_long, self.locals))
+            if part is not None and not (_is_long(part) and is_taken):
                 self.locals.insert(0, part)
                 self.host.accesses = [x for x in self.host.accesses if x.node is not source]
         self.stored = Access(node, tuple(self.host.place), [], [(0,) * len(node.shape)])
