@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tedsl.autoschedule.indices import Sizes
@@ -12,6 +13,7 @@ from tedsl.ir import index
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Read, postorder
 from tedsl.ir.rewrite import substituter
+from tedsl.schedule.accesses import definition_accesses
 from tedsl.te import Schedule
 
 # Vector instructions, roughly, for what takes more than one.
@@ -40,6 +42,8 @@ class Node:
     users: list["Node"] = field(default_factory=list)
     # Whether some reader relies on the layout that it now has.
     is_laid_out: bool = False
+    # Whether it is already scheduled, as part of a recurrence or as a scatter.
+    is_fixed: bool = False
 
     @property
     def elements(self) -> int:
@@ -52,7 +56,7 @@ class Node:
     @property
     def is_plain(self) -> bool:
         """Whether it is an ordinary stage, whose loops may run in any order."""
-        return type(self.op) is ComputeOp
+        return type(self.op) is ComputeOp and not self.is_fixed
 
     @property
     def is_map(self) -> bool:
@@ -86,7 +90,7 @@ def _operations(op: ComputeOp) -> float:
 class Graph:
     """`nodes` holds every stored tensor, by the operation that readers name."""
 
-    def __init__(self, s: Schedule) -> None:
+    def __init__(self, s: Schedule, fixed: Collection[Operation] = ()) -> None:
         self.s = s
         stages = [(stage.origin_op, stage.op) for stage in s.stages]
         self.sizes = Sizes(op.extents for _, op in stages)
@@ -95,7 +99,8 @@ class Graph:
         self.copies: Counter[Operation] = Counter()
         outputs = set(s.outputs)
         for key, op in stages:
-            self.add(op, key.outputs).is_output = key in outputs
+            node = self.add(op, key.outputs)
+            node.is_output, node.is_fixed = key in outputs, key in fixed
 
     def add(self, op: Operation, tensors: tuple[Tensor, ...]) -> Node:
         """A node for a stage whose producers have theirs."""
@@ -108,6 +113,8 @@ class Graph:
             parts = list(postorder(*map(simplified, op.expressions)))
             reads = (each for each in parts if isinstance(each, Read))
             node.reads = {each: None for each in reads if each.tensor.op in self.nodes}
+            if op.is_opaque:
+                node.reads = {each.read: None for each in definition_accesses(op)}
             node.operations = _operations(op)
             node.is_guarded = any(isinstance(each, e.IfThenElse) for each in parts)
             tests = (each.condition for each in parts if isinstance(each, e.Choice))

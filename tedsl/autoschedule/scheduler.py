@@ -8,6 +8,7 @@ from tedsl.autoschedule.groups import Groups
 from tedsl.autoschedule.hosts import Host, align_rows, schedule_constant
 from tedsl.autoschedule.inlining import inline_stages
 from tedsl.autoschedule.locals import Local
+from tedsl.autoschedule.recurrences import schedule_recurrences
 from tedsl.autoschedule.sums import share_terms
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.handles import because
@@ -18,8 +19,9 @@ from tedsl.te import Schedule
 def autoschedule(s: Schedule, target: Target) -> None:
     """Schedules every stage of `s`, on which no call has been made yet."""
     decisions = Decisions(target)
-    share_terms(s)
-    graph = Graph(s)
+    fixed = schedule_recurrences(s, target, decisions.cores)
+    share_terms(s, fixed)
+    graph = Graph(s, fixed)
     inline_stages(graph, decisions)
     with poly.session():
         tiles = Arrangement(graph, target, decisions).tiles

@@ -5,14 +5,14 @@ then summed in blocks again, it loses about b/4 for each level.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from tedsl.autoschedule.indices import Sizes, ceil_div
 from tedsl.autoschedule.kernels import Part
 from tedsl.autoschedule.tiles import Tile
 from tedsl.compute.axis import IterVar
-from tedsl.compute.tensor import ComputeOp
+from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, postorder
 from tedsl.schedule.handles import Stage, because
@@ -122,9 +122,11 @@ def cascade(
     yield stage, loops, 0
 
 
-def share_terms(s: Schedule) -> None:
+def share_terms(s: Schedule, fixed: Collection[Operation]) -> None:
     """Turns each long reduction with few results into many partial ones, for threads to share."""
-    stages = [each for each in s.stages if type(each.op) is ComputeOp]
+    stages = [
+        each for each in s.stages if type(each.op) is ComputeOp and each.origin_op not in fixed
+    ]
     stages = [each for each in stages if "intrinsic" not in each.op.attrs]
     sizes = Sizes(each.op.extents for each in stages)
     for stage in stages:

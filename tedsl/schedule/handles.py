@@ -73,7 +73,7 @@ class Schedule:
                 check_call(before, state, changed, name)
             except DependenceError as error:
                 refused = Event(name, target, arguments, named, result, site, before)
-                self._refused.append((refused, error))
+                self._refused += [(refused, error)] if self._reason is None else []
                 raise
         for key in changed:
             self._keys[state[key].op] = key

@@ -113,8 +113,10 @@ def _node(node: Expr, text: Callable[[Expr], str], name_of: Callable[[object], s
             return ("~" if name == "not" else "-") + inside(value)
         case e.Call("reinterpret"):
             return f"tir.reinterpret({dtype}, {operands})"
+        case e.Call("clz"):
+            return f"tir.Cast({dtype}, te.clz({operands}))"
         case e.Binary(name) | e.Call(name):
-            return f"te.{name}({operands})"
+            return f"te.{name.removeprefix('fixed_')}({operands})"
         case e.Cast():
             return operands if node.dtype == INDEX else f"tir.Cast({dtype}, {operands})"
         case e.External(name, args, _, token):

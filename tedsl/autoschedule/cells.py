@@ -1,0 +1,121 @@
+"""Schedules the reductions inside a recurrence, and those that run as a scatter."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tedsl.autoschedule.indices import Sizes, ceil_div
+from tedsl.compute.axis import IterVar
+from tedsl.compute.tensor import Operation
+from tedsl.ir import index
+from tedsl.ir.dtypes import MAX_LANES
+from tedsl.ir.expr import Read, postorder
+from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.handles import because
+from tedsl.schedule.scatter import scatter_keys
+from tedsl.target import Target
+from tedsl.te import Schedule
+
+# Vectors of results, or rows of them, whose sums are in flight together.
+_IN_FLIGHT = 4
+# The least terms in one step of a recurrence that repay waking threads for it.
+_STEP_WORK = 1 << 17
+# A scatter of at least this many terms, into at most this many bytes, uses private copies.
+_MANY_TERMS, _SMALL_TABLE = 1 << 16, 4096
+
+
+def schedule_sum(
+    s: Schedule, op: Operation, rows: Sequence[IterVar], target: Target, sizes: Sizes, cores: int
+) -> None:
+    """Schedules a reduction of which one step of a recurrence computes the axes `rows`."""
+    stage, terms = s[op], list(op.reduce_axis)
+    with poly.session():
+        is_plain = all(poly.is_affine(end) for k in terms for end in (k.start, k.stop))
+        if not is_plain or scatter_keys(op):
+            return
+    lanes = target.lanes(max(each.dtype.bits for each in op.outputs))
+    reads = [x for x in postorder(*op.expressions) if isinstance(x, Read) and x.indices]
+
+    def is_contiguous(axis: IterVar) -> bool:
+        moving = [each for each in reads if axis.index in each.free]
+        return bool(moving) and not any(
+            axis.index in at.free for x in moving for at in x.indices[:-1]
+        )
+
+    is_regular = not any({x.index for x in rows} & (k.start.free | k.stop.free) for k in terms)
+    if rows and is_regular and is_contiguous(rows[-1]) and sizes(rows[-1].extent) >= lanes // 2:
+        *batch, columns = rows
+        with because(s, f"keep a few vectors of {columns.name} in registers while they are summed"):
+            outer, columns = stage.split(columns, lanes * _IN_FLIGHT)
+            tile = list(stage.split(columns, lanes))
+            if batch:
+                batch[-1], row = stage.split(
+                    batch[-1], min(_IN_FLIGHT, target.vector_registers // 8)
+                )
+                tile.insert(0, row)
+            stage.reorder(outer, *batch, *terms, *tile)
+    elif is_contiguous(terms[-1]):
+        with because(s, f"{terms[-1].name} is contiguous, so each lane keeps a partial result"):
+            outer, tile = rows[0] if rows else terms[0], []
+            if rows and is_regular:
+                group, row = stage.split(rows[-1], _IN_FLIGHT)
+                outer, tile = group if len(rows) == 1 else outer, [row]
+            steps, lane = stage.split(terms[-1], min(lanes if tile else 2 * lanes, MAX_LANES))
+            tile.append(lane)
+            stage.reorder(*terms[:-1], steps, *tile)
+    else:
+        return
+    with because(s, "the tile's sums are independent"):
+        for each in tile[:-1]:
+            stage.unroll(each)
+        stage.vectorize(tile[-1])
+    is_fixed = all(index.constant(each.extent) for each in terms)
+    work = math.prod(sizes(each.extent) for each in (*rows, *terms))
+    if rows and cores > 1 and is_fixed and work >= _STEP_WORK:
+        with because(s, "one step is enough work for threads to share"):
+            stage.parallel(outer)
+
+
+def schedule_scatter(
+    s: Schedule, op: Operation, keys: Sequence[IterVar], sizes: Sizes, cores: int
+) -> set[Operation]:
+    """Schedules a reduction whose condition picks the axes `keys`. Returns its stages."""
+    stage, terms = s[op], list(op.reduce_axis)
+    others = [axis for axis in op.axis if axis not in set(keys)]
+    counts = [sizes(each.extent) for each in terms]
+    table = math.prod(map(sizes, op.extents)) * sum(each.dtype.bytes for each in op.outputs)
+    is_long = math.prod(counts) >= _MANY_TERMS or any(each.extent.free for each in terms)
+    if others or not is_long or table > _SMALL_TABLE or any(each.free for each in op.extents):
+        if others and others[-1] is op.axis[-1]:
+            with because(s, "scatter whole rows, with lanes along them"):
+                first = min(at for at, axis in enumerate(op.axis) if axis in set(keys))
+                stage.reorder(*terms, *keys, *(x for x in op.axis[first:] if x in set(others)))
+                stage.vectorize(others[-1])
+        return {op}
+    with because(s, "neighbouring terms often hit one element, so they take turns among copies"):
+        copies = _first(s.rfactor(op.outputs[0], stage.split(terms[-1], _IN_FLIGHT)[1]))
+    made, outer = {op, copies}, list[IterVar]()
+    if cores > 1:
+        with because(s, "each thread has copies of its own"):
+            leading, inner = copies.reduce_axis[0], math.prod(counts[1:])
+            share = max(
+                ceil_div(_MANY_TERMS // _IN_FLIGHT, inner),
+                ceil_div(sizes(leading.extent), 4 * cores),
+            )
+            copies = _first(s.rfactor(copies.outputs[0], s[copies].split(leading, share)[0]))
+            made.add(copies)
+            outer = [copies.axis[0]]
+            s[copies].parallel(copies.axis[0])
+    with because(s, "one pass over the terms updates the copies in turn"):
+        turn, *bins = copies.axis[len(outer) :]
+        s[copies].reorder(*copies.reduce_axis, turn, *bins)
+        s[copies].unroll(turn)
+    with because(s, "add the copies up, with lanes along the elements"):
+        for each in (x for x in sorted(made, key=lambda x: x.serial) if x is not copies):
+            s[each].reorder(*s[each].op.reduce_axis, s[each].op.axis[-1])
+            s[each].vectorize(s[each].op.axis[-1])
+    return made
+
+
+def _first(result: Any) -> Operation:
+    return (result[0] if isinstance(result, tuple) else result).op
