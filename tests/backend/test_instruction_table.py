@@ -99,10 +99,8 @@ class Case:
                     ")" * row.expression.startswith("sat")
                 ),
             )[1]
-            total = te.const(self.start, self.total) + sum(
-                eval(inner, {**shared, **at(terms * i + k)}).astype(self.total)
-                for k in range(terms)
-            )
+            values = (eval(inner, {**shared, **at(terms * i + k)}) for k in range(terms))
+            total = sum((x.astype(self.total) for x in values), te.const(self.start, self.total))
             return meaning(row, n, **shared, sum=lambda _: total, **at(i)).astype(row.result)
 
         # An instruction that accumulates needs something to add to.
