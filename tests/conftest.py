@@ -39,6 +39,17 @@ def pytest_runtest_setup(item):
             report(f"needs {', '.join(missing)} on PATH")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Nothing emulates x86, so on ARM a test goes only as far as its first x86 call."""
+    try:
+        return (yield)
+    except tedsl.TargetError as error:
+        if "cannot run" in str(error) and "it is for x86_64, and this CPU is" in str(error):
+            pytest.skip("calls an x86 kernel")
+        raise
+
+
 @pytest.fixture(autouse=True)
 def verified_passes(monkeypatch):
     """Whatever a test lowers is verified after each pass."""
