@@ -106,10 +106,11 @@ def test_extra_fields_come_back(tmp_path):
 
 @x86
 @pytest.mark.linux
-def test_library_of_format_1_still_loads(threads):
-    """The sample is `weighted_sums` of test_emulation.py, for -mcpu=x86-64. Never refresh it."""
+@pytest.mark.parametrize("version", range(1, library.FORMAT + 1))
+def test_library_of_each_format_still_loads(version, threads):
+    """A sample is `weighted_sums` of test_emulation.py, for -mcpu=x86-64. Never refresh one."""
     threads(2)
-    f = tedsl.load_module(Path(__file__).with_name("format_1.so"))
+    f = tedsl.load_module(Path(__file__).with_name(f"format_{version}.so"))
     a = np.arange(88, dtype="float32").reshape(11, 8)
     sums = a @ np.arange(8)
     np.testing.assert_array_equal(f(a, 0.5), np.maximum(sums, sums[::-1]) / 2)
@@ -241,17 +242,6 @@ def test_damage_anywhere_is_refused_or_harmless(tmp_path):
     assert tedsl.load_module(tmp_path / "k.so")(at).tolist() == [1, 1501, 2999]
 
 
-@x86
-@pytest.mark.linux
-def test_library_of_format_2_still_loads(threads):
-    """The same kernel as format 1's sample. Never refresh it."""
-    threads(2)
-    f = tedsl.load_module(Path(__file__).with_name("format_2.so"))
-    a = np.arange(88, dtype="float32").reshape(11, 8)
-    sums = a @ np.arange(8)
-    np.testing.assert_array_equal(f(a, 0.5), np.maximum(sums, sums[::-1]) / 2)
-
-
 @pytest.mark.linux
 def test_a_library_is_unloaded_with_its_last_kernel(tmp_path, threads):
     threads(3)
@@ -294,3 +284,12 @@ def test_arguments_bound_with_strides_can_be_called_but_not_exported(tmp_path):
     for write, name in ((f.export_library, "k.so"), (f.save, "k.o")):
         with pytest.raises(tedsl.DeclarationError, match="`A` is bound with strides"):
             write(tmp_path / name)
+
+
+def test_the_constants_of_dropped_kernels_do_not_pile_up():
+    tracemalloc.start()
+    for value in range(6):
+        lookup(np.full(2**24, value, "int8"))
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 2.5 * 2**24

@@ -32,6 +32,7 @@ class _Unnamed(str):
 
 _DEFAULT_NAME = _Unnamed("default_function")
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_CONSTANT_BYTES_WORTH_A_COLLECTION = 2**23
 
 
 @interruptible()
@@ -110,6 +111,9 @@ def _build_state(
 
     with _fewer_collections():
         artifact = cached(make, state, interface, name, target, conditions)
+    if artifact.constants.size > _CONSTANT_BYTES_WORTH_A_COLLECTION:
+        # An earlier declaration's constants are held by cycles, and the collector ignores sizes.
+        gc.collect()
     warn_of(artifact.remarks)
     return BuiltKernel(artifact)
 
