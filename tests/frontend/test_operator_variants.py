@@ -146,3 +146,16 @@ def test_float16_attention_weights_are_not_rounded():
     g, ones = Graph(), np.ones((1, 300_000), "float16")
     y = g.MatMul(g.Softmax(g.input("x", ones.shape, "float16")), ones.T, output="y")
     assert tedsl.compile_onnx(g.model(y)).run({"x": ones})["y"].item() == pytest.approx(1, 2e-3)
+
+
+@pytest.mark.parametrize("limit", [3, slow(2**63 - 1), slow("limit")])
+def test_non_max_suppression_keeps_as_many_boxes_as_there_are(limit, rng):
+    g = Graph()
+    boxes, scores = g.input("boxes", [2, 200, 4]), g.input("scores", [2, 3, 200])
+    most = g.input("limit", [1], "int64") if limit == "limit" else I([limit])
+    found = g.NonMaxSuppression(boxes, scores, most, F([0.3]), F([0.6]))
+    kept = g.Gather(boxes, g.Gather(found, I(2), axis=1), axis=1)
+    inputs = {"boxes": rng.random((2, 200, 4), F)} | ({"limit": I([9])} if limit == "limit" else {})
+    ties = np.round(rng.random((2, 3, 200), F), 2)
+    model = check(g, [found, kept], *(inputs | {"scores": ties * x} for x in (1, 0.62, 0)))
+    assert model.kernel.entry_name == "model"

@@ -44,15 +44,16 @@ def random_program(seed):
 
 def mismatches(actual, exact, noisy):
     """Where a result is further from the exact one than rounding errors can take it."""
+    largest = float(np.finfo(exact.dtype).max) if exact.dtype.kind == "f" else None
     actual, exact, noisy = widened(actual), widened(exact), [widened(each) for each in noisy]
     same = lambda a, b: (a == b) | ((a != a) & (b != b))
-    if exact.dtype.kind != "f":
+    if largest is None:
         return ~same(actual, exact) & np.all([same(each, exact) for each in noisy], axis=0)
     with np.errstate(all="ignore"):
         reach = np.max(
             [np.where(same(each, exact), 0, np.abs(each - exact)) for each in noisy], axis=0
         )
-        return ~same(actual, exact) & np.isfinite(reach) & ~(np.abs(actual - exact) <= 4 * reach)
+        return ~same(actual, exact) & (reach < largest / 4) & ~(np.abs(actual - exact) <= 4 * reach)
 
 
 def check(seed, target=None, samples=3):

@@ -1,0 +1,58 @@
+"""RNN, GRU and LSTM against onnxruntime."""
+
+import numpy as np
+import pytest
+from onnxruntime import quantization
+
+import tedsl
+from tests.frontend.graphs import Graph, assert_same, check, reference
+
+F = np.float32
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+DEPTH, WIDTH = 3, 5
+
+
+def layer(g, kind, *more, **attributes):
+    count, rows = 1 + (attributes.get("direction") == "bidirectional"), GATES[kind] * WIDTH
+    weights = (
+        g.weight(count, rows, DEPTH) * 4,
+        g.weight(count, rows, WIDTH) * 4,
+        g.weight(count, 2 * rows),
+    )
+    x, outputs = g.input("x", ["steps", "batch", DEPTH]), 3 if kind == "LSTM" else 2
+    return getattr(g, kind)(x, *weights, *more, hidden_size=WIDTH, outputs=outputs, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes"),
+    [
+        ("RNN", {"direction": "reverse", "activations": ["LeakyRelu"], "activation_alpha": [0.3]}),
+        ("GRU", {"linear_before_reset": 1}),
+        pytest.param("GRU", {"direction": "bidirectional", "clip": 0.5}, marks=pytest.mark.slow),
+        pytest.param("LSTM", {"input_forget": 1, "clip": 0.5}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_one_kernel_serves_every_length(kind, attributes, rng):
+    g = Graph()
+    samples = [{"x": rng.standard_normal((*each, DEPTH), F)} for each in [(1, 1), (9, 3)]]
+    kernel = check(g, layer(g, kind, **attributes), *samples).kernel
+    assert [len(kernel(each["x"])[0]) for each in samples] == [1, 9]
+
+
+def test_sequences_end_at_their_own_lengths_in_both_directions(rng):
+    g = Graph()
+    states = [g.input(name, [2, "batch", WIDTH]) for name in ("h", "c")]
+    lengths, peepholes = g.input("lengths", ["batch"], "int32"), g.weight(2, 3 * WIDTH)
+    outputs = layer(g, "LSTM", lengths, *states, peepholes, direction="bidirectional")
+    inputs = {name: rng.standard_normal((2, 3, WIDTH), F) for name in states}
+    inputs |= {"x": rng.standard_normal((6, 3, DEPTH), F), "lengths": np.int32([6, 1, 4])}
+    check(g, outputs, inputs)
+
+
+def test_a_dynamically_quantised_lstm(tmp_path, rng):
+    g, path = Graph(), tmp_path / "m.onnx"
+    model = g.model(*layer(g, "LSTM"))
+    quantization.quantize_dynamic(model, path, per_channel=True, reduce_range=True)
+    inputs = {"x": rng.standard_normal((7, 2, DEPTH), F)}
+    assert_same(tedsl.compile_onnx(path).run(inputs), reference(path, inputs), 5e-3)
