@@ -1,4 +1,4 @@
-"""Schedules and builds a declared network: one kernel, or one for each of its phases."""
+"""Builds a scheduled network: one kernel, or one for each of its phases."""
 
 import os
 from collections import defaultdict
@@ -14,14 +14,13 @@ from tedsl.driver.signature import evaluate
 from tedsl.errors import ModelError
 from tedsl.frontend.graph import Network
 from tedsl.frontend.named import NamedKernel
-from tedsl.ops.scheduling import schedule
 from tedsl.target.target import Target
 
 
 class CompiledNetwork:
     """A network's kernels. `progress` is told as each of the `STEPS` begins."""
 
-    STEPS = ("scheduling", "compiling")
+    STEPS = ("compiling",)
 
     def __init__(
         self,
@@ -31,14 +30,12 @@ class CompiledNetwork:
         progress: Callable[[str], object] = lambda _: None,
     ) -> None:
         self.network: Network | None = network
-        self.types, self._shapes, steps = network.types, network.shapes, iter(self.STEPS)
-        progress(next(steps))
-        schedules = [schedule(each.outputs, target) for each in network.phases]
-        progress(next(steps))
+        self.types, self._shapes = network.types, network.shapes
+        progress(*self.STEPS)
         needs = {x: f"the node `{layer}` needs {x}" for x, layer in network.conditions.items()}
         self._kernels = [
             build_with_conditions(s, phase.arguments, name, target, needs)
-            for s, phase in zip(schedules, network.phases, strict=True)
+            for s, phase in zip(network.schedules, network.phases, strict=True)
         ]
         self._named = [
             NamedKernel(each, network.layers.of_stages(signature_of(each).stages), network.lengths)

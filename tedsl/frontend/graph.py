@@ -18,7 +18,7 @@ from tedsl.frontend.source import Source
 from tedsl.frontend.values import Edge, as_tensor, as_value, elementwise
 from tedsl.ir import index
 from tedsl.ir.expr import Compare, Expr, Var
-from tedsl.te import Tensor
+from tedsl.te import Schedule, Tensor
 
 
 class Network:
@@ -66,6 +66,7 @@ class Network:
         is_free = not any(phases.number_of_sizes(each) for each in scope.conditions)
         self.padding = phases.lengths(self.outputs) if is_free else None
         self.phases = phases.cut(self.outputs)
+        self.schedules: list[Schedule] = []
         self.conditions, self.steps = scope.conditions, scope.steps
 
     def _output(self, edge: Edge, name: str) -> Tensor:

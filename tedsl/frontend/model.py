@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
+import onnx
 
-from tedsl.driver.build import BuiltKernel
+from tedsl.driver.build import BuiltKernel, reused
 from tedsl.errors import BoundsError, CallError, ModelError
 from tedsl.frontend.compiled import CompiledNetwork
 from tedsl.frontend.element_types import carrier
@@ -21,7 +22,7 @@ from tedsl.frontend.source import Source, read_source
 from tedsl.interrupts import interruptible
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.ops.scheduling import schedule
-from tedsl.records.knobs import use_records
+from tedsl.records.knobs import is_tuned, use_records
 from tedsl.target.target import Target, as_target
 from tedsl.visualize.trace import Trace, visualize_ir
 
@@ -36,15 +37,17 @@ _KEPT_KERNELS = 16
 def declare(
     source: Source, target: Target, records: Path | None, fixed: Mapping[str, np.ndarray]
 ) -> Network:
+    """The network, with its schedules. Both declaring and scheduling consult the records."""
     tuned = contextlib.nullcontext() if records is None else use_records(records)
     with target, tuned:
-        return declare_network(source, fixed)
+        network = declare_network(source, fixed)
+        network.schedules = [schedule(each.outputs, target) for each in network.phases]
+    return network
 
 
 def visualize(network: Network, target: Target) -> Trace:
     """The steps of the network's first kernel."""
-    phase = network.phases[0]
-    return visualize_ir(schedule(phase.outputs, target), phase.arguments, target)
+    return visualize_ir(network.schedules[0], network.phases[0].arguments, target)
 
 
 class Model:
@@ -75,12 +78,20 @@ class Model:
         if compiled is None:
             source = replace(self._source, inputs=shapes or self._source.inputs)
             with interruptible():
-                network = declare(source, self.target, self._records, fixed)
-                compiled = CompiledNetwork(network, self.target)
+                compiled = self._compile(source, fixed)
         # A new dict, the latest use last, since other threads may be reading the old one.
         others = [each for each in self._kept.items() if each[0] != key]
         self._kept = dict([*others, (key, compiled)][-_KEPT_KERNELS:])
         return compiled
+
+    def _compile(self, source: Source, fixed: Mapping[str, np.ndarray]) -> CompiledNetwork:
+        def make() -> CompiledNetwork:
+            return CompiledNetwork(declare(source, self.target, self._records, fixed), self.target)
+
+        # With records, only the kernels are cached: by the schedules that those records give.
+        if self._records is not None or is_tuned():
+            return make()
+        return reused(make, source, fixed, self.target, onnx.__version__)
 
     def _specialise(self, error: ContentsNeeded | SizeNeeded) -> None:
         """Has later kernels compiled for what the error says is needed."""

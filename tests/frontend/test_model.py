@@ -161,8 +161,17 @@ def test_an_axis_computed_from_data_is_refused():
         tedsl.compile_onnx(model)
 
 
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() != 29, reason="the manual lists opset 29")
 def test_the_manual_lists_exactly_the_standard_operators_that_are_missing():
     manual = (Path(__file__).parents[2] / "docs" / "networks.md").read_text()
     table = manual.partition("| kind | not supported |")[2].partition("\n\n")[0]
     standard = {each.name for each in onnx.defs.get_all_schemas() if not each.domain}
     assert set(re.findall(r"[A-Z]\w+", table)) == standard - {*OPERATORS, *BY_DEFINITION}
+
+
+def test_a_model_from_the_cache_is_not_declared_again(inputs, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEDSL_CACHE", str(tmp_path))
+    monkeypatch.setattr("tedsl.driver.cache.key.IMPORTED_AT", float("inf"))
+    tedsl.compile_onnx(linear())
+    monkeypatch.delattr("tedsl.frontend.model.declare_network")
+    assert_same(tedsl.compile_onnx(linear()).run(inputs), reference(linear(), inputs))

@@ -40,6 +40,7 @@ def test_one_kernel_serves_every_length(kind, attributes, rng):
     assert [len(kernel(each["x"])[0]) for each in samples] == [1, 9]
 
 
+@pytest.mark.slow
 def test_sequences_end_at_their_own_lengths_in_both_directions(rng):
     g = Graph()
     states = [g.input(name, [2, "batch", WIDTH]) for name in ("h", "c")]
@@ -50,6 +51,7 @@ def test_sequences_end_at_their_own_lengths_in_both_directions(rng):
     check(g, outputs, inputs)
 
 
+@pytest.mark.slow
 def test_a_dynamically_quantised_lstm(tmp_path, rng):
     g, path = Graph(), tmp_path / "m.onnx"
     model = g.model(*layer(g, "LSTM"))

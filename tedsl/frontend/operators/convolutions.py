@@ -72,8 +72,7 @@ def _integer_layer(node: Node, windows: Sequence[Window]) -> Layer:
     groups = node.attributes["group"]
 
     def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, zero_point: int) -> Tensor:
-        operator = int8_conv2d
-        return convolved(node, windows, groups, operator, x, weight, bias, zero_point=zero_point)
+        return convolved(node, windows, groups, int8_conv2d, x, weight, bias, zero_point=zero_point)
 
     return Layer(multiply, 1, groups)
 

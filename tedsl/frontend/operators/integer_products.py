@@ -19,17 +19,10 @@ from tedsl.frontend.requirements import decide, require
 from tedsl.frontend.values import Quantized, Value, as_tensor, broadcast_read, elementwise, reshaped
 from tedsl.ops.axes import reduce_along
 from tedsl.ops.matmul import dense_around, matmul
-from tedsl.ops.sizes import product
 from tedsl.te import Tensor
 
 BYTES = ("uint8", "int8")
 _INT32_MAX = 2**31 - 1
-
-
-def int8_dense(x: Tensor, weight: Tensor, bias: Tensor | None, zero_point: int) -> Tensor:
-    rows = as_tensor(reshaped(x, (product(x.shape[:-1]), x.shape[-1])))
-    sums = dense_around(rows, weight, bias, zero_point)
-    return as_tensor(reshaped(sums, (*x.shape[:-1], weight.shape[0])))
 
 
 @dataclass(frozen=True)
@@ -46,7 +39,7 @@ class Layer:
 
 def dense_layer(node: Node) -> Layer:
     def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, zero_point: int) -> Tensor:
-        return node.tunable(int8_dense, x, weight, bias, zero_point=zero_point)
+        return node.tunable(dense_around, x, weight, bias, zero_point=zero_point)
 
     return Layer(multiply, -1)
 
