@@ -25,21 +25,23 @@ from tedsl.te import Tensor
 
 Element = Callable[..., Any]
 
+
+def _affine(x: Any, alpha: float = 1, beta: float = 0) -> Any:
+    return alpha * x + beta
+
+
+def _scaled_tanh(x: Any, alpha: float = 1, beta: float = 1) -> Any:
+    return alpha * te.tanh(beta * x)
+
+
 _NAMED = (
-    "Elu",
-    "HardSigmoid",
-    "LeakyRelu",
-    "Sigmoid",
-    "Softplus",
-    "Softsign",
-    "Tanh",
-    "ThresholdedRelu",
-)
+    "Elu", "HardSigmoid", "LeakyRelu", "Sigmoid", "Softplus", "Softsign", "Tanh", "ThresholdedRelu",
+)  # fmt: skip
 _ACTIVATIONS: Mapping[str, Element] = {
     **{name.lower(): ACTIVATIONS[name] for name in _NAMED},
-    "affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
+    "affine": _affine,
     "relu": lambda x: te.max(x, 0),
-    "scaledtanh": lambda x, alpha=1.0, beta=1.0: alpha * te.tanh(beta * x),
+    "scaledtanh": _scaled_tanh,
 }
 
 
@@ -194,7 +196,7 @@ def _lstm_cell(layer: _Direction, h: Tensor, c: Tensor) -> list[Tensor]:
         return kept * old + admitted * gate(3, t, n, j)
 
     new = layer.updated(c, cell, "c")
-    shown = lambda *i: gate(1, *i, new(*i)) * layer.activations[2](new(*i))
+    shown = lambda t, n, j: gate(1, t, n, j, new[t, n, j]) * layer.activations[2](new[t, n, j])
     return [layer.updated(h, shown, "h"), new]
 
 
@@ -203,9 +205,8 @@ def _activations(node: Node, defaults: Sequence[str], directions: int) -> Iterat
     names = [x.decode().lower() for x in node.attributes.get("activations", ())] or [*defaults] * 2
     if len(names) < len(defaults) * directions:
         raise ModelError(f"it needs {len(defaults) * directions} activations, and has {len(names)}")
-    given = {
-        name: iter(node.attributes.get(f"activation_{name}", ())) for name in ("alpha", "beta")
-    }
+    get = node.attributes.get
+    given = {"alpha": iter(get("activation_alpha", ())), "beta": iter(get("activation_beta", ()))}
     for name in names:
         if name not in _ACTIVATIONS:
             raise ModelError(f"it has the activation {name!r}", suggestion(name, _ACTIVATIONS))
