@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from tedsl.backend import arithmetic, shuffles
+from tedsl.backend import arithmetic, shuffles, structures
 from tedsl.backend.text import Code, Value, identifier
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
@@ -29,6 +29,8 @@ class Expressions:
     ) -> None:
         self.code, self.pointers, self._failure = code, pointers, failure
         self._values: dict[Expr, Value] = dict(variables.items())
+        # These may become registers, which any access but a plain load or store would prevent.
+        self.on_stack: set[Buffer] = set()
         self._scopes: list[list[Expr]] = [[]]
         # The buffers that each node's value comes from, and the other way round.
         self._sources: dict[Expr, frozenset[Buffer]] = {}
@@ -109,6 +111,10 @@ class Expressions:
             case e.IfThenElse():
                 return self._choice(node)
             case e.Shuffle(vectors, picks):
+                pixels = structures.loaded_channel(code, node)
+                if pixels is not None and pixels.buffer not in self.on_stack:
+                    pointer = emit(e.Address(pixels.buffer, pixels.index.operands[0]))
+                    return structures.load_channel(code, node, pointer)
                 return shuffles.shuffle(
                     code, code.type(node.dtype.scalar), [emit(each) for each in vectors], picks
                 )

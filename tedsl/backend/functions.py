@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tedsl.backend.expressions import Expressions, lane_positions
+from tedsl.backend.structures import store_channels, stored_channels
 from tedsl.backend.text import Code, Value, identifier
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
@@ -127,6 +128,7 @@ class _Statements:
             case s.Allocate(buffer, body):
                 with expressions.scope():
                     if self._functions.homes[buffer] == "stack":
+                        expressions.on_stack.add(buffer)
                         kind = (
                             f"[{buffer.elements} x {self._code.type(buffer.dtype, in_memory=True)}]"
                         )
@@ -143,6 +145,11 @@ class _Statements:
         instructions = []
         for store in (part for whole in stores for part in _contiguous(whole)):
             position = store.index.base if isinstance(store.index, e.Ramp) else store.index
+            is_plain = store.mask is None and store.buffer not in self._expressions.on_stack
+            if is_plain and (channels := stored_channels(code, store.value)):
+                values, pointer = [*map(emit, channels)], emit(e.Address(store.buffer, position))
+                instructions += store_channels(code, channels[0].dtype, values, pointer)
+                continue
             value = code.convert(
                 "zext", emit(store.value), code.type(store.value.dtype, in_memory=True)
             )

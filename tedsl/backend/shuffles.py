@@ -71,7 +71,7 @@ def _repeated_word(code: Code, element: str, chosen: Sequence[tuple[Value, int]]
 
 
 def _interleaved(code: Code, element: str, chosen: Sequence[tuple[Value, int]]) -> Value | None:
-    """Three or four vectors taken in turn, in the form in which LLVM knows a structure store."""
+    """Three or four vectors taken in turn, in the form that LLVM has good shuffles for."""
     lanes = _lanes(chosen[0][0])
     channels = [source for source, _ in chosen[: len(chosen) // lanes]]
     wanted = [(source, lane) for lane in range(lanes) for source in channels]

@@ -4,12 +4,23 @@ x86 has a multiplication that keeps the high half, and LLVM uses it. NEON's may 
 """
 
 from tedsl.ir import builder
-from tedsl.ir.dtypes import UINT64
-from tedsl.ir.expr import Expr
+from tedsl.ir.dtypes import UINT64, DType
+from tedsl.ir.expr import Binary, Expr
 from tedsl.ir.idioms import exact, reciprocal
-from tedsl.ir.spans import narrowest, span_of
+from tedsl.ir.spans import holds, narrowest, span_of, with_span
 from tedsl.target import Target
 from tedsl.target.instructions import rows_of
+
+
+def _signed(division: Binary, kind: DType) -> Expr | None:
+    """For a negative `a`, `a // b` is `~(~a // b)`, and `~a` is not negative."""
+    if not holds(kind, span_of(division.b)):
+        return None
+    value, (low, high) = builder.cast(kind, division.a), span_of(division.a)
+    sign = builder.binary("shr", value, builder.const(kind.bits - 1, value.dtype))
+    size = with_span(builder.binary("xor", value, sign), (0, max(~low, high)))
+    quotient = builder.binary("floordiv", size, builder.cast(kind, division.b))
+    return builder.binary("xor", quotient, sign)
 
 
 def undivided(target: Target, node: Expr) -> Expr | None:
@@ -19,8 +30,10 @@ def undivided(target: Target, node: Expr) -> Expr | None:
         return None
     divisor, (low, high) = builder.uniform_value(division.b) or 0, span_of(division.a)
     kind = narrowest((low, high), at_least=16)
-    if low < 0 or divisor < 3 or divisor & (divisor - 1) == 0 or kind is None or kind.bits > 32:
+    if divisor < 3 or divisor & (divisor - 1) == 0 or kind is None or kind.bits > 32:
         return None
+    if low < 0:
+        return _signed(division, kind) if division.op == "floordiv" else None
     value = builder.cast(UINT64, division.a)
 
     def applied(op: str, left: Expr, number: int) -> Expr:

@@ -167,19 +167,29 @@ def _forwards(statement: Stmt) -> Stmt:
 
 
 def _channel(load: e.Load, base: Expr, constant: int, siblings: set[int]) -> Expr | None:
-    """One channel of a load of whole pixels, which is NEON's `ld3`, if all of them can be read."""
-    stride, lanes = index.constant(load.index.operands[1]) or 0, load.dtype.lanes
+    """One channel of a load of whole pixels, which is NEON's `ld3`, where all of them exist."""
+    ramp, buffer = load.index, load.buffer
+    assert isinstance(ramp, e.Ramp)
+    stride, lanes = index.constant(ramp.stride) or 0, ramp.lanes
     if stride < 2 or lanes & (lanes - 1) or constant not in siblings:
         return None
+
+    def picked(start: int) -> Expr:
+        pixels = _row(buffer, index.add(base, start), stride * lanes)
+        return builder.shuffle([pixels], range(constant - start, stride * lanes, stride))
+
     first = constant - (constant - min(siblings)) % stride
-    # Where the last channels are not known to be there, the first ones of the pixel may be.
-    for start in (first, max(siblings) + 1 - stride):
-        low, high = index.add(base, start), index.add(base, start + stride * lanes - 1)
-        has_low = start >= min(siblings) or is_inside(load.buffer, low)
-        if has_low and (start + stride - 1 <= max(siblings) or is_inside(load.buffer, high)):
-            pixels = _row(load.buffer, low, stride * lanes)
-            return builder.shuffle([pixels], range(constant - start, stride * lanes, stride))
-    return None
+    last = index.add(base, first + stride * lanes - 1)
+    if first + stride - 1 <= max(siblings) or is_inside(buffer, last):
+        return picked(first)
+    # Where the channels after these may not be there, those before them may be.
+    earlier = max(siblings) + 1 - stride
+    if earlier >= min(siblings) or is_inside(buffer, index.add(base, earlier)):
+        return picked(earlier)
+    if not all(each.is_parameter for each in buffer.elements.free):
+        return None
+    has_room = index.compare("lt", last, buffer.elements)
+    return builder.if_then_else(has_room, picked(first), _deinterleaved(buffer, ramp, stride))
 
 
 def _deinterleaved(buffer: Buffer, ramp: e.Ramp, stride: int) -> Expr:

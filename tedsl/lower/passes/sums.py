@@ -112,7 +112,7 @@ class _Grouper:
         flush()
         return result
 
-    def _loop(self, whole: s.For) -> Stmt | None:
+    def _loop(self, whole: s.For, is_rest: bool = False) -> Stmt | None:
         """A reduce loop that takes several terms a trip, if they then make groups."""
         parts = whole.body.statements if isinstance(whole.body, s.Block) else (whole.body,)
         if whole.kind != "range" or not self._commute(parts):
@@ -124,7 +124,10 @@ class _Grouper:
         step = terms_per_instruction(self._target, term)
         if step == 1:
             return None
-        step = trips if trips is not None and trips <= GROUPED_TERMS else step
+        if trips is not None and trips <= GROUPED_TERMS:
+            step = trips
+        elif not is_rest:
+            step = GROUPED_TERMS
 
         def several(trip: Expr) -> Stmt:
             first = index.add(whole.start, index.mul(trip, step))
@@ -136,8 +139,10 @@ class _Grouper:
         if not any(getattr(each, "name", None) == "add_groups" for each in nodes(main)):
             return None
         rest = index.add(whole.start, index.mul(count, step))
-        is_whole = index.compare("lt", rest, whole.stop) is index.FALSE
-        return main if is_whole else s.block([main, replace(whole, start=rest)])
+        if index.compare("lt", rest, whole.stop) is index.FALSE:
+            return main
+        tail = replace(whole, start=rest)
+        return s.block([main, (not is_rest and self._loop(tail, is_rest=True)) or tail])
 
     def _expression(self, root: Expr) -> Expr:
         """Groups the terms of each sum, the outermost first."""
@@ -181,10 +186,9 @@ class _Grouper:
         usual = respeller()(terms[0])
         sizes = [x for x in (16, 8, 4, 2) if x <= len(terms) and x * dtype.lanes <= GROUPED_LANES]
         sizes = [size for size in sizes if summing(self._target, usual, dtype, size)]
-        best = terms_per_instruction(self._target, terms[0])
         # Rows that are far apart are gathered a run at a time, which beats a byte at a time.
         for gathers in (False, True):
-            for size in (each for each in sizes if not gathers or each <= best):
+            for size in sizes:
                 if (wide := zipped(terms[:size], gathers)) is not None:
                     return wide
         return None
