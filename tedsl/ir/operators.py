@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:
     from tedsl.ir.expr import Expr
 
 
-def _typing() -> ModuleType:
-    # The nodes inherit from this module and the typing rules build nodes.
-    from tedsl.ir import promote
+class Rules(NamedTuple):
+    """What the operators mean. Nodes inherit the operators, and these functions build nodes, so
+    the package supplies them once both are loaded.
+    """
 
-    return promote
+    operate: Callable[[str, Any, Any], Expr]
+    unary: Callable[[str, Any], Expr]
+    equality: Callable[[str, Operators, Any], Any]
+    convert: Callable[[Any, Any], Expr]
+    truth: Callable[[Expr], bool]
+    number: Callable[[Expr], Any]
+    show: Callable[[Expr], str]
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Any, Any], Expr]:
     def apply(self: Any, other: Any) -> Expr:
-        result: Expr = _typing().operate(op, *((other, self) if swapped else (self, other)))
-        return result
+        return Operators.rules.operate(op, *((other, self) if swapped else (self, other)))
 
     return apply
 
 
 def _function(name: str) -> Callable[[Any], Expr]:
     def apply(self: Any) -> Expr:
-        result: Expr = _typing().unary(name, self)
-        return result
+        return Operators.rules.unary(name, self)
 
     return apply
 
@@ -37,6 +41,7 @@ def _function(name: str) -> Callable[[Any], Expr]:
 class Operators:
     """Mixed into every class whose `asobject()` is an expression."""
 
+    rules: ClassVar[Rules]
     # Makes `np.float32(2) * expr` come to `__rmul__` with its dtype intact.
     __array_ufunc__ = None
 
@@ -63,29 +68,27 @@ class Operators:
         return self.asobject()
 
     def __eq__(self, other: object) -> Any:
-        return _typing().equality("eq", self, other)
+        return Operators.rules.equality("eq", self, other)
 
     def __ne__(self, other: object) -> Any:
-        return _typing().equality("ne", self, other)
+        return Operators.rules.equality("ne", self, other)
 
     __hash__ = object.__hash__
 
     def __bool__(self) -> bool:
-        return bool(_typing().truth(self.asobject()))
+        return Operators.rules.truth(self.asobject())
 
     def __float__(self) -> float:
-        return float(_typing().number(self.asobject()))
+        return float(Operators.rules.number(self.asobject()))
 
     def __index__(self) -> int:
-        return operator.index(_typing().number(self.asobject()))
+        return operator.index(Operators.rules.number(self.asobject()))
 
     def __round__(self, ndigits: int | None = None) -> Any:
-        return round(_typing().number(self.asobject()), ndigits)
+        return round(Operators.rules.number(self.asobject()), ndigits)
 
     def __repr__(self) -> str:
-        from tedsl.ir.printer import show
-
-        return show(self.asobject())
+        return Operators.rules.show(self.asobject())
 
     def equal(self, other: object) -> Expr:
         """`self == other` as an expression."""
@@ -93,8 +96,7 @@ class Operators:
 
     def astype(self, dtype: object) -> Expr:
         """Converts to `dtype`. From float to integer it truncates and saturates."""
-        result: Expr = _typing().convert(self, dtype)
-        return result
+        return Operators.rules.convert(self, dtype)
 
     def same_as(self, other: object) -> bool:
         return self is other

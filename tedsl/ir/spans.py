@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tedsl.ir import expr as e
 from tedsl.ir import index
+from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX, DType, make_dtype
 from tedsl.ir.expr import Expr
 
@@ -58,6 +59,11 @@ def with_span(node: Expr, span: Span) -> Expr:
     return node
 
 
+def record_contents(buffer: Buffer, span: Span) -> None:
+    """Records the span of every value that is ever stored in a buffer."""
+    buffer.__dict__["span"] = span
+
+
 def uncast(node: Expr) -> Expr:
     """A value without the conversions between integer types that leave it as it is."""
     while isinstance(node, e.Cast) and is_data_integer(node.value.dtype):
@@ -98,6 +104,9 @@ def _own_span(node: Expr) -> Span:
         return int(max(low, INDEX.range[0])), int(min(high, INDEX.range[1]))
     if isinstance(node, e.Const):
         return int(node.value), int(node.value)
+    if isinstance(node, e.Load) and "span" in node.buffer.__dict__:
+        low, high = node.buffer.__dict__["span"]
+        return (low, high) if node.mask is None else (min(low, 0), max(high, 0))
     if not spans:
         return node.dtype.range
     match node:

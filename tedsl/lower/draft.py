@@ -6,6 +6,7 @@ from tedsl.compute.tensor import ConstantOp, Operation
 from tedsl.ir.stmt import Origin
 from tedsl.lower.idle_calls import report_idle_calls
 from tedsl.lower.interface import Interface
+from tedsl.lower.listing import ListedProgram
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import dropped, remark
 from tedsl.schedule.bounds import Demand, find_demand
@@ -74,7 +75,7 @@ def infer_regions(draft: Draft) -> Program:
     for each in model.models.values():
         report_idle_calls(each, model.storage[each.stage.key], arguments)
     storage = {each.op: declared_storage(each.op) for each in interface.tensors} | model.storage
-    return Program(
+    return ListedProgram(
         draft.name,
         draft.target,
         interface,

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from tedsl.compute.tensor import Tensor
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.printer import INDENT, Printer, printable
 from tedsl.lower.interface import Interface
+from tedsl.lower.program import Footprint, Nest, Program
 from tedsl.schedule.sketch import Section, Sketcher
 from tedsl.schedule.storage import Storage
 
-if TYPE_CHECKING:
-    from tedsl.lower.program import Footprint, Nest, Program
+
+class ListedProgram(Program):
+    """A program whose `str()` is its listing."""
+
+    def __repr__(self) -> str:
+        return "\n".join(line for section in listing(self) for line in section.lines)
 
 
 def signature(name: str, interface: Interface, printer: Printer) -> Section:

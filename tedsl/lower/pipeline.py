@@ -25,6 +25,7 @@ from tedsl.lower.passes.peel import peel_padding
 from tedsl.lower.passes.separate import separate_tails
 from tedsl.lower.passes.shuffles import strides_to_shuffles
 from tedsl.lower.passes.spread import spread_prefetches
+from tedsl.lower.passes.stored_spans import record_stored_spans
 from tedsl.lower.passes.strip_mine import strip_mine_reductions
 from tedsl.lower.passes.sums import group_sums
 from tedsl.lower.passes.unroll import unroll
@@ -93,6 +94,7 @@ def lower_state(
                 program = each(program)
             if each is generate_loops:
                 report_lost_annotations(state, program)
+                record_stored_spans(program)
             program = replace(program, remarks=outcomes.remarks())
             observe(each.__name__, program)
     # isl sets must not outlive their session, which belongs to this thread.

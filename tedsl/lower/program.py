@@ -13,7 +13,6 @@ from tedsl.ir.printer import printable
 from tedsl.ir.rewrite import buffers_read, buffers_written, free_buffers
 from tedsl.ir.stmt import NOTHING, Origin, Stmt
 from tedsl.lower.interface import Interface
-from tedsl.lower.listing import listing
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.lower.remarks import Remark
 from tedsl.schedule.bounds import Precondition
@@ -55,9 +54,9 @@ class Footprint:
     writes: list[Buffer]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Program:
-    """A lowered kernel. `str()` reads like Python, `.memory` is its plan, and `.remarks` lists
+    """A lowered kernel. `.memory` is its plan, and `.remarks` lists
     what was done otherwise than the schedule asked.
 
     `setup` are the nests that depend on constants alone. `overwrites` gives, for a buffer, those
@@ -127,6 +126,3 @@ class Program:
             return tuple(nest for nest in results if nest.body is not NOTHING)
 
         return replace(self, nests=mapped(self.nests), setup=mapped(self.setup))
-
-    def __repr__(self) -> str:
-        return "\n".join(line for section in listing(self) for line in section.lines)

@@ -161,6 +161,23 @@ def test_a_long_multiply_add_by_a_scalar(rng, target, dtype):
     check(rng, [a, b, out], out.op.axis[0], 16, target, mnemonic, np.matmul)
 
 
+@pytest.mark.parametrize("attached", [False, True])
+def test_a_stored_sum_is_known_to_be_short(rng, attached):
+    a, k = te.placeholder((LENGTH + 8,), "uint8"), te.reduce_axis((0, 9))
+    total = te.compute((LENGTH,), lambda i: te.sum(wide(a[i + k]), axis=k))
+    mean = te.compute((LENGTH,), lambda i: (total[i] // 9).astype("uint8"))
+    s = te.create_schedule(mean.op)
+    outer, inner = s[mean].split(mean.op.axis[0], 16)
+    s[mean].vectorize(inner)
+    s[total].vectorize(total.op.axis[0])
+    if attached:
+        s[total].compute_at(s[mean], outer)
+    kernel, values = tedsl.build(s, [a, mean], AARCH64), rng.integers(0, 256, LENGTH + 8, "uint8")
+    values[:20] = 255
+    assert "sqdmulh" in kernel.get_source("asm")
+    assert_array_equal(kernel(values), np.convolve(values, np.ones(9, int), "valid") // 9)
+
+
 @pytest.mark.parametrize("channels", [2, 3, 4])
 @pytest.mark.parametrize(
     ("target", "load", "store"), [(ARMV7, "vld", "vst"), (AARCH64, "ld", "st")]

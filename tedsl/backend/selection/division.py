@@ -1,7 +1,4 @@
-"""Divides a vector by a constant with a long multiplication, or with shifts alone.
-
-x86 has a multiplication that keeps the high half, and LLVM uses it. NEON's may go lane by lane.
-"""
+"""Divides a vector by a constant with a long multiplication, or with shifts alone."""
 
 from tedsl.ir import builder
 from tedsl.ir.dtypes import UINT64, DType
@@ -10,6 +7,9 @@ from tedsl.ir.idioms import exact, reciprocal
 from tedsl.ir.spans import holds, narrowest, span_of, with_span
 from tedsl.target import Target
 from tedsl.target.instructions import rows_of
+
+# Where LLVM does not turn a division by a constant into multiplications of whole vectors.
+_DIVIDE_LANE_BY_LANE = ("armv7",)
 
 
 def _signed(division: Binary, kind: DType) -> Expr | None:
@@ -32,8 +32,11 @@ def undivided(target: Target, node: Expr) -> Expr | None:
     kind = narrowest((low, high), at_least=16)
     if divisor < 3 or divisor & (divisor - 1) == 0 or kind is None or kind.bits > 32:
         return None
+    is_left_to_llvm = target.architecture.name not in _DIVIDE_LANE_BY_LANE
     if low < 0:
-        return _signed(division, kind) if division.op == "floordiv" else None
+        return (
+            _signed(division, kind) if division.op == "floordiv" and not is_left_to_llvm else None
+        )
     value = builder.cast(UINT64, division.a)
 
     def applied(op: str, left: Expr, number: int) -> Expr:
@@ -44,7 +47,7 @@ def undivided(target: Target, node: Expr) -> Expr | None:
         # x // 255 is (x + (x >> 8) + 1) >> 8.
         total = builder.binary("add", value, applied("shr", value, bits))
         return applied("shr", applied("add", total, 1), bits)
-    for count in range(kind.bits, kind.bits + bits):
+    for count in () if is_left_to_llvm else range(kind.bits, kind.bits + bits):
         if (factor := reciprocal(divisor, high, count)) and factor < 1 << kind.bits:
             return applied("shr", applied("mul", value, factor), count)
     return None

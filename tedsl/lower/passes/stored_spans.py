@@ -1,0 +1,80 @@
+"""Finds the range of values in each integer buffer that the program itself fills.
+
+A sum of nine bytes is stored as an int32, yet lies in (0, 2295). Knowing that, the stage that
+divides it by nine can work in 16-bit lanes.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tedsl.ir import expr as e
+from tedsl.ir import stmt as s
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.rewrite import bodies, nodes
+from tedsl.ir.spans import Span, holds, is_data_integer, record_contents, span_of
+from tedsl.ir.stmt import Stmt
+from tedsl.lower.passes.sums import added_term
+from tedsl.lower.program import Program
+from tedsl.lower.ranges import slope_of
+
+# A store, and the loops around it.
+_Site = tuple[s.Store, tuple[s.For, ...]]
+
+
+def record_stored_spans(program: Program) -> None:
+    """Records them on the buffers, producers first."""
+    sites: dict[Buffer, list[_Site]] = defaultdict(list)
+    unknown = {*program.arguments.values(), *program.constants}
+    for nest in (*program.setup, *program.nests):
+        found = [x for x in _sites(nest.code, (), {}) if is_data_integer(x[0].buffer.dtype)]
+        for site in found:
+            sites[site[0].buffer].append(site)
+        # An external call may write anything through a pointer.
+        unknown.update(each.buffer for each in nodes(nest.code) if isinstance(each, e.Address))
+    for buffer, stores in sites.items():
+        if buffer not in unknown and (span := _span(stores)) and holds(buffer.dtype, span):
+            record_contents(buffer, span)
+
+
+def _sites(statement: Stmt, loops: tuple[s.For, ...], depths: dict[Buffer, int]) -> Iterator[_Site]:
+    """Each store, with the loops that run it again while its buffer lives."""
+    if isinstance(statement, s.Store):
+        yield statement, loops[depths.get(statement.buffer, 0) :]
+    elif isinstance(statement, s.Allocate):
+        depths[statement.buffer] = len(loops)
+    for body in bodies(statement):
+        yield from _sites(
+            body, (*loops, statement) if isinstance(statement, s.For) else loops, depths
+        )
+
+
+def _span(sites: list[_Site]) -> Span | None:
+    """The values that are stored afresh, widened by all that updates can add to one element."""
+    fresh: list[int] = []
+    down = up = 0
+    for store, loops in sites:
+        if (term := added_term(store)) is None:
+            fresh += span_of(store.value)
+            continue
+        if not isinstance(store.index, e.Position) or store.index.reads_memory:
+            return None
+        moving = {variable for place in store.index.indices for variable in _digits(place, loops)}
+        count = math.prod(each.most_trips for each in loops if each.var not in moving)
+        if math.isinf(count):
+            return None
+        low, high = span_of(term)
+        down, up = down + int(count) * min(low, 0), up + int(count) * max(high, 0)
+    return (min(fresh) + down, max(fresh) + up) if fresh else None
+
+
+def _digits(place: e.Expr, loops: tuple[s.For, ...]) -> list[e.Var]:
+    """The loop variables in an index, if each choice of them gives it another value."""
+    variables = [each for each in place.free if not each.is_parameter]
+    reach = 0.0
+    for each in sorted(variables, key=lambda variable: abs(slope_of(place, variable))):
+        slope = abs(slope_of(place, each))
+        if slope <= reach or not any(loop.var is each for loop in loops):
+            return []
+        reach += slope * (each.bounds[1] - each.bounds[0])
+    return variables
