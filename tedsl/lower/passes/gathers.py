@@ -42,18 +42,32 @@ def from_windows(buffer: Buffer, positions: Sequence[Expr]) -> Expr | None:
     loads: list[Expr] = []
     picks: dict[int, int] = {}
     for first, offsets in windows.items():
-        least = min(offsets.values())
-        span = max(offsets.values()) - least + 1
-        # Two loads of a power of two each, since LLVM aborts on some shuffles of other lengths.
-        width, before = 1 << span.bit_length() - 1, sum(each.dtype.lanes for each in loads)
-        for start in (least, least + span - width):
+        starts, width = _covering(buffer, first, min(offsets.values()), max(offsets.values()))
+        before = sum(each.dtype.lanes for each in loads)
+        for start in starts:
             loads.append(
                 e.Load(buffer, builder.ramp(index.add(first, start), index.ONE, width), None)
             )
         for lane, offset in offsets.items():
-            place = offset - least
-            picks[lane] = before + (place if place < width else place + 2 * width - span)
+            is_second = offset >= starts[0] + width
+            picks[lane] = before + is_second * width + offset - starts[is_second]
     return builder.shuffle(loads, [picks[lane] for lane in range(len(positions))])
+
+
+def _covering(buffer: Buffer, first: Expr, least: int, most: int) -> tuple[list[int], int]:
+    """The offsets and the length of one load that covers these offsets, or else of two.
+
+    The length is a power of two, since LLVM aborts on some shuffles of other loads.
+    """
+    width = 1 << (most - least).bit_length()
+    starts = [least, most + 1 - width]
+    # An aligned load is likelier to be one that the loop makes anyway.
+    starts.sort(key=lambda start: (index.terms(first).get((), 0) + start) % width != 0)
+    for start in starts:
+        ends = (index.add(first, start + each) for each in (0, width - 1))
+        if width == most - least + 1 or all(is_inside(buffer, each) for each in ends):
+            return [start], width
+    return [least, most + 1 - width // 2], width // 2
 
 
 def from_table(

@@ -27,6 +27,7 @@ from tedsl.lower.passes.zipping import SMALL_STRIDE
 from tedsl.lower.program import Program
 from tedsl.lower.remarks import report_stride
 from tedsl.target import Target
+from tedsl.target.instructions import rows_of
 
 # Shuffles within 128 bits are the cheap ones, on x86 and on NEON alike.
 _BLOCK_BYTES = 16
@@ -96,11 +97,7 @@ def _shuffled(statement: Stmt, target: Target) -> Stmt:
             return node
         key, base, constant = _column(node, node.index)
         if abs(stride) <= SMALL_STRIDE:
-            channel = (
-                _channel(node, base, constant, columns[key])
-                if target.can("structure_memory")
-                else None
-            )
+            channel = _channel(node, base, constant, columns[key], target)
             return _deinterleaved(node.buffer, node.index, stride) if channel is None else channel
         width = target.lanes(node.buffer.dtype.bits)
         while width > 1 and constant in (siblings := columns[key]):
@@ -166,7 +163,9 @@ def _forwards(statement: Stmt) -> Stmt:
     return statement
 
 
-def _channel(load: e.Load, base: Expr, constant: int, siblings: set[int]) -> Expr | None:
+def _channel(
+    load: e.Load, base: Expr, constant: int, siblings: set[int], target: Target
+) -> Expr | None:
     """One channel of a load of whole pixels, which is NEON's `ld3`, where all of them exist."""
     ramp, buffer = load.index, load.buffer
     assert isinstance(ramp, e.Ramp)
@@ -174,9 +173,18 @@ def _channel(load: e.Load, base: Expr, constant: int, siblings: set[int]) -> Exp
     if stride < 2 or lanes & (lanes - 1) or constant not in siblings:
         return None
 
+    is_structure = target.can("structure_memory")
+    # Where no instruction permutes a whole register of bytes, LLVM has good shuffles for one load.
+    permutes = any(
+        row.terms >= target.vector_bytes > 16 for row in rows_of(target).get("table[a]", ())
+    )
+    is_one_load = is_structure or (buffer.dtype.bits == 8 and lanes >= 16 and not permutes)
+
     def picked(start: int) -> Expr:
-        pixels = _row(buffer, index.add(base, start), stride * lanes)
-        return builder.shuffle([pixels], range(constant - start, stride * lanes, stride))
+        length = stride * lanes if is_one_load else lanes
+        firsts = range(start, start + stride * lanes, length)
+        pixels = [_row(buffer, index.add(base, each), length) for each in firsts]
+        return builder.shuffle(pixels, range(constant - start, stride * lanes, stride))
 
     first = constant - (constant - min(siblings)) % stride
     last = index.add(base, first + stride * lanes - 1)
@@ -186,7 +194,7 @@ def _channel(load: e.Load, base: Expr, constant: int, siblings: set[int]) -> Exp
     earlier = max(siblings) + 1 - stride
     if earlier >= min(siblings) or is_inside(buffer, index.add(base, earlier)):
         return picked(earlier)
-    if not all(each.is_parameter for each in buffer.elements.free):
+    if not is_structure or not all(each.is_parameter for each in buffer.elements.free):
         return None
     has_room = index.compare("lt", last, buffer.elements)
     return builder.if_then_else(has_room, picked(first), _deinterleaved(buffer, ramp, stride))
