@@ -25,7 +25,11 @@ class Rules(NamedTuple):
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Any, Any], Expr]:
-    def apply(self: Any, other: Any) -> Expr:
+    def apply(self: Any, other: Any) -> Any:
+        is_tensor = isinstance(other, Operators) and getattr(other, "ndim", 0)
+        if is_tensor and not swapped and op in ("add", "sub", "mul", "div"):
+            # Arithmetic on a whole tensor is the tensor's own.
+            return NotImplemented
         return Operators.rules.operate(op, *((other, self) if swapped else (self, other)))
 
     return apply
