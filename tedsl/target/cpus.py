@@ -37,6 +37,8 @@ class Architecture:
     has_emulator: bool = False
     # LLVM features that only steer code generation.
     tuning: tuple[str, ...] = ()
+    # CPUs that run instructions in order, for which loads are grouped.
+    in_order_cpus: tuple[str, ...] = ()
     # LLVM's command-line options, which hold for the whole process.
     llvm_options: tuple[str, ...] = ()
     # The linker's version script for the C library's symbols.
@@ -175,6 +177,7 @@ AARCH64 = Architecture(
         "masked_memory": "",
     },
     spin_hint="@llvm.aarch64.isb(i32 15)",
+    in_order_cpus=("cortex-a34", "cortex-a35", "cortex-a53", "cortex-a55"),
     has_emulator=True,
 )
 

@@ -64,6 +64,11 @@ class Target:
         """Whether an instruction does this: see `Architecture.capabilities`."""
         return not self.features.isdisjoint(self.architecture.capabilities[capability].split())
 
+    @property
+    def is_in_order(self) -> bool:
+        """Whether its core waits for each instruction's operands before it starts the next."""
+        return self.mcpu in self.architecture.in_order_cpus
+
     def cache_bytes(self, level: int) -> int:
         """One core's level 1 or 2 data cache: measured for this machine's CPU, else typical."""
         here = this_host()
