@@ -1,0 +1,74 @@
+"""Models the cycles of the hot loops on ARM cores with `llvm-mca`, beside their multiply-adds' own.
+
+It needs LLVM 22's `llvm-mca` on the PATH: conda-forge's `llvm-tools` has it. A model knows the
+core's pipelines and latencies, and takes every load to hit the first cache.
+"""
+
+import re
+import shutil
+import subprocess
+
+import numpy as np
+
+import tedsl
+from tedsl import ops, te
+from tedsl.testing import inner_loops
+
+CORES = ("cortex-a53", "cortex-a72", "neoverse-n1")
+_ITERATIONS = 200
+_MULTIPLY_ADD = re.compile(r"\s*(fmla|[su]mlal2?|[su]dot)\b")
+
+
+def convolution(dtype: str) -> list[te.Tensor]:
+    x = te.placeholder((1, 128, 28, 28), dtype)
+    weight = np.random.default_rng(0).integers(-127, 128, (256, 128, 3, 3))
+    constant = te.constant(weight.astype("int8" if dtype == "uint8" else dtype))
+    return [x, ops.conv2d(x, constant, stride=2, padding=1)]
+
+
+def product() -> list[te.Tensor]:
+    x = te.placeholder((256, 256))
+    return [x, ops.matmul(x, te.constant(np.ones((256, 256), "float32")))]
+
+
+WORK = {
+    "float32 3x3": lambda: convolution("float32"),
+    "matrix product": product,
+    "int8 3x3": lambda: convolution("uint8"),
+}
+
+
+def cycles(lines: list[str], core: str) -> float:
+    """For one trip of a loop, in the steady state."""
+    command = ["llvm-mca", "-mtriple=aarch64", f"-mcpu={core}", f"-iterations={_ITERATIONS}"]
+    report = subprocess.run(
+        command, input="\n".join(lines), capture_output=True, text=True, check=True
+    ).stdout
+    return int(re.findall(r"Total Cycles:\s+(\d+)", report)[0]) / _ITERATIONS
+
+
+def hot_loop(core: str, work: str) -> tuple[float, float, int]:
+    """The cycles of a trip, those of its multiply-adds alone, and its spills."""
+    with tedsl.Target(f"llvm -mtriple=aarch64-linux-gnu -mcpu={core}"):
+        args = WORK[work]()
+        loop = inner_loops(tedsl.build(ops.schedule(args[-1]), args))[0]
+    lines = loop.text.splitlines()
+    # As many of the same instructions, none of which waits for another.
+    alone = [
+        re.sub(r"v\d+", f"v{2 + at % 28}", re.sub(r"v\d+", "v0", line), count=1)
+        for at, line in enumerate(filter(_MULTIPLY_ADD.match, lines))
+    ]
+    return cycles(lines, core), cycles(alone, core), loop.spills
+
+
+def main() -> None:
+    if shutil.which("llvm-mca") is None:
+        print("skipped: this needs `llvm-mca` on the PATH, from conda-forge's llvm-tools 22")
+        return
+    print("| core | " + " | ".join(WORK) + " |\n|---|" + "---|" * len(WORK))
+    for core in CORES:
+        cells = (
+            f"{whole:.0f} / {alone:.0f} = {alone / whole:.0%}, {spills} spills"
+            for whole, alone, spills in (hot_loop(core, work) for work in WORK)
+        )
+        print(f"| {core} | " + " | ".join(cells) + " |", flush=True)
