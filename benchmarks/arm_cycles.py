@@ -38,13 +38,12 @@ WORK = {
 }
 
 
-def cycles(lines: list[str], core: str) -> float:
-    """For one trip of a loop, in the steady state."""
+def modelled(lines: list[str], core: str, figure: str) -> float:
     command = ["llvm-mca", "-mtriple=aarch64", f"-mcpu={core}", f"-iterations={_ITERATIONS}"]
     report = subprocess.run(
         command, input="\n".join(lines), capture_output=True, text=True, check=True
     ).stdout
-    return int(re.findall(r"Total Cycles:\s+(\d+)", report)[0]) / _ITERATIONS
+    return float(re.findall(rf"{figure}:\s+([\d.]+)", report)[0])
 
 
 def hot_loop(core: str, work: str) -> tuple[float, float, int]:
@@ -53,12 +52,8 @@ def hot_loop(core: str, work: str) -> tuple[float, float, int]:
         args = WORK[work]()
         loop = inner_loops(tedsl.build(ops.schedule(args[-1]), args))[0]
     lines = loop.text.splitlines()
-    # As many of the same instructions, none of which waits for another.
-    alone = [
-        re.sub(r"v\d+", f"v{2 + at % 28}", re.sub(r"v\d+", "v0", line), count=1)
-        for at, line in enumerate(filter(_MULTIPLY_ADD.match, lines))
-    ]
-    return cycles(lines, core), cycles(alone, core), loop.spills
+    alone = modelled(list(filter(_MULTIPLY_ADD.match, lines)), core, "Block RThroughput")
+    return modelled(lines, core, "Total Cycles") / _ITERATIONS, alone, loop.spills
 
 
 def main() -> None:

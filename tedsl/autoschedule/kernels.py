@@ -248,6 +248,8 @@ class Kernel:
             return None
         if len(first.reads) > _MAX_COPIES or self.node.is_padding:
             return None
+        if part.intrinsic and any([*x.slopes.values()] not in ([], [1]) for x in first.forms[-2:]):
+            return None
         for position, axis in enumerate(node.op.reduce_axis):
             size = self.graph.sizes(axis.extent)
             radices = [] if part.intrinsic else self._radices(node, axis.index)

@@ -1,15 +1,16 @@
 """Makes the calls that compute a kernel's locals, such as its sums, inside each register tile."""
 
 import math
+from typing import Any
 
-from tedsl.autoschedule import nests
+from tedsl.autoschedule import matrices, nests
 from tedsl.autoschedule.cuts import PANEL
 from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.indices import ceil_div
 from tedsl.autoschedule.kernels import Part
 from tedsl.autoschedule.nests import Sites
 from tedsl.autoschedule.sums import Terms, cascade, terms_per_pass
-from tedsl.autoschedule.tiles import SHORT_SUM, Tile, term_order
+from tedsl.autoschedule.tiles import SHORT_SUM, Tile, steps_per_load, term_order
 from tedsl.compute.axis import IterVar
 from tedsl.schedule.handles import Stage, because
 from tedsl.te import Schedule
@@ -31,6 +32,11 @@ class Local:
             with because(s, "the declaration offers an intrinsic for this tile"):
                 stage.compute_at(sites.stage, sites.tile)
                 stage.tensorize(stage.op.axis[-2], part.intrinsic)
+            return
+        if tile.is_matrix and sites.tile is not None:
+            with because(s, "one instruction sums two rows by two columns"):
+                stage.compute_at(sites.stage, sites.tile)
+                self._in_blocks(stage)
             return
         with because(s, "walk the terms in the order in which they lie in memory"):
             terms = self._ordered(stage)
@@ -59,6 +65,29 @@ class Local:
             loops[-1:] = [Terms(steps, count), Terms(lane, width)]
         nests.reorder(stage, [*stage.op.axis, *(each.axis for each in loops)])
         return loops
+
+    def _in_blocks(self, stage: Stage) -> None:
+        tile, part = self._tile, self._part
+        *terms, within = (each.axis for each in self._ordered(stage))
+        row, column = (
+            next(at for at, form in enumerate(part.place) if loop in form.slopes)
+            for loop in (tile.row, tile.column)
+        )
+        rest = [at for at in range(len(part.place)) if at not in (row, column)]
+        block = (row, column) if matrices.rows_lead(tile, part) else (column, row)
+
+        def place(*at: Any) -> list[Any]:
+            return [
+                *(at[x] for x in rest),
+                at[row] // 2,
+                at[column] // 2,
+                *(at[x] % 2 for x in block),
+            ]
+
+        *points, rows, columns, first, second = stage.transform_layout(place)
+        stage.reorder(*points, *terms, rows, columns, first, second, within)
+        nests.annotate(stage, [rows, columns], [])
+        stage.tensorize(first, matrices.intrinsic(tile, part))
 
     def _tiled(
         self, stage: Stage, terms: list[Terms], is_wide: bool, is_innermost: bool
@@ -148,5 +177,6 @@ class Local:
         """LLVM starts later loads early, so a tile that fills the registers is not unrolled."""
         target = self._tile.target
         if target.can("multiply_by_lane"):
-            return [4, 8, 2, 1]
+            likely = 8 if steps_per_load(self._tile, self._part) >= 8 else 4
+            return list(dict.fromkeys([likely, 4, 8, 2, 1]))
         return [4, 8, 2, 1] if target.can("fused_multiply_add") and results <= 24 else [1, 2, 4]

@@ -1,10 +1,11 @@
 """Lists the register tiles that a kernel could have, and ranks them by their estimated time."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tedsl.autoschedule import tiles
+from tedsl.autoschedule import matrices, tiles
 from tedsl.autoschedule.indices import Loop
 from tedsl.autoschedule.kernels import Access, Kernel, Part
 from tedsl.autoschedule.packing import block_of, can_pack, may_be_blocked
@@ -53,7 +54,9 @@ def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
         grain = tile.lanes if tile.is_stored_whole else block_of(tile)
         grain = max(grain, kernel.node.layout.run(lane.position) or 1)
         tile = _with_products(tile, lane, main)
-        yield from ((replace(tile, row=row), grain) for row in _first(rows, 3))
+        for each in (replace(tile, row=row) for row in _first(rows, 3)):
+            is_matrix = matrices.applies(each)
+            yield replace(each, terms=matrices.TERMS, is_matrix=True) if is_matrix else each, grain
     if main is not None and not main.is_ordered:
         columns = [] if is_ragged or main.uneven else spatial
         # A range may depend on the axes before it, so those keep their order.
@@ -145,9 +148,9 @@ def _of_a_map(tile: Tile, lane: Loop, rows: list[Loop]) -> list[Tile]:
     kernel = tile.kernel
     if kernel.switches:
         return [tile]
-    apart = [x for _, x in kernel.accesses if tile.load_cost(x) > TRANSPOSE]
-    for row in rows:
-        if any(each.step(row) == 1 and math.isfinite(each.step(lane)) for each in apart):
+    apart = [x for _, x in kernel.accesses if SMALL_STRIDE <= x.step(lane) < math.inf]
+    for step, row in itertools.product((1, 2), rows):
+        if any(each.step(row) == step for each in apart if each not in tile.packed):
             # Written out, the loads of a square become a transposition.
             side = min(tile.lanes, _side(tile.target))
             square = replace(tile, lanes=side, columns=side, is_transposing=True)
@@ -164,7 +167,7 @@ def _moving_cost(tile: Tile) -> float:
         return 0
     node = tile.kernel.node
     moved = sum(
-        each.node.elements * (COPY if each.step(tile.lane) == 1 else TRANSPOSE + COPY)
+        each.node.elements * (COPY if each.step(tile.lane) == tile.terms == 1 else TRANSPOSE + COPY)
         for each in tile.packed
         if not each.node.is_constant
     )

@@ -56,6 +56,7 @@ def terms_per_pass(tile: Tile) -> Passes:
         or main.is_ragged
         or main.uneven
         or main.intrinsic
+        or tile.is_matrix
     ):
         return Passes()
     cache = tile.target.cache_bytes(2)

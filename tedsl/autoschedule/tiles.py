@@ -16,6 +16,8 @@ from tedsl.target import Target
 
 # Independent updates needed to keep two pipes of latency four busy.
 _IN_FLIGHT = 8
+# The slots that an in-order core loses in turning from arithmetic to loads, and back.
+_STALL = 10
 # The slots that one vector costs: to copy it, and to move it through a transposition.
 COPY, TRANSPOSE = 2, 6
 # Up to this stride, lanes are picked out of whole vectors.
@@ -46,6 +48,8 @@ class Tile:
     dot: Loop | None = None
     terms: int = 1
     is_transposing: bool = False
+    # Whether each instruction takes two rows and two columns.
+    is_matrix: bool = False
     is_tuned: bool = False
 
     @property
@@ -103,7 +107,7 @@ class Tile:
             return max(step, 1) + 1
         unrolled = [*self.unrolled, self.row]
         unrolled += (k for x in self.kernel.locals if x.terms <= SHORT_SUM for k in x.reduce)
-        is_square = math.isfinite(step) and any(x and access.step(x) == 1 for x in unrolled)
+        is_square = math.isfinite(step) and any(x and 1 <= access.step(x) <= 2 for x in unrolled)
         return TRANSPOSE if is_square else 2 * self.lanes
 
     @cached_property
@@ -148,6 +152,8 @@ class _Step:
         self.copies //= math.prod(each.size for each in tile.unrolled if not part.moves(each))
         self.is_loop, self.is_dots = bool(part.reduce), tile.lane in part.reduce
         self.is_written_out = part.terms <= SHORT_SUM
+        self.is_matrix = tile.is_matrix
+        self.are_floats = node.tensors[0].dtype.is_float
         self.results, self.trips = len(node.tensors), float(part.terms)
         self.operations = max(node.operations, 1)
         if node.switches and tile.unrolled:
@@ -157,7 +163,10 @@ class _Step:
         if self.is_dots and tile.lane is not None:
             self.trips *= ceil_div(tile.lane.size, tile.lanes) / tile.lane.size
             self.finish += 3 * math.log2(min(tile.lanes, tile.lane.size))
-        self.spare = 2 * (self.operations > 1)
+        self.spare, self.is_grouped = 2 * (self.operations > 1), tile.dot in part.reduce
+        self.is_in_order = tile.target.is_in_order and self.is_loop and not self.is_written_out
+        # The steps that one register of a broadcast operand feeds, each from its own lane.
+        self.steps = steps_per_load(tile, part)
         if tile.dot in part.reduce:
             self.trips, self.operations, self.spare = self.trips / tile.terms, 1, 1 + self.spare
         self.slowdown = 1 + (tile.lane in part.uneven) + 0.3 * (tile.row in part.uneven)
@@ -189,7 +198,13 @@ class _Step:
         latency = _IN_FLIGHT / self.copies if self.is_loop and not self.is_written_out else 0
         # Dot products make up for few results with several vectors each.
         latency = latency / max(1, 4 // (rows * vectors)) if self.is_dots else latency
+        if self.steps > 1:
+            loads -= rows * self.loads[2] * (1 - 1 / self.steps)
         step = max(counts[3] * self.operations, loads, latency) + 0.3 * (loads + wide)
+        if self.is_in_order:
+            step = max(counts[3] * self.operations, latency) + loads + _STALL / self.steps
+        # An instruction that sums groups of terms has no form for part of a vector.
+        step *= 1 + (self.is_grouped and odd_lanes > 0)
         return self.copies * self.slowdown * (self.trips * step + counts[3] * self.finish) + 1
 
     def fits(self, rows: int, vectors: int, target: Target) -> bool:
@@ -202,12 +217,24 @@ class _Step:
         if self.is_written_out or self.loads[3]:
             # Little is shared, so more results than hide the latency only lengthen the code.
             return held <= min(_IN_FLIGHT, target.vector_registers // 2)
-        held += vectors * (rows > 1) + self.spare
+        if self.is_in_order and self.steps > 1 and self.are_floats:
+            # All the loads of several steps come before their arithmetic.
+            return held + self.steps * vectors + rows + self.spare <= target.vector_registers
+        held += vectors * (rows > 1) * (1 + self.is_matrix) + self.spare
         if target.can("multiply_by_lane"):
             # Each row's values wait in lanes, and LLVM starts the next loads early.
             return held + rows <= target.vector_registers * 7 // 8
         # Without a fused instruction, products need registers too.
         return held + (1 if target.can("fused_multiply_add") else 3) <= target.vector_registers
+
+
+def steps_per_load(tile: Tile, part: Part) -> int:
+    """On NEON, how many steps of a sum take their scalar from the lanes of one register."""
+    scalars = [x for x in part.accesses if tile.row in x.loops and tile.lane not in x.loops]
+    if tile.is_matrix or not (scalars and part.reduce and tile.target.can("multiply_by_lane")):
+        return 1
+    widest = max(each.node.element_bytes for each in scalars) * tile.terms
+    return max(1, tile.target.vector_bytes // widest)
 
 
 def _fresh(access: Access, row: Loop | None, part: Part) -> float:
@@ -240,12 +267,15 @@ def _is_dense(part: Part, loop: Loop, other: Loop | None) -> bool:
 def shapes(tile: Tile, grain: int) -> Iterator[Tile]:
     """Every size of a tile that fits the registers. Its columns come in multiples of `grain`."""
     most_rows = 1 if tile.row is None else min(tile.row.size, 16)
-    if tile.row is not None and _evict_each_other(tile):
+    # Some multiplications by lane can take it from only half of the registers.
+    if tile.row is not None and (tile.target.can("multiply_by_lane") or _evict_each_other(tile)):
         most_rows = min(most_rows, 8)
+    least = 1 + tile.is_matrix
     most = 1 if tile.column is None else min(ceil_div(tile.column.size, grain), 8)
     for columns in range(grain, (most + 1) * grain, grain):
-        for rows in range(1, most_rows + 1):
-            if not (sized := tile.resized(rows, columns)).fits() and (rows, columns) != (1, grain):
+        for rows in range(least, most_rows + 1, least):
+            sized = tile.resized(rows, columns)
+            if not sized.fits() and (rows, columns) != (least, grain):
                 break
             yield sized
 

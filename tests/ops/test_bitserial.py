@@ -6,6 +6,7 @@ import pytest
 import tedsl
 from benchmarks.arm_bitserial import CASES, TARGETS, excess
 from tedsl import ops, te
+from tedsl.ir.dtypes import as_dtype
 from tedsl.ops.bitserial.counters import COUNTERS, counter_for
 from tedsl.ops.bitserial.tile import Depth, tile_intrinsic
 from tedsl.testing import inner_loops
@@ -99,6 +100,21 @@ def test_both_polarities_are_exact_on_threads(rng, threads, bits, unipolar, relu
     check_conv(rng, target, (1, 20, 20, 64), (3, 3, 64, 64), bits, unipolar, relu)
 
 
+@pytest.mark.parametrize("target", ["llvm", pytest.param(ARMV7, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("pack_dtype", ["uint16", "uint32", "uint64"])
+def test_planes_are_packed_in_the_type_that_is_asked_for(rng, pack_dtype, target):
+    x, w = rng.integers(0, 4, (1, 5, 6, 70), "int8"), rng.integers(0, 2, (3, 3, 70, 12), "uint32")
+    with tedsl.Target(target):
+        data = te.placeholder(x.shape, "int8")
+        out = ops.bitserial_conv2d(data, te.constant(w), 1, 1, 2, 1, pack_dtype)
+        s = ops.schedule(out)
+        program = tedsl.lower(s, [data, out])
+    planes = [each.op.output(0) for each in s.stages if each.op.name.endswith("_planes")]
+    assert [each.dtype for each in planes] == [pack_dtype] * 2
+    expected = conv2d_nhwc_python(x, signed(w, 1, True), 1, 1)
+    np.testing.assert_array_equal(tedsl.build(program)(x), expected)
+
+
 def test_relu_is_fused_and_keeps_the_arm_instructions(rng):
     kernel = check_conv(rng, ARMV7, (1, 8, 8, 32), (3, 3, 32, 16), (2, 1), True, relu=True)
     assert all(each in kernel.get_source("asm") for each in ("vcnt", "vpadd", "vpadal"))
@@ -124,14 +140,19 @@ def test_arm_kernels_stay_within_twice_the_fewest_instructions(case, target):
 
 @pytest.mark.parametrize("counter", COUNTERS, ids=lambda each: each.name)
 @pytest.mark.parametrize(
-    "depth", [Depth(2, 2, 3, 2), pytest.param(Depth(1, 1, 2, 67), marks=pytest.mark.slow)], ids=str
+    "depth",
+    [
+        Depth(2, 2, 3, 2, as_dtype("uint8")),
+        pytest.param(Depth(1, 1, 2, 67, as_dtype("uint64")), marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_every_intrinsic_agrees_with_its_declaration(counter, depth):
     # `vpopcnt` names no instruction, so it runs anywhere.
     target = tedsl.Target("llvm" if counter.name == "vpopcnt" else MACHINES[counter.name][0])
     if target.is_foreign and target.architecture.name == "x86_64":
         pytest.skip(f"this CPU lacks {counter.feature}")
-    tile_intrinsic(counter, depth, 2, counter.words + 3).verify(target)
+    tile_intrinsic(counter, depth, 2, counter.vector_bytes // depth.word_bytes + 3).verify(target)
 
 
 @pytest.mark.parametrize(

@@ -119,13 +119,19 @@ def test_either_operand_may_be_signed(dtypes, target, rng):
 
 @pytest.mark.needs(*programs(I8MM))
 @pytest.mark.parametrize(
-    ("case", "dtype"), [("strided", "int8"), slow("first layer", "int8"), slow("strided", "uint8")]
+    ("case", "dtypes", "mnemonic"),
+    [
+        ("strided", ("uint8", "int8"), "usmmla"),
+        slow("first layer", ("int8", "int8"), "smmla"),
+        slow("strided", ("uint8", "uint8"), "ummla"),
+        slow("strided", ("int8", "uint8"), "usmmla"),
+    ],
 )
-def test_matrix_instructions_are_exact(case, dtype, rng):
+def test_matrix_instructions_are_exact(case, dtypes, mnemonic, rng):
     shape, weight_shape, given = SHAPES[case]
-    data, weight = sample(rng, shape, "uint8"), sample(rng, weight_shape, dtype)
+    data, weight = sample(rng, shape, dtypes[0]), sample(rng, weight_shape, dtypes[1])
     kernel = check(I8MM, data, weight, run=run_under_qemu, zero_point=3, **given)
-    assert f"{dtype[0].replace('i', 's')}mmla" in kernel.get_source("asm")
+    assert f"\t{mnemonic}" in kernel.get_source("asm")
 
 
 @pytest.mark.parametrize(
@@ -256,7 +262,7 @@ def test_winograd_is_refused_where_it_cannot_be_exact():
         (x86("cascadelake"), "vpdpbusd"),
         slow(x86("skx"), "vpmaddubsw"),
         slow(x86("x86-64"), "pmaddwd"),
-        slow(I8MM, "smmla"),
+        slow(I8MM, "usmmla"),
     ],
 )
 def test_inner_loop_uses_the_best_instruction_and_does_not_spill(target, mnemonic, rng):

@@ -1,7 +1,7 @@
 """How each instruction set counts the bits that two vectors have in common.
 
-A vector holds one 32-bit word for each output channel. Counts gather in lanes as narrow as the
-instructions like, and are widened to one uint32 a word before those can overflow.
+A vector holds one word for each output channel. Counts gather in lanes as narrow as the
+instructions like, and are widened to one for each word before those can overflow.
 """
 
 from collections.abc import Callable
@@ -11,12 +11,10 @@ from typing import Any
 from tedsl import te, tir
 from tedsl.target import Target
 
-WORD_BYTES = 4
-
 
 @dataclass(frozen=True)
 class Counter:
-    """`add(partial, data, weights)` takes vectors of bytes; `total(partial)` counts by words.
+    """`add(partial, data, weights)` takes vectors of bytes; `total(partial)` counts by 32 bits.
 
     `partial` has lanes of `lane_bits`, and `spare` is the registers that `add` needs for itself.
     `cost` is the instructions in `add`: for each pair of vectors, and once for the data.
@@ -34,9 +32,9 @@ class Counter:
     cost: tuple[int, int] = (3, 0)
     unroll: int = 1
 
-    @property
-    def words(self) -> int:
-        return self.vector_bytes // WORD_BYTES
+    def totals(self, partial: Any, word_bytes: int) -> Any:
+        """One count for each word."""
+        return self.total(partial) if word_bytes == 4 else _pair_sums(self.total(partial))
 
     @property
     def partial_dtype(self) -> str:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tedsl.ir.dtypes import as_dtype
+from tedsl.ir.dtypes import DType, as_dtype
 from tedsl.ops.bitserial.product import Product, declare
 from tedsl.ops.checks import check_tensor, integers, refusal
 from tedsl.target.target import as_target
@@ -27,7 +27,7 @@ def bitserial_conv2d(
 
     With `unipolar` each weight bit is +1 or -1, so `w` counts as `2*w - (2**weight_bits - 1)`.
     `padding` is one number, (rows, columns) or (top, left, bottom, right), of zero activations.
-    `pack_dtype` is accepted for TVM's sake: the planes are bytes, taken a vector at a time.
+    The bit planes are stored as `pack_dtype`. Bytes are the fastest to pack.
     """
     name = "bitserial_conv2d"
     check_tensor(name, "data", data, "NHWC")
@@ -44,6 +44,7 @@ def bitserial_conv2d(
         _bits(name, "activation_bits", activation_bits, data),
         _bits(name, "weight_bits", weight_bits, weight),
         bool(unipolar),
+        _packing(name, pack_dtype),
         as_dtype(out_dtype),
     )
     if any(isinstance(each, int) and each < 1 for each in product.shape[1:3]):
@@ -52,7 +53,7 @@ def bitserial_conv2d(
             f"the kernel {weight.shape[:2]} is larger than the padded data {product.padded_size}",
             "pad the data more",
         )
-    return _declared(product, pack_dtype)
+    return _declared(product)
 
 
 def bitserial_dense(
@@ -80,10 +81,11 @@ def bitserial_dense(
         _bits(name, "data_bits", data_bits, data),
         _bits(name, "weight_bits", weight_bits, weight),
         bool(unipolar),
+        _packing(name, pack_dtype),
         as_dtype(out_dtype),
         is_dense=True,
     )
-    return _declared(product, pack_dtype)
+    return _declared(product)
 
 
 def _check_channels(name: str, data: Tensor, weight: Tensor, axis: int) -> None:
@@ -105,10 +107,14 @@ def _bits(name: str, role: str, value: Any, tensor: Tensor) -> int:
     return count
 
 
-def _declared(product: Product, pack_dtype: str) -> Tensor:
-    name, dtype = product.name, as_dtype(product.out_dtype)
+def _packing(name: str, pack_dtype: str) -> DType:
     if as_dtype(pack_dtype) not in _PACK_DTYPES:
         raise refusal(name, f"pack_dtype is {pack_dtype!r}", f"use {', '.join(_PACK_DTYPES)}")
+    return as_dtype(pack_dtype)
+
+
+def _declared(product: Product) -> Tensor:
+    name, dtype = product.name, as_dtype(product.out_dtype)
     if not dtype.is_integer or dtype.lanes > 1:
         raise refusal(name, f"out_dtype is {dtype}", 'use an integer type, such as "int32"')
     terms = math.prod(product.weight_shape[:3])

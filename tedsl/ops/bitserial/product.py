@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.bitserial.counters import WORD_BYTES, counter_for
-from tedsl.ops.bitserial.tile import Depth, tile_intrinsic, tiles
+from tedsl.ir.dtypes import DType
+from tedsl.ops.bitserial.counters import counter_for
+from tedsl.ops.bitserial.tile import Depth, tile_intrinsic, tiles, word_bytes
 from tedsl.ops.operands import ceil_div, filed
 from tedsl.records.knobs import knobs_for
 from tedsl.target import Target
@@ -36,13 +37,20 @@ class Product:
     activation_bits: int
     weight_bits: int
     unipolar: bool
+    pack_dtype: DType
     out_dtype: str
     is_dense: bool = False
 
     @property
-    def pixel_bytes(self) -> int:
-        """The bytes that hold one bit of every input channel: a whole number of words."""
-        return int(ceil_div(self.weight_shape[2], 8 * WORD_BYTES) * WORD_BYTES)
+    def depth(self) -> Depth:
+        rows, columns, channels, _ = self.weight_shape
+        run = columns * ceil_div(channels, 8 * word_bytes(self.pack_dtype))
+        return Depth(self.activation_bits, self.weight_bits, rows, run, self.pack_dtype)
+
+    @property
+    def pixel_size(self) -> int:
+        """The elements that hold one bit of every input channel: a whole number of words."""
+        return self.depth.run // self.weight_shape[1] * self.depth.parts
 
     @property
     def padded_size(self) -> tuple[Any, Any]:
@@ -64,22 +72,23 @@ class Product:
             f"bits=({self.activation_bits}, {self.weight_bits}))"
         )
 
-    def packed(self, read: Callable[[Any], Any], bit: Any, byte: Any) -> Any:
-        """One byte of a bit plane of the channels that `read` gives.
+    def packed(self, read: Callable[[Any], Any], bit: Any, element: Any) -> Any:
+        """One element of a bit plane of the channels that `read` gives.
 
-        Any order of the channels will do. In this one, neighbouring bytes take neighbouring
+        Any order of the channels will do. In this one, neighbouring elements take neighbouring
         channels, so that a vector of them is packed with no shuffles.
         """
-        channels, spacing = self.weight_shape[2], self.pixel_bytes
+        channels, spacing = self.weight_shape[2], self.pixel_size
         parts = []
         for place in range(ceil_div(channels, spacing)):
-            channel = place * spacing + byte
+            channel = place * spacing + element
             value = read(channel)
-            value = value.astype("uint8") if value.dtype == "bool" else value
+            is_narrow = value.dtype == "bool" or value.dtype.bits < self.pack_dtype.bits
+            value = value.astype(self.pack_dtype) if is_narrow else value
             zero, one, shift = (te.const(each, value.dtype) for each in (0, 1, place))
             part = ((value >> bit.astype(value.dtype)) & one) << shift
             parts.append(te.if_then_else(channel < channels, part, zero))
-        return functools.reduce(operator.or_, parts).astype("uint8")
+        return functools.reduce(operator.or_, parts).astype(self.pack_dtype)
 
 
 def _data_planes(product: Product) -> Tensor:
@@ -88,43 +97,43 @@ def _data_planes(product: Product) -> Tensor:
     rows, columns = product.padded_size
 
     def element(n: Any, bit: Any, h: Any, x: Any) -> Any:
-        row, column = h - product.padding[0], x // product.pixel_bytes - product.padding[1]
-        byte = product.packed(
-            lambda channel: product.data(n, row, column, channel), bit, x % product.pixel_bytes
+        row, column = h - product.padding[0], x // product.pixel_size - product.padding[1]
+        part = product.packed(
+            lambda channel: product.data(n, row, column, channel), bit, x % product.pixel_size
         )
         inside = te.all(row >= 0, row < height, column >= 0, column < width)
-        return te.if_then_else(inside, byte, te.const(0, "uint8"))
+        return te.if_then_else(inside, part, te.const(0, product.pack_dtype))
 
-    shape = (batch, product.activation_bits, rows, columns * product.pixel_bytes)
+    shape = (batch, product.activation_bits, rows, columns * product.pixel_size)
     return te.compute(shape, element, "data_planes")
 
 
 def _weight_planes(product: Product, depth: Depth, channels: int) -> Tensor:
-    filters, words = product.weight_shape[3], product.pixel_bytes // WORD_BYTES
+    filters, words = product.weight_shape[3], product.pixel_size // depth.parts
 
-    def element(co: Any, bit: Any, kh: Any, word: Any, vc: Any, byte: Any) -> Any:
+    def element(co: Any, bit: Any, kh: Any, word: Any, vc: Any, part: Any) -> Any:
         value = product.packed(
             lambda channel: product.weight(kh, word // words, channel, co * channels + vc),
             bit,
-            word % words * WORD_BYTES + byte,
+            word % words * depth.parts + part,
         )
-        return te.if_then_else(co * channels + vc < filters, value, te.const(0, "uint8"))
+        return te.if_then_else(co * channels + vc < filters, value, te.const(0, product.pack_dtype))
 
     shape = (ceil_div(filters, channels), depth.weight_bits, depth.rows, depth.run, channels)
-    return te.compute((*shape, WORD_BYTES), element, "weight_planes")
+    return te.compute((*shape, depth.parts), element, "weight_planes")
 
 
 def _activation_sums(product: Product, planes: Tensor) -> tuple[Tensor, Tensor]:
     """The sum of each padded pixel's channels, and the sum of those under each result's kernel."""
-    size = product.pixel_bytes
-    bit, byte = (
+    size = product.pixel_size
+    bit, part = (
         te.reduce_axis((0, product.activation_bits), "bit"),
-        te.reduce_axis((0, size), "byte"),
+        te.reduce_axis((0, size), "part"),
     )
 
     def of_pixel(n: Any, h: Any, w: Any) -> Any:
-        count = te.popcount(planes[n, bit, h, w * size + byte]).astype("int32")
-        return te.sum(count << bit, axis=[bit, byte])
+        count = te.popcount(planes[n, bit, h, w * size + part]).astype("int32")
+        return te.sum(count << bit, axis=[bit, part])
 
     pixels = te.compute((product.shape[0], *product.padded_size), of_pixel, "pixel_sums")
     kh = te.reduce_axis((0, product.weight_shape[0]), "kh")
@@ -140,21 +149,17 @@ def _activation_sums(product: Product, planes: Tensor) -> tuple[Tensor, Tensor]:
 def declare(product: Product, target: Target) -> Tensor:
     """The result. Its sums offer the scheduler an intrinsic for one register tile."""
     batch, height, width, filters = product.shape
-    kernel_h, kernel_w = product.weight_shape[:2]
-    counter, size = counter_for(target), product.pixel_bytes
-    depth = Depth(
-        product.activation_bits, product.weight_bits, kernel_h, kernel_w * size // WORD_BYTES
-    )
+    counter, size, depth = counter_for(target), product.pixel_size, product.depth
     pixels, channels = knobs_for(product.workload, target).choice(
-        "bitserial.tile", tiles(counter, target.vector_registers, width, filters)
+        "bitserial.tile", tiles(counter, depth, target.vector_registers, width, filters)
     )
     data, weight = _data_planes(product), _weight_planes(product, depth, channels)
 
     def accumulate(n: Any, h: Any, co: Any, w: Any, vc: Any) -> Any:
         top, left = h * product.stride[0], w * product.stride[1] * size
         return depth.sum(
-            lambda bit, kh, word, byte: data[n, bit, top + kh, left + word * WORD_BYTES + byte],
-            lambda bit, kh, word, byte: weight[co, bit, kh, word, vc, byte],
+            lambda bit, kh, word, part: data[n, bit, top + kh, left + word * depth.parts + part],
+            lambda bit, kh, word, part: weight[co, bit, kh, word, vc, part],
         )
 
     attrs = filed(product.workload, target)

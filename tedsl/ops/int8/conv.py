@@ -34,7 +34,7 @@ def integer_convolution(
     options.sort(key=lambda each: winograd.cost(conv, each, operands))
     if outputs := conv.knobs.choice("int8.winograd", options):
         return winograd.in_integers(_with_offsets(conv, as_given), as_given.zero, outputs)
-    return _direct(_with_offsets(conv, operands), operands, along)
+    return _direct(_with_offsets(conv, operands), operands, along, conv.attrs)
 
 
 def _operands(conv: Convolution, as_given: Operands) -> tuple[Operands, int]:
@@ -57,8 +57,14 @@ def _with_offsets(conv: Convolution, operands: Operands) -> Convolution:
     return conv if offsets is None else replace(conv, bias=offsets)
 
 
-def _direct(conv: Convolution, operands: Operands, along: int) -> Tensor:
+def _direct(conv: Convolution, operands: Operands, along: int, attrs: dict[str, Any]) -> Tensor:
     """The weights get zeros along `along`, up to a whole number of instructions."""
+    if conv.kernel == (1, 1) and conv.stride != (1, 1) and not any(conv.padding):
+        # Only the pixels that the kernel lands on are converted.
+        given, (down, across) = conv.data, conv.stride
+        pick = lambda n, c, h, w: given[n, c, h * down, w * across]
+        pixels = te.compute((*given.shape[:2], *conv.shape[2:]), pick, "pixels")
+        return _direct(replace(conv, data=pixels, stride=(1, 1)), operands, along, attrs)
     shape = list(conv.weight.shape)
     is_whole = along == 0 or (along == 1 and conv.groups > 1 and shape[1] % operands.run)
     operands = replace(operands, group=1) if is_whole else operands
@@ -78,4 +84,4 @@ def _direct(conv: Convolution, operands: Operands, along: int) -> Tensor:
 
         return te.sum(operands.term(factors, axes[along - 1]), axis=axes)
 
-    return conv.result(te.compute(conv.shape, total, "sums", attrs=conv.attrs))
+    return conv.result(te.compute(conv.shape, total, "sums", attrs=attrs))
