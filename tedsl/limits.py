@@ -9,6 +9,8 @@ from tedsl.errors import LimitError
 EXPRESSION_NODES = 100_000
 UNROLLED_STATEMENTS = 16_384
 UNROLLED_NODES = 400_000
+# What a function such as `exp` counts as among those, since the back end expands it.
+MATH_FUNCTION_NODES = 64
 EXTENT_NODES = 1_000
 LOOP_DEPTH = 64
 ISL_OPERATIONS = 2_000_000
@@ -47,16 +49,39 @@ TILE_TESTS = 4
 EDGE_DEPTH = 2
 # Bands of loops in one nest, past which its edges get one general version. Full tiles come first.
 SPECIALISED_BANDS = 48
+# Windows of memory that one vector is shuffled from, and lookups that one table takes. Past
+# either, the load is a gather.
+SHUFFLED_WINDOWS = 4
+TABLE_LOOKUPS = 4
+
+# Caps that only choose between two ways of writing the same loop.
+
+# A vector loop of up to this many vectors is written out, so that accumulators stay in registers.
+WRITTEN_OUT_VECTORS = 8
+# LLVM may unroll a loop of at most this many trips. Longer ones are the schedule's to unroll.
+LLVM_UNROLLED_TRIPS = 16
+# LLVM selects instructions in time quadratic in a block's length, so an expression is cut into
+# blocks of about this many nodes.
+BASIC_BLOCK_NODES = 1024
+# A prefetch of up to this many cache lines stays where it was asked for.
+PREFETCH_BURST = 16
 
 # Caps on what one dot product or pairwise sum takes in: terms, lanes, and nodes in each term.
 GROUPED_TERMS = 16
 GROUPED_LANES = 512
 GROUPED_NODES = 64
 
-# Caps on analysis. Past one, arithmetic on axes is no longer simplified as an index.
+# Caps on analysis.
+
+# Past one of these, arithmetic on axes is no longer simplified as an index.
 INDEX_PRODUCT_TERMS = 32
 INDEX_DEGREE = 8
 INDEX_DEPTH = 48
+# Levels of a sum that are searched for a clamp or a distance, and for a rounding constant.
+SPELLING_LEVELS = 4
+IDIOM_LEVELS = 8
+# Nested conditions that a sum's product may stand under, and still be fused.
+FUSED_CHOICES = 4
 
 
 @contextmanager

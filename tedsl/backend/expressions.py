@@ -11,10 +11,7 @@ from tedsl.ir.branches import shared_by_branches
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import HANDLE, INDEX
 from tedsl.ir.expr import Expr
-
-# LLVM selects instructions in time quadratic in a block's length, so an expression is cut into
-# blocks of about this many nodes.
-_BLOCK_NODES = 1024
+from tedsl.limits import BASIC_BLOCK_NODES
 
 
 class Expressions:
@@ -82,7 +79,7 @@ class Expressions:
                     self.forget()
                 self.bind(stack.pop(), result)
                 length += 1
-                if length > _BLOCK_NODES and isinstance(node, e.Binary | e.Call | e.Choice):
+                if length > BASIC_BLOCK_NODES and isinstance(node, e.Binary | e.Call | e.Choice):
                     self.code.cut(result)
                     length = 0
         return values[root]

@@ -16,10 +16,9 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Var, in_order
 from tedsl.ir.rewrite import buffers_read, buffers_written, free_variables, statements
 from tedsl.ir.stmt import Stmt
+from tedsl.limits import LLVM_UNROLLED_TRIPS
 from tedsl.target import Target
 
-# LLVM may unroll a loop of at most this many trips. Longer ones are the schedule's to unroll.
-_SHORT_LOOP = 16
 LOOP_METADATA = '!0 = !{!"llvm.loop.unroll.disable"}'
 
 
@@ -182,7 +181,9 @@ class _Statements:
         following = code.apply("add nsw", counter, Value(code.index, "1"))
         incoming = f"[{start.name}, %{before}], [{following.name}, %{code.block}]"
         code.fill(phi, f"{counter.name} = phi {code.index} {incoming}")
-        is_short = loop.trips is not None and loop.trips <= _SHORT_LOOP and _is_small(loop.body)
+        is_short = (
+            loop.trips is not None and loop.trips <= LLVM_UNROLLED_TRIPS and _is_small(loop.body)
+        )
         code.branch(
             code.test("icmp slt", following, stop),
             body,

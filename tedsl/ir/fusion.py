@@ -14,9 +14,7 @@ from tedsl.ir import builder
 from tedsl.ir import expr as e
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import rebuild
-
-# How many nested choices a reduction's product may stand under, and still be fused.
-_CHOICES = 4
+from tedsl.limits import FUSED_CHOICES
 
 
 def fused(node: Expr) -> Expr:
@@ -37,7 +35,7 @@ def fused(node: Expr) -> Expr:
     return node
 
 
-def fused_term(term: Expr, choices: int = _CHOICES) -> Expr:
+def fused_term(term: Expr, choices: int = FUSED_CHOICES) -> Expr:
     """A term of a sum over axes, with its product marked. A condition may stand around that."""
     if not term.dtype.is_float or term.dtype.bits == 16:
         return term
@@ -70,7 +68,7 @@ def _muladd(product: Expr, addend: Expr, negated: bool) -> Expr:
     return builder.call("muladd", builder.call("neg", a) if negated else a, b, addend)
 
 
-def _is_marked(value: Expr, choices: int = 2 * _CHOICES) -> bool:
+def _is_marked(value: Expr, choices: int = 2 * FUSED_CHOICES) -> bool:
     """Vectorising may turn one choice into two."""
     value = value.value if isinstance(value, e.Broadcast) else value
     if isinstance(value, e.Choice):

@@ -14,9 +14,7 @@ from tedsl.ir import expr as e
 from tedsl.ir.dtypes import INT64
 from tedsl.ir.expr import Expr
 from tedsl.ir.spans import holds, span_of, uncast, wraps
-
-# How many levels of a sum are searched for its constant.
-_LEVELS = 8
+from tedsl.limits import IDIOM_LEVELS
 
 
 class Idiom(NamedTuple):
@@ -65,7 +63,7 @@ def _shifted(node: Expr, *ops: str) -> tuple[Expr, int] | None:
     return (value, number.bit_length() - 1) if is_power and is_floor else None
 
 
-def _without_constant(node: Expr, levels: int = _LEVELS) -> tuple[Expr, int]:
+def _without_constant(node: Expr, levels: int = IDIOM_LEVELS) -> tuple[Expr, int]:
     """A sum as its varying part and its constant."""
     total = exact(node, "add", "sub") if levels else None
     if total is None:

@@ -26,7 +26,7 @@ class Rules(NamedTuple):
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Any, Any], Expr]:
     def apply(self: Any, other: Any) -> Any:
-        is_tensor = isinstance(other, Operators) and getattr(other, "ndim", 0)
+        is_tensor = isinstance(other, Operators) and getattr(other, "ndim", 0) > 0
         if is_tensor and not swapped and op in ("add", "sub", "mul", "div"):
             # Arithmetic on a whole tensor is the tensor's own.
             return NotImplemented

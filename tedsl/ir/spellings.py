@@ -15,11 +15,10 @@ from tedsl.ir.dtypes import INT32, INT64, DType
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import folder, rebuild
 from tedsl.ir.spans import holds, is_data_integer, span_of, uncast, wraps
+from tedsl.limits import SPELLING_LEVELS
 
 # A sum of multiples of values. The constant term is under None.
 Linear = dict[Expr | None, int]
-# How many levels of a sum are looked into.
-_LEVELS = 4
 
 
 def respeller() -> Callable[[Expr], Expr]:
@@ -46,7 +45,7 @@ def respelt(node: Expr) -> Expr:
     return node if result is None else builder.cast(node.dtype, result)
 
 
-def _linear(value: Expr, modulo_bits: int | None = None, levels: int = _LEVELS) -> Linear:
+def _linear(value: Expr, modulo_bits: int | None = None, levels: int = SPELLING_LEVELS) -> Linear:
     """A sum that equals `value`, or that agrees with it in the low `modulo_bits`."""
     value = uncast(value)
     if (number := builder.uniform_value(value)) is not None:

@@ -8,12 +8,10 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX, make_dtype
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.spans import is_data_integer, span_of
+from tedsl.limits import SHUFFLED_WINDOWS, TABLE_LOOKUPS
 from tedsl.target import Target
 from tedsl.target.instructions import rows_of
 
-# The most windows that one vector is picked from, and the most lookups that one table takes.
-_WINDOWS = 4
-_LOOKUPS = 4
 # A lookup's positions are bytes.
 _TABLE_BYTES = 256
 
@@ -37,7 +35,7 @@ def from_windows(buffer: Buffer, positions: Sequence[Expr]) -> Expr | None:
                 break
         else:
             windows[position] = {lane: 0}
-            if len(windows) > min(_WINDOWS, max(1, len(positions) // 4)):
+            if len(windows) > min(SHUFFLED_WINDOWS, max(1, len(positions) // 4)):
                 return None
     loads: list[Expr] = []
     picks: dict[int, int] = {}
@@ -97,7 +95,7 @@ def from_table(
     )
     largest = max((row.terms for row in rows_of(target).get("table[a]", ())), default=0)
     ends = start, index.add(start, (count - 1) * stride)
-    fits = 1 < count <= min(_LOOKUPS * largest, _TABLE_BYTES) // load.dtype.bytes
+    fits = 1 < count <= min(TABLE_LOOKUPS * largest, _TABLE_BYTES) // load.dtype.bytes
     if not fits or not all(is_inside(load.buffer, each) for each in ends):
         return None
     positions = vector(converted.value)

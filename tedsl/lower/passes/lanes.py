@@ -91,6 +91,8 @@ class Lanes:
         self._done: dict[Expr, dict[Expr, Expr]] = {}
         # The accesses that have to be made a lane at a time.
         self.scattered: dict[tuple[str, Buffer], None] = {}
+        # Whether something besides an access is computed a lane at a time.
+        self.computes_by_lane = False
         # The stride of each other access. A later pass may find shuffles for it.
         self.strided: dict[tuple[Buffer, Expr], None] = {}
 
@@ -322,6 +324,8 @@ class Lanes:
             self._allowance.lanes -= is_costly
             if self._single > SINGLE_LANES or (is_costly and self._allowance.lanes < 0):
                 raise NotVectorizableError(*TOO_MANY_LANES)
+        is_constant = all(isinstance(each, e.Const) for each in lanes)
+        self.computes_by_lane |= not is_constant and not isinstance(node, e.Load)
         return builder.concatenate(lanes)
 
     def _comparison(self, node: Expr, op: str, value: Expr, bound: int) -> Expr:

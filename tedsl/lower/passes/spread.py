@@ -13,12 +13,10 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Address, Expr, External
 from tedsl.ir.rewrite import bodies, map_children, map_statements
 from tedsl.ir.stmt import Stmt
+from tedsl.limits import PREFETCH_BURST
 from tedsl.lower.prefetch import prefetch_line
 from tedsl.lower.program import Program
 from tedsl.target.cpus import CACHE_LINE
-
-# A range of up to this many lines stays where it was asked for.
-_BURST = 16
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ def spread_prefetches(program: Program) -> Program:
         work: list[Stmt] = []
         for part in reversed(parts):
             wanted = _range(part)
-            if wanted is None or wanted.lines <= _BURST:
+            if wanted is None or wanted.lines <= PREFETCH_BURST:
                 work.append(part)
             else:
                 result.append(_spread(wanted, s.block(reversed(work))) if work else part)
@@ -77,7 +75,7 @@ def _work(statement: Stmt) -> float:
     """A rough count of the statements run. A loop of unknown length counts as a few trips."""
     inner = [_work(each) for each in bodies(statement)] or [1.0]
     if isinstance(statement, s.For):
-        return inner[0] * (_trips(statement) if _trips(statement) < math.inf else _BURST)
+        return inner[0] * (_trips(statement) if _trips(statement) < math.inf else PREFETCH_BURST)
     return max(inner) if isinstance(statement, s.If) else sum(inner)
 
 
@@ -104,7 +102,8 @@ def _spread(wanted: _Range, work: Stmt) -> Stmt:
                 )
     line = CACHE_LINE // wanted.buffer.dtype.bytes
     positions = (
-        index.add(wanted.start, at) for at in range(0, min(wanted.elements, _BURST * line), line)
+        index.add(wanted.start, at)
+        for at in range(0, min(wanted.elements, PREFETCH_BURST * line), line)
     )
     # Into the second cache, since the lines are not needed yet.
     return s.block([*(prefetch_line(wanted.buffer, each, level=2) for each in positions), work])

@@ -22,7 +22,7 @@ from tedsl.ir.spellings import respeller
 from tedsl.ir.stmt import Stmt
 from tedsl.limits import GROUPED_LANES, GROUPED_TERMS
 from tedsl.lower.memory.liveness import shared_arrays
-from tedsl.lower.passes.zipping import zipped
+from tedsl.lower.passes.zipping import is_small, zipped
 from tedsl.lower.program import Program
 from tedsl.lower.sum_instructions import summing, terms_per_instruction
 from tedsl.target import Target
@@ -181,7 +181,7 @@ class _Grouper:
     def _group(self, terms: Sequence[Expr]) -> Expr | None:
         """The first few terms as one vector, if they read neighbours and an instruction sums it."""
         dtype = terms[0].dtype
-        if _strided(terms[0]) is None:
+        if not is_small(terms[0]) or _strided(terms[0]) is None:
             return None
         usual = respeller()(terms[0])
         sizes = [x for x in (16, 8, 4, 2) if x <= len(terms) and x * dtype.lanes <= GROUPED_LANES]

@@ -17,13 +17,17 @@ from tedsl.ir.rewrite import (
     substitute_in,
 )
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import TESTED_COPIES, TESTED_UNROLLED_NODES, UNROLLED_NODES, UNROLLED_STATEMENTS
+from tedsl.limits import (
+    MATH_FUNCTION_NODES,
+    TESTED_COPIES,
+    TESTED_UNROLLED_NODES,
+    UNROLLED_NODES,
+    UNROLLED_STATEMENTS,
+)
 from tedsl.lower.program import Program
 from tedsl.lower.remarks import dropped, honoured
 from tedsl.schedule.calls import blaming
 from tedsl.schedule.model import unroll_at_fault
-
-_CALL_NODES = 64
 
 
 def unroll(program: Program) -> Program:
@@ -87,7 +91,9 @@ def _unrolled_size(statement: Stmt, size: Callable[[Stmt], int], copies: int = 1
 def _operations(statement: Stmt) -> int:
     """A function such as `exp` becomes dozens of them in the back end."""
     nodes = postorder(*own_expressions(statement))
-    return sum(_CALL_NODES if isinstance(x, Call) and x.dtype.is_float else 1 for x in nodes)
+    return sum(
+        MATH_FUNCTION_NODES if isinstance(x, Call) and x.dtype.is_float else 1 for x in nodes
+    )
 
 
 def _unrolled(statement: Stmt) -> Stmt:

@@ -22,14 +22,12 @@ from tedsl.ir.rewrite import (
     substitute_in,
 )
 from tedsl.ir.stmt import NOTHING, Stmt
+from tedsl.limits import WRITTEN_OUT_VECTORS
 from tedsl.lower.memory.liveness import shared_arrays
 from tedsl.lower.passes.lanes import TAIL, TOO_MANY_LANES, Allowance, Lanes, NotVectorizableError
 from tedsl.lower.program import Program
-from tedsl.lower.remarks import dropped, honoured, note_stride, report_scattered
+from tedsl.lower.remarks import dropped, honoured, note_stride, remark, report_scattered
 from tedsl.target import Target
-
-# A loop of up to this many vectors is written out, so that an accumulator stays in registers.
-_WRITTEN_OUT = 8
 
 
 def vectorize_regular(program: Program) -> Program:
@@ -125,7 +123,7 @@ class _VectorLoop:
                 return self._vector(start, trips)
             last = native if self._may_overlap and trips % native else trips % native
             rest = self._vector(index.sub(whole.stop, last), last)
-            if trips > max(MAX_LANES // 2, _WRITTEN_OUT * native):
+            if trips > max(MAX_LANES // 2, WRITTEN_OUT_VECTORS * native):
                 return s.block([self._strips(start, index.lift(trips // native)), rest])
             firsts = (index.add(start, at * native) for at in range(trips // native))
             return s.block([*(self._vector(first, native) for first in firsts), rest])
@@ -163,6 +161,8 @@ class _VectorLoop:
                     index.compare("gt", left, 0), self._vector(index.sub(stop, native), native)
                 )
                 tail = s.branch(index.compare("ge", count, native), again, tail)
+            else:
+                dropped(whole.origin, *self._why_unmasked)
         return s.block([self._strips(start, index.floordiv(count, native)), tail])
 
     def _strips(self, start: Expr, strips: Expr) -> Stmt:
@@ -196,6 +196,9 @@ class _VectorLoop:
         honoured(self._whole.origin)
         for verb, buffer in widener.scattered:
             report_scattered(self._whole.origin, verb, buffer)
+        if widener.computes_by_lane:
+            what = "the vector loop does arithmetic on its axis a lane at a time"
+            remark(self._whole.origin, what, "split it by a multiple of what it is divided by")
         for buffer, stride in widener.strided:
             note_stride(self._whole.origin, buffer, stride)
         return code

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir.dtypes import INDEX
-from tedsl.ir.expr import Expr, postorder
+from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import rebuild
 from tedsl.limits import GROUPED_NODES
 from tedsl.lower.remarks import report_stride
@@ -21,9 +21,19 @@ class _UnlikeError(Exception):
     """The vectors cannot be interleaved without shuffling each."""
 
 
+def is_small(root: Expr) -> bool:
+    """Whether an expression is short enough to interleave. It stops counting once it knows."""
+    seen, pending = {root}, [root]
+    while pending and len(seen) <= GROUPED_NODES:
+        fresh = set(pending.pop().operands) - seen
+        seen |= fresh
+        pending += fresh
+    return len(seen) <= GROUPED_NODES
+
+
 def zipped(vectors: Sequence[Expr], gathers: bool) -> Expr | None:
     """One vector with a lane of each in turn. With `gathers`, a load may be one for each lane."""
-    if sum(1 for _ in postorder(vectors[0])) > GROUPED_NODES:
+    if not is_small(vectors[0]):
         return None
     try:
         return _Zipper(gathers).zip(tuple(vectors), vectors[0].dtype.lanes)
