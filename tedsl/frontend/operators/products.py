@@ -10,6 +10,7 @@ from typing import Any
 
 from tedsl import te
 from tedsl.errors import ModelError
+from tedsl.frontend.folding import contents
 from tedsl.frontend.node import Node
 from tedsl.frontend.operators.integer_products import (
     batched_in_integers,
@@ -156,7 +157,9 @@ def mat_mul_integer(node: Node) -> Value:
         left, right = as_tensor(a), as_tensor(b)
         is_fixed = b.ndim == 2 and all(isinstance(each, int) and each for each in b.shape)
         if is_fixed and same(product(a_zero.shape), 1) and b_zero.ndim <= 1:
-            return exact_sums(dense_layer(node), left, a_zero, transpose(right), b_zero)
+            known = contents(right)
+            weight = transpose(right) if known is None else te.constant(known.T)
+            return exact_sums(dense_layer(node), left, a_zero, weight, b_zero)
         rows = reshaped(a_zero, (*a_zero.shape, 1)) if a_zero.ndim == 1 else a_zero
         return batched_sums(left, right, rows, b_zero)
 
