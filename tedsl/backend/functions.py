@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tedsl.backend.expressions import Expressions, lane_positions
+from tedsl.backend.preloading import preload
 from tedsl.backend.structures import store_channels, stored_channels
 from tedsl.backend.text import Code, Value, identifier
 from tedsl.ir import builder, index
@@ -177,6 +178,7 @@ class _Statements:
         expressions.forget()
         with expressions.scope():
             expressions.bind(loop.var, counter)
+            preload(expressions, loop.body)
             self.emit(loop.body)
         following = code.apply("add nsw", counter, Value(code.index, "1"))
         incoming = f"[{start.name}, %{before}], [{following.name}, %{code.block}]"

@@ -151,7 +151,9 @@ def attributes(target: Target) -> str:
     """Attribute group #0. `no-builtins` stops LLVM turning loops into library calls."""
     bits = target.vector_bytes * 8
     widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-    return f'attributes #0 = {{ nounwind "no-builtins" "tune-cpu"="{target.mcpu}" {widths} }}'
+    # LLVM's model of the Cortex-A510 orders code better for older in-order cores than their own do.
+    model = "cortex-a510" if target.is_in_order else target.mcpu
+    return f'attributes #0 = {{ nounwind "no-builtins" "tune-cpu"="{model}" {widths} }}'
 
 
 def for_target(template: str, target: Target) -> str:
