@@ -108,7 +108,9 @@ def schedule_scatter(
             s[copies].parallel(copies.axis[0])
     with because(s, "one pass over the terms updates the copies in turn"):
         turn, *bins = copies.axis[len(outer) :]
-        s[copies].reorder(*copies.reduce_axis, turn, *bins)
+        step = s[copies].split(copies.reduce_axis[-1], _IN_FLIGHT)
+        s[copies].reorder(*copies.reduce_axis[:-1], *step, turn, *bins)
+        s[copies].unroll(step[1])
         s[copies].unroll(turn)
     with because(s, "add the copies up, with lanes along the elements"):
         for each in (x for x in sorted(made, key=lambda x: x.serial) if x is not copies):

@@ -22,7 +22,7 @@ from tedsl.autoschedule.indices import Sizes, ceil_div
 from tedsl.compute.recurrence import cell_of
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import LimitError, ScheduleError
-from tedsl.ir.expr import Read, postorder
+from tedsl.ir.expr import Binary, Call, Read, postorder
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.distances import Distances
 from tedsl.schedule.handles import because
@@ -237,10 +237,18 @@ class _Recurrence:
         tiles = min(self._shape[-2:]) // _WAVE_TILE
         if self._is_large and tiling == 0 and tiles >= 2 * self._cores:
             with because(self._s, "cut it into tiles for the threads"):
-                width = ceil_div(self._shape[-1], 2 * self._cores)
+                width = ceil_div(self._shape[-1], self._cores)
                 down, across, rows, columns = stage.tile(rows, columns, _WAVE_TILE // 4, width)
             self._as_wavefront(down, across)
-        with because(self._s, f"run {_CHAINS} rows side by side, each behind the one above"):
+        # Sums of integers take a cycle, so a row need not lag: it reuses the registers above it.
+        data = [x for x in postorder(*self._op.expressions) if isinstance(x, Binary | Call)]
+        is_quick = tiling == 0 and all(
+            x.dtype.is_integer and getattr(x, "op", "") in ("add", "sub")
+            for x in data
+            if x.reads_memory
+        )
+        lag = "" if is_quick else ", each behind the one above"
+        with because(self._s, f"run {_CHAINS} rows side by side{lag}"):
             _, row = stage.split(rows, _CHAINS)
-            stage.reorder(stage.skew(row, columns, factor), row)
+            stage.reorder(columns if is_quick else stage.skew(row, columns, factor), row)
             stage.unroll(row)
