@@ -235,11 +235,6 @@ class _Recurrence:
     def _in_bands(self, factor: int, tiling: int | None) -> None:
         stage, (*_, rows, columns) = self._stage, self._axes
         tiles = min(self._shape[-2:]) // _WAVE_TILE
-        if self._is_large and tiling == 0 and tiles >= 2 * self._cores:
-            with because(self._s, "cut it into tiles for the threads"):
-                width = ceil_div(self._shape[-1], self._cores)
-                down, across, rows, columns = stage.tile(rows, columns, _WAVE_TILE // 4, width)
-            self._as_wavefront(down, across)
         # Sums of integers take a cycle, so a row need not lag: it reuses the registers above it.
         data = [x for x in postorder(*self._op.expressions) if isinstance(x, Binary | Call)]
         is_quick = tiling == 0 and all(
@@ -247,6 +242,12 @@ class _Recurrence:
             for x in data
             if x.reads_memory
         )
+        # Such a recurrence waits for memory, and narrower tiles would only make that worse.
+        if self._is_large and tiling == 0 and tiles >= 2 * self._cores and not is_quick:
+            with because(self._s, "cut it into tiles for the threads"):
+                width = ceil_div(self._shape[-1], self._cores)
+                down, across, rows, columns = stage.tile(rows, columns, _WAVE_TILE // 4, width)
+            self._as_wavefront(down, across)
         lag = "" if is_quick else ", each behind the one above"
         with because(self._s, f"run {_CHAINS} rows side by side{lag}"):
             _, row = stage.split(rows, _CHAINS)

@@ -1,7 +1,8 @@
 """The three ways to make a tensor: `placeholder`, `constant` and `compute`."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import numpy as np
 from tedsl.compute.axis import IterVar
 from tedsl.compute.reducers import Reduce, nested_reductions
 from tedsl.compute.shapes import as_extents, as_name, user_extent
-from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor, indexed_tensors
+from tedsl.compute.tensor import TAG, ComputeOp, ConstantOp, PlaceholderOp, Tensor, indexed_tensors
 from tedsl.ir import builder, index
 from tedsl.ir.dtypes import INDEX, SCALAR_NAMES, DType, as_dtype
-from tedsl.ir.expr import Expr, External, Load, in_order, postorder
+from tedsl.ir.expr import Address, Expr, External, Load, in_order, postorder
 from tedsl.ir.promote import as_expr, invalid
 from tedsl.ir.widen import Widener
 from tedsl.limits import bounded_nesting
@@ -70,6 +71,16 @@ def compute(
     op.folded = [each for each in indexed if each not in read]
     _check_definition(op)
     return op.outputs if len(results) > 1 else op.outputs[0]
+
+
+@contextmanager
+def tag_scope(tag: str) -> Iterator[None]:
+    """Gives this tag to the stages declared inside the block, or the function that it decorates."""
+    token = TAG.set(as_name(tag))
+    try:
+        yield
+    finally:
+        TAG.reset(token)
 
 
 def axis_names(
@@ -133,9 +144,10 @@ def _check_definition(op: ComputeOp) -> None:
     for value in op.expressions:
         if value.dtype != INDEX:
             _element_type(value.dtype, op.name)
-    if any(isinstance(node, Load | External) for node in postorder(*op.expressions)):
+    nodes = postorder(*op.expressions)
+    if any(isinstance(x, Load | Address) or (isinstance(x, External) and x.token) for x in nodes):
         raise invalid(
-            f"`{op.name}` uses a buffer or an external call",
+            f"`{op.name}` uses a buffer or a call with side effects",
             "those belong in the body of te.extern or te.decl_tensor_intrin",
         )
     known = {axis.index for axis in op.axis}

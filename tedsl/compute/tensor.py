@@ -91,12 +91,13 @@ class Operation:
 
     @property
     def num_outputs(self) -> int:
-        return len(self.outputs)
+        return len(self.outputs) + len(self.partners)
 
     def output(self, position: int) -> Tensor:
-        if not isinstance(position, int | np.integer) or position not in range(len(self.outputs)):
+        """Its own outputs come first, and then those of its partners."""
+        if not isinstance(position, int | np.integer) or position not in range(self.num_outputs):
             raise invalid(f"`{self.name}` has no output {position!r}", f"it has {self.num_outputs}")
-        return self.outputs[position]
+        return (*self.outputs, *(each.outputs[0] for each in self.partners))[position]
 
     def label(self, tag: Any, attrs: Any) -> None:
         if not isinstance(attrs, Mapping | None):
@@ -235,17 +236,37 @@ def ancestry(ops: Iterable[Operation], with_folded: bool = False) -> list[Operat
     return sorted(found, key=lambda op: op.serial)
 
 
+def _whole(method: str, name: str) -> Callable[..., Any]:
+    """An operator that makes a stage, unless all its operands are scalars."""
+
+    def apply(*operands: Any) -> Any:
+        from tedsl.compute.whole_tensors import elementwise
+
+        scalar = getattr(Operators, method)
+        if any(isinstance(each, Tensor) and each.ndim for each in operands):
+            return elementwise(name, scalar, *operands)
+        return scalar(*operands)
+
+    return apply
+
+
 class Tensor(Operators):
     """One output of an operation. Index it as `A[i, j]`, `A[i][j]` or `A(i, j)`."""
 
     __iter__ = None
+    __add__, __radd__ = _whole("__add__", "add"), _whole("__radd__", "add")
+    __sub__, __rsub__ = _whole("__sub__", "subtract"), _whole("__rsub__", "subtract")
+    __mul__, __rmul__ = _whole("__mul__", "multiply"), _whole("__rmul__", "multiply")
+    __truediv__, __rtruediv__ = _whole("__truediv__", "divide"), _whole("__rtruediv__", "divide")
+    __floordiv__, __mod__ = _whole("__floordiv__", "floor_divide"), _whole("__mod__", "floor_mod")
+    __neg__, astype = _whole("__neg__", "negative"), _whole("astype", "cast")
 
     def __init__(self, op: Operation, value_index: int, dtype: DType) -> None:
         self.op, self.value_index, self.dtype = op, value_index, dtype
 
     @property
     def name(self) -> str:
-        several = self.op.num_outputs > 1
+        several = len(self.op.outputs) > 1
         return f"{self.op.name}.v{self.value_index}" if several else self.op.name
 
     @property

@@ -11,7 +11,7 @@ _INSTEAD = {
     "cuda gpu opencl rocm vulkan metal env_threads set_store_predicate double_buffer": _GPU,
     "autotvm auto_scheduler meta_schedule dlight": _TUNING,
     "relay relax IRModule script driver micro": _NETWORKS,
-    "contrib rpc register_func get_global_func call_packed call_cpacked PackedFunc": _CALLS,
+    "cblas rpc register_func get_global_func call_packed call_cpacked PackedFunc": _CALLS,
     "transform ir instrument stmt_functor analysis arith InferBound ScheduleOps": _PASSES,
     "hybrid For Let LetStmt IfThenElse BufferStore BufferLoad SeqStmt Evaluate": _STATEMENTS,
     "Add Sub Mul Div Mod Min Max EQ NE LT LE GT GE And Or Not likely": _OPERATORS,

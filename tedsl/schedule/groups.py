@@ -7,7 +7,7 @@ compared and united. Each counts from the start of its own range, and is guarded
 import graphlib
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tedsl.compute.tensor import Operation
 from tedsl.ir.dtypes import INDEX
@@ -49,6 +49,19 @@ def partners(state: State, stage: StageState, level: int = -1) -> list[StageStat
                 found[link.other] = state[link.other]
                 pending.append(state[link.other])
     return pending
+
+
+def twin_calls(
+    state: State, stage: StageState, arguments: Sequence[Any]
+) -> list[tuple[Operation, list[Any]]]:
+    """Each stage that shares all the loops among these arguments, with its own in their place."""
+    places = {id(x): at for at, leaf in enumerate(stage.leaves) for x in (leaf, leaf.var)}
+    levels = [places[id(each)] for each in arguments if id(each) in places]
+    others = partners(state, stage, max(levels))[1:] if levels and stage.sharing else []
+    return [
+        (other.key, [other.leaves[places[id(x)]] if id(x) in places else x for x in arguments])
+        for other in others
+    ]
 
 
 def mismatch(a: StageState, b: StageState, depth: int) -> tuple[str, str] | None:

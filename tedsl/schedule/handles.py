@@ -13,6 +13,7 @@ from tedsl.errors import ScheduleError, user_location
 from tedsl.ir.expr import Var
 from tedsl.schedule.calls import Event, calling
 from tedsl.schedule.dependences import DependenceError
+from tedsl.schedule.groups import twin_calls
 from tedsl.schedule.legality import check_call
 from tedsl.schedule.primitives import (
     annotate,
@@ -30,6 +31,8 @@ from tedsl.schedule.stage_map import differences
 from tedsl.schedule.state import StageState, State, initial_state
 
 Result = TypeVar("Result")
+# On shared loops, these apply to every stage that shares them.
+_ARRANGING = (split.split, split.tile, fuse.fuse, reorder.reorder, skew.skew)
 
 
 def _first_tensor(given: Any) -> Tensor:
@@ -185,7 +188,11 @@ class Stage:
 
         def work(state: State) -> tuple[State, Result]:
             state = state.restarted(key, arguments)
-            return primitive(state, state[key], *arguments, **named)
+            twins = twin_calls(state, state[key], arguments) if primitive in _ARRANGING else []
+            state, result = primitive(state, state[key], *arguments, **named)
+            for other, given in twins:
+                state, _ = primitive(state, state[other], *given, **named)
+            return state, result
 
         return self._schedule._call(primitive.__name__, key, work, *arguments, **named)
 

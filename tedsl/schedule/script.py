@@ -65,7 +65,7 @@ class _Writer:
                 names = [
                     "_" if x in self._stages else self._add(x.outputs[0]) for x in key.partners
                 ]
-                others = f"(op.output(0) for op in {self._stage(key)}.op.partners)"
+                others = f"map({self._stage(key)}.op.output, range(1, {key.num_outputs}))"
                 self.head.append(f"{_targets(names)} = {others}")
             for member, inputs in (("input_tensors", key.input_tensors), ("folded", key.folded)):
                 if any(each not in self._names.known for each in inputs):

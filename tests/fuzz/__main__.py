@@ -5,6 +5,7 @@ as a script, cut down to the scheduling calls that it needs; keep it as a file i
 """
 
 import argparse
+import collections
 import multiprocessing
 import random
 import re
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from tests.fuzz.careless import CarelessScheduler
 from tests.fuzz.check import check, random_case
+from tests.fuzz.recurrences import check_recurrence
 from tests.fuzz.schedules import Scheduler
 
 LOWERING_SECONDS = 2
@@ -83,17 +85,40 @@ def _kind(failure):
     return re.sub(r"`[^`]*`|\d+", "", failure)[:40]
 
 
+def check_recurrences(seeds, target, is_automatic):
+    """These cases are not reduced: each failure is printed whole, with its seed."""
+    tally = collections.Counter()
+    for done, seed in enumerate(seeds, 1):
+        try:
+            check_recurrence(seed, target, tally, is_automatic)
+        except Exception:
+            tally["failed"] += 1
+            print(f"=== {seed}\n{traceback.format_exc()}", flush=True)
+        if done % 500 == 0 or done == len(seeds):
+            print(f"{done} recurrences from {seeds[0]}: {dict(tally.most_common())}", flush=True)
+    return int(tally["failed"] > 0)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--schedules", type=int, default=1000, help="how many to check")
     parser.add_argument("--seed", type=int, help="the first seed; random unless given")
     parser.add_argument("--target", default="llvm")
     parser.add_argument("--careless", action="store_true", help="add calls that may be illegal")
+    parser.add_argument(
+        "--recurrences",
+        nargs="?",
+        const="random",
+        choices=["random", "automatic"],
+        help="check recurrences and scans, under random calls or ops.schedule",
+    )
     parser.add_argument("--whole", action="store_true", help="print findings without reducing them")
     parser.add_argument("--replay", type=Path, nargs="+", help="check these scripts instead")
     options = parser.parse_args()
     first = random.randrange(10**9) if options.seed is None else options.seed
     cases = options.replay or range(first, first + options.schedules)
+    if options.recurrences:
+        return check_recurrences(cases, options.target, options.recurrences == "automatic")
     scheduler = CarelessScheduler if options.careless else Scheduler
     checker, failures = Checker(options.target, scheduler), 0
     for done, case in enumerate(cases, 1):

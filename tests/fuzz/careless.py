@@ -15,7 +15,7 @@ class CarelessScheduler(Scheduler):
         self.tiles, self.ragged, self.laid_out = {}, set(), set()
         actions = [self.split, self.reorder, self.attach] * 3 + [self.fuse, self.any_mark] * 2
         actions += [self.cache_read, self.cache_write, self.rfactor, self.layout, self.tile]
-        actions += [self.any_placing]
+        actions += [self.any_placing, self.skew, self.share, self.share]
         for _ in range(self.random.randint(1, 4)):
             try:
                 self.random.choice(actions)(self.random.choice(self.stages()))
@@ -27,6 +27,13 @@ class CarelessScheduler(Scheduler):
         if self.loops(parent):
             loop = self.loop(parent, self.random.randrange(len(self.loops(parent))))
             self.run(f"s[{name}].compute_at(s[{parent}], {loop})")
+
+    def share(self, name):
+        other = self.random.choice(self.stages())
+        if self.loops(other):
+            loop = self.loop(other, self.random.randrange(min(len(self.loops(other)), 3)))
+            self.run(f"s[{name}].compute_root(); s[{other}].compute_root()")
+            self.run(f"s[{name}].compute_with(s[{other}], {loop})")
 
     def any_mark(self, name):
         if self.loops(name):

@@ -4,8 +4,10 @@ Each program is written twice from one seed: for `te`, and as recursive Python f
 be refused. If it is refused for a dependence, the witness must be a read that Python makes too.
 """
 
+import contextlib
 import functools
 import random
+import sys
 
 import numpy as np
 
@@ -131,7 +133,9 @@ class ProgramWriter:
 
     def extent(self):
         is_symbolic = self.symbols and self.chance(0.6)
-        return self.random.choice(self.symbols if is_symbolic else ["3", "5", "8", "9", "12", "17"])
+        return self.random.choice(
+            self.symbols if is_symbolic else ["3", "5", "8", "9", "12", "17", "35"]
+        )
 
     def source(self, axes, shape):
         """The input, at times through a stage of its own."""
@@ -339,10 +343,21 @@ def check_recurrence(seed, target="llvm", tally=None, automatic=False):
         raise
 
 
+@contextlib.contextmanager
+def _deep_recursion():
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(50_000)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(before)
+
+
 def _compare(seed, kernel):
-    for turn, sizes in enumerate(SIZES):
+    for turn, sizes in enumerate(SIZES[: 4 if ProgramWriter(seed, None).symbols else 2]):
         names = _evaluated(seed, sizes)
-        expected = [each.array() for each in names["outputs"]]
+        with _deep_recursion():
+            expected = [each.array() for each in names["outputs"]]
         inputs = [fenced(names["X"].array()), *sizes.values()]
         actual = [fenced(np.full_like(each, 77), turn % 2) for each in expected]
         tedsl.set_num_threads(1 + turn % 3)

@@ -3,6 +3,8 @@
 Each call is run as it is written, so that the next can look at the loops that it left.
 """
 
+import itertools
+
 from tedsl import te
 from tests.fuzz.programs import largest
 
@@ -73,7 +75,7 @@ class Scheduler:
                 self.tensorize(name, *self.program.tileable[name])
         actions = [self.split] * 5 + [self.reorder] * 3 + [self.fuse] * 2
         actions += [self.cache_read, self.cache_write, self.rfactor, self.layout, self.tile]
-        actions += [self.mark_early]
+        actions += [self.mark_early, self.skew]
         for _ in range(self.random.randint(0, 4 + 2 * len(self.stages()))):
             self.random.choice(actions)(self.random.choice(self.stages()))
         for name in reversed(self.stages()):
@@ -132,6 +134,19 @@ class Scheduler:
             first = self.random.choice(pairs) if pairs else None
             fused = [self.loop(name, first + at) for at in range(2)] if pairs else []
             self.run(f"s[{name}].fuse({', '.join(fused)})")
+
+    def skew(self, name):
+        loops = self.loops(name)[: self.free_loops(name)]
+        pairs = [
+            (a, b)
+            for a, b in itertools.permutations(range(len(loops)), 2)
+            if loops[a].is_reduce == loops[b].is_reduce
+            and not (loops[a].is_reduce and name in self.ragged)
+        ]
+        if pairs and name not in self.irregular:
+            self.irregular.add(name)
+            outer, inner = (self.loop(name, at) for at in self.random.choice(pairs))
+            self.run(f"s[{name}].skew({outer}, {inner}, {self.random.choice([1, 2, -1])})")
 
     def reorder(self, name):
         loops = self.loops(name)[: self.free_loops(name)]

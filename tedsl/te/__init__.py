@@ -1,26 +1,35 @@
 """Tensor expressions: declare what to compute, and get a schedule for it."""
 
 from tedsl.compute.axis import reduce_axis
-from tedsl.compute.declare import compute, constant, placeholder
+from tedsl.compute.declare import compute, constant, placeholder, tag_scope
 from tedsl.compute.extern import ExternOp, extern
 from tedsl.compute.functions import (
     abs_,
     all_,
     any_,
+    atan,
+    atan2,
     ceil,
+    clz,
     const,
     cos,
     div,
     erf,
     exp,
+    exp2,
+    exp10,
     floor,
     floordiv,
     floormod,
+    fmod,
     if_then_else,
     isfinite,
     isinf,
     isnan,
     log,
+    log1p,
+    log2,
+    log10,
     max_value,
     min_value,
     nearbyint,
@@ -31,6 +40,7 @@ from tedsl.compute.functions import (
     sigmoid,
     sin,
     sqrt,
+    tan,
     tanh,
     trunc,
     truncdiv,
@@ -40,9 +50,11 @@ from tedsl.compute.recurrence import ScanOp
 from tedsl.compute.reducers import comm_reducer, max_, min_, sum_
 from tedsl.compute.shapes import size_var, var
 from tedsl.compute.tensor import ComputeOp, PlaceholderOp, Tensor
+from tedsl.compute.tvm_names import absent
 from tedsl.driver.intrinsics import decl_tensor_intrin
 from tedsl.schedule.distances import recurrence, scan
 from tedsl.schedule.handles import Schedule, Stage, create_schedule, thread_axis
+from tedsl.te import schedule, tensor
 
 abs, all, any, max, min, round, sum = abs_, all_, any_, max_, min_, round_, sum_
 indexdiv, indexmod = floordiv, floormod
@@ -58,7 +70,10 @@ __all__ = [
     "abs",
     "all",
     "any",
+    "atan",
+    "atan2",
     "ceil",
+    "clz",
     "comm_reducer",
     "compute",
     "const",
@@ -69,10 +84,13 @@ __all__ = [
     "div",
     "erf",
     "exp",
+    "exp2",
+    "exp10",
     "extern",
     "floor",
     "floordiv",
     "floormod",
+    "fmod",
     "if_then_else",
     "indexdiv",
     "indexmod",
@@ -80,6 +98,9 @@ __all__ = [
     "isinf",
     "isnan",
     "log",
+    "log1p",
+    "log2",
+    "log10",
     "max",
     "max_value",
     "min",
@@ -93,15 +114,23 @@ __all__ = [
     "round",
     "rsqrt",
     "scan",
+    "schedule",
     "sigmoid",
     "sin",
     "size_var",
     "sqrt",
     "sum",
+    "tag_scope",
+    "tan",
     "tanh",
+    "tensor",
     "thread_axis",
     "trunc",
     "truncdiv",
     "truncmod",
     "var",
-]  # fmt: skip
+]
+
+
+def __getattr__(name: str) -> object:
+    raise absent("te", name)
