@@ -43,37 +43,33 @@ def schedule_sum(
         )
 
     is_regular = not any({x.index for x in rows} & (k.start.free | k.stop.free) for k in terms)
-    if rows and is_regular and is_contiguous(rows[-1]) and sizes(rows[-1].extent) >= lanes // 2:
-        *batch, columns = rows
-        with because(s, f"keep a few vectors of {columns.name} in registers while they are summed"):
-            outer, columns = stage.split(columns, lanes * _IN_FLIGHT)
-            tile = list(stage.split(columns, lanes))
-            if batch:
-                batch[-1], row = stage.split(
-                    batch[-1], min(_IN_FLIGHT, target.vector_registers // 8)
-                )
-                tile.insert(0, row)
-            stage.reorder(outer, *batch, *terms, *tile)
-    elif is_contiguous(terms[-1]):
-        with because(s, f"{terms[-1].name} is contiguous, so each lane keeps a partial result"):
-            outer, tile = rows[0] if rows else terms[0], []
-            if rows and is_regular:
-                group, row = stage.split(rows[-1], _IN_FLIGHT)
-                outer, tile = group if len(rows) == 1 else outer, [row]
-            steps, lane = stage.split(terms[-1], min(lanes if tile else 2 * lanes, MAX_LANES))
-            tile.append(lane)
-            stage.reorder(*terms[:-1], steps, *tile)
-    else:
+    is_across = bool(rows) and is_contiguous(rows[-1]) and sizes(rows[-1].extent) >= lanes // 2
+    if not (is_across and is_regular) and not is_contiguous(terms[-1]):
         return
+    # A tile is a few columns, or vectors of them, of a few rows of the batch.
+    outer, tile = list(rows) if is_regular else [], list[IterVar]()
+    with because(s, "keep a tile of sums in registers"):
+        heights = [_IN_FLIGHT * (lanes if is_across else 1), target.vector_registers // 8]
+        for at, height in zip(reversed(range(len(outer))), heights, strict=False):
+            outer[at], inner = stage.split(outer[at], height)
+            tile.insert(0, inner)
+        if is_across and is_regular:
+            tile[-1:] = stage.split(tile[-1], lanes)
+        else:
+            terms[-1], lane = stage.split(terms[-1], min(lanes if tile else 2 * lanes, MAX_LANES))
+            tile.append(lane)
+        # Columns go outermost, so that their weights serve the whole batch.
+        outer = [*outer[-1:], *outer[:-1]]
+        stage.reorder(*outer, *terms, *tile)
     with because(s, "the tile's sums are independent"):
         for each in tile[:-1]:
             stage.unroll(each)
         stage.vectorize(tile[-1])
     is_fixed = all(index.constant(each.extent) for each in terms)
     work = math.prod(sizes(each.extent) for each in (*rows, *terms))
-    if rows and cores > 1 and is_fixed and work >= _STEP_WORK:
+    if outer and cores > 1 and is_fixed and work >= _STEP_WORK:
         with because(s, "one step is enough work for threads to share"):
-            stage.parallel(outer)
+            stage.parallel(outer[0])
 
 
 def schedule_scatter(

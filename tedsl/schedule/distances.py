@@ -9,7 +9,7 @@ from typing import Any
 from tedsl.compute.recurrence import cell_of, declare_recurrence, declare_scan
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.ir import index
-from tedsl.ir.expr import Expr
+from tedsl.ir.expr import Expr, Var
 from tedsl.ir.promote import invalid
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.dependences import (
@@ -70,6 +70,12 @@ class Distances:
         more = [] if axis is None else [poly.relation(op, self._axes[axis], 0)]
         found = self._where(level, *more)
         return witness(self._writes, *found[0]) if found else None
+
+    def pairs(self, reader: Sequence[Var], source: Sequence[Var]) -> list[Set]:
+        """The dependences as sets of the two elements' indices."""
+        elements = [*self._writes.model.element, *self._writes.element]
+        both = [*reader, *source]
+        return [poly.keep(poly.image(each, both, elements), both) for _, each in self._flows]
 
     def skew(self, outer: int, inner: int, is_wave: bool = False) -> int | None:
         """The least factor after which the two axes can be tiled or exchanged.

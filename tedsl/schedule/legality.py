@@ -70,7 +70,8 @@ def _remedies(
     before: State, after: State, source: StageState, changed: StageState, cause: DependenceError
 ) -> list[str]:
     old = before.stages.get(source.key, source)
-    if source.op.carry is None:
+    reader = after[cause.witness.reader.stage]
+    if source.op.carry is None or not (reader is source or reader.home):
         return ["share only loops outside that one, or give both stages the same order"]
     if changed.home is not None and changed.key is not source.key:
         return [f"keep that order: attach `{changed.name}` further inside `{source.name}`"]
@@ -80,9 +81,8 @@ def _remedies(
         for loop in source.leaves:
             trial = after.changed(source, marks={loop: Mark("parallel", "")})
             free += [loop] if _broken(trial, _nest(trial, trial[source.key])) is None else []
-        found.append(
-            f"in this order, the loops that carry no dependence are: {names(free) or 'none'}"
-        )
+        verdict = f"there is none across {names(free)}" if free else "every loop carries one"
+        found.append(f"that is a dependence, and in this order {verdict}")
     else:
         found.append(f"the order {names(old.leaves)} is legal")
     with suppress(TedslError), poly.budget(f"`{source.name}`"):

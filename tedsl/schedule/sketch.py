@@ -249,6 +249,10 @@ def _declared_lines(
         for axis, (low, high) in zip(op.reduce_axis, op.reduction.ranges, strict=True):
             if not poly.is_size(index.sub(high, low)):
                 runs.append(index.compare("lt", values[axis.index], bind(high)))
+    is_exact = bool(model and (stage.home or stage.rolling))
+    if model is not None and is_exact:
+        # These skip iterations of the loop around them, which only isl can say.
+        starts, runs = ([each] for each in _modelled_tests(model))
     element = tuple(values[axis.index] for axis in op.axis)
     statements = _Statements(
         stage,
@@ -257,7 +261,7 @@ def _declared_lines(
         [bind(value) for value in op.body],
         init,
         builder.all_of(starts),
-        builder.all_of([*starts, *runs]),
+        builder.all_of(runs if is_exact else [*starts, *runs]),
     )
     yield from _nest(statements, printer, lambda value: value)
 

@@ -23,7 +23,7 @@ from tedsl.visualize.loops import Loops
 from tedsl.visualize.pictures import Json, graph_node, memory_picture, space_picture
 from tedsl.visualize.steps import Step
 
-_SCRIPTS = ("dom", "code", "space", "order", "graph", "memory", "loops", "main")
+_SCRIPTS = ("dom", "code", "space", "dependences", "order", "graph", "memory", "loops", "main")
 
 # A stage as far as lowering has got with it, and its role in the graph if that does not say.
 _Stage = tuple[StageState | StageModel | None, str | None]
@@ -104,6 +104,17 @@ class _Encoder:
             entry["remarks"] = [
                 [".".join(filter(None, (each.stage, each.axis))) + ":", each.message]
                 for each in step.remarks
+            ]
+        if step.refused_calls:
+            entry["refusedCalls"] = [
+                {
+                    "call": call,
+                    "message": ". ".join(map(str.strip, str(error).splitlines()[1:])) + ".",
+                    "stage": step.renderer.sketcher.title(error.witness.source.stage),
+                    "reader": error.witness.reader.indices,
+                    "source": error.witness.source.indices,
+                }
+                for call, error in step.refused_calls
             ]
         if step.refusal is not None:
             entry["blamed"] = True

@@ -16,10 +16,11 @@ from tedsl.ir.printer import Printer, printable
 from tedsl.lower.program import Program
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule import syntax
+from tedsl.schedule.distances import Distances
 from tedsl.schedule.loop_map import Definition, loop_positions
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.sketch import Sketcher
-from tedsl.schedule.state import StageState
+from tedsl.schedule.state import Skew, StageState
 from tedsl.visualize.domains import Space
 from tedsl.visualize.evaluate import SAMPLE_SIZE, evaluate, is_known, operation
 
@@ -93,6 +94,16 @@ def space_picture(space: Space) -> Json:
             )
     start = {**dict.fromkeys(own, 0), **{k: index.constant(v) for k, v in first.items()}, **fixed}
 
+    # A recurrence's axes are held in the middle, since its borders often read nothing.
+    carry, sources = space.stage.op.carry, [Var("source") for _ in axes]
+    carried = [x for at, x in enumerate(axes) if carry and at not in carry.free]
+    keys |= {each: f"from a{at}" for at, each in enumerate(sources)}
+    dependences = []
+    if carried and space.stage.key.carry and not space.stage.key.partners:
+        flows = Distances(space.stage.key).pairs([each.index for each in axes], sources)
+        flows = [poly.tractable(each & known) for each in flows]
+        dependences = [syntax.condition(each, known) for each in flows if not each.is_empty()]
+
     def described(axis: IterVar) -> Json:
         value, span = space.axis_values[axis.index], space.loop_map.spans.get(axis)
         if span is None or not span.last.free <= fixed.keys():
@@ -102,18 +113,27 @@ def space_picture(space: Space) -> Json:
             high = high if axis.is_reduce else min(high, encoded(axis.stop) - 1)
         return {
             "name": printable(axis.name),
+            "carries": bool(carried) and axis is carried[0],
             "key": keys[axis.index],
             "reduces": axis.is_reduce,
             "low": low,
             "high": high,
-            "first": int(evaluate(value, start)),
+            "first": (low + high) // 2 if carried else int(evaluate(value, start)),
             "value": encoded(value),
             "tile": encoded(_tile_origin(value, set(own))),
         }
 
     notes = [f"{printable(each.name)} = {size}" for each, size in sizes.items()]
     notes += [f"{printable(each.name)} = {fixed[each]}" for each in around if each in free]
-    return {"steps": steps, "axes": [*map(described, axes)], "test": encoded(test), "at": notes}
+    return {
+        "steps": steps,
+        "axes": [*map(described, axes)],
+        "test": encoded(test),
+        "at": notes,
+        # A skewed loop runs over just its own range, so what it passes over is no tail.
+        "hasTails": not any(isinstance(each, Skew) for each in space.stage.relations),
+        "dependences": [encoded(x) for x in dependences if x.free <= {*keys, *fixed}],
+    }
 
 
 def _tile_origin(value: Expr, loops: set[Var]) -> Expr:

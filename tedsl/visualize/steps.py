@@ -19,6 +19,7 @@ from tedsl.lower.program import Program
 from tedsl.lower.remarks import Remark
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.calls import CallSite
+from tedsl.schedule.dependences import DependenceError
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.sketch import Section, Sketcher
 from tedsl.schedule.state import StageState, State
@@ -140,6 +141,8 @@ class Step:
         self.stage, self.summary, self.error = stage, summary, error
         self.refusal: TedslError | None = None
         self.remarks: list[Remark] = []
+        # The calls that were tried next, and refused because they broke a dependence.
+        self.refused_calls: list[tuple[str, DependenceError]] = []
         self.renderer, self._previous = renderer, previous
         self.subject, self._compiled = subject, compiled
 

@@ -74,7 +74,8 @@ def _parts(steps: Sequence[Step], loops: Sequence[InnerLoop]) -> Iterator[tuple[
             if step.error is not None:
                 yield f"{step.name} (refused)", f"{type(step.error).__name__}: {step.error}", "text"
             elif step.kind == "declare":
-                yield "declaration", step.text, "python"
+                notes = (f"# {each}" for each in _refused(step))
+                yield "declaration", "\n".join([step.text, *notes]), "python"
             elif step.kind == "llvm":
                 yield *_llvm(step.text, loops), "llvm"
             elif step.kind == "asm":
@@ -83,6 +84,7 @@ def _parts(steps: Sequence[Step], loops: Sequence[InnerLoop]) -> Iterator[tuple[
                 heading = f"{step.call}  # {step.location}" if step.call else step.name
                 body = "\n".join(_abridged(step.diff)) if step.kind == "pass" else step.diff
                 body = "\n".join([*(f"# {each}" for each in _notes(step)), body]).rstrip()
+                body = "\n".join([body, *(f"# {each}" for each in _refused(step))]).lstrip("\n")
                 yield heading + ("" if step.changed else " (unchanged)"), body, "diff"
 
 
@@ -91,6 +93,12 @@ def _notes(step: Step) -> Iterator[str]:
     yield from (f"remark: {each}" for each in step.remarks)
     if step.refusal is not None:
         yield from f"refused when lowered: {step.refusal}".splitlines()
+
+
+def _refused(step: Step) -> Iterator[str]:
+    for call, error in step.refused_calls:
+        yield f"then {call} was refused:"
+        yield from str(error).splitlines()[1:]
 
 
 def _abridged(diff: str) -> Iterator[str]:

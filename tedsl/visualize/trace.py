@@ -21,7 +21,7 @@ from tedsl.lower.listing import buffer_printer
 from tedsl.lower.program import Program
 from tedsl.lower.remarks import Remark
 from tedsl.schedule.calls import blamed_call
-from tedsl.schedule.handles import Schedule, current_state, history
+from tedsl.schedule.handles import Schedule, current_state, history, refused_calls
 from tedsl.schedule.state import State
 from tedsl.target.target import Target, as_target
 from tedsl.visualize import terminal
@@ -184,6 +184,9 @@ def visualize_ir(
     for event in events:
         details = {"call": event.call, "location": event.location, "stage": event.subject}
         add("schedule", event.name, event.state, **details)
+    made = {step.subject: step for step in steps}
+    for event, refusal in refused_calls(s):
+        made[event.state].refused_calls.append((event.call, refusal))
     summaries = {each.__name__: _summary(each) for each in pipeline.STEPS}
     # A step that is refused never reports its own name.
     pending = list(summaries)

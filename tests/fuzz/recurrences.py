@@ -300,7 +300,8 @@ def _check_witness(seed, witness):
         return names.get(name, names.get(name + "0"))
 
     reader, source = tensor(witness.reader.stage), tensor(witness.source.stage)
-    if reader is None or source is None or not names["is_exact"]:
+    is_copy = witness.source.stage.name.startswith(witness.reader.stage.name + ".local")
+    if reader is None or source is None or is_copy or not names["is_exact"]:
         return False
     assert (source, witness.source.indices) in reader.reads(witness.reader.indices), witness
     return True

@@ -6,6 +6,7 @@ from playwright.sync_api import sync_playwright
 import tedsl
 from examples.spatial_pack_conv import spatial_pack
 from tedsl import te
+from tests.schedule.test_recurrences import edit_distance
 from tests.support import ARMV7
 from tests.visualize import programs
 from tests.visualize.programs import HASWELL
@@ -276,3 +277,21 @@ def test_a_narrow_window_folds_the_steps_away_and_cuts_nothing_off(page, explore
     assert page.locator("#code").bounding_box()["width"] == 360
     edges = "all => all.map(each => each.getBoundingClientRect().right)"
     assert max(page.locator("button:visible, select:visible").evaluate_all(edges)) <= 360
+
+
+def test_arrows_show_the_dependences_and_the_one_that_a_refused_call_broke(page, explore):
+    a, b, d = edit_distance(11, 13)
+    s = te.create_schedule(d.op)
+    with pytest.raises(tedsl.ScheduleError):
+        s[d].parallel(d.op.axis[0])
+    s[d].reorder(s[d].skew(*d.op.axis), d.op.axis[0])
+    s[d].vectorize(d.op.axis[0])
+    trace = explore((s, [a, b, d]))
+    assert "s[d].parallel(i) was refused" in texts(page, "#remarks")[0] and "refused" in str(trace)
+    arrows = lambda kind="": page.locator(f".order .dependence{kind}").count()
+    assert (arrows(), arrows(".broken")) == (3, 1)
+    page.locator(".order .cell").first.hover(position={"x": 2, "y": 2})
+    assert arrows() == 0
+    page.locator(".step").nth(3).click()
+    assert (arrows(), arrows(".broken")) == (3, 0)
+    assert all(page.evaluate(TOUR))

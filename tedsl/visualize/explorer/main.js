@@ -36,6 +36,7 @@ function stagesAfter(position) {
 
 /** The stage that a step is about, if it is about one. */
 function subjectOf(step) {
+  if (step.refusedCalls) return step.refusedCalls[0].stage;
   if (step.kind === "schedule") return step.stage;
   if (step.kind === "declare") return step.stages.at(-1)?.[0];
   return step.edits?.flatMap((edit) => edit.sections).at(-1)?.[0];
@@ -59,7 +60,7 @@ function listSteps() {
     step.element = html(
       "div",
       { class: `step ${state}`, id: `step${position}`, role: "option", title: step.call, onclick },
-      step.remarks && html("span", { class: "remarked", title: "Has remarks" }, "!"),
+      (step.remarks || step.refusedCalls) && html("span", { class: "remarked", title: "Has remarks" }, "!"),
       labelOf(step),
       html(
         "span",
@@ -139,8 +140,9 @@ function showStep() {
   byId("error").textContent = step.error ?? (step.blamed ? refusal : "");
   byId("error").hidden = !step.error && !step.blamed;
   const remark = ([subject, message]) => html("li", {}, html("b", {}, subject), ` ${message}`);
-  byId("remarks").replaceChildren(...(step.remarks ?? []).map(remark));
-  byId("remarks").hidden = !step.remarks;
+  const tried = (step.refusedCalls ?? []).map((each) => [`${each.call} was refused:`, each.message]);
+  byId("remarks").replaceChildren(...[...(step.remarks ?? []), ...tried].map(remark));
+  byId("remarks").hidden = !step.remarks && !step.refusedCalls;
   byId("modes").hidden = !step.changed || step.kind === "declare" || step.kind === "llvm";
   const [changes, whole] = byId("modes").children;
   changes.textContent = step.kind === "asm" ? "Inner loops" : "Changes";

@@ -1,6 +1,6 @@
 // Draws the order in which a stage visits two of its axes, with its controls and its legend.
 
-function drawGrid(axes, layouts, { groups, tails }, width, describe) {
+function drawGrid(axes, layouts, { groups, tails }, width, describe, arrows) {
   const [rows, columns] = layouts;
   const [left, top] = [44, 36];
   const size = Math.min((width - left - 4) / columns.length, 420 / rows.length, 34);
@@ -10,6 +10,7 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
     const inset = cell.runs ? 0.5 : 1.5;
     const { x, y } = corner(cell);
     const side = size - 2 * inset;
+    cell.centre = { x: x + size / 2, y: y + size / 2 };
     return svg("rect", {
       x: x + inset,
       y: y + inset,
@@ -34,7 +35,10 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
       const centre = ({ box }) => [box.x + box.wide / 2, box.y + box.high / 2];
       const [x2, y2] = centre(group);
       const squares = group.cells.map((cell) => square(cell, { class: "cell", fill }));
-      const marks = (group.cells.length > 1 ? boxes : []).map((box) =>
+      // Lanes along a diagonal are strung on a line, and any others are outlined.
+      const isSlanted = boxes.length > 1 && boxes.length === group.cells.length && axes[0].name;
+      const points = group.cells.map(({ centre: { x, y } }) => `${x},${y}`).join(" ");
+      const marks = (group.cells.length > 1 && !isSlanted ? boxes : []).map((box) =>
         svg("rect", {
           class: "lanes",
           x: box.x + 2,
@@ -44,7 +48,9 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
           rx: size / 2 - 2,
         }),
       );
-      if (size >= 24) {
+      if (isSlanted) {
+        marks.push(svg("polyline", { class: "lanes", points }));
+      } else if (size >= 24) {
         const first = corner(group.cells[0]);
         const where = { x: first.x + size / 2, y: first.y + size / 2 + 3.5 };
         marks.push(svg("text", { class: "rank", ...where, "text-anchor": "middle" }, rank + 1));
@@ -104,6 +110,7 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe) {
     fills,
     tails.map((cell) => square(cell, { class: "cell tail", "pointer-events": "all" })),
     lines,
+    arrows,
   );
 }
 
@@ -146,7 +153,7 @@ function player(groups, describe) {
   return html("div", { class: "controls" }, button, slider);
 }
 
-function orderLegend(axes, { groups, tails, parallel }) {
+function orderLegend(axes, { groups, tails, parallel }, hasArrows) {
   const key = (text, ...shapes) =>
     html("span", {}, svg("svg", { width: 30, height: 12 }, shapes), text);
   const box = (x, attributes) =>
@@ -174,6 +181,11 @@ function orderLegend(axes, { groups, tails, parallel }) {
       key(
         "tiles",
         [0, 17].map((x) => box(x, { width: 12, fill: shade(0, 0.5) })),
+      ),
+    hasArrows &&
+      key(
+        "is read by the cell under the pointer; red if a call was refused for it",
+        svg("path", { class: "dependence", d: "M2 5H22V2.5L28 6L22 9.5V7H2Z" }),
       ),
     tails.length > 0 && key("tail: outside the domain", box(10, { class: "cell tail" })),
   );
@@ -237,10 +249,14 @@ function orderPicture(view) {
     axes.unshift({ name: "", key: "none", value: 0, steps: [], tiles: new Map([[0, 0]]), values: [0] });
   const layouts = [laidOut(axes[0], MAX_CELLS.rows), laidOut(axes[1], MAX_CELLS.columns)];
   const found = visits(space, axes, layouts);
+  const cells = found.groups.flatMap((group) => group.cells);
+  const refusals = (view.step.refusedCalls ?? []).filter((each) => each.stage === stage);
+  const arrows = space.dependences.length ? dependenceArrows(space, axes, cells, refusals) : null;
   const nest = html("pre", { class: "nest" });
   const loops = space.steps.filter((step) => step.name !== undefined && step.extent !== 1);
   const describe = (cell) => {
     if (!cell) return;
+    if (cell.runs) arrows?.point(cell);
     const headers = loops.map(
       (step, depth) =>
         `${" ".repeat(depth)}for ${clipped(step.name, 24)} in ${step.kind}(${valueOf(step.extent, cell.values)})`,
@@ -255,13 +271,14 @@ function orderPicture(view) {
       );
     nest.replaceChildren(...loops.map(line));
   };
-  describe(found.groups[0]?.cells[0]);
+  const grid = drawGrid(axes, layouts, found, view.width - 12, describe, arrows?.layer);
+  describe(arrows?.start ?? cells[0]);
   return [
     html("div", { class: "controls" }, stages, pickers),
-    drawGrid(axes, layouts, found, view.width - 12, describe),
+    grid,
     player(found.groups, describe),
     nest,
-    orderLegend(axes, found),
+    orderLegend(axes, found, arrows !== null),
     space.at.length > 0 && note(`Drawn at ${space.at.join(", ")}.`),
   ];
 }

@@ -54,7 +54,7 @@ function iterationAt(space, at) {
 /** An axis's steps, and its values near both ends, each with the origin of its tile. */
 function surveyed(space, axis) {
   const tiles = new Map();
-  for (let value = axis.low; value <= axis.high + TAIL_VALUES; value++) {
+  for (let value = axis.low; value <= axis.high + TAIL_VALUES * space.hasTails; value++) {
     if (value === axis.low + END_VALUES) value = Math.max(value, axis.high - END_VALUES);
     const values = iterationAt(space, { [axis.key]: value });
     if (values || value <= axis.high) tiles.set(value, values ? valueOf(axis.tile, values) : 0);
@@ -74,6 +74,7 @@ function tellingAxes(axes, previous) {
     return (
       8 * isNew +
       marks +
+      9 * axis.carries +
       2 * (loops.length > 1) -
       axis.reduces / 2 +
       Math.min(axis.values.length, 8) / 20
