@@ -6,34 +6,63 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import timeit
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import jobs
+from benchmarks import declarations, families, jobs
 from benchmarks.harness import Result, bench
-from benchmarks.networks import Network, compilation
+from benchmarks.networks import Family, Network, compilation
+from tedsl.target.host import usable_cpus
 
-THREADS = sorted({1, len(os.sched_getaffinity(0))})
+THREADS = sorted({1, usable_cpus()})
 LAYERS = jobs.RESNET18_LAYERS
 NETWORKS = [Network("resnet18"), Network("resnet50"), Network("resnet18", quantised=True)]
 # Sections that compare with peers: a title, and the jobs.
 COMPARISONS: dict[str, tuple[str, Sequence[Any]]] = {
+    "declarations": ("plain declarations", [*map(declarations.Declaration, declarations.SAMPLE)]),
+    "others": ("other plain declarations", [*map(declarations.Declaration, declarations.OTHERS)]),
     "spatial_pack": ("first layer, spatial pack", [jobs.Convolution(*LAYERS[0], "spatial_pack")]),
     "float32": ("ResNet-18's convolutions, float32", [jobs.Convolution(*each) for each in LAYERS]),
     "direct": ("3x3 layers, direct", [jobs.Convolution(*each, "direct") for each in LAYERS[1:8:3]]),
     "products": ("matrix products", [jobs.Product(*each) for each in jobs.PRODUCTS]),
+    "arguments": (
+        "matrix products of two arguments",
+        [jobs.Product(*each, False) for each in jobs.PRODUCTS],
+    ),
     "int8": (
         "ResNet-18's convolutions, int8",
         [jobs.QuantisedConvolution(*each) for each in LAYERS],
     ),
     "bitserial": ("1-bit convolution, against float32", [jobs.BitSerialConvolution(*LAYERS[1])]),
     "networks": ("networks", NETWORKS),
+    "families": ("model families", [*map(Family, families.FAMILIES)]),
+    "quantised": ("quantised models", [Family(each, quantised=True) for each in families.INT8]),
 }
-CHARTED = ("float32", "int8", "products", "bitserial", "networks")
+CHARTED = (
+    "declarations",
+    "others",
+    "float32",
+    "int8",
+    "products",
+    "bitserial",
+    "families",
+    "networks",
+)
 # Sections that are a module with a `main`.
-MODULES = ("call_overhead", "scaling", "arm_instructions", "arm_bitserial", "tuning")
+MODULES = (
+    "scheduling",
+    "images",
+    "recurrences",
+    "call_overhead",
+    "scaling",
+    "arm_instructions",
+    "arm_cycles",
+    "arm_bitserial",
+    "tuning",
+)
 
 
 def row(*cells: object) -> None:
@@ -64,7 +93,7 @@ def print_comparison(title: str, work: Sequence[Any], results: dict[int, list[Re
                 f"{result.speedup:.2f}x",
             ]
             cells += [f"{result.of_limit:.0%}"] if has_limit else []
-        row(job, *cells, f"{min(each[at].preparation['tedsl'] for each in results.values()):.1f}")
+        row(job, *cells, f"{results[1][at].preparation['tedsl']:.1f}")
     if len(work) > 1 and not isinstance(work[0], Network):
         means = (
             ["", "", f"**{mean_speedup(each):.2f}x**", *[""] * has_limit]
@@ -110,12 +139,14 @@ def main() -> None:
         parser.error(f"unknown section {unknown.pop()}: choose from {', '.join(sections)}")
     compared = {name: COMPARISONS[name] for name in chosen if name in COMPARISONS}
     results: dict[str, dict[int, list[Result]]] = {name: {} for name in compared}
-    for threads in THREADS:
-        with bench(threads) as sides:
-            for name, (title, work) in compared.items():
-                results[name][threads] = [sides.compare(job) for job in work]
-                if threads == THREADS[-1]:
-                    print_comparison(title, work, results[name])
+    # The builds for one thread are cold, and are timed. Those for more find them in the cache.
+    with tempfile.TemporaryDirectory() as os.environ["TEDSL_CACHE"]:
+        for name, (title, work) in compared.items():
+            for threads in THREADS:
+                with bench(threads) as sides:
+                    results[name][threads] = [sides.compare(job) for job in work]
+            print_comparison(title, work, results[name])
+    os.environ["TEDSL_CACHE"] = "off"
     if all(name in results for name in CHARTED):
         draw_chart(results)
     if "compiling" in chosen:

@@ -17,7 +17,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-_ROUNDS = 20
+# Sides take this many turns, or as few as the second number once they have had so many seconds.
+_ROUNDS, _LEAST_ROUNDS, _ENOUGH_SECONDS = 20, 4, 4
 _ROUND_SECONDS = 0.025
 
 
@@ -64,7 +65,7 @@ def _serve(side: str, threads: int, pipe: Connection) -> None:
             continue
         times: list[float] = []
         deadline = time.perf_counter() + _ROUND_SECONDS
-        while len(times) < 3 or time.perf_counter() < deadline:
+        while time.perf_counter() < deadline or (len(times) < 3 and sum(times) < 0.3):
             start = time.perf_counter()
             run()
             times.append(time.perf_counter() - start)
@@ -109,7 +110,10 @@ class Bench:
                 self._sides[name] = _Side(name, self.threads)
                 self._stack.callback(self._sides[name].close)
         preparation = {name: self._sides[name].ask(job) for name in job.sides}
-        rounds = [{name: self._sides[name].ask(None) for name in job.sides} for _ in range(_ROUNDS)]
+        rounds: list[dict[str, float]] = []
+        deadline = time.perf_counter() + _ENOUGH_SECONDS
+        while len(rounds) < (_ROUNDS if time.perf_counter() < deadline else _LEAST_ROUNDS):
+            rounds.append({name: self._sides[name].ask(None) for name in job.sides})
         return Result({name: min(each[name] for each in rounds) for name in job.sides}, preparation)
 
 

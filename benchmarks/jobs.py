@@ -1,12 +1,21 @@
 """The operators that are measured. Every side takes NCHW and gives NCHW, with constant weights."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from benchmarks.peers import Run, fma_limit, onnx_model, with_onnxruntime, with_pytorch, with_tedsl
+from benchmarks.peers import (
+    Run,
+    fma_limit,
+    onnx_model,
+    with_onnxruntime,
+    with_openvino,
+    with_pytorch,
+    with_tedsl,
+)
 
 # The distinct convolutions of ResNet-18: (size, in channels, out channels, kernel, stride).
 RESNET18_LAYERS = (
@@ -29,8 +38,22 @@ def _assert_close(result: np.ndarray, expected: np.ndarray) -> None:
     np.testing.assert_allclose(result, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
 
 
+class OnnxPeers:
+    """The sides that run a job's ONNX model."""
+
+    @abstractmethod
+    def in_onnx(self) -> tuple[bytes | str, dict[str, np.ndarray]]:
+        """The model, and its inputs."""
+
+    def onnxruntime(self, threads: int) -> Run:
+        return with_onnxruntime(threads, *self.in_onnx())
+
+    def openvino(self, threads: int) -> Run:
+        return with_openvino(threads, *self.in_onnx())
+
+
 @dataclass(frozen=True)
-class Layer:
+class Layer(OnnxPeers):
     size: int
     channels: int
     filters: int
@@ -69,7 +92,7 @@ class Layer:
 @dataclass(frozen=True)
 class Convolution(Layer):
     algorithm: str = "auto"
-    sides = ("tedsl", "onnxruntime", "pytorch", "limit")
+    sides = ("tedsl", "onnxruntime", "openvino", "ncnn", "pytorch", "limit")
 
     def arrays(self) -> list[np.ndarray]:
         rng = np.random.default_rng(0)
@@ -92,14 +115,17 @@ class Convolution(Layer):
         x, y = self.declare()
         return with_tedsl(threads, {x: self.arrays()[0]}, y)
 
-    def onnxruntime(self, threads: int) -> Run:
+    def in_onnx(self) -> tuple[bytes, dict[str, np.ndarray]]:
         from onnx import helper
 
         data, weight = self.arrays()
         node = helper.make_node("Conv", ["x", "w"], ["y"], **self.onnx_attributes)
-        return with_onnxruntime(
-            threads, onnx_model(node, {"x": data}, {"w": weight}, "float32"), {"x": data}
-        )
+        return onnx_model(node, {"x": data}, {"w": weight}, "float32"), {"x": data}
+
+    def ncnn(self, threads: int) -> Run:
+        from benchmarks.to_ncnn import with_ncnn
+
+        return with_ncnn(threads, self.in_onnx()[0], self.arrays()[0])
 
     def pytorch(self, threads: int) -> Run:
         import torch
@@ -119,7 +145,7 @@ class Convolution(Layer):
 class QuantisedConvolution(Layer):
     """uint8 data and weights within +-63, requantised to uint8 around 128."""
 
-    sides = ("tedsl", "onnxruntime")
+    sides = ("tedsl", "onnxruntime", "openvino")
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.float32]:
         rng = np.random.default_rng(0)
@@ -148,23 +174,21 @@ class QuantisedConvolution(Layer):
         )
         return with_tedsl(threads, {x: data}, y)
 
-    def onnxruntime(self, threads: int) -> Run:
+    def in_onnx(self) -> tuple[bytes, dict[str, np.ndarray]]:
         from onnx import helper
 
         data, weight, scale = self.arrays()
         constants = {"xs": np.float32(1), "xz": np.uint8(0), "w": weight, "ws": scale}
         constants |= {"wz": np.int8(0), "ys": np.float32(1), "yz": np.uint8(128)}
         node = helper.make_node("QLinearConv", ["x", *constants], ["y"], **self.onnx_attributes)
-        return with_onnxruntime(
-            threads, onnx_model(node, {"x": data}, constants, "uint8"), {"x": data}
-        )
+        return onnx_model(node, {"x": data}, constants, "uint8"), {"x": data}
 
 
 @dataclass(frozen=True)
 class BitSerialConvolution(Convolution):
     """One bit by one bit, from unpacked NHWC uint32. The peers do the same sums in float32."""
 
-    sides = ("tedsl", "onnxruntime", "pytorch")
+    sides = ("tedsl", "onnxruntime", "openvino", "ncnn", "pytorch")
 
     def arrays(self) -> list[np.ndarray]:
         rng = np.random.default_rng(0)
@@ -187,13 +211,14 @@ class BitSerialConvolution(Convolution):
 
 
 @dataclass(frozen=True)
-class Product:
-    """The right operand is the weight. NumPy cannot pack it beforehand; the others do."""
+class Product(OnnxPeers):
+    """If the right operand `is_constant`, every side but NumPy packs it beforehand."""
 
     rows: int
     depth: int
     columns: int
-    sides = ("tedsl", "onnxruntime", "pytorch", "numpy", "limit")
+    is_constant: bool = True
+    sides = ("tedsl", "onnxruntime", "openvino", "pytorch", "numpy", "limit")
 
     def __str__(self) -> str:
         return f"{self.rows} x {self.depth} x {self.columns}"
@@ -213,22 +238,28 @@ class Product:
         from tedsl import ops, te
 
         a, b = self.arrays()
-        x = te.placeholder(a.shape, name="x")
-        return with_tedsl(threads, {x: a}, ops.matmul(x, te.constant(b)))
+        x, w = (
+            te.placeholder(a.shape),
+            te.constant(b) if self.is_constant else te.placeholder(b.shape),
+        )
+        return with_tedsl(threads, {x: a} if self.is_constant else {x: a, w: b}, ops.matmul(x, w))
 
-    def onnxruntime(self, threads: int) -> Run:
+    def in_onnx(self) -> tuple[bytes, dict[str, np.ndarray]]:
         from onnx import helper
 
         a, b = self.arrays()
-        model = onnx_model(
-            helper.make_node("MatMul", ["x", "w"], ["y"]), {"x": a}, {"w": b}, "float32"
-        )
-        return with_onnxruntime(threads, model, {"x": a})
+        inputs, constants = ({"x": a}, {"w": b}) if self.is_constant else ({"x": a, "w": b}, {})
+        node = helper.make_node("MatMul", ["x", "w"], ["y"])
+        return onnx_model(node, inputs, constants, "float32"), inputs
 
     def pytorch(self, threads: int) -> Run:
         import torch
 
         a, b = self.arrays()
+        if not self.is_constant:
+            torch.set_num_threads(threads)
+            left, right, result = map(torch.from_numpy, (a, b, a @ b))
+            return lambda: torch.mm(left, right, out=result)
         module = torch.nn.Linear(self.depth, self.columns, bias=False)
         module.weight.data = torch.from_numpy(b.T.copy())
         return with_pytorch(threads, module, a)

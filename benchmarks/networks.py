@@ -1,6 +1,7 @@
-"""Whole networks, untuned, on a photograph."""
+"""Whole networks, untuned: pretrained ResNets on a photograph, and the other families."""
 
 import multiprocessing
+import os
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -9,14 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import models
+from benchmarks import families, models
+from benchmarks.jobs import OnnxPeers
 from benchmarks.peers import Run, with_onnxruntime, with_pytorch
 
 _CAT = 285
 
 
 @dataclass(frozen=True)
-class Network:
+class Network(OnnxPeers):
     name: str
     quantised: bool = False
 
@@ -25,7 +27,12 @@ class Network:
 
     @property
     def sides(self) -> tuple[str, ...]:
-        return ("tedsl", "onnxruntime", *(() if self.quantised else ("pytorch",)))
+        return (
+            "tedsl",
+            "onnxruntime",
+            "openvino",
+            *(() if self.quantised else ("ncnn", "pytorch")),
+        )
 
     @property
     def path(self) -> Path:
@@ -46,15 +53,49 @@ class Network:
     def tedsl(self, threads: int) -> Run:
         import tedsl
 
-        tedsl.set_num_threads(threads)
         model, feed = tedsl.compile_onnx(self.path), self.feed()
+        tedsl.set_num_threads(threads)
         return lambda: next(iter(model.run(feed).values()))
 
-    def onnxruntime(self, threads: int) -> Run:
-        return with_onnxruntime(threads, str(self.path), self.feed())
+    def in_onnx(self) -> tuple[str, dict[str, np.ndarray]]:
+        return str(self.path), self.feed()
+
+    def ncnn(self, threads: int) -> Run:
+        from benchmarks.to_ncnn import with_ncnn
+
+        return with_ncnn(threads, str(self.path), models.photograph("chelsea"))
 
     def pytorch(self, threads: int) -> Run:
         return with_pytorch(threads, models.resnet(self.name), models.photograph("chelsea"))
+
+
+@dataclass(frozen=True)
+class Family(OnnxPeers):
+    """A model of `families.py`, built for the shapes of its inputs."""
+
+    name: str
+    quantised: bool = False
+    sides = ("tedsl", "onnxruntime", "openvino")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def in_onnx(self) -> tuple[str, dict[str, np.ndarray]]:
+        path, feed = (families.INT8 if self.quantised else families.FAMILIES)[self.name]()
+        return str(path), feed
+
+    def check(self, side: str, result: np.ndarray) -> None:
+        expected = with_onnxruntime(1, *self.in_onnx())()
+        tolerance = (0.15 if self.quantised else 2e-3) * np.ptp(expected)
+        np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance)
+
+    def tedsl(self, threads: int) -> Run:
+        import tedsl
+
+        path, feed = self.in_onnx()
+        model = tedsl.compile_onnx(path, input_shapes={k: v.shape for k, v in feed.items()})
+        tedsl.set_num_threads(threads)
+        return lambda: next(iter(model.run(feed).values()))
 
 
 @dataclass(frozen=True)
@@ -66,6 +107,7 @@ class Compilation:
 
 
 def _compile(path: Path) -> Compilation:
+    os.environ["TEDSL_CACHE"] = "off"
     start = time.perf_counter()
     import tedsl
 

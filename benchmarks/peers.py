@@ -13,8 +13,8 @@ def with_tedsl(threads: int, inputs: Mapping[Any, np.ndarray], output: Any) -> R
     """The default schedule, called as users call it, with an output array to fill."""
     import tedsl
 
-    tedsl.set_num_threads(threads)
     kernel = tedsl.build(tedsl.ops.schedule(output), [*inputs, output])
+    tedsl.set_num_threads(threads)
     arrays = list(inputs.values())
     result = kernel(*arrays)
 
@@ -83,7 +83,9 @@ def with_onnxruntime(threads: int, model: bytes | str, inputs: Mapping[str, np.n
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    (result,) = session.run(None, dict(inputs))
+    result, *others = session.run(None, dict(inputs))
+    if others:
+        return lambda: session.run(None, dict(inputs))[0]
     binding = session.io_binding()
     for name, array in inputs.items():
         binding.bind_cpu_input(name, array)
@@ -96,6 +98,21 @@ def with_onnxruntime(threads: int, model: bytes | str, inputs: Mapping[str, np.n
         return result
 
     return run
+
+
+def with_openvino(threads: int, model: bytes | str, inputs: Mapping[str, np.ndarray]) -> Run:
+    """In float32, for latency, with the inputs' shapes fixed and their values set beforehand."""
+    import openvino
+
+    core = openvino.Core()
+    graph = core.read_model(model)
+    graph.reshape({name: list(array.shape) for name, array in inputs.items()})
+    options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    options |= {"INFERENCE_NUM_THREADS": str(threads)}
+    request = core.compile_model(graph, "CPU", options).create_infer_request()
+    for name, array in inputs.items():
+        request.set_tensor(name, openvino.Tensor(array))
+    return lambda: request.infer(share_outputs=True)[0]
 
 
 def with_pytorch(threads: int, module: Any, array: np.ndarray) -> Run:

@@ -1,31 +1,32 @@
-"""What 64 trials of tuning add to the default schedules."""
+"""What 64 trials of tuning add to the default schedules of the plain declarations."""
 
-import tempfile
-from pathlib import Path
+import statistics
 
 import tedsl
-from benchmarks.jobs import RESNET18_LAYERS, Convolution
+from benchmarks.declarations import SAMPLE, Declaration
 
 
-def gain(job: Convolution) -> float:
+def gain(job: Declaration) -> float:
     """The default's time over the tuned one's, timed afresh and in turns, not as the search saw."""
 
     def template(config: object) -> tuple[tedsl.te.Schedule, list[tedsl.te.Tensor]]:
-        x, y = job.declare()
-        return tedsl.ops.schedule(y), [x, y]
+        inputs, output = job.declared()
+        return tedsl.ops.schedule(output), [*inputs, output]
 
-    with tempfile.TemporaryDirectory() as folder:
-        tuned = tedsl.autotune(template, trials=64, records=Path(folder, "records.jsonl")).kernel
-    timers = [
-        each.time_evaluator(number=1, repeat=30) for each in (tedsl.build(*template(None)), tuned)
-    ]
-    rounds = [[timer(job.arrays()[0]).median for timer in timers] for _ in range(7)]
-    default, best = map(min, zip(*rounds, strict=True))
-    return default / best
+    kernels = (
+        tedsl.build(*template(None)),
+        tedsl.autotune(template, trials=64, progress=False).kernel,
+    )
+    arrays = [*job.arrays(), kernels[0](*job.arrays())]
+    timers = [each.time_evaluator(number=1, repeat=15) for each in kernels]
+    rounds = [[timer(*arrays).median for timer in timers] for _ in range(9)]
+    return statistics.median(default / best for default, best in rounds)
 
 
 def main() -> None:
     tedsl.set_num_threads(1)
-    for layer in RESNET18_LAYERS[1::4]:
-        job = Convolution(*layer)
-        print(f"{job}: 64 trials give {gain(job):.2f}x the default, on one thread", flush=True)
+    gains = []
+    for name in SAMPLE:
+        gains.append(gain(Declaration(name)))
+        print(f"{name}: 64 trials give {gains[-1]:.2f}x the default, on one thread", flush=True)
+    print(f"geometric mean: {statistics.geometric_mean(gains):.2f}x")
