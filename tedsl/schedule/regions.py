@@ -50,13 +50,20 @@ def model_schedule(
 
 def _keep_history(model: StageModel, result: ScheduleModel, is_argument: bool) -> None:
     key, carry = model.stage.key, model.op.carry
+    inside = set(own_uses(model, model.group or [model]))
+    outside = [use for use in result.uses[key] if use not in inside]
+    for stage in (use.site.model.stage for use in outside if use.site.model.rank < model.rank):
+        raise stage.refusal(
+            "attach",
+            f"it reads `{key.name}` while that is being computed, so it must run inside its loops",
+            f"attach it in `{key.name}`, or use compute_root",
+            location=stage.attachment.location if stage.attachment else None,
+        )
     if not model.stage.rolling:
         check_history(model, model.needed)
     if carry is not None and carry.is_scan:
         write_update_directly(model, result.models)
     if not is_argument:
-        inside = set(own_uses(model, model.group or [model]))
-        outside = [use for use in result.uses[key] if use not in inside]
         result.storage[key] = folded(model, result.storage[key], outside)
 
 

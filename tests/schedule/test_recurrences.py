@@ -212,3 +212,19 @@ def test_a_consumer_may_share_loops_only_where_it_reads_the_past():
     s[C].compute_with(s[B], B.op.axis[0])
     given = np.arange(64, dtype="float32").reshape(8, 8)
     assert_array_equal(tedsl.build(s, [A, B, C])(given)[1], given[:, ::-1] + 1)
+
+
+def test_a_reduction_of_a_recurrence_cannot_run_before_it():
+    def cell(d, i):
+        k = te.reduce_axis((0, i), "k")
+        return 1 + te.sum(d[k], axis=k)
+
+    d = te.recurrence((8,), cell, "int32", "d")
+    out = te.compute((8,), lambda i: d[i] + 1, "out")
+    s = te.create_schedule(out.op)
+    for each in (d, *d.op.reductions):
+        s[each].compute_at(s[out], out.op.axis[0])
+    with pytest.raises(tedsl.ScheduleError, match="must run inside its loops"):
+        tedsl.lower(s, [out])
+    s[d.op.reductions[0]].compute_root()
+    assert tedsl.build(s, [out])().tolist() == [2**i + 1 for i in range(8)]
