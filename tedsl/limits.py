@@ -83,6 +83,23 @@ IDIOM_LEVELS = 8
 # Nested conditions that a sum's product may stand under, and still be fused.
 FUSED_CHOICES = 4
 
+# Caps on what isl is told. Past one, an index is checked at run time, or a set is widened.
+ISL_TEXT = 20_000
+ISL_ALTERNATIVES = 16
+ISL_NESTED_DIVISIONS = 4
+# Convex pieces of a set. isl repeats its work, and a loop its body, for each.
+ISL_PIECES = 4
+# Conditions such as `i != 3` in one guard. Each can double the pieces of a set.
+GUARD_INEQUATIONS = 8
+# In matching an intrinsic: orders of the loops that are looked at, those that fit and are tried,
+# and for each the orders of commutative operands.
+MATCHED_LOOP_ORDERS, MATCHED_PAIRINGS, MATCHED_OPERAND_ORDERS = 720, 24, 512
+# The largest factor of a skew, past which an index could overflow, and the largest that is sought.
+SKEW_FACTOR, SOUGHT_SKEW = 1024, 8
+# The most stack that one buffer may take, and all the buffers of a nest together.
+STACK_BUFFER_BYTES = 8 * 1024
+STACK_BYTES = 64 * 1024
+
 
 @contextmanager
 def bounded_nesting() -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -96,10 +97,11 @@ def extern(
         x or decl_buffer(each, next(iter(common)) if kind is None else kind, label)
         for x, each, kind, label in zip(given[1], shapes, dtypes, names, strict=True)
     ]
-    if not callable(fcompute):
-        raise invalid(
-            f"`{name}` has the function {fcompute!r:.60}", "pass one that takes `ins, outs`"
-        )
+    try:
+        inspect.signature(fcompute).bind(ins, outs)
+    except (TypeError, ValueError):
+        remedy = "pass one that takes `ins, outs`"
+        raise invalid(f"`{name}` has the function {fcompute!r:.60}", remedy) from None
     returned = fcompute(ins, outs)
     code = as_statement(returned.get() if isinstance(returned, BodyBuilder) else returned)
     _check_body(name, code, ins, outs)

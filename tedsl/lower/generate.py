@@ -8,29 +8,28 @@ constant bounds.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tedsl.compute.tensor import Operation
 from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
-from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX
-from tedsl.ir.expr import Const, Expr, Var
-from tedsl.ir.rewrite import map_statements, substitute, substitute_in, substituter
+from tedsl.ir.expr import Const, Var
+from tedsl.ir.rewrite import substitute, substitute_in, substituter
 from tedsl.ir.stmt import NOTHING, Stmt
-from tedsl.limits import EDGE_DEPTH, SPECIALISED_BANDS
+from tedsl.limits import EDGE_DEPTH
 from tedsl.lower.prefetch import prefetches
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import dropped, origin_of, remark
+from tedsl.lower.scopes import Effort, Guests, Nested, Scope, allocating
+from tedsl.lower.shared_loops import Partners
 from tedsl.lower.statements import Shortcut, Statement, stage_code, vector_loop
-from tedsl.lower.tiles import TileTest, tile_tests
+from tedsl.lower.tiles import tile_tests
+from tedsl.schedule import ast_build
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule import syntax
-from tedsl.schedule.groups import classes
 from tedsl.schedule.loop_map import Definition, Loop
 from tedsl.schedule.model import StageModel, reached, tile_axes
 from tedsl.schedule.polyhedra import Set
@@ -45,7 +44,7 @@ def generate_loops(program: Program) -> Program:
         with poly.budget(f"`{nest.name}` ({nest.model.op.location})"):
             direct = {x.stage.key: x.stored_in for x in nest.model.family() if x.stored_in}
             storage = ChainMap({x: program.storage[y] for x, y in direct.items()}, program.storage)  # type: ignore[arg-type]
-            scope = _Scope(poly.sizes_of(nest.model.domain), {}, _Effort())
+            scope = Scope(poly.sizes_of(nest.model.domain), {}, Effort())
             return replace(nest, body=_generator(nest.model, storage, use_intrinsics).run(scope))
 
     # The set-up runs on this machine, which may lack the target's instructions.
@@ -54,161 +53,14 @@ def generate_loops(program: Program) -> Program:
     return replace(program, nests=nests, setup=setup).map_bodies(lambda body: body)
 
 
-@dataclass
-class _Effort:
-    """How many bands a nest has so far, over all its stages, versions and unrolled copies."""
-
-    bands: int = 0
-
-    @property
-    def is_spent(self) -> bool:
-        return self.bands > SPECIALISED_BANDS
-
-
-@dataclass(frozen=True)
-class _Scope:
-    """What holds at a place in the generated code, and what the model's variables are there."""
-
-    known: Set
-    names: Mapping[Var, Expr]
-    effort: _Effort
-    tested: frozenset[TileTest] = frozenset()
-    edges: int = 0
-    in_parallel: bool = False
-    copies: int = 1
-
-    @property
-    def is_cold(self) -> bool:
-        """Whether this is an edge of a nest that already has much code, and so is kept short."""
-        return self.edges > 0 and self.effort.is_spent
-
-    def given(self, fact: Set) -> _Scope:
-        # Facts tend to repeat a division, and isl slows down with each copy. Knowing less is safe.
-        if poly.existentials(self.known) + poly.existentials(fact) > 2:
-            fact = fact.remove_divs()
-        return replace(self, known=poly.tractable((self.known & fact).coalesce(), 2))
-
-    def placed(self, code: Stmt) -> Stmt:
-        """A stage's code as it runs here. Loops that the user wrote do not nest threads either."""
-
-        def serial(each: Stmt) -> Stmt:
-            if not isinstance(each, s.For) or each.kind != "parallel":
-                return each
-            return replace(each, kind="range")
-
-        def outermost(each: Stmt) -> Stmt:
-            if isinstance(each, s.For) and each.kind == "parallel":
-                return replace(each, body=map_statements(each.body, serial))
-            return each
-
-        code = substitute_in(code, self.names)
-        if isinstance(code, s.Store):
-            return code
-        return map_statements(code, serial if self.in_parallel else outermost)
-
-    def test(self, points: Set) -> Expr:
-        return substitute(syntax.condition(points, self.known), self.names)
-
-
-class _Guests:
-    """The stages that are attached in a nest's loops, by depth."""
-
-    def __init__(self) -> None:
-        self.at: dict[int, list[_Generator | _Partners]] = {}
-        # A rolling buffer outlives an iteration, so it is allocated outside its loop.
-        self.rolling: dict[int, list[Buffer]] = {}
-
-    def add(self, guest: _Generator | _Partners) -> None:
-        site = guest.model.site
-        assert site is not None
-        self.at.setdefault(site.depth, []).append(guest)
-        steps = enumerate(site.model.steps[: site.depth])
-        if guest.model.stage.rolling:
-            loop = max(at for at, step in steps if isinstance(step, Loop))
-            self.rolling.setdefault(loop, []).extend(guest.buffers)
-
-    def before(self, rest: Callable[[], Stmt], depth: int, scope: _Scope) -> Stmt:
-        """The stages at this depth and then the rest, with buffers for them."""
-        guests = self.at.get(depth, [])
-        local = [x for guest in guests if not guest.model.stage.rolling for x in guest.buffers]
-        return _allocating(local, s.block([*(guest.run(scope) for guest in guests), rest()]))
-
-
 def _generator(
     model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool
-) -> _Generator | _Partners:
-    members = [_Generator(each, storage, use_intrinsics) for each in model.members]
-    return _Partners(members) if model.partners else members[0]
+) -> Nested:
+    members = [Generator(each, storage, use_intrinsics) for each in model.members]
+    return Partners(members) if model.partners else members[0]
 
 
-class _Partners:
-    """Generates stages that share loops. A shared loop covers the ranges of all that share it."""
-
-    def __init__(self, members: list[_Generator]) -> None:
-        self.model, self._members = members[-1].model, {each.model: each for each in members}
-        self.buffers = [buffer for each in members for buffer in each.buffers]
-        self.tests: list[TileTest] = []
-
-    def run(self, scope: _Scope) -> Stmt:
-        return self._inside(list(self._members), 0, scope)
-
-    def _guests(self, models: Sequence[StageModel]) -> _Guests:
-        found = (self._members[each].shared_guests.at.values() for each in models)
-        guests = _Guests()
-        for guest in sorted((x for a in found for b in a for x in b), key=lambda x: x.model.rank):
-            guests.add(guest)
-        return guests
-
-    def _inside(self, models: Sequence[StageModel], depth: int, scope: _Scope) -> Stmt:
-        def parts() -> Stmt:
-            return s.block(
-                self._members[part[0]]._at(self._members[part[0]]._code.main, depth, scope)
-                if len(part) == 1
-                else self._loop(part, depth, scope)
-                for part in classes(models, depth)
-            )
-
-        return self._guests(models).before(parts, depth, scope)
-
-    def _loop(self, models: Sequence[StageModel], depth: int, scope: _Scope) -> Stmt:
-        members, variable = [self._members[each] for each in models], models[0].shared[depth]
-        visited, kinds, buffers = [], [], list(self._guests(models).rolling.get(depth, []))
-        before: list[Stmt] = []
-        after: list[Stmt] = []
-        for each in members:
-            loop, code = each.model.loops[depth], each._code
-            visited.append(each._band_points(code.main, [loop], depth + 1, scope).remove_divs())
-            kinds += each._kinds([loop], scope)
-            before.append(substitute_in(each._prefetches.get(depth, NOTHING), scope.names))
-            if each._fork == depth:
-                buffers += [scratch.buffer for scratch in code.scratch]
-                before += [each._steps(code.before, depth, scope)] if code.before else []
-                after += [each._steps(code.after, depth, scope)] if code.after else []
-        points = _interval(poly.union(visited), variable, [each.loops[depth] for each in models])
-        kind = kinds[-1] if len(set(kinds)) == 1 else "range"
-        inside = replace(scope.given(points), in_parallel=scope.in_parallel or kind == "parallel")
-
-        def body(values: Mapping[Var, Expr]) -> Stmt:
-            return self._inside(models, depth + 1, replace(inside, names={**scope.names, **values}))
-
-        rename = substituter(scope.names)
-        nest = (
-            NOTHING
-            if points.is_empty()
-            else syntax.loops(points, scope.known, [(variable, kind)], rename, body)
-        )
-        return _allocating(buffers, s.block([*before, nest, *after]))
-
-
-def _interval(points: Set, variable: Var, loops: Sequence[Loop]) -> Set:
-    """One range of a shared loop that holds these points, whichever stage's is the longest."""
-    if points.n_basic_set() <= 1:
-        return points
-    longest = functools.reduce(index.maximum, (loop.extent for loop in loops))
-    return poly.hull(points) & poly.where(poly.within(variable, 0, longest))
-
-
-class _Generator:
+class Generator:
     """Generates one stage, wherever and however many times it is asked to."""
 
     def __init__(
@@ -217,11 +69,11 @@ class _Generator:
         self.model = model
         self.buffers = [] if model.stored_in else list(storage[model.stage.key].buffers)
         self._load = loader(storage)
-        self._code = stage_code(model, storage, use_intrinsics)
-        self._prefetches = prefetches(model, storage)
-        self._guests = _Guests()
+        self.code = stage_code(model, storage, use_intrinsics)
+        self.prefetches = prefetches(model, storage)
+        self._guests = Guests()
         # What is attached in a shared loop belongs to all that share it.
-        self.shared_guests = _Guests()
+        self.shared_guests = Guests()
         self.tests = tile_tests(model)
         for inner in model.attached:
             assert inner.site is not None
@@ -235,15 +87,15 @@ class _Generator:
             self.tests += [
                 replace(test, depth=depth) for test in generator.tests if test.depth == 0
             ]
-        self._fork = model.reduce_depth if self._code.before else None
+        self.fork = model.reduce_depth if self.code.before else None
 
-    def run(self, scope: _Scope) -> Stmt:
-        return self._at(self._code.main, 0, scope)
+    def run(self, scope: Scope) -> Stmt:
+        return self.inside(self.code.main, 0, scope)
 
-    def _at(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
+    def inside(self, statement: Statement, depth: int, scope: Scope) -> Stmt:
         """All that runs inside the first `depth` steps."""
-        if statement is not self._code.main:
-            return self._steps(statement, depth, scope)
+        if statement is not self.code.main:
+            return self.steps(statement, depth, scope)
         for test in (x for x in self.tests if x.depth <= depth and x not in scope.tested):
             scope = replace(scope, tested=scope.tested | {test})
             full, edge = scope.given(test.holds), scope.given(test.holds.complement())
@@ -255,31 +107,31 @@ class _Generator:
                 remark(origin, what, "choose factors that divide the extents")
                 continue
             edge = replace(edge, edges=scope.edges + 1)
-            versions = (self._at(statement, depth, each) for each in (full, edge))
+            versions = (self.inside(statement, depth, each) for each in (full, edge))
             return s.branch(scope.test(test.holds), *versions)
-        prefetch = substitute_in(self._prefetches.get(depth, NOTHING), scope.names)
-        whole, update = self._code.whole, self.model.update
+        prefetch = substitute_in(self.prefetches.get(depth, NOTHING), scope.names)
+        whole, update = self.code.whole, self.model.update
 
         def own() -> Stmt:
             if whole is not None and whole.depth == depth:
                 return self._shortcut(whole, scope, lambda rest: self._own(depth, rest))
-            if self._code.first_steps and update and update.site and depth >= update.site.depth:
-                return self._steps(self._code.first_steps, depth, scope)
+            if self.code.first_steps and update and update.site and depth >= update.site.depth:
+                return self.steps(self.code.first_steps, depth, scope)
             return self._own(depth, scope)
 
         return s.block([prefetch, self._guests.before(own, depth, scope)])
 
-    def _own(self, depth: int, scope: _Scope) -> Stmt:
-        code = self._code
-        if depth != self._fork:
-            return self._steps(code.main, depth, scope)
+    def _own(self, depth: int, scope: Scope) -> Stmt:
+        code = self.code
+        if depth != self.fork:
+            return self.steps(code.main, depth, scope)
         parts = (
-            self._steps(each, depth, scope) for each in (code.before, code.main, code.after) if each
+            self.steps(each, depth, scope) for each in (code.before, code.main, code.after) if each
         )
-        return _allocating([each.buffer for each in code.scratch], s.block(parts))
+        return allocating([each.buffer for each in code.scratch], s.block(parts))
 
     def _shortcut(
-        self, shortcut: Shortcut, scope: _Scope, otherwise: Callable[[_Scope], Stmt]
+        self, shortcut: Shortcut, scope: Scope, otherwise: Callable[[Scope], Stmt]
     ) -> Stmt:
         partial = scope.test(shortcut.partial)
         fast = scope.placed(shortcut.code)
@@ -290,14 +142,14 @@ class _Generator:
             remark(origin, what, "pad the extents to a multiple of its tile")
         return s.branch(builder.negate(partial), fast, slow)
 
-    def _steps(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
+    def steps(self, statement: Statement, depth: int, scope: Scope) -> Stmt:
         if statement.shortcut is not None and statement.shortcut.depth == depth:
             return self._shortcut(
                 statement.shortcut, scope, lambda rest: self._step(statement, depth, rest)
             )
         return self._step(statement, depth, scope)
 
-    def _step(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
+    def _step(self, statement: Statement, depth: int, scope: Scope) -> Stmt:
         if depth == len(statement.steps):
             return s.branch(scope.test(statement.guard), scope.placed(statement.code))
         step = statement.steps[depth]
@@ -305,10 +157,10 @@ class _Generator:
             return self._define(statement, depth, step, scope)
         if isinstance(step, Lookup):
             return self._look_up(statement, depth, step, scope)
-        hoisted = self._guests.rolling.get(depth, []) if statement is self._code.main else []
-        return _allocating(hoisted, self._band(statement, depth, scope))
+        hoisted = self._guests.rolling.get(depth, []) if statement is self.code.main else []
+        return allocating(hoisted, self._band(statement, depth, scope))
 
-    def _look_up(self, statement: Statement, depth: int, step: Lookup, scope: _Scope) -> Stmt:
+    def _look_up(self, statement: Statement, depth: int, step: Lookup, scope: Scope) -> Stmt:
         value, own = substitute(self._load(step.value), scope.names), step.variable
         found, inside = (
             Var(own.name, INDEX, index.interval(value)),
@@ -319,13 +171,13 @@ class _Generator:
         tests = index.compare("ge", found, 0), index.compare("lt", found, step.extent)
         fits = builder.all_of(tests)
         names = {**scope.names, own: found if fits is index.TRUE else inside}
-        body = self._at(statement, depth + 1, replace(known, names=names))
+        body = self.inside(statement, depth + 1, replace(known, names=names))
         if fits is not index.TRUE:
             body = s.branch(substitute(fits, scope.names), s.Let(inside, found, body))
         runs = builder.all_of([scope.test(valid), substitute(step.guard, scope.names)])
         return s.branch(runs, s.Let(found, value, body))
 
-    def _define(self, statement: Statement, depth: int, step: Definition, scope: _Scope) -> Stmt:
+    def _define(self, statement: Statement, depth: int, step: Definition, scope: Scope) -> Stmt:
         valid = poly.where(step.requires) if step.requires else reached(self.model, depth)
         names, lets = dict(scope.names), []
         for variable, definition in zip(step.variables, step.values, strict=True):
@@ -340,34 +192,34 @@ class _Generator:
                 value = lets[-1][0]
             names[variable] = value
         inside = replace(scope.given(valid & poly.where(step.ensures)), names=names)
-        body = NOTHING if inside.known.is_empty() else self._at(statement, depth + 1, inside)
+        body = NOTHING if inside.known.is_empty() else self.inside(statement, depth + 1, inside)
         for variable, value in reversed(lets):
             body = body if body is NOTHING else s.Let(variable, value, body)
         return s.branch(scope.test(valid), body)
 
-    def _band(self, statement: Statement, depth: int, scope: _Scope) -> Stmt:
+    def _band(self, statement: Statement, depth: int, scope: Scope) -> Stmt:
         # The limit is on one band's work: how many bands there are is bounded by the loop depth.
         poly.context().reset_operations()
         scope.effort.bands += scope.copies
         loops = self._band_loops(statement, depth)
         end = depth + len(loops)
-        points = self._band_points(statement, loops, end, scope)
+        points = self.band_points(statement, loops, end, scope)
         if points.is_empty():
             return NOTHING
-        points = syntax.scannable(points, scope.known, [loop.variable for loop in loops])
-        kinds = self._kinds(loops, scope)
+        points = ast_build.scannable(points, scope.known, [loop.variable for loop in loops])
+        kinds = self.kinds(loops, scope)
         unrolled = (loop for loop, kind in zip(loops, kinds, strict=True) if kind == "unrolled")
         inside = replace(
             scope.given(points),
             in_parallel=scope.in_parallel or "parallel" in kinds,
             copies=scope.copies * math.prod(index.constant(each.extent) or 1 for each in unrolled),
         )
-        return syntax.loops(
+        return ast_build.loops(
             points,
             scope.known,
             [(loop.variable, kind) for loop, kind in zip(loops, kinds, strict=True)],
             substituter(scope.names),
-            lambda values: self._at(
+            lambda values: self.inside(
                 statement, end, replace(inside, names={**scope.names, **values})
             ),
         )
@@ -375,10 +227,10 @@ class _Generator:
     def _band_loops(self, statement: Statement, depth: int) -> list[Loop]:
         """The loops from `depth` on, as far as the first place where something comes between."""
         cuts = {statement.shortcut.depth if statement.shortcut else None}
-        if statement is self._code.main:
-            cuts |= {*self._guests.at, *self._guests.rolling, *self._prefetches, self._fork}
+        if statement is self.code.main:
+            cuts |= {*self._guests.at, *self._guests.rolling, *self.prefetches, self.fork}
             cuts |= {test.depth for test in self.tests}
-            cuts.add(self._code.whole.depth if self._code.whole else None)
+            cuts.add(self.code.whole.depth if self.code.whole else None)
         loops: list[Loop] = []
         for at, step in enumerate(statement.steps[depth:], depth):
             if not isinstance(step, Loop) or isinstance(step, Lookup) or (loops and at in cuts):
@@ -386,18 +238,18 @@ class _Generator:
             loops.append(step)
         return loops
 
-    def _band_points(self, statement: Statement, loops: list[Loop], end: int, scope: _Scope) -> Set:
+    def band_points(self, statement: Statement, loops: list[Loop], end: int, scope: Scope) -> Set:
         """What a band visits. It may be more than is needed: the innermost code is guarded."""
         own = {loop.variable for loop in loops}
         visible, is_innermost = {*scope.names, *own}, end == len(statement.steps)
         # Outside the reduce loops, an element is visited even if its reduction is empty.
-        is_shared = self._fork is not None and end <= self._fork
+        is_shared = self.fork is not None and end <= self.fork
         domain = self.model.elements if is_shared else statement.domain
         points = poly.keep(domain & scope.known, visible)
         if not is_innermost or poly.existentials(points) > 1:
             points = points.remove_unknown_divs()
         # isl repeats the body for each piece, so the larger the body the fewer it may have.
-        has_inner = statement is self._code.main and any(at >= end for at in self._guests.at)
+        has_inner = statement is self.code.main and any(at >= end for at in self._guests.at)
         pieces = 4 if is_innermost else 2 if self.model.stage.rolling else 1
         points = poly.tractable(
             points.coalesce(), 1 if has_inner or scope.effort.is_spent else pieces
@@ -408,7 +260,7 @@ class _Generator:
             if bound.free & own and all(each.is_parameter for each in bound.free - visible)
         )
 
-    def _kinds(self, loops: Sequence[Loop], scope: _Scope) -> list[s.LoopKind]:
+    def kinds(self, loops: Sequence[Loop], scope: Scope) -> list[s.LoopKind]:
         kinds: list[s.LoopKind] = []
         for loop in loops:
             kind = self.model.stage.kind(loop.axis)
@@ -427,7 +279,7 @@ class _Generator:
         return kinds
 
     def _objection(
-        self, loop: Loop, kind: str, scope: _Scope, in_parallel: bool
+        self, loop: Loop, kind: str, scope: Scope, in_parallel: bool
     ) -> tuple[str, str] | None:
         """Why a loop cannot run as it is annotated here, and the remedy."""
         if kind == "unrolled" and scope.is_cold:
@@ -437,13 +289,7 @@ class _Generator:
         lanes = vector_loop(self.model)
         if kind == "vectorized" and lanes is not None and loop is not lanes:
             return f"the inner loop `{lanes.axis.name}` gets the lanes", "unroll this one instead"
-        if kind == "vectorized" and loop.is_reduce and not self._code.scratch:
+        if kind == "vectorized" and loop.is_reduce and not self.code.scratch:
             why = "this reduce loop's extent is not constant, or the stage is tensorized"
             return why, "split it by a constant, and vectorize the inner part"
         return None
-
-
-def _allocating(buffers: Sequence[Buffer], body: Stmt) -> Stmt:
-    for buffer in reversed(buffers):
-        body = body if body is NOTHING else s.Allocate(buffer, body)
-    return body

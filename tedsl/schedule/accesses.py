@@ -10,11 +10,8 @@ from tedsl.ir import expr as e
 from tedsl.ir.branches import shared_by_branches
 from tedsl.ir.expr import Expr, Read
 from tedsl.ir.index import TRUE
-from tedsl.limits import EXPRESSION_NODES
+from tedsl.limits import EXPRESSION_NODES, GUARD_INEQUATIONS
 from tedsl.schedule.polyhedra import is_affine, within
-
-# How many conditions such as `i != 3` one guard keeps. Each can double the pieces of a set.
-_MAX_DIVIDING = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +27,7 @@ class Guard:
         if not is_affine(implied):
             more = [x for x in builder.conjuncts(implied) if getattr(x, "op", "") in ("lt", "ge")]
         exact = self.exact and is_affine(condition)
-        if sum(map(_divides_a_set, (*self.conditions, *more))) > _MAX_DIVIDING:
+        if sum(map(_divides_a_set, (*self.conditions, *more))) > GUARD_INEQUATIONS:
             more, exact = [], False
         return Guard((*self.conditions, *more), exact)
 

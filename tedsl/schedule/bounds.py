@@ -12,8 +12,8 @@ from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, Read, Var, in_order
 from tedsl.ir.printer import show
 from tedsl.ir.rewrite import folder, rebuild, substitute
+from tedsl.schedule import ast_build
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule import syntax
 from tedsl.schedule.accesses import Access, definition_accesses
 from tedsl.schedule.polyhedra import Set
 from tedsl.schedule.state import StageState, State
@@ -187,7 +187,7 @@ def _prove(
             f"{'at ' + shown + ' ' if shown else ''}it reads {read.tensor.name}[{element}]",
             "guard the read with te.if_then_else, or correct the index or the shapes",
         )
-    holds = builder.negate(syntax.condition(failing_sizes, poly.sizes_of(failing_sizes)))
+    holds = builder.negate(ast_build.condition(failing_sizes, poly.sizes_of(failing_sizes)))
     preconditions.append(Precondition(holds, f"{where} unless {holds}"))
     return unproved
 

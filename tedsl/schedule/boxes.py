@@ -8,7 +8,7 @@ import islpy as isl
 
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Expr, Poly, Var
-from tedsl.schedule import polyhedra, syntax
+from tedsl.schedule import ast_build, polyhedra
 from tedsl.schedule.polyhedra import Set
 
 
@@ -69,9 +69,9 @@ def _origins(line: Set, variable: Var) -> Iterator[Expr]:
     pieces = least.get_pieces()
     for _, piece in pieces[:4]:
         if piece.get_denominator_val().is_one():
-            yield syntax.function(isl.PwAff.from_aff(piece))
+            yield ast_build.function(isl.PwAff.from_aff(piece))
     if len(pieces) <= 4 and (len(pieces) > 1 or not pieces[0][1].get_denominator_val().is_one()):
-        yield syntax.function(least)
+        yield ast_build.function(least)
 
 
 def span_of(value: Expr, limits: Mapping[Var, Span]) -> Span:

@@ -11,6 +11,7 @@ from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.ir import index
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.promote import invalid
+from tedsl.limits import SOUGHT_SKEW
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.dependences import (
     DependenceError,
@@ -24,9 +25,6 @@ from tedsl.schedule.model import Use
 from tedsl.schedule.polyhedra import Set
 from tedsl.schedule.preview import models_of
 from tedsl.schedule.state import State, initial_state
-
-# The largest factor of a skew that is looked for.
-_MAX_SKEW = 8
 
 
 class Distances:
@@ -83,7 +81,7 @@ class Distances:
         For a wave, all dependences between them must also cross the skewed loop.
         """
         level = range(outer)
-        for factor in range(_MAX_SKEW + 1):
+        for factor in range(SOUGHT_SKEW + 1):
             weights = {outer: factor, inner: 1}
             if self.extremes(weights, level)[0] >= 0:
                 on_wave = poly.relation("eq", self._distance(weights), 0)

@@ -1,10 +1,10 @@
-"""Schedule and Stage: mutable handles on an immutable state, with the history of its changes."""
+"""A schedule: a mutable handle on an immutable state, with the history of its changes."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import Operation, Tensor, ancestry
@@ -13,26 +13,19 @@ from tedsl.errors import ScheduleError, user_location
 from tedsl.ir.expr import Var
 from tedsl.schedule.calls import Event, calling
 from tedsl.schedule.dependences import DependenceError
-from tedsl.schedule.groups import twin_calls
 from tedsl.schedule.legality import check_call
 from tedsl.schedule.primitives import (
-    annotate,
-    attach,
     cache,
-    fuse,
-    layout,
-    reorder,
     rfactor,
-    skew,
-    split,
 )
 from tedsl.schedule.script import script
+from tedsl.schedule.stage import Stage, thread_axis
 from tedsl.schedule.stage_map import differences
 from tedsl.schedule.state import StageState, State, initial_state
 
+__all__ = ["Schedule", "Stage", "because", "create_schedule", "thread_axis"]
+
 Result = TypeVar("Result")
-# On shared loops, these apply to every stage that shares them.
-_ARRANGING = (split.split, split.tile, fuse.fuse, reorder.reorder, skew.skew)
 
 
 def _first_tensor(given: Any) -> Tensor:
@@ -126,14 +119,30 @@ class Schedule:
         return script(self._declared, self._history)
 
     def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
-        """A stage that copies `tensor`, and that `readers` now read. `scope` ends its name."""
+        """A stage that copies `tensor`, and that `readers` now read. `scope` ends its name.
+
+        ::
+
+            for i in range(8):  ->  for i in range(8):
+                B[i] = f(A[i])          A.local[i] = A[i]
+                                    for i in range(8):
+                                        B[i] = f(A.local[i])
+        """
         given = readers if isinstance(readers, list | tuple) else [readers]
         stages, source = [*map(self._find, given)], self._tensor(tensor)
         work = lambda state: cache.cache_read(state, source, scope, stages)
         return self._call("cache_read", None, work, source, scope, [*map(self._tensor, given)])
 
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
-        """A stage that now does the work of `tensor`, which becomes a copy of it."""
+        """A stage that now does the work of `tensor`, which becomes a copy of it.
+
+        ::
+
+            S = 0               ->  S.local = 0
+            for k in range(8):      for k in range(8):
+                S += A[k]               S.local += A[k]
+                                    S = S.local
+        """
         several = isinstance(tensor, list | tuple)
         given: list[Any] = list(tensor) if isinstance(tensor, list | tuple) else [tensor]
         stage = self._find(given[0] if given else tensor)
@@ -151,7 +160,16 @@ class Schedule:
         return self._call("cache_write", None, work, tensors if several else tensors[0], scope)
 
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
-        """A stage of partial results, with the reduce loop `axis` as dimension `factor_axis`."""
+        """A stage of partial results, with the reduce loop `axis` as dimension `factor_axis`.
+
+        ::
+
+            S = 0                      ->  for ko in range(2):
+            for ko in range(2):                S.rf[ko] = 0
+                for ki in range(4):            for ki in range(4):
+                    S += A[ko*4 + ki]              S.rf[ko] += A[ko*4 + ki]
+                                           S = S.rf[0] + S.rf[1]
+        """
         stage = self._find(tensor)
 
         def work(state: State) -> tuple[State, Any]:
@@ -167,154 +185,6 @@ class Schedule:
 
     def __repr__(self) -> str:
         return f"Schedule({', '.join(op.name for op in self.outputs)})"
-
-
-class Stage:
-    """The loops of one operation. A call that is refused changes nothing."""
-
-    def __init__(self, schedule: Schedule, key: Operation) -> None:
-        self._schedule, self._key = schedule, key
-
-    @property
-    def _current(self) -> StageState:
-        return self._schedule._state[self._key]
-
-    def _apply(
-        self, primitive: Callable[..., tuple[State, Result]], *arguments: Any, **named: Any
-    ) -> Result:
-        named = {key: value for key, value in named.items() if value is not None}
-
-        key = self._owner(arguments)
-
-        def work(state: State) -> tuple[State, Result]:
-            state = state.restarted(key, arguments)
-            twins = twin_calls(state, state[key], arguments) if primitive in _ARRANGING else []
-            state, result = primitive(state, state[key], *arguments, **named)
-            for other, given in twins:
-                state, _ = primitive(state, state[other], *given, **named)
-            return state, result
-
-        return self._schedule._call(primitive.__name__, key, work, *arguments, **named)
-
-    def _owner(self, arguments: Sequence[Any]) -> Operation:
-        """A call on a recurrence that names the loops of one of its reductions goes to that."""
-        stages = self._schedule._state.stages
-        axes = {each for each in arguments if isinstance(each, IterVar)}
-        is_own = not axes or any(isinstance(each, StageState) for each in arguments)
-        for each in () if is_own else self._key.reductions:
-            if each.op in stages and axes <= set(stages[each.op].leaves):
-                return each.op
-        return self._key
-
-    @property
-    def op(self) -> Operation:
-        """The stage's present definition."""
-        return self._current.op
-
-    @property
-    def origin_op(self) -> Operation:
-        """The operation as it was declared."""
-        return self._key
-
-    @property
-    def leaf_iter_vars(self) -> list[IterVar]:
-        """The loops, outermost first."""
-        return list(self._current.leaves)
-
-    def split(
-        self, parent: IterVar, factor: Any = None, nparts: Any = None
-    ) -> tuple[IterVar, IterVar]:
-        """Splits a loop into `outer, inner`, given the inner extent or the outer one."""
-        return self._apply(split.split, parent, factor=factor, nparts=nparts)
-
-    def tile(
-        self, x_parent: IterVar, y_parent: IterVar, x_factor: Any, y_factor: Any
-    ) -> tuple[IterVar, IterVar, IterVar, IterVar]:
-        """Splits two loops and orders them `x_outer, y_outer, x_inner, y_inner`."""
-        return self._apply(split.tile, x_parent, y_parent, x_factor, y_factor)
-
-    def fuse(self, *args: IterVar) -> IterVar:
-        """Merges adjacent loops into one."""
-        return self._apply(fuse.fuse, *args)
-
-    def reorder(self, *args: IterVar) -> None:
-        """Puts these loops in this order, in the places that they occupy."""
-        self._apply(reorder.reorder, *args)
-
-    def skew(self, outer: IterVar, inner: IterVar, factor: int = 1) -> IterVar:
-        """Replaces `inner` with a loop over `inner + factor*outer`, and returns that loop."""
-        return self._apply(skew.skew, outer, inner, factor)
-
-    def vectorize(self, var: IterVar) -> None:
-        """Runs a loop in vector lanes. On a reduce loop each lane keeps a partial result."""
-        self._apply(annotate.vectorize, var)
-
-    def unroll(self, var: IterVar) -> None:
-        """Writes out a loop's iterations, unless their number varies and may pass 64."""
-        self._apply(annotate.unroll, var)
-
-    def parallel(self, var: IterVar) -> None:
-        """Shares a loop's iterations among threads."""
-        self._apply(annotate.parallel, var)
-
-    def tensorize(self, var: IterVar, tensor_intrin: Any) -> None:
-        """Replaces this loop and those inside it with an intrinsic that computes the same."""
-        self._apply(annotate.tensorize, var, tensor_intrin)
-
-    def prefetch(self, tensor: Tensor, var: IterVar, offset: int) -> None:
-        """In each iteration of `var`, prefetches what it will read of `tensor` `offset` later."""
-        self._apply(annotate.prefetch, self._schedule._tensor(tensor), var, offset)
-
-    def pragma(self, var: IterVar, pragma_type: str, pragma_value: Any = None) -> None:
-        """`import_llvm` links LLVM IR for `call_extern`. TVM's tuning hints have no effect."""
-        self._apply(annotate.pragma, var, pragma_type, pragma_value)
-
-    def compute_at(self, parent: Stage, scope: IterVar) -> None:
-        """Computes the stage inside a consumer's loop, just what each iteration needs."""
-        self._apply(attach.compute_at, self._schedule._find(parent), scope)
-
-    def compute_with(self, other: Stage, axis: IterVar) -> None:
-        """Shares the loops of `other` down to its loop `axis`. Producers run first inside them."""
-        self._apply(attach.compute_with, self._schedule._find(other), axis)
-
-    def compute_inline(self) -> None:
-        """Substitutes the definition into every reader, so that nothing is stored."""
-        self._apply(attach.compute_inline)
-
-    def compute_root(self) -> None:
-        """Computes the stage once, before its readers. This is the default."""
-        self._apply(attach.compute_root)
-
-    def rolling_buffer(self) -> None:
-        """An attached stage computes only what the last iteration did not, in circular storage."""
-        self._apply(attach.rolling_buffer)
-
-    def transform_layout(self, mapping_function: Callable[..., Any]) -> list[IterVar]:
-        """Stores the element `i, j, ...` at `mapping_function(i, j, ...)`; returns the loops."""
-        return self._apply(layout.transform_layout, mapping_function)
-
-    def storage_align(self, axis: IterVar, factor: int, offset: int) -> None:
-        """Pads the buffer so that the stride of `axis` is `offset` modulo `factor`."""
-        self._apply(layout.storage_align, axis, factor, offset)
-
-    def bind(self, ivar: Any, thread_ivar: Any) -> NoReturn:
-        """Refused: there are no GPU threads."""
-        thread_axis()
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            raise absent("Stage", name)
-
-    def __repr__(self) -> str:
-        return f"Stage({self._key.name!r})"
-
-
-def thread_axis(*arguments: Any, **named: Any) -> NoReturn:
-    """Refused: there are no GPU threads."""
-    raise ScheduleError(
-        f"tedsl generates CPU code only: use `parallel`, not GPU threads ({user_location()})"
-    )
 
 
 def create_schedule(ops: Any) -> Schedule:

@@ -26,16 +26,13 @@ from tedsl.ir.rewrite import (
 )
 from tedsl.ir.stmt import Allocate, Stmt
 from tedsl.ir.widen import Widener
+from tedsl.limits import MATCHED_LOOP_ORDERS, MATCHED_OPERAND_ORDERS, MATCHED_PAIRINGS
 from tedsl.schedule.calls import blaming
 from tedsl.schedule.loop_map import Loop
 from tedsl.schedule.model import Site, StageModel, tile_axes
 from tedsl.schedule.operands import MismatchError, bind_operands
 from tedsl.schedule.patterns import Matcher, Pairs
 from tedsl.schedule.storage import Storage
-
-# How many orders of the loops are looked at, how many that fit are tried, and for each how many
-# orders of commutative operands.
-_MAX_ORDERS, _MAX_PAIRINGS, _MAX_ATTEMPTS = 720, 24, 512
 
 
 @dataclass(frozen=True)
@@ -84,7 +81,7 @@ def match_intrinsic(model: StageModel, storage: Mapping[Operation, Storage]) -> 
         _check_nothing_inside(model, tile)
         if _never_full(model, loops, intrinsic):
             return None
-        for pairing in itertools.islice(_pairings(loops, intrinsic), _MAX_PAIRINGS):
+        for pairing in itertools.islice(_pairings(loops, intrinsic), MATCHED_PAIRINGS):
             try:
                 return _match(model, storage, intrinsic, loops, pairing)
             except MismatchError as mismatch:
@@ -148,7 +145,7 @@ def _pairings(loops: Sequence[Loop], intrinsic: Intrinsic) -> Iterator[list[tupl
         wanted = [axis for axis in axes if axis.extent is not index.ONE]
         fitting = [
             list(zip(order, wanted, strict=True))
-            for order in itertools.islice(itertools.permutations(own), _MAX_ORDERS)
+            for order in itertools.islice(itertools.permutations(own), MATCHED_LOOP_ORDERS)
             if len(own) == len(wanted)
             and all(
                 a.extent is b.extent or b.extent.free for a, b in zip(order, wanted, strict=True)
@@ -227,7 +224,7 @@ def _match(
         return sum(actual.free & tile != pattern.free & tile for actual, pattern in pairs)
 
     first = None
-    for pairs in sorted(itertools.islice(candidates, _MAX_ATTEMPTS), key=unlike):
+    for pairs in sorted(itertools.islice(candidates, MATCHED_OPERAND_ORDERS), key=unlike):
         reads = [(a, b) for a, b in pairs if isinstance(a, Read) and isinstance(b, Read)]
         try:
             known = _with_scalars(values, pairs)

@@ -22,16 +22,17 @@ from tedsl.ir import expr as e
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import folder, rebuild
-from tedsl.limits import ISL_OPERATIONS
+from tedsl.limits import (
+    ISL_ALTERNATIVES,
+    ISL_NESTED_DIVISIONS,
+    ISL_OPERATIONS,
+    ISL_PIECES,
+    ISL_TEXT,
+)
 
 Set = isl.Set
 PARAM, DIMENSION = isl.dim_type.param, isl.dim_type.set
 _RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
-_MAX_TEXT = 20_000
-_MAX_ALTERNATIVES = 16
-_MAX_NESTED_DIVISIONS = 4
-# isl repeats its work, and a loop its body, for each convex piece of a set.
-_MAX_PIECES = 4
 
 
 class _Row(NamedTuple):
@@ -143,15 +144,15 @@ def _text(node: Expr) -> tuple[str, frozenset[str]] | None:
 
 def _is_manageable(node: Expr, text: str) -> bool:
     """What would take isl too long is treated as not affine: over-approximated, or checked."""
-    if len(text) > _MAX_TEXT or text.count(" or ") + text.count("!=") > _MAX_ALTERNATIVES:
+    if len(text) > ISL_TEXT or text.count(" or ") + text.count("!=") > ISL_ALTERNATIVES:
         return False
-    if text.count("floor") + text.count("mod") <= _MAX_NESTED_DIVISIONS:
+    if text.count("floor") + text.count("mod") <= ISL_NESTED_DIVISIONS:
         return True
     depths: dict[Expr, int] = {}
     for each in e.postorder(node):
         divides = isinstance(each, e.Binary) and each.op.startswith("floor") and not is_size(each)
         depths[each] = divides + max(map(depths.__getitem__, each.operands), default=0)
-    return depths[node] <= _MAX_NESTED_DIVISIONS
+    return depths[node] <= ISL_NESTED_DIVISIONS
 
 
 class _NotAffineError(Exception):
@@ -343,7 +344,7 @@ def hull(points: Set) -> Set:
     return Set.from_basic_set(points.remove_unknown_divs().simple_hull())
 
 
-def tractable(points: Set, pieces: int = _MAX_PIECES) -> Set:
+def tractable(points: Set, pieces: int = ISL_PIECES) -> Set:
     """The set, or its hull if it has more pieces than this, or several and also divisions."""
     count = points.n_basic_set()
     if count > pieces or (count > 1 and existentials(points)):

@@ -12,8 +12,8 @@ from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, Read, Var
 from tedsl.ir.printer import INDENT, Printer, printable
 from tedsl.ir.rewrite import substituter
+from tedsl.schedule import ast_build
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule import syntax
 from tedsl.schedule.loop_map import Definition, Step, declared_loops
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.outline import Outline, Section, loop_of
@@ -181,7 +181,7 @@ def _modelled_tests(model: StageModel) -> tuple[Expr, Expr]:
     known = poly.where(filter(poly.is_affine, facts)) & poly.sizes_of(model.domain)
     if model.site is not None:
         known &= poly.keep(model.site.model.domain, model.site.variables)
-    starts, runs = (syntax.condition(each, known) for each in (model.elements, model.domain))
+    starts, runs = (ast_build.condition(each, known) for each in (model.elements, model.domain))
     return starts, builder.all_of([runs, model.where])
 
 

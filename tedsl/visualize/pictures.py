@@ -14,8 +14,8 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.printer import Printer, printable
 from tedsl.lower.program import Program
+from tedsl.schedule import ast_build
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule import syntax
 from tedsl.schedule.distances import Distances
 from tedsl.schedule.loop_map import Definition, loop_positions
 from tedsl.schedule.model import StageModel
@@ -61,7 +61,7 @@ def space_picture(space: Space) -> Json:
     around = [variable for step in space.outer for variable in step.variables]
     fixed = sizes | {each: index.constant(first.get(each, 0)) or 0 for each in around}
     known &= poly.where(poly.relation("eq", each, fixed[each]) for each in around)
-    test = syntax.condition(space.points, known & poly.where(filter(poly.is_affine, box)))
+    test = ast_build.condition(space.points, known & poly.where(filter(poly.is_affine, box)))
     axes = [*space.stage.op.axis, *space.stage.op.reduce_axis]
     keys = {variable: f"v{at}" for at, variable in enumerate(own)}
     keys |= {axis.index: f"a{at}" for at, axis in enumerate(axes)}
@@ -102,7 +102,7 @@ def space_picture(space: Space) -> Json:
     if carried and space.stage.key.carry and not space.stage.key.partners:
         flows = Distances(space.stage.key).pairs([each.index for each in axes], sources)
         flows = [poly.tractable(each & known) for each in flows]
-        dependences = [syntax.condition(each, known) for each in flows if not each.is_empty()]
+        dependences = [ast_build.condition(each, known) for each in flows if not each.is_empty()]
 
     def described(axis: IterVar) -> Json:
         value, span = space.axis_values[axis.index], space.loop_map.spans.get(axis)

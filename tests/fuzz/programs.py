@@ -325,6 +325,9 @@ class Writer:
         options = f"axis=[{', '.join(names)}]"
         if self.chance(0.2):
             options += f", where={self.condition(axes)}"
+        elif spatial and self.chance(0.12):
+            key = _read(self.input([axes["k"]], self.random.choice(["uint8", "int32"])), "k")
+            options += f", where={key} == {self.random.choice(list(spatial))}"
         reducer = self.random.choice(["sum"] * 5 + ["max", "min", "argmax"])
         if reducer == "argmax":
             self.program.lines += [ARGMAX] * (ARGMAX not in self.program.lines)

@@ -6,13 +6,14 @@ be refused. If it is refused for a dependence, the witness must be a read that P
 
 import contextlib
 import functools
+import math
 import random
 import sys
 
 import numpy as np
 
 import tedsl
-from tedsl import te
+from tedsl import te, tir
 from tedsl.schedule.dependences import DependenceError
 from tests.fuzz.reference import table
 from tests.support import fenced, runnable
@@ -53,6 +54,9 @@ class TeWords:
 
     input = state
 
+    def extern(self, name, source, axes, shape):
+        return f'{name} = te.extern({_tuple(shape)}, [{source}], plus_one, "{name}")'
+
     def scan(self, names, shapes, first):
         lists = (f"[{', '.join(kind + each for each in names)}]" for kind in ("I", "U", "S"))
         return f'{", ".join("d" + each for each in names)} = te.scan({", ".join(lists)}, name="d")'
@@ -76,6 +80,9 @@ class PythonWords:
     def state(self, name, shape):
         return ""
 
+    def extern(self, name, source, axes, shape):
+        return self.stage(name, axes, shape, f"{source}[{', '.join(axes)}] + 1")
+
     def input(self, name, shape):
         return f"{name} = given({_tuple(shape)})"
 
@@ -85,6 +92,13 @@ class PythonWords:
             + self.recurrence("_", "ti", shape, f"I{x}[t, i] if t < {first} else U{x}[t, i]")
             for x, shape in zip(names, shapes, strict=True)
         )
+
+
+def _plus_one(ins, outs):
+    body = tir.ir_builder.create()
+    with body.for_range(0, math.prod(ins[0].shape)) as at:
+        body.emit(outs[0].vstore(at, ins[0].vload(at) + 1))
+    return body.get()
 
 
 class Lazy:
@@ -142,6 +156,9 @@ class ProgramWriter:
         self.lines.append(self.words.input("X", shape))
         if self.chance(0.6):
             return "X"
+        if self.chance(0.2):
+            self.lines.append(self.words.extern("P", "X", axes, shape))
+            return "P"
         self.lines.append(self.words.stage("P", axes, shape, f"X[{', '.join(axes)}] * 3 + 1"))
         return "P"
 
@@ -151,6 +168,9 @@ class ProgramWriter:
         if self.chance(0.65):
             outputs[0] = self.consumer(results[0], axes, shape)
             outputs = outputs[: self.random.randint(1, 2)]
+        elif self.chance(0.15):
+            self.lines.append(self.words.extern("out", results[0], axes, shape))
+            outputs[0] = "out"
         self.lines.append(f"outputs = [{', '.join(outputs)}]")
         return "\n".join(self.lines)
 
@@ -312,7 +332,10 @@ def check_recurrence(seed, target="llvm", tally=None, automatic=False):
     tally = {} if tally is None else tally
     count = lambda name: tally.update({name: tally.get(name, 0) + 1})
     sizes = {"n": te.var("n"), "m": te.var("m")}
-    lines, names = [ProgramWriter(seed, TeWords()).write()], {"te": te, **sizes}
+    lines, names = (
+        [ProgramWriter(seed, TeWords()).write()],
+        {"te": te, "plus_one": _plus_one, **sizes},
+    )
     try:
         exec(lines[0], names)
         outputs = names["outputs"]

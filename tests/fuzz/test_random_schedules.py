@@ -77,9 +77,9 @@ def test_the_generator_uses_every_primitive():
 
 def test_a_compiler_that_skips_initial_values_is_caught(monkeypatch):
     def own(self, depth, scope):
-        return self._steps(self._code.main, depth, scope)
+        return self.steps(self.code.main, depth, scope)
 
-    monkeypatch.setattr(generate._Generator, "_own", own)
+    monkeypatch.setattr(generate.Generator, "_own", own)
     with pytest.raises(AssertionError):
         for seed in range(20):
             check(random_case(random.Random(seed)))

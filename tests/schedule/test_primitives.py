@@ -267,3 +267,26 @@ def test_a_producer_whose_reads_fold_away_can_still_be_scheduled(condition):
     assert_array_equal(run(s, [A, B], a), a + 1)
     assert_array_equal(run(s, [A, unused, B], a, a), a + 1)
     assert "[P] = B.op.folded" in s.script()
+
+
+@pytest.mark.parametrize(
+    ("mapping", "is_one_to_one"),
+    [
+        (lambda i, j: [j // 8, i, j % 8 // 2, j % 2], True),
+        (lambda i, j: [j // 4 % 2, j % 4, j // 8 % 3, i], True),
+        (lambda i, j: [j // 4 % 2, j % 4, j // 8 % 2, i], False),
+        (lambda i, j: [j // 8, i, j % 4], False),
+        (lambda i, j: [j // 4, j % 4], False),
+    ],
+)
+def test_a_layout_in_blocks_must_keep_every_digit(mapping, is_one_to_one):
+    _, A, B = doubled((3, 21), "int32")
+    C = te.compute((21, 3), lambda j, i: B[i, j], name="C")
+    s = te.create_schedule(C.op)
+    if not is_one_to_one:
+        with pytest.raises(tedsl.ScheduleError, match="in the same place"):
+            s[B].transform_layout(mapping)
+        return
+    s[B].transform_layout(mapping)
+    a = np.arange(63, dtype="int32").reshape(3, 21)
+    assert_array_equal(run(s, [A, C], a), 2 * a.T)

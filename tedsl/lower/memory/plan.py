@@ -11,6 +11,7 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import bodies, free_buffers
 from tedsl.ir.stmt import Stmt
+from tedsl.limits import STACK_BUFFER_BYTES, STACK_BYTES
 from tedsl.lower.memory.check import check_plan
 from tedsl.lower.memory.liveness import lifetimes, shared_arrays
 from tedsl.lower.memory.packing import (
@@ -26,10 +27,6 @@ from tedsl.lower.memory.packing import (
 )
 from tedsl.lower.memory.report import MemoryPlan, Placement
 from tedsl.lower.program import Program
-
-# The most stack that one buffer may take, and all the buffers of a nest together.
-_STACK_BUFFER_BYTES = 8 * 1024
-_STACK_BYTES = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -84,8 +81,8 @@ def _scratch(code: Stmt, position: int) -> _Scratch:
     found, frame = _Scratch(), 0
     for buffer in sorted(copies, key=lambda each: typical_size(each.bytes)):
         size = index.constant(buffer.bytes)
-        is_small = size is not None and size <= _STACK_BUFFER_BYTES
-        if size is not None and is_small and frame + size * copies[buffer] <= _STACK_BYTES:
+        is_small = size is not None and size <= STACK_BUFFER_BYTES
+        if size is not None and is_small and frame + size * copies[buffer] <= STACK_BYTES:
             offset = index.lift(found.stack)
             found.placements.append(Placement(buffer, "stack", offset, position, position))
             frame, found.stack = frame + size * copies[buffer], found.stack + size

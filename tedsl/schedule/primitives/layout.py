@@ -1,6 +1,7 @@
 """transform_layout and storage_align: how a stage's buffer is arranged."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import islpy as isl
@@ -10,10 +11,10 @@ from tedsl.compute.declare import axis_names
 from tedsl.compute.shapes import as_bound
 from tedsl.errors import DeclarationError
 from tedsl.ir import index
-from tedsl.ir.expr import Expr, Var, in_order
+from tedsl.ir.expr import Binary, Const, Expr, Var, in_order
 from tedsl.ir.rewrite import substitute, substituter
+from tedsl.schedule import ast_build
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule import syntax
 from tedsl.schedule.bounds import declared_set
 from tedsl.schedule.boxes import Span, span_of
 from tedsl.schedule.state import IndexMap, Layout, StageState, State
@@ -33,7 +34,9 @@ def transform_layout(
         )
         compose = substituter(dict(zip(written.variables, current, strict=True)))
         indices = [compose(position) for position in written.indices]
-        _check_injective(stage, variables, indices)
+        scales = _digits(op.axis, indices)
+        if scales is None:
+            _check_injective(stage, variables, indices)
         roots = stage.spatial_roots
         # An axis that runs downward keeps that direction.
         is_fixed = op.carry is not None and op.carry.downward
@@ -53,7 +56,7 @@ def transform_layout(
             IterVar(label, span.origin, index.add(span.last, 1))
             for label, span in zip(labels, spans, strict=True)
         ]
-        inverse = _inverse(stage, indices, axes)
+        inverse = _inverse(stage, indices, axes) if scales is None else _rejoined(scales, axes)
         layout = Layout(variables, tuple(indices), tuple(axes), inverse, written)
     first = min(stage.position(axis, "lay out") for axis in roots)
     others = [leaf for leaf in stage.leaves if leaf not in set(roots)]
@@ -94,6 +97,52 @@ def _applied(
     return IndexMap(tuple(axis.index for axis in given), tuple(indices)), labels
 
 
+def _digits(axes: Sequence[IterVar], indices: Sequence[Expr]) -> list[dict[int, int]] | None:
+    """If the indices only cut each axis into blocks: for each axis, the weight of each index.
+
+    `c // 8` and `c % 8` are digits of `c`, with the weights 8 and 1. Such a layout is one to one,
+    and its inverse is the weighted sum, so isl is not needed.
+    """
+    digits: dict[Expr, list[tuple[int, float, int]]] = {axis.index: [] for axis in axes}
+    for at, position in enumerate(indices):
+        if position is not index.ZERO:
+            if (found := _digit(position)) is None or found[0] not in digits:
+                return None
+            digits[found[0]].append((found[1], found[2], at))
+    for axis in axes:
+        covered: float = 1
+        for weight, base, _ in sorted(digits[axis.index]):
+            if weight != covered:
+                return None
+            covered *= base
+        if covered <= axis.index.bounds[1] and covered != math.inf:
+            return None
+    return [{at: weight for weight, _, at in digits[axis.index]} for axis in axes]
+
+
+def _digit(position: Expr) -> tuple[Expr, int, float] | None:
+    """`(x, weight, base)` if an index is `x // weight % base`. The base may be infinite."""
+    match position:
+        case Var():
+            return position, 1, math.inf
+        case Binary("floordiv" | "floormod" as op, inner, Const(divisor)):
+            if (found := _digit(inner)) is not None:
+                whole, weight, base = found
+                if base == math.inf or base % divisor == 0:
+                    is_quotient = op == "floordiv"
+                    return (
+                        (whole, weight * divisor, base / divisor)
+                        if is_quotient
+                        else (whole, weight, divisor)
+                    )
+    return None
+
+
+def _rejoined(scales: Sequence[Mapping[int, int]], axes: Sequence[IterVar]) -> tuple[Expr, ...]:
+    values = [index.ZERO if axis.extent is index.ONE else axis.index for axis in axes]
+    return tuple(index.dot([values[at] for at in each], each.values()) for each in scales)
+
+
 def _check_injective(stage: StageState, variables: Sequence[Var], indices: Sequence[Expr]) -> None:
     twins = {each: Var(each.name) for each in variables}
     declared = declared_set(stage.op)
@@ -118,7 +167,7 @@ def _inverse(
     graph = poly.image(declared_set(stage.op), [axis.index for axis in axes], indices)
     solved = poly.along(graph, [axis.index for axis in stage.op.axis]).lexmin_pw_multi_aff()
     pieces: list[isl.PwAff] = [solved.get_pw_aff(at).coalesce() for at in range(len(stage.op.axis))]
-    return tuple(syntax.function(each) for each in pieces)
+    return tuple(ast_build.function(each) for each in pieces)
 
 
 def storage_align(

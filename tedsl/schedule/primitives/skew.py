@@ -10,11 +10,9 @@ from typing import Any
 
 from tedsl.compute.axis import IterVar
 from tedsl.ir import index
+from tedsl.limits import SKEW_FACTOR
 from tedsl.schedule.loop_map import skewed_extent
 from tedsl.schedule.state import Skew, StageState, State
-
-# A larger factor could overflow an index, and no dependence needs one.
-_MAX_FACTOR = 1024
 
 
 def skew(
@@ -25,8 +23,8 @@ def skew(
     action = f"skew `{inner.name}` of"
     if outer is inner or outer.is_reduce != inner.is_reduce:
         raise stage.refusal(action, "give two loops, both spatial or both reduce")
-    if not isinstance(factor, numbers.Integral) or not abs(int(factor)) <= _MAX_FACTOR:
-        remedy = f"give a whole number from -{_MAX_FACTOR} to {_MAX_FACTOR}"
+    if not isinstance(factor, numbers.Integral) or not abs(int(factor)) <= SKEW_FACTOR:
+        remedy = f"give a whole number from -{SKEW_FACTOR} to {SKEW_FACTOR}"
         raise stage.refusal(action, f"the factor is {factor!r:.60}", remedy)
     extent = skewed_extent(outer.extent, inner.extent, int(factor))
     skewed = IterVar(f"{inner.name}.skewed", index.ZERO, extent, inner.is_reduce)
