@@ -35,7 +35,8 @@ from tedsl.lower.ranges import Interior, part_of, slope_of
 from tedsl.lower.remarks import dropped, remark
 
 # The interior is the side of each test that holds in the middle of the loops, at this size.
-_TYPICAL_SIZE = 4096
+# It is prime, so that every split has a tail.
+_TYPICAL_SIZE = 8191
 # A remainder by less than this is a block of a layout, and not a border that wraps.
 _LEAST_PERIOD = 32
 # A loop of up to this many trips inside the innermost one, such as over colours, does not count.
