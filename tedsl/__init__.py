@@ -22,7 +22,7 @@ from tedsl.errors import (
 )
 
 if TYPE_CHECKING:
-    from tedsl import nd, ops, runtime, target, te, testing, tir, topi
+    from tedsl import contrib, nd, ops, runtime, target, te, testing, tir, topi
     from tedsl.backend.threads import get_num_threads, set_num_threads
     from tedsl.driver.build import build
     from tedsl.driver.library import load_module
@@ -46,9 +46,9 @@ __version__ = "0.1.0"
 __all__ = [
     "BoundsError", "CallError", "DeclarationError", "IntrinsicError", "LimitError", "ModelError",
     "ScheduleError", "ScheduleWarning", "TVMError", "Target", "TargetError", "TedslError",
-    "autotune", "build", "compile_onnx", "cpu", "device", "get_num_threads", "load_module", "lower",
-    "nd", "ops", "quantize_onnx", "runtime", "set_num_threads", "target", "te", "testing", "tir",
-    "topi", "use_records", "visualize_ir",
+    "autotune", "build", "compile_onnx", "contrib", "cpu", "device", "get_num_threads",
+    "load_module", "lower", "nd", "ops", "quantize_onnx", "runtime", "set_num_threads", "target",
+    "te", "testing", "tir", "topi", "use_records", "visualize_ir",
 ]  # fmt: skip
 
 _HOMES = {

@@ -89,6 +89,16 @@ def test_inlining_that_multiplies_an_expression():
         tedsl.lower(s, [A, stages[-1]])
 
 
+def test_inlined_stages_that_share_their_reads_stay_small():
+    stages = [te.placeholder((64,), "int32", "A")]
+    for level in range(1, 25):
+        stages.append(te.compute((64 - level,), lambda i: stages[-1][i] + stages[-1][i + 1]))
+    s = te.create_schedule(stages[-1].op)
+    for stage in stages[1:-1]:
+        s[stage].compute_inline()
+    assert_array_equal(tedsl.build(s, [stages[0], stages[-1]])(np.ones(64, "int32")), 2**24)
+
+
 def test_an_expression_that_is_too_large_is_refused_as_it_is_declared(monkeypatch):
     monkeypatch.setattr(widen, "EXPRESSION_NODES", 1000)
     A = te.placeholder((1000,), name="A")

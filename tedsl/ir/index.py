@@ -338,7 +338,10 @@ def _interval(value: Expr) -> Interval:
             return low, high
         case Binary("max", a, b) if a.free and a.free == b.free:
             # `max(x, -x)` is at least the mean of the two, though neither has that bound.
-            (low, high), total = _binary_interval("max", interval(a), interval(b)), interval(add(a, b))[0]
+            (low, high), total = (
+                _binary_interval("max", interval(a), interval(b)),
+                interval(add(a, b))[0],
+            )
             return low if math.isinf(total) else max(low, -(-total // 2)), high
         case Binary(op, a, b):
             return _binary_interval(op, interval(a), interval(b))

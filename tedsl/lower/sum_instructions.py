@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tedsl.ir.dtypes import DType, as_dtype
 from tedsl.ir.expr import Expr, External, Load, Read, Var
 from tedsl.ir.idioms import cores
-from tedsl.ir.spans import Span, holds, is_data_integer, span_of, with_span
+from tedsl.ir.spans import Span, holds, is_data_integer, narrowest, span_of, with_span
 from tedsl.ir.spellings import respeller
 from tedsl.target import Target
 from tedsl.target.instructions import Row, rows_of
@@ -21,9 +21,9 @@ class Summing(NamedTuple):
     @property
     def takes_bytes_as_words(self) -> bool:
         """Whether it multiplies 16-bit lanes that hold bytes, so that two of it can sum four."""
-        are_bytes = all(span_of(each)[1] - span_of(each)[0] < 256 for each in self.operands)
-        in_range = all(-128 <= span_of(each)[0] <= span_of(each)[1] < 256 for each in self.operands)
-        return self.row.operands == ("int16", "int16") and are_bytes and in_range
+        types = (narrowest(span_of(each)) for each in self.operands)
+        are_bytes = all(each is not None and each.bits == 8 for each in types)
+        return self.row.operands == ("int16", "int16") and are_bytes
 
 
 def summing(target: Target, term: Expr, total: DType, run: int | None = None) -> Summing | None:

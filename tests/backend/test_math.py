@@ -36,7 +36,14 @@ def precise_erf(x):
 # Each is given a wider type than the one under test: float64, or long double for float64.
 REFERENCES = {
     "exp": np.exp,
+    "exp2": np.exp2,
+    "exp10": lambda x: 10**x,
     "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
+    "log1p": np.log1p,
+    "tan": np.tan,
+    "atan": np.arctan,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "tanh": np.tanh,
     "erf": precise_erf,
@@ -45,6 +52,8 @@ REFERENCES = {
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
+# These are made of the others' parts, so the quick tests try them on the host alone.
+DERIVED = ("exp2", "exp10", "log2", "log10", "log1p", "tan")
 CONSTANT_EXPONENTS = (-1.0, -0.5, 0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 2.5)
 
 
@@ -139,10 +148,15 @@ def build(functions, dtype, arity, target, lanes):
     return tedsl.build(s, [*inputs, *outputs], target=TARGETS[target])
 
 
+def names_for(target, lanes):
+    is_quick = target != "host" and lanes == 4
+    return [name for name in REFERENCES if not (is_quick and name in DERIVED)]
+
+
 @functools.cache
 def library(dtype, target, lanes):
     """One kernel for all the functions of one argument."""
-    return build([getattr(te, name) for name in REFERENCES], dtype, 1, target, lanes)
+    return build([getattr(te, name) for name in names_for(target, lanes)], dtype, 1, target, lanes)
 
 
 @functools.cache
@@ -155,10 +169,17 @@ def worst_errors(dtype, target, lanes, count):
     x, pair = arguments(dtype, count), power_arguments(dtype, count)
     cases = [
         (name, [x], actual, exact_values(name, dtype, count))
-        for name, actual in zip(REFERENCES, library(dtype, target, lanes)(x), strict=True)
+        for name, actual in zip(
+            names_for(target, lanes), library(dtype, target, lanes)(x), strict=True
+        )
     ]
     power = build([te.power], dtype, 2, target, lanes)
     cases.append(("power", pair, power(*pair), np.power(*map(widened, pair))))
+    pair = x, np.random.default_rng(3).permutation(x)
+    edges = (each.ravel() for each in np.meshgrid(special_values(dtype), special_values(dtype)))
+    pair = [np.concatenate(each) for each in zip(pair, edges, strict=True)]
+    atan2 = build([te.atan2], dtype, 2, target, lanes)
+    cases.append(("atan2", pair, atan2(*pair), np.arctan2(*map(widened, pair))))
     worst = {}
     for name, inputs, actual, exact in cases:
         errors = ulp_errors(actual, exact)
@@ -231,6 +252,20 @@ def test_familiar_values_are_exact_and_ranges_hold(dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])
+def test_powers_of_two_and_ten_are_exact(dtype):
+    kernel, whole = library(dtype, "host", 8), np.arange(10, dtype=dtype)
+    for base, exp, log in ((2, "exp2", "log2"), (10, "exp10", "log10")):
+        powers = (base ** np.arange(10)).astype(dtype)
+        np.testing.assert_array_equal(kernel(whole)[list(REFERENCES).index(exp)], powers)
+        np.testing.assert_array_equal(kernel(powers)[list(REFERENCES).index(log)], whole)
+
+
+def test_leading_zeros_are_counted_in_the_operands_own_width():
+    values = np.array([0, 1, 255, -1, 2**14], "int16")
+    assert build([te.clz], "int16", 1, "host", 4)(values).tolist() == [16, 15, 8, 0, 1]
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
 def test_a_lane_does_not_depend_on_its_neighbours(dtype):
     x = np.random.default_rng(2).permutation(arguments(dtype, 1000))
     vector, scalar = (library(dtype, "host", lanes)(x) for lanes in (8, 1))
@@ -242,7 +277,8 @@ def test_a_lane_does_not_depend_on_its_neighbours(dtype):
 def test_no_library_is_called(target, dtype):
     source = library(dtype, target, 8 if target == "host" else 4).get_source("asm")
     assert re.search(r"sqrt", source)
-    libm = r"(exp|log|tanh|erf|sin|cos|pow|sqrt|fma|floor|ceil|trunc|round|nearbyint|rint)f?"
+    libm = r"(exp2?|log(2|10|1p)?|a?tan[h2]?|erf|sin|cos|pow|"
+    libm += r"sqrt|fma|floor|ceil|trunc|round|nearbyint|rint)f?"
     assert not re.findall(
         rf"[\s$](?:{libm}|__(?:extend|trunc|fix|float|gnu_)\w+)(?:@|$)", source, re.M
     )

@@ -161,6 +161,13 @@ def test_a_long_multiply_add_by_a_scalar(rng, target, dtype):
     check(rng, [a, b, out], out.op.axis[0], 16, target, mnemonic, np.matmul)
 
 
+def test_256_values_that_fit_neither_kind_of_byte_are_summed_as_words(rng):
+    a, k = te.placeholder((256, 4), "int16"), te.reduce_axis((0, 4))
+    out = te.compute((256,), lambda i: te.sum(te.min(te.max(a[i, k], -1), 254) * 127, axis=k))
+    meaning = lambda x: x.clip(-1, 254).sum(1) * 127
+    check(rng, [a, out], out.op.axis[0], 8, HASWELL, "vpmaddwd", meaning)
+
+
 @pytest.mark.parametrize("attached", [False, True])
 def test_a_stored_sum_is_known_to_be_short(rng, attached):
     a, k = te.placeholder((LENGTH + 8,), "uint8"), te.reduce_axis((0, 9))

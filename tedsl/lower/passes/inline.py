@@ -12,6 +12,7 @@ from tedsl.ir.fusion import fused_term
 from tedsl.ir.rewrite import rebuild, substituter
 from tedsl.limits import EXPRESSION_NODES
 from tedsl.lower.draft import Draft, remove_dead_stages
+from tedsl.lower.passes.inlined_size import is_surely_too_large, tree_size
 from tedsl.schedule.state import StageState, State
 
 
@@ -24,10 +25,14 @@ def check_sizes(state: State) -> None:
 
 def inline(draft: Draft) -> Draft:
     definitions: dict[Operation, ComputeOp] = {}
+    sizes: dict[Operation, int] = {}
     stages = {}
     for stage in map(_with_fused_terms, map(_with_late_sizes, draft.state)):
         if stage.inlined is None:
             if any(tensor.op in definitions for tensor in stage.op.input_tensors):
+                is_large = tree_size(stage.definition, sizes) > EXPRESSION_NODES
+                if is_large and is_surely_too_large(stage.definition, definitions):
+                    _check_size(stage, EXPRESSION_NODES + 1)
                 expander = _Expander(stage, definitions)
                 stage = replace(stage, op=stage.definition.mapped(expander.expand))
                 _check_size(stage, _size(stage.definition))
@@ -41,6 +46,7 @@ def inline(draft: Draft) -> Draft:
             )
         else:
             definitions[stage.key] = stage.definition
+            sizes[stage.key] = tree_size(stage.definition, sizes)
     return remove_dead_stages(replace(draft, state=replace(draft.state, stages=stages)))
 
 
