@@ -63,12 +63,13 @@ class Arrangement:
 
     def _chosen(self, kernel: Kernel) -> Tile:
         ranked, among = ranked_tiles(kernel, self._target), self._decisions.among
-        near = {_axes(each) for time, each in ranked if time <= _CLOSE * ranked[0][0]}
-        labelled = [(_axes(each), each) for _, each in ranked]
-        axes = _axes(among(kernel.subject, "lanes", labelled, min(len(near), 3)))
-        shapes = [((each.rows, each.columns), each) for label, each in labelled if label == axes]
-        tile = among(kernel.subject, "tile", shapes, _OPTIONS)
-        return tile if tile is shapes[0][1] else replace(tile, is_tuned=True)
+        axes = {tile: _axes(tile) for tile in {tile for _, tile, _ in ranked}}
+        near = {axes[tile] for time, tile, _ in ranked if time <= _CLOSE * ranked[0][0]}
+        labels = [(axes[tile], axes[tile]) for _, tile, _ in ranked]
+        chosen = among(kernel.subject, "lanes", labels, min(len(near), 3))
+        shapes = [(shape, (tile, shape)) for _, tile, shape in ranked if axes[tile] == chosen]
+        tile, (rows, columns) = among(kernel.subject, "tile", shapes, _OPTIONS)
+        return replace(tile, rows=rows, columns=columns, is_tuned=(rows, columns) != shapes[0][0])
 
     def _gathered(self, tile: Tile) -> Tile:
         """Blocks the operand that is broadcast, where its neighbouring terms must lie together."""

@@ -16,7 +16,8 @@ from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import Loop, ceil_div
 from tedsl.autoschedule.kernels import Box
-from tedsl.autoschedule.tiles import Tile, refitted
+from tedsl.autoschedule.steps import Model, refitted
+from tedsl.autoschedule.tiles import Tile
 from tedsl.autoschedule.traffic import Demand, Traffic, enclosing
 from tedsl.target import Target
 
@@ -40,6 +41,7 @@ class Groups:
         self._ranks = {node: at for at, node in enumerate(stored) if node is not None}
         hosts = {part.node: node for node, x in tiles.items() for part in x.kernel.parts}
         self._readers = {node: {hosts.get(each, each) for each in node.users} for node in tiles}
+        self._models = {node: Model(tile) for node, tile in tiles.items()}
         self._time, self._reads = cache(self._time_of), cache(self._reads_of)
         self._is_free, self._apart = cache(self._costs_nothing), cache(self._time_apart)
         self.plans: dict[Node, Plan] = {}
@@ -55,11 +57,14 @@ class Groups:
         if not is_root and not tile.is_heavy:
             return Plan(tile, sizes, {}, {})
         tile = tile if box == node.shape else refitted(tile, sizes)
-        can_host = is_root and not self._is_free(node)
-        plans, own = [], tile.time(sizes)
-        for plan in candidates(tile, sizes, self._widths(node) if can_host else set()):
+        if self._is_free(node) and is_root:
+            # Little or nothing is left of its loops, so any cut will do.
+            plan = min(candidates(tile, sizes, set()), key=lambda x: abs(x.bands * x.panels - 8))
+            return self._priced(plan, self._models[node].time(sizes), [], is_root)
+        plans, own = [], self._models[node].time(sizes, (tile.rows, tile.columns))
+        for plan in candidates(tile, sizes, self._widths(node) if is_root else set()):
             levels = [BAND] * (plan.bands > 1) + [PANEL] * (plan.panels > 1)
-            plans.append(self._priced(plan, own, levels * can_host, is_root))
+            plans.append(self._priced(plan, own, levels * is_root, is_root))
             if len(levels) > 1 and not plan.shares_panels:
                 plans.append(self._priced(replace(plan, members=[]), own, [PANEL], is_root))
         plans.sort(key=lambda plan: plan.time)
@@ -80,7 +85,11 @@ class Groups:
         tile = self._tiles[node]
         if not _is_aligned(tile, box):
             return math.inf
-        return tile.time(tile.kernel.sizes(box)) + _TASK + self._traffic.keeping(node, box)
+        return (
+            self._models[node].time(tile.kernel.sizes(box))
+            + _TASK
+            + self._traffic.keeping(node, box)
+        )
 
     def _reads_of(self, node: Node, box: Box) -> dict[Node, Box]:
         return self._boxes(node, self._tiles[node].kernel.sizes(box))
@@ -111,7 +120,7 @@ class Groups:
             return 0
         tile, passing = self._tiles[node], self._traffic.passing
         reading = sum(map(passing, self._reads(node, node.shape))) * _exposed(tile)
-        time = tile.time(tile.kernel.sizes(node.shape)) + passing(node) + reading
+        time = self._models[node].time(tile.kernel.sizes(node.shape)) + passing(node) + reading
         return time * 1.02 + _BARRIER * (time >= _THREADING_WORK)
 
     def _priced(self, plan: Plan, own: float, levels: list[int], is_root: bool) -> Plan:

@@ -48,8 +48,11 @@ class Form:
 
     def span(self, sizes: Mapping[Loop, int]) -> float:
         """How far it moves while loops take these numbers of trips. Others stand still."""
-        moving = ((slope, sizes.get(loop, 1)) for loop, slope in self.slopes.items())
-        return sum(abs(slope) * (size - 1) for slope, size in moving if size > 1)
+        total = 0.0
+        for loop, slope in self.slopes.items():
+            if (size := sizes.get(loop, 1)) > 1:
+                total += abs(slope) * (size - 1)
+        return total
 
 
 def combined(parts: Iterable[tuple[Form, float]], offset: int = 0) -> Form:

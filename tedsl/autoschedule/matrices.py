@@ -47,7 +47,7 @@ def rows_lead(tile: Tile, part: Part) -> bool:
 
 
 def intrinsic(tile: Tile, part: Part) -> Any:
-    """`sums[i, j] += first[i, k] * second[j, k]`, where the rows of each may be any distance apart."""
+    """`sums[i, j] += first[i, k] * second[j, k]`. The tile's rows may be any distance apart."""
     leads = rows_lead(tile, part)
     ordered = sorted(part.accesses, key=lambda each: (tile.row in each.loops) != leads)
     dtypes = [each.node.tensors[0].dtype for each in ordered]

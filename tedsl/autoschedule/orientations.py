@@ -9,7 +9,8 @@ from tedsl.autoschedule import matrices, tiles
 from tedsl.autoschedule.indices import Loop
 from tedsl.autoschedule.kernels import Access, Kernel, Part
 from tedsl.autoschedule.packing import block_of, can_pack, may_be_blocked
-from tedsl.autoschedule.tiles import COPY, SMALL_STRIDE, TRANSPOSE, Tile
+from tedsl.autoschedule.steps import COPY, TRANSPOSE, Model, Shape
+from tedsl.autoschedule.tiles import SMALL_STRIDE, Tile
 from tedsl.compute.tensor import ComputeOp
 from tedsl.lower.sum_instructions import terms_per_instruction
 from tedsl.target import Target
@@ -18,16 +19,14 @@ from tedsl.target import Target
 _REUSE_WORTH_PACKING = 32
 
 
-def ranked_tiles(kernel: Kernel, target: Target) -> list[tuple[float, Tile]]:
-    """Each tile with its time, packing and transposing included, the fastest first."""
-    sizes = kernel.sizes(kernel.node.shape)
-    timed = [
-        (tiles.cost(each, sizes) + moving, each)
-        for tile, grain in _orientations(kernel, target)
-        for moving in [_moving_cost(tile)]
-        for each in (tiles.shapes(tile, grain) if grain else [tile])
-    ]
-    return sorted(timed, key=lambda pair: pair[0])
+def ranked_tiles(kernel: Kernel, target: Target) -> list[tuple[float, Tile, Shape]]:
+    """Each choice of loops and shape with its time, packing included, the fastest first."""
+    sizes, timed = kernel.sizes(kernel.node.shape), []
+    for tile, grain in _orientations(kernel, target):
+        model, moving = Model(tile), _moving_cost(tile)
+        shapes = model.shapes(grain) if grain else [(tile.rows, tile.columns)]
+        timed += [(model.cost(sizes, each) + moving, tile, each) for each in shapes]
+    return sorted(timed, key=lambda each: each[0])
 
 
 def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:

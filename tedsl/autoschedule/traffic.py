@@ -1,4 +1,4 @@
-"""What it costs to move data between the caches, in the slots of `tiles.py`."""
+"""What it costs to move data between the caches, in the slots of `steps.py`."""
 
 import math
 from dataclasses import dataclass
