@@ -1,15 +1,6 @@
 """The choices that a tuner may vary and a record stores, by names that do not change.
 
-| knob | options |
-|---|---|
-| `inline` | whether a stage that is read several times is repeated instead of stored |
-| `lanes` | the axes of a tile's lanes, rows and columns; reduce axes count from -1 downwards |
-| `tile` | its rows and columns |
-| `gather` | whether the operand that is broadcast is first stored in blocks |
-| `cut` | the trips of a band and of a panel, and where each producer is attached |
-| `unroll` | how many steps of a sum are written out |
-| `prefetch` | whether the next panel is fetched ahead |
-
+`docs/tuning.md` lists them. In a `lanes` option, reduce axes count from -1 downwards.
 Options come in the order of the model's estimates, so the first is the default.
 """
 
@@ -37,10 +28,9 @@ class Decisions:
     def meet(self, graph: Graph, node: Node) -> None:
         """Names a stage for the records, while it still reads what it was declared to."""
         sources = [graph.source(each) for each in node.reads]
-        name = node.op.attrs.get("workload")
-        if isinstance(name, str):
-            is_constant = any(each.is_constant for each in sources)
-            self._knobs[node] = knobs_for(name, self._target, is_constant)
+        if isinstance(own := node.op.attrs.get("knobs"), Knobs):
+            # An operator has a name of its own, and took its knobs when it was declared.
+            self._knobs[node] = own
         elif graph.instances(node) >= _WORTH_TUNING and not node.is_constant:
             terms = [graph.sizes(each.extent) for each in node.op.reduce_axis]
             reads = sorted({"constant " * each.is_constant + _typed(each) for each in sources})

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.checks import check_bias, check_tensor, refusal, same_extent
+from tedsl.ops.checks import check_bias, check_tensor, is_constant, refusal, same_extent
 from tedsl.ops.int8.operands import Operands, check_operands
 from tedsl.ops.operands import BYTES, converted, filed, padded, round_up
 from tedsl.target.target import as_target
@@ -53,6 +53,7 @@ def _product(name: str, a: Tensor, b: Tensor, along: int, bias: Tensor | None, z
     # Tuning records know it by this text, so it may not change.
     workload = f"{name}({a.dtype}{list(a.shape)}, {b.dtype}{list(b.shape)})"
     target, dtype, offsets = as_target(), a.dtype, None
+    attrs = filed(workload, target, is_constant(b))
     shape = (*_batch(name, a, b), a.shape[-2], b.shape[2 * b.ndim - 3 - along])
     if is_bytes:
         check_operands(name, a, bias, zero)
@@ -76,7 +77,7 @@ def _product(name: str, a: Tensor, b: Tensor, along: int, bias: Tensor | None, z
         return te.sum(operands.term(factors, k) if is_bytes else left * right, axis=k)
 
     names = [*(f"b{at}" for at in range(len(shape) - 2)), "i", "j"]
-    sums = te.compute(shape, total, "sums", attrs=filed(workload, target), varargs_names=names)
+    sums = te.compute(shape, total, "sums", attrs=attrs, varargs_names=names)
 
     def element(*indices: Any) -> Any:
         *batch, _, j = indices

@@ -8,6 +8,7 @@ from tedsl import te
 from tedsl.autoschedule.indices import TYPICAL_EXTENT
 from tedsl.ir.promote import convert
 from tedsl.ops.checks import same_extent
+from tedsl.records.knobs import knobs_for
 from tedsl.target import Target
 from tedsl.te import Tensor
 
@@ -27,9 +28,9 @@ def round_up(a: Any, unit: int) -> Any:
     return ceil_div(a, unit) * unit
 
 
-def filed(workload: str, target: Target) -> dict[str, Any]:
-    """The `attrs` of an operator's sums: its name in tuning records, and the machine it is for."""
-    return {"workload": workload, "target": target}
+def filed(workload: str, target: Target, constant_weights: bool | None = None) -> dict[str, Any]:
+    """The `attrs` of an operator's sums: the machine that it is for, and its tuning knobs."""
+    return {"target": target, "knobs": knobs_for(workload, target, constant_weights)}
 
 
 def converted(tensor: Tensor, dtype: str, name: str | None = None) -> Tensor:

@@ -37,12 +37,11 @@ def as_json(value: Any) -> str:
 class Knobs:
     """Answers an operator's questions about tile sizes and algorithms.
 
-    `used` are the names that got their tuned value, and `stale` those where it was not an option.
+    `stale` are the names whose tuned value was not an option.
     """
 
     def __init__(self, chosen: Mapping[str, Any]) -> None:
         self._chosen = chosen
-        self.used: set[str] = set()
         self.stale: set[str] = set()
 
     def choice(self, name: str, options: Sequence[Option], others: Sequence[Option] = ()) -> Option:
@@ -54,7 +53,7 @@ class Knobs:
             return options[0]
         wanted = as_json(self._chosen[name])
         found = [each for each in (*options, *others) if as_json(each) == wanted]
-        (self.used if found else self.stale).add(name)
+        self.stale.update([name] * (not found))
         return (found or options)[0]
 
 
@@ -125,10 +124,9 @@ class _Book:
     def opened(self) -> Iterator[None]:
         with knobs_from(self._knobs):
             yield
-        used = {workload for workload, knobs in self._given if knobs.used}
         for workload, knobs in self._given:
-            if knobs.stale or workload not in used:
-                self._unfit[workload] = "they have knobs or values that it does not offer"
+            if knobs.stale:
+                self._unfit[workload] = "they have values that it does not offer"
         if self._unfit:
             workload, why = next(iter(self._unfit.items()))
             others = f" (and {len(self._unfit) - 1} more)" if len(self._unfit) > 1 else ""

@@ -59,8 +59,8 @@ def test_records_for_other_vector_instructions_are_declined_aloud(machine):
 def test_the_choices_in_a_released_record_still_shape_the_schedule(tmp_path, line, reason):
     with tedsl.use_records(written(tmp_path, [LINES[line]])), TARGET:
         x, weight = te.placeholder((1, 16, 14, 14)), te.constant(np.ones((16, 16, 3, 3), "float32"))
-        script = ops.schedule(ops.conv2d(x, weight, padding=1)).script()
-    assert reason in script
+        y = ops.conv2d(x, weight, padding=1)
+    assert reason in ops.schedule(y).script()
 
 
 def test_records_for_constant_weights_fit_only_those(tmp_path):

@@ -15,7 +15,6 @@ from tedsl.ir.dtypes import DType
 from tedsl.ops.bitserial.counters import counter_for
 from tedsl.ops.bitserial.tile import Depth, tile_intrinsic, tiles, word_bytes
 from tedsl.ops.operands import ceil_div, filed
-from tedsl.records.knobs import knobs_for
 from tedsl.target import Target
 from tedsl.te import Tensor
 
@@ -150,7 +149,8 @@ def declare(product: Product, target: Target) -> Tensor:
     """The result. Its sums offer the scheduler an intrinsic for one register tile."""
     batch, height, width, filters = product.shape
     counter, size, depth = counter_for(target), product.pixel_size, product.depth
-    pixels, channels = knobs_for(product.workload, target).choice(
+    attrs = filed(product.workload, target)
+    pixels, channels = attrs["knobs"].choice(
         "bitserial.tile", tiles(counter, depth, target.vector_registers, width, filters)
     )
     data, weight = _data_planes(product), _weight_planes(product, depth, channels)
@@ -162,7 +162,6 @@ def declare(product: Product, target: Target) -> Tensor:
             lambda bit, kh, word, part: weight[co, bit, kh, word, vc, part],
         )
 
-    attrs = filed(product.workload, target)
     attrs["intrinsic"] = tile_intrinsic(counter, depth, pixels, channels)
     shape = batch, height, weight.shape[0], width, channels
     sums = te.compute(shape, accumulate, "sums", attrs=attrs)

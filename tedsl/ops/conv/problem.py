@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tedsl import te
 from tedsl.ops.checks import check_bias, check_tensor, integers, is_constant, refusal
 from tedsl.ops.operands import estimate, filed, padded
-from tedsl.records.knobs import Knobs, knobs_for
+from tedsl.records.knobs import Knobs
 from tedsl.target import Target
 from tedsl.te import Tensor
 
@@ -61,11 +62,11 @@ class Convolution:
 
     @property
     def knobs(self) -> Knobs:
-        return knobs_for(self.workload, self.target, is_constant(self.weight))
+        return self.attrs["knobs"]
 
-    @property
+    @cached_property
     def attrs(self) -> dict[str, Any]:
-        return filed(self.workload, self.target)
+        return filed(self.workload, self.target, is_constant(self.weight))
 
     def padded(self, size: tuple[Any, Any] | None = None, fill: Any = 0, depth: int = 0) -> Tensor:
         """The data with its border, and more of `fill` up to this size and number of channels."""
