@@ -8,7 +8,7 @@ from typing import Any
 from tedsl.frontend.node import Node
 from tedsl.frontend.values import Operand, Quantized, Reshaped, Value, as_tensor, reshaped
 from tedsl.ops.movement import equal_runs
-from tedsl.ops.sizes import Size, same, same_shape, simplified
+from tedsl.ops.sizes import Size, product, same, same_shape, simplified
 from tedsl.te import Tensor
 
 # Declares a node's one output, or a tuple of them.
@@ -41,8 +41,16 @@ def lazily_reshaped(x: Operand | None, shape: Sequence[Size]) -> Value | Reshape
     for old, new in equal_runs(source.shape, sizes):
         runs = source.shape[old.start : old.stop], sizes[new.start : new.stop]
         if not all(map(has_constant_strides, runs)):
-            return Reshaped(source, sizes)
+            return Reshaped(_in_rows(source, sizes[-1]), sizes)
     return reshaped(source, sizes)
+
+
+def _in_rows(x: Value, length: Size) -> Value:
+    """`x` with its last dimensions merged into rows of this constant length, if they make one."""
+    for at in range(x.ndim - 1, 0, -1):
+        if isinstance(length, int) and same(product(x.shape[at:]), length):
+            return reshaped(x, (*x.shape[:at], length))
+    return x
 
 
 def pointwise(declare: Declare) -> Declare:
