@@ -6,7 +6,7 @@ import numpy as np
 
 from tedsl.driver.build import BuiltKernel, artifact_of
 from tedsl.driver.kernel import Kernel
-from tedsl.driver.kernel.emulation import EmulatedMachine
+from tedsl.driver.kernel.emulation import emulate
 from tedsl.errors import TargetError
 from tedsl.visualize import assembly
 
@@ -39,5 +39,5 @@ def count_instructions(kernel: BuiltKernel, *args: Any) -> int:
         nonlocal total
         total += count
 
-    Kernel(artifact.signature, lambda: EmulatedMachine(artifact, add))(*args)
+    Kernel(artifact.signature, lambda: emulate(artifact, add))(*args)
     return total

@@ -1,10 +1,9 @@
 """Runs an ARMv7 or AArch64 executable in Unicorn.
 
-Each call gets a processor and an address space of its own, so calls share nothing. In that space
+Each call gets a processor and an address space of its own, and shares only the executable. There,
 every region ends at an unmapped gap, so that a stray access stops the call and can be named.
 """
 
-import io
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack
@@ -16,16 +15,13 @@ import numpy as np
 from tedsl.backend.abi import aligned_bytes
 from tedsl.backend.background import in_background
 from tedsl.backend.linker import from_extra
-from tedsl.backend.objects import elf
-from tedsl.backend.objects.image import Reader
+from tedsl.backend.objects.image import Loaded
 from tedsl.errors import CallError, IntrinsicError
 
 _PURPOSE = "running ARM code on this machine"
 _PAGE = 4096
 _STACK_BYTES = 2**23
 _WIDEST_GAP = 2**26
-# The executable lies below this address, and the regions above it.
-_FIRST_REGION = 2**28
 # Fills a region's first page up to its first byte. No gap can catch a write there; this does.
 _CANARY = 0xA5
 _INSTRUCTION_BYTES = 4
@@ -48,18 +44,21 @@ class UnknownInstruction(Exception):
 
 
 class Executable:
-    """A statically linked ELF file whose entry takes one pointer and returns an `int32`."""
+    """Code at the addresses that it was linked for. Its own variables last from call to call."""
 
-    def __init__(self, image: bytes) -> None:
-        self._unicorn = from_extra("unicorn", _PURPOSE)
-        reader = Reader(io.BytesIO(image))
-        header = elf.read_header(reader)
-        self._bits, self._entry = header.bits, header.entry
-        self._segments = [
-            (each.address, each.size, each.flags, reader.read(each.offset, each.file_size))
-            for each in elf.read_segments(reader, header)
-            if each.kind == elf.LOAD
-        ]
+    def __init__(self, bits: int, segments: Sequence[Loaded]) -> None:
+        self._unicorn, self._bits = from_extra("unicorn", _PURPOSE), bits
+        self._segments: list[tuple[int, int, np.ndarray]] = []
+        for each in (each for each in segments if each.size):
+            skip, access = each.address % _PAGE, self._unicorn.UC_PROT_READ
+            pages = aligned_bytes(_whole_pages(skip + each.size), _PAGE)
+            pages[:] = 0
+            pages[skip : skip + len(each.data)] = np.frombuffer(each.data, np.uint8)
+            access |= self._unicorn.UC_PROT_EXEC * each.is_executable
+            access |= self._unicorn.UC_PROT_WRITE * each.is_writable
+            self._segments.append((each.address - skip, access, pages))
+        # The regions lie above this address, and a call returns to it.
+        self._end = _whole_pages(max(each.address + each.size for each in segments)) + _WIDEST_GAP
 
     def addresses(self, regions: Sequence[Region]) -> list[int]:
         """Where `run` puts each region. That depends only on the sizes of it and those before."""
@@ -69,7 +68,7 @@ class Executable:
         top = 2**32 if self._bits == 32 else 2**40
         # On ARMv7 the gaps together take at most a quarter of the address space.
         gap = min(_WIDEST_GAP, _whole_pages(top // 4 // (count + 1)))
-        starts, end = [], _FIRST_REGION
+        starts, end = [], self._end
         for size in sizes:
             end += gap + _whole_pages(size)
             starts.append(end - size)
@@ -80,8 +79,10 @@ class Executable:
             )
         return starts
 
-    def run(self, regions: Sequence[Region], on_block: Callable[[int], None] | None = None) -> int:
-        """Calls the entry with the address of the last region.
+    def run(
+        self, entry: int, regions: Sequence[Region], on_block: Callable[[int], None] | None = None
+    ) -> int:
+        """Calls the function at `entry` with the last region's address, and returns its result.
 
         `on_block` is told the number of instructions in each straight run of them.
         """
@@ -97,7 +98,7 @@ class Executable:
         argument, pointer, link, counter = self._registers()
         processor.reg_write(argument, starts[-2])
         processor.reg_write(pointer, starts[-1] + _STACK_BYTES)
-        processor.reg_write(link, _FIRST_REGION)
+        processor.reg_write(link, self._end)
         strays: list[tuple[int, int]] = []
         # A hook refers to its processor, which would then wait for the cycle collector.
         with ExitStack() as hooks:
@@ -109,7 +110,7 @@ class Executable:
                 count = lambda _, address, size, data: on_block(size // _INSTRUCTION_BYTES)
                 hooks.callback(processor.hook_del, processor.hook_add(unicorn.UC_HOOK_BLOCK, count))
             try:
-                _run_interruptibly(processor, self._entry)
+                _run_interruptibly(processor, entry, self._end)
             except unicorn.UcError:
                 if not strays:
                     encoding = processor.mem_read(processor.reg_read(counter), _INSTRUCTION_BYTES)
@@ -123,7 +124,7 @@ class Executable:
         for region, block in zip(regions, pages, strict=False):
             if region.writable:
                 region.data[:] = block[block.size - region.data.size :]
-        return int(processor.reg_read(argument)) % 2**32
+        return int(processor.reg_read(argument))
 
     def _registers(self) -> list[int]:
         """The first argument and result, the stack pointer, the return address, the counter."""
@@ -149,13 +150,8 @@ class Executable:
         processor.ctl_set_tcg_buffer_size(2**26)
         for register, value in switches.items():
             processor.reg_write(register, value)
-        for address, size, flags, data in self._segments:
-            first = address - address % _PAGE
-            access = unicorn.UC_PROT_READ
-            access |= unicorn.UC_PROT_EXEC * bool(flags & 1)
-            access |= unicorn.UC_PROT_WRITE * bool(flags & 2)
-            processor.mem_map(first, _whole_pages(address + size) - first, access)
-            processor.mem_write(address, data)
+        for address, access, pages in self._segments:
+            processor.mem_map_ptr(address, pages.size, access, pages.ctypes.data)
         return processor
 
     def _stray(
@@ -179,9 +175,9 @@ class Executable:
         )
 
 
-def _run_interruptibly(processor: Any, entry: int) -> None:
+def _run_interruptibly(processor: Any, entry: int, end: int) -> None:
     """Python handles Ctrl-C only between its own instructions, so another thread does the work."""
-    with in_background([lambda: processor.emu_start(entry, _FIRST_REGION)], 1) as (running,):
+    with in_background([lambda: processor.emu_start(entry, end)], 1) as (running,):
         try:
             running.result()
         finally:

@@ -6,6 +6,7 @@ they end up too far apart. JITLink keeps them together, and calls what is far aw
 
 import ctypes
 import functools
+import io
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ import llvmlite.binding as llvm
 
 from tedsl.backend.llvm import target_machine
 from tedsl.backend.objects import macho
+from tedsl.backend.objects.image import Reader
 from tedsl.target import Target
 from tedsl.target.host import host
 from tedsl.target.systems import LINUX
@@ -55,8 +57,8 @@ def load_objects(
 
 def _from_process(objects: Sequence[bytes]) -> dict[str, int]:
     """What Mach-O objects need of this process. The JIT would not take the underscore off."""
-    symbols = [each for code in objects for each in macho.read_symbols(code)]
-    names = {name for name, _ in symbols} - {name for name, is_defined in symbols if is_defined}
+    symbols = [each for code in objects for each in macho.read_symbols(Reader(io.BytesIO(code)))]
+    names = {name for name, _ in symbols} - {name for name, at in symbols if at is not None}
     process = ctypes.CDLL(None)
     found = {name[1:]: getattr(process, name[1:], None) for name in names}
     return {name: address_of(function) for name, function in found.items() if function}

@@ -55,7 +55,9 @@ def link_library(
     else:
         stubs = _stub_libraries(folder, imports, target)
         names = _written(folder, [*objects, _helpers(target)])
-        _link_elf(folder, [*names, *stubs], "-shared", "-z", "defs", "--build-id")
+        # With its relocations applied, it also runs as it is at address 0, in the emulator.
+        options = ["-shared", "-z", "defs", "--build-id", "--apply-dynamic-relocs"]
+        _link_elf(folder, [*names, *stubs], *options)
     return folder / "linked"
 
 

@@ -1,5 +1,6 @@
 """What a build produces. It is the same whether it is then run, emulated, exported or cached."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,23 @@ if TYPE_CHECKING:
     from tedsl.lower.remarks import Remark
 
 
+@dataclass(frozen=True)
+class Expansion:
+    """How a library computes its block of constants from the smaller, declared ones: the sources.
+
+    `setup` is LLVM IR for the target. Each of its `pointers` says whether it is into the sources or
+    the block, and at what offset. `copies` go from the sources to the block: two offsets and a
+    size. The sources are the artifact's constants from `sources_start` on.
+    """
+
+    setup: str
+    pointers: Sequence[tuple[bool, int]]
+    copies: Sequence[tuple[int, int, int]]
+    sources_start: int
+    block_bytes: int
+    workspace_bytes: int
+
+
 @dataclass(frozen=True, eq=False)
 class Artifact:
     """Optimised code, the block of constants that it reads, and how it is called.
@@ -26,6 +44,7 @@ class Artifact:
     compiled: Compiled
     objects: tuple[bytes, ...]
     constants: np.ndarray
+    expansion: Expansion | None
     signature: Signature
     strided: tuple[str, ...]
     memory: "MemoryPlan"

@@ -15,11 +15,12 @@ import tedsl
 from tedsl import te
 from tedsl.driver.build import artifact_of
 from tedsl.driver.export import export_library
-from tedsl.driver.library import extra_of
+from tedsl.driver.library import extra_of, load_library
 from tedsl.driver.library import manifest as library
 from tedsl.target.host import host
 from tedsl.target.systems import MACOS
-from tests.support import build_default
+from tests.driver.test_emulation import expected_sums, weighted_sums
+from tests.support import AARCH64, APPLE, ARMV7, build_default
 
 x86 = pytest.mark.skipif(host().architecture.name != "x86_64", reason="needs an x86-64 host")
 ONES = np.ones(5, "float32")
@@ -293,3 +294,36 @@ def test_the_constants_of_dropped_kernels_do_not_pile_up():
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < 2.5 * 2**24
+
+
+def spreading(target="llvm"):
+    """Its set-up makes 1 MB of 4 KB, through a workspace. It reads a declared constant too."""
+    seed, bias = (te.constant(np.arange(size, dtype="float32")) for size in (1024, 3))
+    twice = te.compute((64, 1024), lambda i, j: seed[j] * 2.0 + i.astype("float32"))
+    table = te.compute((256, 1024), lambda i, j: twice[i // 4, 1023 - j] + twice[0, j])
+    at = te.placeholder((3,), "int32")
+    out = te.compute((3,), lambda i: table[at[i], at[i]] + bias[i])
+    s = te.create_schedule(out.op)
+    s[table].parallel(table.op.axis[0])
+    return tedsl.build(s, [at, out], target, name="spread")
+
+
+SPREAD = np.array([0, 9, 255], "int32"), [2046, 2049, 2111]
+
+
+def test_constants_that_the_set_up_enlarges_are_computed_after_loading(tmp_path):
+    f = spreading()
+    f.export_library(tmp_path / "k.so")
+    assert (tmp_path / "k.so").stat().st_size < f.memory.constant_bytes / 8
+    assert f(SPREAD[0]).tolist() == tedsl.load_module(tmp_path / "k.so")(SPREAD[0]).tolist()
+    assert f(SPREAD[0]).tolist() == SPREAD[1]
+
+
+@pytest.mark.parametrize("target", [ARMV7, AARCH64, APPLE])
+def test_an_arm_library_runs_on_any_host_if_it_may_be_emulated(target, tmp_path):
+    spreading(target).export_library(tmp_path / "k")
+    assert load_library(tmp_path / "k", may_emulate=True)(SPREAD[0]).tolist() == SPREAD[1]
+    weighted_sums(target).export_library(tmp_path / "k")
+    f, a = load_library(tmp_path / "k", may_emulate=True), np.arange(88.0, dtype="float32")
+    assert f.emulated == tedsl.Target(target).is_foreign
+    np.testing.assert_array_equal(f(a.reshape(11, 8), 2.0), expected_sums(a.reshape(11, 8), 2))

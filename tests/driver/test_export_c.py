@@ -10,6 +10,7 @@ import tedsl
 from tedsl import te
 from tedsl.backend.llvm import target_machine
 from tedsl.target.host import usable_cpus
+from tests.driver.test_export import spreading
 from tests.qemu import programs, run_c, run_under_qemu
 from tests.support import AARCH64, ARMV7, build_default
 
@@ -183,6 +184,31 @@ def test_a_library_whose_threads_have_started_survives_dlclose(tmp_path):
     }
     """
     run_c(source, tmp_path, "llvm", "-ldl", env={"TEDSL_NUM_THREADS": "3"})
+
+
+@every_target
+def test_threads_that_make_the_first_call_at_once_all_get_the_expanded_constants(target, tmp_path):
+    source = """
+    #include <pthread.h>
+    #include "k.h"
+    void *call(void *failure) {
+        int32_t at[3] = {0, 9, 255};
+        float out[3];
+        return spread(at, out, 0) || out[0] != 2046 || out[2] != 2111 ? failure : 0;
+    }
+    int main(void) {
+        pthread_t threads[6];
+        void *failed = 0;
+        for (int i = 0; i < 6; i++) pthread_create(threads + i, 0, call, threads);
+        for (int i = 0; i < 6 && !failed; i++) pthread_join(threads[i], &failed);
+        return failed != 0;
+    }
+    """
+    f = spreading(target)
+    f.export_library(tmp_path / "k.so")
+    f.save(tmp_path / "k.s")
+    for name in ("./k.so", "k.s"):
+        run_c(source, tmp_path, target, name, "-pthread")
 
 
 @every_target

@@ -5,17 +5,19 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from tedsl.backend.objects.image import Image, Reader, Span
+from tedsl.backend.objects.image import Image, Loaded, Reader, Span
 
 MAGICS = (b"\x7fELF\1\1", b"\x7fELF\2\1")
 NOTES_SECTION, CONSTANTS_SECTION = ".note.tedsl", ".rodata.tedsl"
-LOAD, _DYNAMIC, _NOTES = 1, 2, 4
+_LOAD, _DYNAMIC, _NOTES = 1, 2, 4
 _SHARED_OBJECT = 3
-_ALLOCATED, _NO_BITS = 2, 8
+_ALLOCATED, _NO_BITS, _DYNAMIC_SYMBOLS, _STRINGS = 2, 8, 11, 3
 # By bits. Padding skips the fields that are not needed.
 _HEADER = {32: struct.Struct("<16xH6xIII6x5H"), 64: struct.Struct("<16xH6xQQQ6x5H")}
 _SEGMENT = {32: struct.Struct("<III4xIII"), 64: struct.Struct("<IIQQ8xQQ")}
 _SECTION = {32: struct.Struct("<6I"), 64: struct.Struct("<IIQQQQ")}
+# Where its name is, and its address.
+_SYMBOL = {32: struct.Struct("<II8x"), 64: struct.Struct("<I4xQ8x")}
 
 
 class Header(NamedTuple):
@@ -56,7 +58,7 @@ def read_header(reader: Reader) -> Header:
     return Header(bits, *reader.unpack(_HEADER[bits], 0))
 
 
-def read_segments(reader: Reader, header: Header) -> Iterator[Segment]:
+def _read_segments(reader: Reader, header: Header) -> Iterator[Segment]:
     for at in range(header.segment_count):
         fields = reader.unpack(_SEGMENT[header.bits], header.segments + at * header.segment_stride)
         # The flags come last in a 32-bit file.
@@ -75,7 +77,7 @@ def read_image(reader: Reader) -> Image:
     header = read_header(reader)
     if header.kind != _SHARED_OBJECT:
         raise ValueError("it is not a shared library")
-    sections, segments = list(_read_sections(reader, header)), list(read_segments(reader, header))
+    sections, segments = list(_read_sections(reader, header)), list(_read_segments(reader, header))
     notes: dict[tuple[bytes, int], Span] = {}
     for each in segments:
         # Touching a mapped page past the end of the file would end the process.
@@ -87,13 +89,40 @@ def read_image(reader: Reader) -> Image:
         for each in sections
         if each.flags & _ALLOCATED and each.kind != _NO_BITS
         for segment in segments
-        if segment.kind == LOAD
+        if segment.kind == _LOAD
         and 0 <= each.address - segment.address <= segment.file_size - each.size
     ]
     layout = [
-        (each.kind, each.flags, each.address) for each in segments if each.kind in (LOAD, _DYNAMIC)
+        (each.kind, each.flags, each.address) for each in segments if each.kind in (_LOAD, _DYNAMIC)
     ]
     return Image(notes, contents, repr(layout).encode())
+
+
+def read_loaded(reader: Reader) -> list[Loaded]:
+    return [
+        Loaded(
+            each.address,
+            each.size,
+            reader.read(each.offset, each.file_size),
+            is_writable=bool(each.flags & 2),
+            is_executable=bool(each.flags & 1),
+        )
+        for each in _read_segments(reader, read_header(reader))
+        if each.kind == _LOAD
+    ]
+
+
+def read_exports(reader: Reader) -> dict[str, int]:
+    """The address of each symbol that a library defines for others."""
+    header = read_header(reader)
+    loaded = (each for each in _read_sections(reader, header) if each.flags & _ALLOCATED)
+    by_kind = {each.kind: each for each in loaded}
+    table, names = (
+        reader.read(by_kind[kind].offset, by_kind[kind].size)
+        for kind in (_DYNAMIC_SYMBOLS, _STRINGS)
+    )
+    symbols = _SYMBOL[header.bits].iter_unpack(table)
+    return {names[at : names.index(0, at)].decode(): address for at, address in symbols if address}
 
 
 def stand_in_bytes(count: int) -> int:

@@ -18,6 +18,16 @@ class Span(NamedTuple):
     size: int
 
 
+class Loaded(NamedTuple):
+    """A segment in memory. `data` is its start, and the rest of it is zeros."""
+
+    address: int
+    size: int
+    data: bytes
+    is_writable: bool
+    is_executable: bool
+
+
 @dataclass(frozen=True)
 class Image:
     """A shared library. `notes` go by owner and kind.

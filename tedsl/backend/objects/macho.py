@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from tedsl.backend.objects.image import Image, Reader, Span
+from tedsl.backend.objects.image import Image, Loaded, Reader, Span
 
 MAGICS = (b"\xcf\xfa\xed\xfe",)
 NOTES_SECTION, CONSTANTS_SECTION = "__TEXT,__tedsl_notes", "__TEXT,__tedsl_const"
@@ -15,16 +15,16 @@ _SYMBOLS, _SEGMENTS, _TABLES = 0x2, 0x19, 0x80000022
 _HEADER = struct.Struct("<12xII12x")
 # The kind and the size.
 _COMMAND = struct.Struct("<II")
-# The offset and size in the file, and the number of sections.
-_SEGMENT = struct.Struct("<40xQQ8xI4x")
+# The address and size in memory, the offset and size in the file, the protection, and the sections.
+_SEGMENT = struct.Struct("<24x4Q4xII4x")
 # Its name and its segment's, its size and offset, and its type.
 _SECTION = struct.Struct("<16s16s8xQI12xB15x")
 # An offset and a size for each table: rebases, three kinds of binding, and exports.
 _DYLD_INFO = struct.Struct("<8x10I")
-# Where the symbols are, how many there are, and where their names are.
-_SYMBOL_TABLE = struct.Struct("<8x3I")
-# Where its name is, and its type, whose `_KIND` bits are 0 if it is undefined.
-_SYMBOL, _KIND = struct.Struct("<IB11x"), 0x0E
+# Where the symbols are, how many there are, and the offset and size of their names.
+_SYMBOL_TABLE = struct.Struct("<8x4I")
+# Where its name is; its type, whose `_KIND` bits are 0 if it is undefined; and its address.
+_SYMBOL, _KIND = struct.Struct("<IB3xQ"), 0x0E
 
 
 def _read_commands(reader: Reader) -> Iterator[tuple[int, int]]:
@@ -40,7 +40,7 @@ def _read_commands(reader: Reader) -> Iterator[tuple[int, int]]:
 
 def _read_sections(reader: Reader) -> Iterator[tuple[str, Span]]:
     for offset in (offset for kind, offset in _read_commands(reader) if kind == _SEGMENTS):
-        start, length, count = reader.unpack(_SEGMENT, offset)
+        _, _, start, length, _, count = reader.unpack(_SEGMENT, offset)
         reader.span(start, length)
         for at in range(count):
             place = offset + _SEGMENT.size + at * _SECTION.size
@@ -62,13 +62,25 @@ def read_image(reader: Reader) -> Image:
     return Image(dict(reader.notes(*sections.get(NOTES_SECTION, (0, 0)))), contents)
 
 
-def read_symbols(code: bytes) -> Iterator[tuple[str, bool]]:
-    """The name of each symbol in an object, and whether the object defines it."""
-    commands = _read_commands(Reader(io.BytesIO(code)))
-    for offset in (offset for kind, offset in commands if kind == _SYMBOLS):
-        table, count, names = _SYMBOL_TABLE.unpack_from(code, offset)
-        for at, kind in _SYMBOL.iter_unpack(code[table : table + count * _SYMBOL.size]):
-            yield code[names + at : code.index(0, names + at)].decode(), bool(kind & _KIND)
+def read_loaded(reader: Reader) -> list[Loaded]:
+    offsets = (offset for kind, offset in _read_commands(reader) if kind == _SEGMENTS)
+    return [
+        Loaded(address, size, reader.read(start, length), bool(access & 2), bool(access & 4))
+        for address, size, start, length, access, _ in (reader.unpack(_SEGMENT, x) for x in offsets)
+    ]
+
+
+def read_symbols(reader: Reader) -> Iterator[tuple[str, int | None]]:
+    """The name of each symbol, and its address if the file defines it."""
+    for offset in (offset for kind, offset in _read_commands(reader) if kind == _SYMBOLS):
+        table, count, start, size = reader.unpack(_SYMBOL_TABLE, offset)
+        names = reader.read(start, size)
+        for at, kind, address in _SYMBOL.iter_unpack(reader.read(table, count * _SYMBOL.size)):
+            yield names[at : names.index(0, at)].decode(), address if kind & _KIND else None
+
+
+def read_exports(reader: Reader) -> dict[str, int]:
+    return {name: address for name, address in read_symbols(reader) if address is not None}
 
 
 def stand_in_bytes(count: int) -> int:

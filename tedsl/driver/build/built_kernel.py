@@ -12,13 +12,13 @@ from tedsl.driver import export
 from tedsl.driver.artifact import Artifact
 from tedsl.driver.cache.storing import pack, unpack
 from tedsl.driver.kernel import Kernel
-from tedsl.driver.kernel.emulation import EmulatedMachine
+from tedsl.driver.kernel.emulation import emulate
 from tedsl.errors import CallError
 
 
 def _machine(artifact: Artifact) -> Machine:
     if artifact.compiled.target.is_foreign:
-        return EmulatedMachine(artifact)
+        return emulate(artifact)
     return load_by_jit(artifact.objects or artifact.compiled.objects(), artifact.constants)
 
 

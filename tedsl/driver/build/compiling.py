@@ -42,7 +42,7 @@ def make_artifact(program: Program) -> Artifact:
     return Artifact(
         compiled,
         () if program.target.is_foreign else compiled.objects(),
-        constant_block(program),
+        *constant_block(program),
         describe(program, module.messages),
         tuple(each.name for each in program.interface.strided),
         program.memory,

@@ -7,14 +7,13 @@ from tedsl.backend.abi import ENTRY, TRAILER
 from tedsl.backend.pool import PARALLEL, pool_source
 from tedsl.backend.text import Code, Value, attributes
 from tedsl.driver.checks import Numbers, bad_pointers, i64, is_null, overlap_source, stack_array
+from tedsl.driver.export.expansion import READY
 from tedsl.driver.export.machine import machine_source, template
-from tedsl.driver.library.manifest import CONSTANTS_SUFFIX, ENTRY_SUFFIX, POOL_SUFFIX
+from tedsl.driver.library.manifest import CONSTANTS_SUFFIX, ENTRY_SUFFIX, EXPAND_SUFFIX, POOL_SUFFIX
 from tedsl.driver.signature import Formula, Signature
 from tedsl.ir.dtypes import as_dtype
 from tedsl.limits import THREADS
 from tedsl.target import Target
-
-CONSTANTS = "tedsl.constants"
 
 
 class Refusal(IntEnum):
@@ -27,8 +26,8 @@ class Refusal(IntEnum):
 
 
 def public_names(name: str) -> list[str]:
-    suffixes = ("", "_workspace_size", "_set_num_threads")
-    return [name + suffix for suffix in (*suffixes, ENTRY_SUFFIX, CONSTANTS_SUFFIX, POOL_SUFFIX)]
+    for_python = (ENTRY_SUFFIX, CONSTANTS_SUFFIX, EXPAND_SUFFIX, POOL_SUFFIX)
+    return [name + each for each in ("", "_workspace_size", "_set_num_threads", *for_python)]
 
 
 def size_positions(signature: Signature) -> list[int]:
@@ -66,7 +65,7 @@ def library_pool_source(name: str, target: Target) -> str:
 
 
 def entry_source(signature: Signature, target: Target) -> str:
-    """Needs `tedsl_entry` and the global `CONSTANTS` from elsewhere.
+    """Needs `tedsl_entry` and `READY` from elsewhere.
 
     It runs before the processor has been checked, so it uses no optional feature.
     """
@@ -78,7 +77,8 @@ def entry_source(signature: Signature, target: Target) -> str:
         _workspace_size(signature, target),
         _forward(f"{name}_set_num_threads", "tedsl.set_threads", "i32"),
         _forward(name + ENTRY_SUFFIX, ENTRY, "ptr"),
-        f"define ptr @{name}{CONSTANTS_SUFFIX}() #0 {{ ret ptr @{CONSTANTS} }}",
+        f"declare ptr @{READY}()",
+        f"define ptr @{name}{CONSTANTS_SUFFIX}() #0 {{ %x = call ptr @{READY}() ret ptr %x }}",
         attributes(target).replace("{", f'{{ "target-features"="{features}"', 1),
     ]
     return "\n".join(parts) + "\n"
@@ -134,8 +134,10 @@ def _call(signature: Signature, target: Target) -> str:
     lent = code.select(is_null(code, workspace), Value(code.index, "0"), needed)
     spans = {at: (pointers[at], sizes[at]) for at in pointers}
     _return_if(code, bad_pointers(code, signature, spans, (workspace, lent)), Refusal.BAD_POINTER)
+    constants = code.call("ptr", READY)
+    _return_if(code, is_null(code, constants), Refusal.NO_MEMORY)
     trailer = dict.fromkeys(TRAILER, i64(0))
-    trailer |= {"constants": Value("ptr", f"@{CONSTANTS}"), "threads": threads}
+    trailer |= {"constants": constants, "threads": threads}
     values = [*pointers.values(), *numbers.words.values(), *trailer.values()]
     slots = stack_array(code, "i64", values)
     position = len(values) - len(TRAILER) + TRAILER.index("workspace")

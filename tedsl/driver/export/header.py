@@ -34,7 +34,7 @@ _C_TYPES = {"bool": "uint8_t", "float16": "uint16_t", "float32": "float", "float
 _REFUSALS = {
     Refusal.BAD_NUMBER: "a size or a scalar is out of range",
     Refusal.BAD_POINTER: "a pointer is null or misaligned, or memory that is written overlaps",
-    Refusal.NO_MEMORY: "the workspace cannot be allocated",
+    Refusal.NO_MEMORY: "memory cannot be allocated",
     Refusal.WRONG_CPU: "this processor lacks a feature of the target above",
 }
 

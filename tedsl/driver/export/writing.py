@@ -19,11 +19,16 @@ from tedsl.backend.objects import elf, macho
 from tedsl.backend.pool import PARALLEL, pool_source
 from tedsl.driver.artifact import Artifact
 from tedsl.driver.export.entry import (
-    CONSTANTS,
     entry_source,
     library_pool_source,
     public_names,
     shared_source,
+)
+from tedsl.driver.export.expansion import (
+    CONSTANTS,
+    constants_sources,
+    scratch_bytes,
+    stored_constants,
 )
 from tedsl.driver.export.header import BANNER, check_name, header
 from tedsl.driver.library.manifest import checksum, notes
@@ -33,7 +38,6 @@ from tedsl.target import Target
 from tedsl.target.systems import MACOS
 
 _FORMATS = {"elf": elf, "macho": macho}
-_ELSEWHERE = f"@{CONSTANTS} = external dso_local constant [0 x i8], align 64"
 _CHUNK = 2**16
 
 
@@ -43,24 +47,24 @@ def export_library(
     """Writes a shared library and its header. `load_module` hands `extra`, which is JSON, back."""
     path, target, signature = as_path(path), artifact.compiled.target, artifact.signature
     paths = library_paths(path, target)
-    whole, imports = _with_entry_points(artifact, _stand_in(artifact), is_shared=True)
+    whole, imports = _with_entry_points(artifact, as_object=True, is_shared=True)
     with staging(*paths) as (library, *declarations):
         kernel = library.with_name("kernel.o")
         with kernel.open("wb") as file:
-            _write_object(file, whole, artifact.constants)
+            _write_object(file, whole, stored_constants(artifact))
 
         def link(manifest: bytes) -> None:
             objects: list[bytes | Path] = [kernel, _notes_object(manifest, target)]
             link_library(library.parent, objects, imports, path.name, target).replace(library)
 
-        link(notes(signature, extra or {}))
+        link(notes(signature, extra or {}, scratch_bytes(artifact)))
         with library.open("r+b") as linked:
             digest, place = checksum(linked)
             linked.seek(place.offset)
             linked.write(digest)
         if target.system is MACOS:
             # The linker signs the library, and macOS refuses one that has changed since.
-            link(notes(signature, extra or {}, digest))
+            link(notes(signature, extra or {}, scratch_bytes(artifact), digest))
         for each in declarations:
             each.write_text(header(signature))
 
@@ -101,26 +105,26 @@ def save(artifact: Artifact, path: str | os.PathLike[str], fmt: str = "") -> Non
             "end the name with .o, .s, .ll or .h; for a shared library, use export_library",
         )
     is_object = fmt in ("o", "obj")
-    constants = _stand_in(artifact) if is_object else _ELSEWHERE
-    whole, _ = _with_entry_points(artifact, constants, is_shared=False)
+    whole, _ = _with_entry_points(artifact, is_object, is_shared=False)
     with staging(path) as (staged,), staged.open("wb") as file:
         if is_object:
-            _write_object(file, whole, artifact.constants)
+            _write_object(file, whole, stored_constants(artifact))
         elif fmt == "h":
             file.write(header(artifact.signature).encode())
         else:
-            (_write_ir if fmt == "ll" else _write_assembly)(file, whole, artifact.constants)
+            (_write_ir if fmt == "ll" else _write_assembly)(file, whole, stored_constants(artifact))
 
 
 def _stand_in(artifact: Artifact) -> str:
     """The constants as LLVM sees them: zeros, to be replaced in the object."""
     kind = _FORMATS[artifact.compiled.target.system.object_format]
-    zeros = f"[{kind.stand_in_bytes(artifact.constants.size)} x i8] zeroinitializer"
-    return f'@{CONSTANTS} = hidden constant {zeros}, section "{kind.CONSTANTS_SECTION}", align 64'
+    zeros = f"[{kind.stand_in_bytes(stored_constants(artifact).size)} x i8] zeroinitializer"
+    place = f'section "{kind.CONSTANTS_SECTION}", align 64'
+    return f"@{CONSTANTS} = hidden externally_initialized constant {zeros}, {place}"
 
 
 def _with_entry_points(
-    artifact: Artifact, constants: str, is_shared: bool
+    artifact: Artifact, as_object: bool, is_shared: bool
 ) -> tuple[Compiled, list[str]]:
     """One module, in which only the C interface is public, and what it needs of the C library."""
     compiled, signature, target = artifact.compiled, artifact.signature, artifact.compiled.target
@@ -135,8 +139,10 @@ def _with_entry_points(
     module = compiled.module(context)
     called = {each.name for each in module.functions if each.is_declaration}
     check_name(signature.name, {*libc, *called})
-    sources = [entry_source(signature, target) + constants]
-    if PARALLEL in called:
+    sources = [entry_source(signature, target), *constants_sources(artifact)]
+    # A module of its own, so that the optimiser never sees the zeros or how few there are.
+    sources += [_stand_in(artifact)] if as_object else []
+    if PARALLEL in called or any(f"@{PARALLEL}(" in each for each in sources):
         name = signature.name
         sources.append(library_pool_source(name, target) if is_shared else pool_source(target))
     # What imported IR leaves public could clash with the names that are about to be added.

@@ -1,17 +1,22 @@
 """Calls a kernel for another ARM processor by running its real machine code in an emulator."""
 
+import io
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tedsl.backend.abi import ENTRY, TRAILER, Frame
 from tedsl.backend.emulator import Executable, Region, UnknownInstruction
 from tedsl.backend.linker import link_executable, object_from
+from tedsl.backend.objects import elf
+from tedsl.backend.objects.image import Reader
 from tedsl.driver.artifact import Artifact
+from tedsl.driver.signature import Signature
 from tedsl.errors import TargetError
 from tedsl.files import scratch
+from tedsl.target import Target
 from tedsl.target.systems import LINUX
 
 _SERIAL_POOL = """
@@ -24,24 +29,32 @@ define i32 @tedsl_parallel(ptr %task, ptr %closure, WORD %begin, WORD %end, WORD
 _TOO_NEW = re.compile(r"^\s+((?:s|u|us)mmla|usdot|sudot|bf(?:dot|mmla|mlal[bt]|cvtn?2?))\s", re.M)
 
 
-class EmulatedMachine:
-    """Runs each parallel loop serially. `on_block` is told the length of each block that runs."""
+def emulate(artifact: Artifact, on_block: Callable[[int], None] | None = None) -> "EmulatedMachine":
+    """`on_block` is told the length of each block of instructions that runs."""
+    # The linker makes executables only for Linux, so a Mac's code is generated again from its IR.
+    compiled = replace(artifact.compiled, target=artifact.compiled.target.on(LINUX))
+    objects = [*compiled.objects(), object_from(_SERIAL_POOL, compiled.target)]
+    with scratch() as folder:
+        reader = Reader(io.BytesIO(link_executable(folder, objects, ENTRY, compiled.target)))
+    header = elf.read_header(reader)
+    executable = Executable(header.bits, elf.read_loaded(reader))
+    parts = artifact.signature, executable, header.entry, artifact.constants
+    return EmulatedMachine(*parts, compiled.assembly, on_block)
 
-    def __init__(self, artifact: Artifact, on_block: Callable[[int], None] | None = None) -> None:
-        compiled = self._compiled = artifact.compiled
-        self._constants, self._signature = artifact.constants, artifact.signature
-        self._on_block = on_block
-        # The emulator loads ELF files, so code for a Mac is generated again from the same IR.
-        target = compiled.target.on(LINUX)
-        objects = [
-            replace(compiled, target=target).object_code(),
-            object_from(_SERIAL_POOL, target),
-        ]
-        with scratch() as folder:
-            self._executable = Executable(link_executable(folder, objects, ENTRY, target))
+
+@dataclass(frozen=True, eq=False)
+class EmulatedMachine:
+    """Runs each parallel loop serially. `constants` is the block, or its address."""
+
+    signature: Signature
+    executable: Executable
+    entry: int
+    constants: np.ndarray | int
+    assembly: Callable[[], str] = str
+    on_block: Callable[[int], None] | None = None
 
     def run(self, frame: Frame) -> tuple[int, int]:
-        parameters = self._signature.parameters
+        parameters = self.signature.parameters
         tensors = [at for at, each in enumerate(parameters) if each.role != "scalar"]
         # A donated input is its output's memory.
         owners = {each.donor: at for at, each in enumerate(parameters)}
@@ -55,29 +68,31 @@ class EmulatedMachine:
             if at not in owners
         }
         slots = np.zeros(len(tensors) + len(frame.words) + len(TRAILER), np.uint64)
+        block = np.empty(0, np.uint8) if isinstance(self.constants, int) else self.constants
         regions = [
             *arguments.values(),
-            Region("the constants", self._constants, False),
+            Region("the constants", block, False),
             Region("the workspace", _padded(frame.workspace), True),
             Region("the list of arguments", slots.view(np.uint8), True),
         ]
-        *starts, constants, workspace, _ = self._executable.addresses(regions)
+        *starts, constants, workspace, _ = self.executable.addresses(regions)
+        constants = self.constants if isinstance(self.constants, int) else constants
         addresses = dict(zip(arguments, starts, strict=True))
         pointers = [addresses[owners.get(at, at)] for at in tensors]
         slots[:] = [*pointers, *frame.words, constants, workspace, 1, 0, 0, 0]
         try:
-            status = self._executable.run(regions, self._on_block)
+            status = self.executable.run(self.entry, regions, self.on_block) % 2**32
         except UnknownInstruction as encoding:
             raise self._lacks(str(encoding)) from None
         return status, int(slots.view(np.int64)[-1])
 
     def _lacks(self, encoding: str) -> TargetError:
-        names = sorted(set(_TOO_NEW.findall(self._compiled.assembly())))
+        names = sorted(set(_TOO_NEW.findall(self.assembly())))
         lacking = " and ".join(f"`{name}`" for name in names) or f"the instruction {encoding}"
         return TargetError(
-            f"the emulator cannot run `{self._signature.name}`: it stopped at {lacking}",
+            f"the emulator cannot run `{self.signature.name}`: it stopped at {lacking}",
             "it has neither i8mm nor bf16, so build for a CPU without them (-mcpu=cortex-a76)"
-            if names
+            if names or Target(self.signature.target).features & {"i8mm", "bf16"}
             else "that is a trap, a misaligned access or an instruction that it lacks",
             "to run this very code, export_library it and use the device or `qemu -cpu max`",
         )

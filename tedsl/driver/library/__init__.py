@@ -1,3 +1,3 @@
 """Loads an exported library into Python."""
 
-from tedsl.driver.library.loading import extra_of, load_module
+from tedsl.driver.library.loading import extra_of, load_library, load_module

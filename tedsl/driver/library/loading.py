@@ -11,10 +11,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from tedsl.backend.abi import Machine
 from tedsl.backend.jit import address_of
 from tedsl.backend.native import NativeMachine
 from tedsl.backend.pool import process_pool
 from tedsl.driver.kernel import Kernel
+from tedsl.driver.library.emulated import emulated_library
 from tedsl.driver.library.manifest import (
     CONSTANTS_SUFFIX,
     ENTRY_SUFFIX,
@@ -37,7 +39,7 @@ class _Library:
     """
 
     def __init__(self, copy: Path, manifest: Manifest) -> None:
-        self.manifest, name = manifest, manifest.signature.name
+        name = manifest.signature.name
         try:
             self.handle = ctypes.CDLL(str(copy))
         except OSError as error:
@@ -56,6 +58,8 @@ class _Library:
             raise Unreadable(f"it lacks the function `{name}`", "export it again") from None
         constants.restype = ctypes.c_void_p
         self.entry, self.constants = address_of(entry), constants()
+        if not self.constants:
+            raise Unreadable("there is not enough memory for its constants", "free some")
         if use_pool := getattr(self.handle, name + POOL_SUFFIX, None):
             use_pool(ctypes.c_void_p(process_pool()))
 
@@ -71,25 +75,24 @@ def _close(handle: int) -> None:
 
 
 class LoadedKernel(Kernel):
-    """A kernel from a library."""
+    """A kernel from a library. `file` is a private copy of that."""
 
-    def __init__(self, library: _Library) -> None:
-        machine = NativeMachine(library.entry, library.constants, library)
-        super().__init__(library.manifest.signature, lambda: machine)
-        self._library = library
+    def __init__(self, manifest: Manifest, machine: Machine, file: BinaryIO) -> None:
+        super().__init__(manifest.signature, lambda: machine)
+        self._manifest, self._file = manifest, file
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with mmap.mmap(self._library.file.fileno(), 0, prot=mmap.PROT_READ) as contents:
-            return _unpickle, (contents[:],)
+        with mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ) as contents:
+            return _unpickle, (contents[:], self.emulated)
 
 
-def _unpickle(contents: bytes) -> LoadedKernel:
-    return _load(io.BytesIO(contents), "the pickled kernel")
+def _unpickle(contents: bytes, may_emulate: bool) -> LoadedKernel:
+    return _load(io.BytesIO(contents), "the pickled kernel", may_emulate)
 
 
 def extra_of(kernel: LoadedKernel) -> Mapping[str, Any]:
     """Whatever was exported beside the kernel."""
-    return kernel._library.manifest.extra
+    return kernel._manifest.extra
 
 
 def load_module(path: str | os.PathLike[str], fmt: str = "") -> LoadedKernel:
@@ -97,15 +100,19 @@ def load_module(path: str | os.PathLike[str], fmt: str = "") -> LoadedKernel:
 
     `fmt` is TVM's, and has no effect: the file's contents say what it is.
     """
-    path = as_path(path)
+    return load_library(as_path(path), may_emulate=False)
+
+
+def load_library(path: Path, may_emulate: bool) -> LoadedKernel:
+    """With `may_emulate`, ARM code that this machine cannot run goes to the emulator."""
     try:
         with path.open("rb") as file:
-            return _load(file, f"`{path}`")
+            return _load(file, f"`{path}`", may_emulate)
     except OSError as error:
         raise CallError(f"cannot load `{path}`: {error.strerror or error}") from None
 
 
-def _load(file: BinaryIO, name: str) -> LoadedKernel:
+def _load(file: BinaryIO, name: str, may_emulate: bool) -> LoadedKernel:
     try:
         # Most files that are wrong are refused here, before they are copied.
         read_manifest(file)
@@ -113,16 +120,21 @@ def _load(file: BinaryIO, name: str) -> LoadedKernel:
             file.seek(0)
             shutil.copyfileobj(file, copy, 2**20)
             copy.flush()
-            return LoadedKernel(_checked_library(Path(copy.name)))
+            return _load_copy(Path(copy.name), may_emulate)
     except Unreadable as error:
         raise TargetError(f"cannot load {name}: {error.args[0]}", error.args[1]) from None
 
 
-def _checked_library(copy: Path) -> _Library:
+def _load_copy(copy: Path, may_emulate: bool) -> LoadedKernel:
     with copy.open("rb") as file:
         manifest = read_manifest(file)
         checksum = verified_checksum(file, manifest)
     target = Target(manifest.signature.target)
+    if may_emulate and target.is_foreign and target.architecture.has_emulator:
+        file = copy.open("rb")
+        machine: Machine = emulated_library(file, manifest)
+        weakref.finalize(machine, file.close)
+        return LoadedKernel(manifest, machine, file)
     if target.is_foreign:
         raise Unreadable(
             target.why_foreign,
@@ -131,4 +143,5 @@ def _checked_library(copy: Path) -> _Library:
     library = _LOADED[checksum] = _LOADED.get(checksum) or _Library(copy, manifest)
     if manifest.format == 1:
         _KEPT.add(library)
-    return library
+    machine = NativeMachine(library.entry, library.constants, library)
+    return LoadedKernel(manifest, machine, library.file)

@@ -10,11 +10,13 @@ from tedsl.backend.objects.image import Image, Reader, Span, note
 from tedsl.driver.signature import Signature
 
 # Raise it whenever an older tedsl would misread the manifest or the slots of `backend/abi.py`.
-# Format 2 added the checksum and `POOL_SUFFIX`.
+# Format 2 added the checksum, `POOL_SUFFIX` and `EXPAND_SUFFIX`.
 FORMAT = 2
 # After a kernel's name: the function that takes slots, the one that finds its constants, and the
 # one that makes it use another thread pool than its own.
 ENTRY_SUFFIX, CONSTANTS_SUFFIX, POOL_SUFFIX = "_tedsl_entry", "_tedsl_constants", "_tedsl_pool"
+# The function that computes the constants in a given workspace. Only the emulator needs to call it.
+EXPAND_SUFFIX = "_tedsl_expand"
 _MANIFEST, _CHECKSUM = (b"tedsl", 1), (b"tedsl", 2)
 _NO_CHECKSUM = bytes(32)
 
@@ -25,16 +27,22 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True)
 class Manifest:
-    """`extra` is whatever was exported beside the kernel."""
+    """`extra` is whatever was exported beside the kernel.
+
+    `scratch` is the bytes of workspace that computing its constants takes, or 0 if it holds them.
+    """
 
     format: int
     signature: Signature
     extra: dict[str, Any]
+    scratch: int
 
 
-def notes(signature: Signature, extra: Mapping[str, Any], checksum: bytes = _NO_CHECKSUM) -> bytes:
+def notes(
+    signature: Signature, extra: Mapping[str, Any], scratch: int, checksum: bytes = _NO_CHECKSUM
+) -> bytes:
     fields = {"format": FORMAT, "signature": signature.to_json(), "extra": dict(extra)}
-    text = json.dumps(fields, separators=(",", ":"))
+    text = json.dumps({**fields, "scratch": scratch}, separators=(",", ":"))
     return note(*_MANIFEST, text.encode()) + note(*_CHECKSUM, checksum)
 
 
@@ -49,7 +57,8 @@ def read_manifest(file: BinaryIO) -> Manifest:
                 f"it has format {fields['format']}, and this tedsl reads up to format {FORMAT}",
                 "upgrade tedsl, or export the kernel again with this version",
             )
-        return Manifest(fields["format"], Signature.from_json(fields["signature"]), fields["extra"])
+        signature = Signature.from_json(fields["signature"])
+        return Manifest(fields["format"], signature, fields["extra"], fields.get("scratch", 0))
     except (ValueError, KeyError, TypeError):
         raise Unreadable("its manifest is damaged", "export it again") from None
 
