@@ -24,7 +24,7 @@ from tedsl.lower.scopes import Guests, Scope, allocating
 from tedsl.lower.tiles import TileTest
 from tedsl.schedule import ast_build
 from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.groups import classes
+from tedsl.schedule.groups import classes, producers_first
 from tedsl.schedule.loop_map import Loop
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.polyhedra import Set
@@ -46,9 +46,9 @@ class Partners:
 
     def _guests(self, models: Sequence[StageModel]) -> Guests:
         found = (self._members[each].shared_guests.at.values() for each in models)
-        guests = Guests()
-        for guest in sorted((x for a in found for b in a for x in b), key=lambda x: x.model.rank):
-            guests.add(guest)
+        by_model, guests = {x.model: x for a in found for b in a for x in b}, Guests()
+        for model in producers_first(sorted(by_model, key=lambda each: each.rank)):
+            guests.add(by_model[model])
         return guests
 
     def _inside(self, models: Sequence[StageModel], depth: int, scope: Scope) -> Stmt:

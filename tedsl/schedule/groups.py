@@ -129,16 +129,21 @@ def merged(models: list[StageModel]) -> list[StageModel]:
     for each in models:
         if each.group and each is each.group[-1]:
             each.partners = each.group[:-1]
-    nests = {each.stage.key: each.group[-1] if each.group else each for each in models}
+    return producers_first([each.group[-1] if each.group else each for each in models])
+
+
+def producers_first(siblings: list[StageModel]) -> list[StageModel]:
+    """These nests, each after those that it reads. Sharing loops can move a stage past a reader."""
+    if not any(each.group for each in siblings):
+        return siblings
+    nests = {member.stage.key: each for each in siblings for member in each.members}
 
     def sources(nest: StageModel) -> Iterable[StageModel]:
         read = (use.access.read.tensor.op for each in nest.family() for use in each.uses)
         return dict.fromkeys(nests[op] for op in read if nests.get(op, nest) is not nest)
 
     try:
-        return list(
-            graphlib.TopologicalSorter({x: sources(x) for x in nests.values()}).static_order()
-        )
+        return list(graphlib.TopologicalSorter({x: sources(x) for x in siblings}).static_order())
     except graphlib.CycleError as error:
         cycle: list[StageModel] = error.args[1]
         stage = next(each for each in cycle if each.group).stage

@@ -328,9 +328,8 @@ def _check_witness(seed, witness):
 
 
 def check_recurrence(seed, target="llvm", tally=None, automatic=False):
-    """Raises unless the case of this seed is right. `tally` counts what became of its calls."""
-    tally = {} if tally is None else tally
-    count = lambda name: tally.update({name: tally.get(name, 0) + 1})
+    """Raises unless the case of this seed is right. The Counter `tally` notes its calls' fates."""
+    count = lambda name: tally is None or tally.update([name])
     sizes = {"n": te.var("n"), "m": te.var("m")}
     lines, names = (
         [ProgramWriter(seed, TeWords()).write()],
@@ -346,11 +345,7 @@ def check_recurrence(seed, target="llvm", tally=None, automatic=False):
             lines.append(call)
             try:
                 exec(call, names)
-                count(
-                    call.partition("]." if call.startswith("s.stages") else ".")[2].partition("(")[
-                        0
-                    ]
-                )
+                count(call.partition("(")[0].rpartition(".")[2])
             except tedsl.ScheduleError as error:
                 if isinstance(error, DependenceError) and _check_witness(seed, error.witness):
                     count("witnesses")

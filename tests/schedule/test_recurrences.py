@@ -202,6 +202,18 @@ def test_siblings_share_loops_over_different_extents_and_reductions(rng):
     assert_array_equal(peaks, given.max(1)[:7])
 
 
+def test_a_stage_of_a_cell_that_shares_later_loops_still_runs_before_its_reader():
+    states, k = [te.placeholder((5, 4), "int32") for _ in range(2)], te.reduce_axis((0, 4))
+    inits = [te.compute((1, 4), lambda t, i: i + 1) for _ in states]
+    total = te.compute((5, 4), lambda t, i: te.sum(states[1][t - 1, k], k))
+    added = te.compute((5, 4), lambda t, i: states[0][t - 1, i] + total[t, i])
+    doubled = te.compute((5, 4), lambda t, i: states[1][t - 1, i] * 2)
+    outputs = te.scan(inits, [added, doubled], states)
+    s = te.create_schedule([each.op for each in outputs])
+    s[total].compute_with(s[doubled], doubled.op.axis[1])
+    assert tedsl.build(s, list(outputs))()[0][:, 0].tolist() == [1, 11, 31, 71, 151]
+
+
 def test_a_consumer_may_share_loops_only_where_it_reads_the_past():
     A = te.placeholder((8, 8), name="A")
     B = te.compute((8, 8), lambda i, j: A[i, j] + 1, "B")
