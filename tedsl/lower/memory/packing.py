@@ -57,10 +57,36 @@ class Home:
     # Its alignment is only that of its own elements, so it takes no wider ones.
     element_bytes: int = CACHE_LINE
     residents: list[tuple[int, float, int, int]] = field(default_factory=list)
+    blocks: list[tuple[Block, index.Index]] = field(default_factory=list)
 
-    def admit(self, chain: Chain, offset: int) -> None:
+    def admit(self, chain: Chain, offset: index.Index) -> None:
+        low, high = index.interval(offset)
         for block in chain:
-            self.residents.append((offset, offset + _extent(block), block.first, block.last))
+            self.residents.append(
+                (int(max(low, 0)), high + _extent(block), block.first, block.last)
+            )
+            self.blocks.append((block, offset))
+
+    def neighbours(self, chain: Chain) -> list[tuple[Expr, Expr]]:
+        """The start and the end of each block that is live at some time when the chain is."""
+        begin, end = chain[0].first, chain[-1].last
+        near = (each for each in self.blocks if each[0].first <= end and begin <= each[0].last)
+        return [(index.lift(start), index.add(start, block.size)) for block, start in near]
+
+    def symbolic_room_for(self, chain: Chain) -> Expr | None:
+        """An offset at which a chain fits for all sizes, as `4*n` does after `4*n` in `8*n`."""
+        if self.capacity is None or any(x.buffer.dtype.bytes > self.element_bytes for x in chain):
+            return None
+        near = self.neighbours(chain)
+        for start in dict.fromkeys([index.ZERO, *(aligned(end) for _, end in near)]):
+            stops = dict.fromkeys(index.add(start, block.size) for block in chain)
+            if is_at_most(index.ZERO, start) and all(
+                is_at_most(stop, self.capacity)
+                and all(is_at_most(high, start) or is_at_most(stop, low) for low, high in near)
+                for stop in stops
+            ):
+                return start
+        return None
 
     def room_for(self, chain: Chain, tightest: bool = False) -> int | None:
         """The lowest offset at which a chain fits, or that of the smallest gap that holds it."""
@@ -110,8 +136,8 @@ def pack_arena(chains: Sequence[Chain], thorough: bool) -> tuple[dict[Buffer, Ex
     total = index.lift(best.size)
     for slot in _slots([chain for chain in chains if _size(chain) == math.inf]):
         total = aligned(total)
-        offsets |= {block.buffer: total for block in slot}
-        total = index.add(total, largest(block.size for block in slot))
+        offsets |= {block.buffer: index.add(total, start) for block, start in slot.blocks}
+        total = index.add(total, largest(index.add(at, block.size) for block, at in slot.blocks))
     return offsets, total
 
 
@@ -168,19 +194,18 @@ _ORDERS: tuple[Callable[[Chain], tuple[float, ...]], ...] = (
 )
 
 
-def _slots(chains: Sequence[Chain]) -> list[list[Block]]:
-    """Groups chains that are never live together; each group is as large as its largest."""
-    slots: list[list[Block]] = []
+def _slots(chains: Sequence[Chain]) -> list[Home]:
+    """Groups chains of symbolic size. A slot is as large as its largest, and may hold several."""
+    slots: list[Home] = []
     for chain in sorted(chains, key=lambda each: -max(typical_size(block.size) for block in each)):
-        begin, end = chain[0].first, chain[-1].last
-        free = (
-            slot for slot in slots if all(each.last < begin or end < each.first for each in slot)
-        )
-        slot = next(free, None)
+        rooms = ((each, each.symbolic_room_for(chain)) for each in slots)
+        slot, offset = next((each for each in rooms if each[1] is not None), (None, None))
         if slot is None:
-            slots.append(list(chain))
-        else:
-            slot += chain
+            # Nothing surely holds it, so a slot that is empty meanwhile grows.
+            slot = next((each for each in slots if not each.neighbours(chain)), None)
+        if slot is None:
+            slots.append(slot := Home(max((block.size for block in chain), key=typical_size)))
+        slot.admit(chain, 0 if offset is None else offset)
     return slots
 
 

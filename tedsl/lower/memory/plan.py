@@ -123,7 +123,7 @@ def place_temporaries(
 
     placements: list[Placement] = []
 
-    def settle(chain: Chain, home: Buffer, offset: int) -> None:
+    def settle(chain: Chain, home: Buffer, offset: index.Index) -> None:
         homes[home].admit(chain, offset)
         moved = (block for block in chain if block.buffer is not home)
         placements.extend(
@@ -147,7 +147,7 @@ def place_temporaries(
     smallest_first = sorted(outputs, key=lambda each: typical_size(each.bytes))
     for chain in sorted(free, key=lambda each: -max(typical_size(block.size) for block in each)):
         early = (each for each in smallest_first if chain[-1].last < live[each][0])
-        rooms = ((home, homes[home].room_for(chain)) for home in early)
+        rooms = ((home, _room_in(homes[home], chain)) for home in early)
         home_and_offset = next(
             ((home, offset) for home, offset in rooms if offset is not None), None
         )
@@ -163,6 +163,12 @@ def place_temporaries(
     ]
     links = (pair for chain in chains for pair in itertools.pairwise(chain))
     return Temporaries(placements, arena, in_arena, {b.buffer: (a.buffer,) for a, b in links})
+
+
+def _room_in(home: Home, chain: Chain) -> index.Index | None:
+    offset = home.room_for(chain)
+    is_symbolic = home.capacity is not None and home.capacity.free
+    return home.symbolic_room_for(chain) if offset is None and is_symbolic else offset
 
 
 def _chains(
