@@ -178,7 +178,7 @@ def _network(options: Any, target: "tedsl.Target", records: Path | None) -> "Net
 def _compile(options: Any) -> None:
     """Compiles a model to a shared library that holds its weights."""
     from tedsl.driver.export import check_name, library_paths
-    from tedsl.frontend.model import CompiledNetwork
+    from tedsl.frontend.compiled import CompiledNetwork
 
     target = tedsl.Target(options.target)
     library_paths(options.output, target)
@@ -207,7 +207,7 @@ def _explain(options: Any) -> None:
 
 def _tune(options: Any) -> None:
     """Tunes each distinct layer once, the slowest first."""
-    from tedsl.frontend.model import CompiledNetwork
+    from tedsl.frontend.compiled import CompiledNetwork
     from tedsl.frontend.tune import distinct_layers
 
     target, here = tedsl.Target(options.target), tedsl.Target("llvm")

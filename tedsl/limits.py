@@ -58,8 +58,9 @@ TABLE_LOOKUPS = 4
 
 # A vector loop of up to this many vectors is written out, so that accumulators stay in registers.
 WRITTEN_OUT_VECTORS = 8
-# LLVM may unroll a loop of at most this many trips. Longer ones are the schedule's to unroll.
-LLVM_UNROLLED_TRIPS = 16
+# LLVM may unroll a loop of at most this many trips, into at most this many stores. Longer ones are
+# the schedule's to unroll.
+LLVM_UNROLLED_TRIPS, LLVM_UNROLLED_STORES = 16, 64
 # LLVM selects instructions in time quadratic in a block's length, so an expression is cut into
 # blocks of about this many nodes.
 BASIC_BLOCK_NODES = 1024
@@ -89,6 +90,8 @@ ISL_ALTERNATIVES = 16
 ISL_NESTED_DIVISIONS = 4
 # Convex pieces of a set. isl repeats its work, and a loop its body, for each.
 ISL_PIECES = 4
+# How far apart a stencil's reads may be, for a vectorised producer to compute the box around them.
+STENCIL_REACH = 8
 # Conditions such as `i != 3` in one guard. Each can double the pieces of a set.
 GUARD_INEQUATIONS = 8
 # In matching an intrinsic: orders of the loops that are looked at, those that fit and are tried,

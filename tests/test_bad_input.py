@@ -109,6 +109,7 @@ def variants(call):
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.filterwarnings("ignore::tedsl.ScheduleWarning")
 def test_no_raw_error_escapes(call):
     escaped, names = [], setting()
     for text in variants(call):

@@ -79,6 +79,9 @@ class Arrangement:
         for access in (each for each in main.accesses if tile.lane not in each.loops):
             if loop := self._to_gather(tile, main, access):
                 layout = packing.blocked(access, loop, packing.run_of(access.node, self._target))
+                if access.node.is_constant and tile.dot is None:
+                    # It costs nothing to put all the terms together.
+                    layout = Layout.blocked(len(layout.radices), layout.order[-1][0], ())
                 self._lay_out(main, access, layout, f"keep neighbours along {loop.name} together")
                 return self._rebound(tile)
         return tile
@@ -87,11 +90,16 @@ class Arrangement:
         if tile.dot is not None:
             return tile.dot if access.step(tile.dot) > 1 else None
         loops = [each for each in main.reduce if access.dimension(each) is not None]
-        if not loops or any(access.step(each) == 1 for each in loops) or access.node.is_constant:
+        if not loops or any(access.step(each) == 1 for each in loops):
             return None
         loop = max(loops, key=lambda each: each.size)
         if loop.size < 8 or not packing.can_pack(self._graph, main.node, access, loop):
             return None
+        if access.node.is_constant:
+            is_large = access.node.elements * access.node.element_bytes > self._target.cache_bytes(
+                1
+            )
+            return loop if is_large and tile.row in access.loops else None
         passes = ceil_div(tile.column.size, tile.columns) if tile.column else 1
         is_aliased = access.step(loop) * access.node.element_bytes % 1024 == 0
         pays = passes > 2 and (is_aliased or self._target.can("multiply_by_lane"))

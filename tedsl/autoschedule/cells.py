@@ -26,13 +26,16 @@ _MANY_TERMS, _SMALL_TABLE = 1 << 16, 4096
 
 def schedule_sum(
     s: Schedule, op: Operation, rows: Sequence[IterVar], target: Target, sizes: Sizes, cores: int
-) -> None:
-    """Schedules a reduction of which one step of a recurrence computes the axes `rows`."""
+) -> set[Operation]:
+    """Schedules a reduction of which one step of a recurrence computes the axes `rows`.
+
+    Returns the stages that it made.
+    """
     stage, terms = s[op], list(op.reduce_axis)
     with poly.session():
         is_plain = all(poly.is_affine(end) for k in terms for end in (k.start, k.stop))
         if not is_plain or scatter_keys(op):
-            return
+            return set()
     lanes = target.lanes(max(each.dtype.bits for each in op.outputs))
     reads = [x for x in postorder(*op.expressions) if isinstance(x, Read) and x.indices]
 
@@ -45,11 +48,13 @@ def schedule_sum(
     is_regular = not any({x.index for x in rows} & (k.start.free | k.stop.free) for k in terms)
     is_across = bool(rows) and is_contiguous(rows[-1]) and sizes(rows[-1].extent) >= lanes // 2
     if not (is_across and is_regular) and not is_contiguous(terms[-1]):
-        return
+        return set()
     # A tile is a few columns, or vectors of them, of a few rows of the batch.
     outer, tile = list(rows) if is_regular else [], list[IterVar]()
+    batch = min(sizes(rows[-2].extent) if len(rows) > 1 else 1, target.vector_registers // 8)
+    heights = [_IN_FLIGHT * (lanes * (2 if batch == 1 else 1) if is_across else 1), batch]
+    made = _packed(s, op, rows[-1], heights[0], sizes) if is_across and is_regular else set()
     with because(s, "keep a tile of sums in registers"):
-        heights = [_IN_FLIGHT * (lanes if is_across else 1), target.vector_registers // 8]
         for at, height in zip(reversed(range(len(outer))), heights, strict=False):
             outer[at], inner = stage.split(outer[at], height)
             tile.insert(0, inner)
@@ -70,6 +75,25 @@ def schedule_sum(
     if outer and cores > 1 and is_fixed and work >= _STEP_WORK:
         with because(s, "one step is enough work for threads to share"):
             stage.parallel(outer[0])
+    return made
+
+
+def _packed(
+    s: Schedule, op: Operation, column: IterVar, width: int, sizes: Sizes
+) -> set[Operation]:
+    """Copies each operand that every step reads whole, such as an RNN's weights, into panels."""
+    own, made = {each.index for each in (column, *op.reduce_axis)}, set()
+    reads = [each for each in postorder(*op.expressions) if isinstance(each, Read)]
+    for read in reads if sizes(column.extent) >= 2 * width else ():
+        is_only = sum(each.tensor is read.tensor for each in reads) == 1
+        is_matrix = len(read.indices) > 1 and read.indices[-1] is column.index
+        if is_only and is_matrix and own.issuperset(read.indices):
+            with because(s, "every step reads all of it, so pack it in the order of those reads"):
+                copy = s.cache_read(read.tensor, "packed", [op])
+                place = lambda *at: [at[-1] // width, *at[:-1], at[-1] % width]
+                s[copy].vectorize(s[copy].transform_layout(place)[-1])
+            made.add(copy.op)
+    return made
 
 
 def schedule_scatter(

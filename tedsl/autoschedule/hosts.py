@@ -9,6 +9,7 @@ from tedsl.autoschedule.graph import Node
 from tedsl.autoschedule.indices import Loop
 from tedsl.autoschedule.kernels import Box
 from tedsl.autoschedule.nests import Sites
+from tedsl.autoschedule.sums import terms_per_pass
 from tedsl.autoschedule.tiles import Tile
 from tedsl.compute.axis import IterVar
 from tedsl.schedule.handles import because
@@ -40,6 +41,9 @@ class Host:
             with because(s, "store it so that each vector is contiguous, here and for its readers"):
                 stage.transform_layout(node.layout.place)
         levels = self._share()
+        if PANEL not in levels and terms_per_pass(self._tile).terms:
+            with because(s, "all of it is one panel"):
+                levels[PANEL] = stage.fuse()
         last = next(reversed(self._points.values()), levels.get(PANEL))
         if last is None and self._kernel.locals:
             with because(s, "one tile is all that there is"):

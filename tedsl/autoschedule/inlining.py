@@ -73,7 +73,10 @@ def _reason(
     is_irregular = is_copy or node.is_guarded or bool(node.switches)
     if len(uses) == 1 and repeats <= 1:
         is_joined = node.is_padding and len(graph.inputs(node)) > 1
-        is_awkward = is_irregular and uses[0][0].op.reduce_axis
+        (user, read), *_ = uses
+        # A formula that is chosen by an index can be written out only where that stays linear.
+        is_scrambled = node.switches and not _is_linear(read)
+        is_awkward = is_scrambled or (is_irregular and user.op.reduce_axis)
         return None if is_joined or is_awkward else "each element is used once"
     if is_irregular or node in epilogues or any(user.switches for user in users):
         return None
@@ -92,10 +95,12 @@ def _reason(
 def _only_renames(graph: Graph, copy: Node) -> bool:
     """Whether a copy has linear indices, and does not repeat overlapping windows to pack them."""
     (read,) = copy.reads
-    if any(isinstance(each, e.Binary | e.Choice | Read) for each in postorder(*read.indices)):
-        return False
     is_broadcast = len(read.free) < sum(each > 1 for each in copy.shape)
-    return is_broadcast or copy.elements <= graph.source(read).elements
+    return _is_linear(read) and (is_broadcast or copy.elements <= graph.source(read).elements)
+
+
+def _is_linear(read: Read) -> bool:
+    return not any(isinstance(x, e.Binary | e.Choice | Read) for x in postorder(*read.indices))
 
 
 def _expand(node: Node, user: Node, read: Read) -> list[Read]:

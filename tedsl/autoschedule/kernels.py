@@ -108,7 +108,7 @@ class Part:
     accesses: list[Access] = field(default_factory=list)
     uneven: set[Loop] = field(default_factory=set)
     is_ragged: bool = False
-    # Whether a condition on data may turn off all of its terms at once.
+    # Whether a condition on data is expected to turn off all of its terms at once.
     is_optional: bool = False
 
     @property
@@ -288,11 +288,12 @@ class Kernel:
         part.is_ragged = not all(map(is_affine, ends))
         own = {each.index for each in op.reduce_axis}
         tests = builder.conjuncts(op.reduction.where)
-        part.is_optional = any(each.reads_memory and not each.free & own for each in tests)
-        for value in (*ends, *(each for each in tests if not each.reads_memory)):
-            part.uneven |= {
-                loop for each in value.free - own for loop in known.get(each, Form()).slopes
-            }
+        flags = [each for each in tests if each.reads_memory and not each.free & own]
+        # Beside a transform that is written out, such a sum is a fallback.
+        part.is_optional = bool(flags and self.switches) and not part.is_ragged
+        for value in (*ends, *flags, *(each for each in tests if not each.reads_memory)):
+            forms = (known.get(each, Form()) for each in value.free - own)
+            part.uneven |= {loop for form in forms for loop in form.slopes}
 
 
 def _is_long(part: Part) -> bool:

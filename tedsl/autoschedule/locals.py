@@ -12,7 +12,8 @@ from tedsl.autoschedule.nests import Sites
 from tedsl.autoschedule.sums import Terms, cascade, terms_per_pass
 from tedsl.autoschedule.tiles import SHORT_SUM, Tile, steps_per_load, term_order
 from tedsl.compute.axis import IterVar
-from tedsl.schedule.handles import Stage, because
+from tedsl.schedule.handles import because
+from tedsl.schedule.stage import Stage
 from tedsl.te import Schedule
 
 # The most updates, and the most operations for each result, in one trip of a sum's loop.
@@ -105,14 +106,19 @@ class Local:
             within = [reduce.pop()] if self._has_lanes else []
             reduce, written = self._steps(stage, terms[: len(reduce)])
             unrolled = [*written, *unrolled]
-        if part.is_ragged:
+        if part.is_optional:
+            # A sum that is seldom needed is kept short: one row at a time, and no copies.
+            nests.reorder(
+                stage, [*points, *unrolled[:-1], *reduce, *unrolled[-1:], *lanes, *within]
+            )
+            unrolled = []
+        elif part.is_ragged:
             inner = [*reduce, *lanes] if tile.lane in part.reduce else [*lanes, *reduce]
             nests.reorder(stage, [*points, *unrolled, *inner])
         else:
             outside = [*reduce, *points] if is_wide else [*points, *reduce]
             nests.reorder(stage, [*outside, *unrolled, *lanes, *within])
-        # A sum that is seldom needed is kept short.
-        nests.annotate(stage, [] if part.is_optional else unrolled, lanes)
+        nests.annotate(stage, unrolled, lanes)
         return next(reversed(reduce), None), next(reversed([*reduce, *points]), None)
 
     def _spatial(

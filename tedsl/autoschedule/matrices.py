@@ -71,8 +71,8 @@ def intrinsic(tile: Tile, part: Part) -> Any:
             return tir.Shuffle(halves, range(2 * TERMS))
 
         def added_to(total: Any) -> Any:
-            call = f"llvm.aarch64.neon.{name}", tir.const(3, "uint32"), total, *map(block, ins)
-            return tir.call_llvm_pure_intrin("int32x4", *call)
+            operands = tir.const(3, "uint32"), total, *map(block, ins)
+            return tir.call_llvm_pure_intrin("int32x4", f"llvm.aarch64.neon.{name}", *operands)
 
         zero, running = tir.const(0, "int32x4"), outs[0].vload([0, 0], "int32x4")
         body, reset, update = (

@@ -8,7 +8,7 @@ from tedsl.autoschedule.kernels import Access
 from tedsl.autoschedule.tiles import Tile
 from tedsl.compute.axis import IterVar
 from tedsl.ir.dtypes import MAX_LANES
-from tedsl.schedule.handles import Stage
+from tedsl.schedule.stage import Stage
 
 
 @dataclass(frozen=True)

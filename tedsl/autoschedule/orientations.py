@@ -165,16 +165,18 @@ def _moving_cost(tile: Tile) -> float:
     if tile.lane is None or tile.is_dots:
         return 0
     node = tile.kernel.node
+    side = min(tile.lanes, _side(tile.target))
     moved = sum(
-        each.node.elements * (COPY if each.step(tile.lane) == tile.terms == 1 else TRANSPOSE + COPY)
+        each.node.elements * COPY / tile.lanes
+        if each.step(tile.lane) == tile.terms == 1
+        else each.node.elements * (TRANSPOSE + COPY) / side
         for each in tile.packed
         if not each.node.is_constant
     )
     if tile.is_stored_whole:
-        return moved / tile.lanes
+        return moved
     if may_be_blocked(tile):
-        return (moved + node.elements / 2) / tile.lanes
+        return moved + node.elements / 2 / tile.lanes
     if not tile.kernel.locals and (node.is_laid_out or not node.operations):
         return math.inf
-    side = max(min(node.shape[-1], tile.lanes), tile.lanes / 2)
-    return moved / tile.lanes + node.elements * (TRANSPOSE + COPY) / side
+    return moved + node.elements * (TRANSPOSE + COPY) / max(min(node.shape[-1], side), side / 2)

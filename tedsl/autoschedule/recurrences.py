@@ -80,13 +80,14 @@ class _Recurrence:
         is_stencil = not has_sums and len(self._members) == 1
         inlined = self._inline(cell, reads, is_stencil)
         kept = [each for each in reversed(cell) if each not in inlined]
+        made: set[Operation] = set()
         if kept or not is_stencil:
-            self._with_cell(kept)
+            made = self._with_cell(kept)
         elif self._axes:
             with suppress(LimitError), poly.session(), poly.budget(f"`{self._op.name}`"):
                 readers = [x for x in ops if self._op.outputs[0] in set(x.input_tensors)]
                 self._stencil(Distances(self._op), readers)
-        return {*self._members, *cell, *inlined}
+        return {*self._members, *cell, *inlined, *made}
 
     def _inline(
         self, cell: dict[Operation, None], reads: Counter[Operation], is_stencil: bool
@@ -117,8 +118,12 @@ class _Recurrence:
             return True
         return False
 
-    def _with_cell(self, cell: Sequence[Operation]) -> None:
-        """Each stage of the cell gets as many elements at a time as the dependences allow."""
+    def _with_cell(self, cell: Sequence[Operation]) -> set[Operation]:
+        """Each stage of the cell gets as many elements at a time as the dependences allow.
+
+        Returns the stages that this adds.
+        """
+        made: set[Operation] = set()
         s, lanes = self._s, "no dependence crosses the last axis, so it gets the lanes"
         inner = {x for op in cell if op.carry for x in (op, *cell_of([op, *op.partners]))}
         depth = 0 if self._carry.is_scan else len(self._axes) - 1
@@ -135,7 +140,7 @@ class _Recurrence:
                     break
             rows = op.axis[level + 1 :]
             if op.reduce_axis:
-                schedule_sum(s, op, rows, self._target, self._sizes, self._cores)
+                made |= schedule_sum(s, op, rows, self._target, self._sizes, self._cores)
             elif rows:
                 self._try(lanes, s[op].vectorize, rows[-1])
             is_by_element |= level == len(self._axes) - 1
@@ -144,6 +149,7 @@ class _Recurrence:
                 self._try(lanes, s[op].vectorize, op.axis[-1])
         if 0 in self._carry.free and math.prod(self._shape) >= _THREADING_WORK // 8:
             self._try("the first axis is free of dependences", self._stage.parallel, self._axes[0])
+        return made
 
     def _stencil(self, distances: Distances, readers: Sequence[Operation]) -> None:
         last = len(self._axes) - 1

@@ -19,6 +19,8 @@ COPY, TRANSPOSE = 2, 6
 _IN_FLIGHT = 8
 # The slots that an in-order core loses in turning from arithmetic to loads, and back.
 _STALL = 10
+# In a kernel that takes longer than this, compiling its edges hardly counts.
+_WORTH_ANY_CODE = 2e7
 # An operand depends on neither of a tile's loops, on one of them, or on both.
 _NEITHER, _COLUMN, _ROW, _BOTH = range(4)
 
@@ -56,18 +58,21 @@ class Model:
 
     def cost(self, sizes: Mapping[Loop, int], shape: Shape) -> float:
         """The time, with a little for each kind of edge, which is more code to compile."""
-        factor = 1 + 0.0005 * shape[0]
+        extra = 0.0005 * shape[0]
         for loop, size, weight in zip(
             (self._tile.row, self._tile.column), shape, (0.004, 0.02), strict=True
         ):
-            factor += weight if loop and (sizes[loop] % size or not loop.is_fixed) else 0
-        return self.time(sizes, shape) * factor
+            extra += weight if loop and (sizes[loop] % size or not loop.is_fixed) else 0
+        time = self.time(sizes, shape)
+        return time + extra * min(time, _WORTH_ANY_CODE)
 
     def shapes(self, grain: int) -> Iterator[Shape]:
         """Every shape that fits the registers. Its columns come in multiples of `grain`."""
         tile, least = self._tile, 1 + self._tile.is_matrix
         height = 1 if tile.row is None else min(tile.row.size, _most_rows(tile, tile.row))
         width = 1 if tile.column is None else min(ceil_div(tile.column.size, grain), 8)
+        # A symbolic extent may end anywhere in a tile, and that last part is slow.
+        width = width if tile.column is None or tile.column.is_fixed else min(width, 4)
         for columns in range(grain, (width + 1) * grain, grain):
             vectors = ceil_div(columns, self._lanes)
             for rows in range(least, height + 1, least):

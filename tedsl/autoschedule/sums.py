@@ -15,15 +15,18 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, postorder
-from tedsl.schedule.handles import Stage, because
+from tedsl.schedule.handles import because
+from tedsl.schedule.stage import Stage
 from tedsl.te import Schedule
 
 # By the bits of a float: how many terms may be added in a row.
-_CHAINS = {16: 8, 32: 128, 64: 1024}
+_CHAINS = {16: 8, 32: 128, 64: 128}
 # A register tile adds this many times more before it is worth a second set of accumulators.
 _TILE_PATIENCE = 8
 # What a symbolic extent may reach, as far as accuracy goes.
 _LONG = 1 << 21
+# Each level adds a dimension and a loop nest, so the blocks of a very long sum grow instead.
+_MAX_LEVELS = 5
 # With at most this many results, threads share the terms instead, in blocks of at least so many.
 _FEW_RESULTS, _SHARE = 256, 1 << 14
 # Rows that are read side by side when each is a stream of its own.
@@ -66,7 +69,11 @@ def terms_per_pass(tile: Tile) -> Passes:
             continue
         size = access.node.element_bytes
         is_large = access.node.elements * size > cache
-        if is_large and min(strides) * size >= 2048 and main.terms > 4 * _STREAMS:
+        if (
+            is_large
+            and min(strides) * size >= min(2048, cache // 128)
+            and main.terms > 4 * _STREAMS
+        ):
             return Passes(_STREAMS, is_streamed=True)
         is_shared = tile.row and tile.row not in access.loops and tile.row.size > 2 * tile.rows
         if is_shared and main.terms * tile.columns * size > cache * 3 // 4:
@@ -95,14 +102,17 @@ def cascade(
     bits = None if part.is_ragged or is_rare else _rounds(stage.op)
     fan = leaf = most = _CHAINS[bits] if bits else 1 << 40
     is_shared = any(not each.loops.issuperset(tile.sizes) for each in part.accesses if each.loops)
-    if is_shared and bits == 32 and not tile.is_dots:
+    if is_shared and bits in (32, 64) and not tile.is_dots:
         leaf, most = 2 * leaf, _TILE_PATIENCE * leaf
     if part is tile.kernel.main and (per_pass := terms_per_pass(tile).terms):
         leaf = most = min(leaf, per_pass)
-    unknown = sum(each.count is None for each in loops)
-    guess = (_LONG if most == leaf else _LONG >> 6) if unknown == 1 else 1 << 12
-    counts = [guess if each.count is None else each.count for each in loops]
-    while (chain := math.prod(counts[: len(counts) - kept])) > most:
+    bounds = [each.count or index.interval(each.axis.extent)[1] for each in loops]
+    guess = (_LONG if most == leaf else _LONG >> 6) if bounds.count(math.inf) == 1 else 1 << 12
+    counts = [guess if each == math.inf else max(1, int(each)) for each in bounds]
+    fan = max(fan, math.ceil((math.prod(counts) / leaf) ** (1 / (_MAX_LEVELS - 1))))
+    for _ in range(_MAX_LEVELS):
+        if (chain := math.prod(counts[: len(counts) - kept])) <= most:
+            break
         most = leaf
         at = next(at for at, count in enumerate(counts) if count > 1)
         levels = math.ceil(math.log(chain / leaf, fan) - 1e-9)
@@ -111,7 +121,11 @@ def cascade(
         if loops[at].count is not None:
             nearby = range(factor, max(factor // 2, factor - 256), -1)
             factor = next((each for each in nearby if count % each == 0), factor)
-        why = "to keep the operands in cache" if leaf != fan or not bits else "to round less"
+        why = (
+            "to keep the operands in cache"
+            if not bits or leaf != _CHAINS[bits]
+            else "to round less"
+        )
         with because(s, f"sum in blocks of {factor * inner} terms, {why}"):
             outer = stage.split(loops[at].axis, factor)[0] if factor > 1 else loops[at].axis
             partial = s.rfactor(stage.origin_op.outputs[0], outer)

@@ -125,7 +125,7 @@ def _is_dense(part: Part, loop: Loop, other: Loop | None) -> bool:
 
 def term_order(part: Part, tile: Tile) -> list[Loop]:
     """The reduce loops, outermost first: those that jump furthest in the operands left in place."""
-    if part.is_ordered or part.is_ragged or part.uneven:
+    if part.is_ordered or part.is_ragged or (part.uneven and not part.is_optional):
         return list(part.reduce)
     fixed = [x for x in part.accesses if x not in tile.packed and not x.node.is_constant]
     fixed = [x for x in fixed if tile.lane not in x.loops or tile.is_dots] or fixed

@@ -3,6 +3,7 @@
 Every buffer is a parameter of its own, so that LLVM can be told which do not overlap.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -15,9 +16,9 @@ from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Var, in_order
-from tedsl.ir.rewrite import buffers_read, buffers_written, free_variables, statements
+from tedsl.ir.rewrite import bodies, buffers_read, buffers_written, free_variables, statements
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import LLVM_UNROLLED_TRIPS
+from tedsl.limits import LLVM_UNROLLED_STORES, LLVM_UNROLLED_TRIPS
 from tedsl.target import Target
 
 LOOP_METADATA = '!0 = !{!"llvm.loop.unroll.disable"}'
@@ -183,14 +184,11 @@ class _Statements:
         following = code.apply("add nsw", counter, Value(code.index, "1"))
         incoming = f"[{start.name}, %{before}], [{following.name}, %{code.block}]"
         code.fill(phi, f"{counter.name} = phi {code.index} {incoming}")
-        is_short = (
-            loop.trips is not None and loop.trips <= LLVM_UNROLLED_TRIPS and _is_small(loop.body)
-        )
         code.branch(
             code.test("icmp slt", following, stop),
             body,
             done,
-            "" if is_short else ", !llvm.loop !ROLLED",
+            "" if _is_short(loop) else ", !llvm.loop !ROLLED",
         )
         code.start(done)
 
@@ -249,9 +247,18 @@ class _Statements:
         return self._functions.define(f"{self._name}.task", f"({parameters}) #0 {code.text()}")
 
 
-def _is_small(body: Stmt) -> bool:
-    """Whether a loop's body is a few statements. A larger one has been unrolled enough."""
-    return sum(isinstance(each, s.Store) for each in statements(body)) <= 2
+def _is_short(loop: s.For) -> bool:
+    """Whether LLVM may unroll a loop. One with many statements has been unrolled enough."""
+    stores = (each for each in statements(loop.body) if isinstance(each, s.Store))
+    is_few = (loop.trips or math.inf) <= LLVM_UNROLLED_TRIPS
+    return is_few and sum(1 for _ in stores) <= 2 and _written_out(loop) <= LLVM_UNROLLED_STORES
+
+
+def _written_out(statement: Stmt) -> int:
+    """How many stores there would be, with every loop of a few trips unrolled."""
+    trips = statement.trips or 1 if isinstance(statement, s.For) else 1
+    inner = sum(map(_written_out, bodies(statement))) + isinstance(statement, s.Store)
+    return inner * (trips if trips <= LLVM_UNROLLED_TRIPS else 1)
 
 
 def _contiguous(store: s.Store) -> list[s.Store]:

@@ -1,18 +1,21 @@
 """Emits a program as one LLVM module: a function for each nest, and the entry that calls them."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tedsl.backend.abi import ENTRY, TRAILER
 from tedsl.backend.arithmetic import DIVIDE_64
 from tedsl.backend.expressions import FAIL, Expressions
-from tedsl.backend.functions import Functions, emit_function
+from tedsl.backend.functions import Callee, Functions, emit_function
 from tedsl.backend.legalize import legalizer
 from tedsl.backend.text import Code, Value, attributes, identifier
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
+from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import map_expressions
+from tedsl.ir.stmt import Stmt
 from tedsl.lower.memory.liveness import shared_arrays
 from tedsl.lower.memory.packing import aligned
 from tedsl.lower.program import Nest, Program
@@ -63,7 +66,11 @@ def emit_module(
     ]
     tick = load("ptr", trailer["tick"])
 
-    def pointer(buffer: Buffer) -> Value:
+    def pointer(buffer: Buffer, shift: int = 0) -> Value:
+        if shift:
+            return code.offset(
+                pointer(buffer), "i8", code.constant(shift * buffer.dtype.bytes, INDEX)
+            )
         if buffer in bases:
             return bases[buffer]
         home: object = "constants"
@@ -81,12 +88,21 @@ def emit_module(
         code.return_unless_zero(
             code.select(expressions.emit(legalize(each.condition)), Value("i32", "0"), status)
         )
+
+    @functools.cache
+    def function(body: Stmt, overlapping: frozenset[Buffer]) -> Callee:
+        return emit_function(functions, names[body], map_expressions(body, legalize), overlapping)
+
+    names = {nest.body: nest.name for nest in reversed(program.nests)}
     for position, nest in enumerate(program.nests):
-        callee = emit_function(
-            functions, nest.name, map_expressions(nest.code, legalize), _overlapping(program, nest)
-        )
+        assert nest.body is not None
+        renaming, overlapping = nest.renaming, _overlapping(program, nest)
+        if renaming is not None:
+            overlapping = {old for old, new in renaming.buffers.items() if new in overlapping}
+        callee = function(nest.body, frozenset(overlapping))
+        places = (renaming.place(each) if renaming else (each, 0) for each in callee.buffers)
         arguments = [
-            *map(pointer, callee.buffers),
+            *(pointer(*each) for each in places),
             *(values[each] for each in callee.variables),
             *context,
         ]

@@ -19,14 +19,13 @@ from tedsl.frontend.named import check_names
 from tedsl.frontend.phases import ContentsNeeded, is_setting
 from tedsl.frontend.requirements import SizeNeeded
 from tedsl.frontend.source import Source, read_source
+from tedsl.garbage import fewer_collections
 from tedsl.interrupts import interruptible
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.ops.scheduling import schedule
 from tedsl.records.knobs import is_tuned, use_records
 from tedsl.target.target import Target, as_target
 from tedsl.visualize.trace import Trace, visualize_ir
-
-__all__ = ["CompiledNetwork", "Model", "compile_onnx", "declare", "visualize"]
 
 Path = str | os.PathLike[str]
 Result = TypeVar("Result")
@@ -39,7 +38,7 @@ def declare(
 ) -> Network:
     """The network, with its schedules. Both declaring and scheduling consult the records."""
     tuned = contextlib.nullcontext() if records is None else use_records(records)
-    with target, tuned:
+    with target, tuned, fewer_collections():
         network = declare_network(source, fixed)
         network.schedules = [schedule(each.outputs, target) for each in network.phases]
     return network

@@ -64,6 +64,10 @@ def record_contents(buffer: Buffer, span: Span) -> None:
     buffer.__dict__["span"] = span
 
 
+def contents_of(buffer: Buffer) -> Span | None:
+    return buffer.__dict__.get("span")
+
+
 def uncast(node: Expr) -> Expr:
     """A value without the conversions between integer types that leave it as it is."""
     while isinstance(node, e.Cast) and is_data_integer(node.value.dtype):
@@ -104,8 +108,8 @@ def _own_span(node: Expr) -> Span:
         return int(max(low, INDEX.range[0])), int(min(high, INDEX.range[1]))
     if isinstance(node, e.Const):
         return int(node.value), int(node.value)
-    if isinstance(node, e.Load) and "span" in node.buffer.__dict__:
-        low, high = node.buffer.__dict__["span"]
+    if isinstance(node, e.Load) and (contents := contents_of(node.buffer)):
+        low, high = contents
         return (low, high) if node.mask is None else (min(low, 0), max(high, 0))
     if not spans:
         return node.dtype.range

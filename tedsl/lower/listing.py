@@ -9,7 +9,8 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.printer import INDENT, Printer, printable
 from tedsl.lower.interface import Interface
 from tedsl.lower.program import Footprint, Nest, Program
-from tedsl.schedule.sketch import Section, Sketcher
+from tedsl.schedule.outline import Section
+from tedsl.schedule.sketch import Sketcher
 from tedsl.schedule.storage import Storage
 
 
@@ -78,7 +79,7 @@ def listing(program: Program, sketcher: Sketcher | None = None) -> list[Section]
             if sources := " or ".join(map(printer.name, program.overwrites.get(buffer, ()))):
                 yield f"# {printer.name(buffer)} may overwrite {sources}"
         if nest.body is not None:
-            yield from printer.statement(nest.body)
+            yield from printer.statement(nest.code)
         elif nest.model is not None:
             yield from sketch.modelled(nest.model, program.storage, printer)
 

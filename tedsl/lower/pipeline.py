@@ -23,6 +23,7 @@ from tedsl.lower.passes.flatten import flatten
 from tedsl.lower.passes.inline import check_sizes, inline
 from tedsl.lower.passes.peel import peel_padding
 from tedsl.lower.passes.separate import separate_tails
+from tedsl.lower.passes.sharing import share_equal_nests
 from tedsl.lower.passes.shuffles import strides_to_shuffles
 from tedsl.lower.passes.spread import spread_prefetches
 from tedsl.lower.passes.stored_spans import record_stored_spans
@@ -31,7 +32,7 @@ from tedsl.lower.passes.sums import group_sums
 from tedsl.lower.passes.unroll import unroll
 from tedsl.lower.passes.unswitch import hoist_tests
 from tedsl.lower.passes.vectorize import vectorize, vectorize_regular
-from tedsl.lower.program import Program
+from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import collecting, warn_of
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.handles import Schedule, current_state
@@ -53,6 +54,7 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     prove_in_place,
     generate_loops,
     remove_dead_stores,
+    share_equal_nests,
     hoist_tests,
     separate_tails,
     peel_clamps,
@@ -98,9 +100,7 @@ def lower_state(
             program = replace(program, remarks=outcomes.remarks())
             observe(each.__name__, program)
     # isl sets must not outlive their session, which belongs to this thread.
-    nests, setup = (
-        tuple(replace(nest, model=None) for nest in part) for part in (program.nests, program.setup)
-    )
+    nests, setup = (tuple(map(Nest.unmodelled, part)) for part in (program.nests, program.setup))
     return replace(program, nests=nests, setup=setup, state=state)
 
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from tedsl.compute.tensor import Operation, Tensor
 from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Expr
 from tedsl.ir.printer import printable
-from tedsl.ir.rewrite import buffers_read, buffers_written, free_buffers
+from tedsl.ir.rewrite import buffers_read, buffers_written, free_buffers, nodes
 from tedsl.ir.stmt import NOTHING, Origin, Stmt
 from tedsl.lower.interface import Interface
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.lower.remarks import Remark
+from tedsl.lower.renaming import Renaming
 from tedsl.schedule.bounds import Precondition
 from tedsl.schedule.model import StageModel
 from tedsl.schedule.sketch import Sketcher
@@ -27,22 +30,30 @@ from tedsl.target import Target
 class Nest:
     """A root stage and the stages inside it. `body` is None until loops are generated.
 
-    A nest with no `model` is a copy that lowering added.
+    A nest with no `model` is a copy that lowering added. One with a `renaming` shares the `body`
+    of an earlier nest, and `code` is that body on its own buffers.
     """
 
     name: str
     model: StageModel | None
     body: Stmt | None = None
+    renaming: Renaming | None = None
 
-    @property
+    @cached_property
     def code(self) -> Stmt:
         assert self.body is not None
-        return self.body
+        return self.body if self.renaming is None else self.renaming.applied(self.body)
 
     @property
     def origin(self) -> Origin | None:
         """Where a remark on the whole nest points."""
         return Origin(self.name, None, self.model.op.location) if self.model else None
+
+    def unmodelled(self) -> Nest:
+        """A copy that holds no isl sets, and that need not rename its `code` again."""
+        copy = replace(self, model=None)
+        vars(copy)["code"] = self.code
+        return copy
 
     def title(self, sketcher: Sketcher) -> str:
         return sketcher.title(self.model.stage.key) if self.model else printable(self.name)
@@ -75,6 +86,8 @@ class Program:
     setup: tuple[Nest, ...] = ()
     precomputed: tuple[Buffer, ...] = ()
     overwrites: Mapping[Buffer, tuple[Buffer, ...]] = field(default_factory=dict)
+    # What `can_overwrite` has answered so far. No order of the nests changes that.
+    proofs: dict[tuple[Nest, Buffer, Buffer], bool] = field(default_factory=dict)
     plan: MemoryPlan | None = None
     remarks: tuple[Remark, ...] = ()
     # The schedule that it was lowered from.
@@ -90,12 +103,22 @@ class Program:
         """The buffers that are not the planner's to place."""
         return {*self.arguments.values(), *self.constants, *self.precomputed}
 
+    @property
+    def distinct_nests(self) -> list[Nest]:
+        """Those of the set-up and the kernel that have loops of their own."""
+        return [nest for nest in (*self.setup, *self.nests) if nest.renaming is None]
+
+    @cached_property
+    def kernel_nodes(self) -> list[Expr]:
+        """The expressions in the loops that the kernel's functions are made from."""
+        return [x for nest in self.nests if nest.renaming is None for x in nodes(nest.code)]
+
     def footprint(self, nest: Nest) -> Footprint:
         """The buffers that a nest shares with others."""
         if nest.body is not None:
-            outside = set(free_buffers(nest.body))
-            writes = list(buffers_written(nest.body))
-            reads = buffers_read(nest.body)
+            outside = set(free_buffers(nest.code))
+            writes = list(buffers_written(nest.code))
+            reads = buffers_read(nest.code)
             # An external call may write through any pointer to what the stage computes.
             writes += [
                 each for each in self._outputs(nest) if each in outside and each not in writes
@@ -119,10 +142,11 @@ class Program:
         return self.map_nests(lambda nest: function(nest.code))
 
     def map_nests(self, function: Callable[[Nest], Stmt]) -> Program:
-        """The program with a new body for each nest."""
+        """The program with a new body for each nest. One that is shared is rewritten once."""
 
         def mapped(nests: tuple[Nest, ...]) -> tuple[Nest, ...]:
-            results = (replace(nest, body=function(nest)) for nest in nests)
+            new = {nest.body: function(nest) for nest in nests if nest.renaming is None}
+            results = (replace(nest, body=new[nest.body]) for nest in nests)
             return tuple(nest for nest in results if nest.body is not NOTHING)
 
         return replace(self, nests=mapped(self.nests), setup=mapped(self.setup))

@@ -31,11 +31,15 @@ def softplus(x: Any) -> Any:
     return te.max(x, 0) + log1p(te.exp(-te.abs(x)))
 
 
-def mish(x: Any) -> Any:
-    """`x * tanh(softplus(x))`. For `e = exp(x)`, that tanh is `1 - 2 / ((1 + e)**2 + 1)`."""
+def tanh_of_softplus(x: Any) -> Any:
+    """For `e = exp(x)`, that is `1 - 2 / ((1 + e)**2 + 1)`."""
     power = te.exp(te.min(x, 20))
     grown = power * (power + 2)
-    return x * (grown / (grown + 2))
+    return grown / (grown + 2)
+
+
+def mish(x: Any) -> Any:
+    return x * tanh_of_softplus(x)
 
 
 def _with_sign_of(x: Any, magnitude: Any) -> Any:

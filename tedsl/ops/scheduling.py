@@ -5,6 +5,7 @@ from typing import Any
 from tedsl import te
 from tedsl.autoschedule.scheduler import autoschedule
 from tedsl.errors import ScheduleError, user_location
+from tedsl.garbage import fewer_collections
 from tedsl.target.target import Target, as_target
 from tedsl.te import Schedule
 
@@ -23,5 +24,6 @@ def schedule(outputs: Any, target: str | Target | None = None) -> Schedule:
             f"an operator is for another architecture than `{machine}` ({user_location()})",
             "declare the operators under `with tedsl.Target(...):`",
         )
-    autoschedule(s, machine)
+    with fewer_collections():
+        autoschedule(s, machine)
     return s

@@ -6,7 +6,7 @@ This depends on the definitions alone, so no arrangement of loops can change its
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from tedsl.compute.tensor import ComputeOp, Operation
+from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation
 from tedsl.errors import BoundsError
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, Read, Var, in_order
@@ -15,8 +15,10 @@ from tedsl.ir.rewrite import folder, rebuild, substitute
 from tedsl.schedule import ast_build
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.accesses import Access, definition_accesses
+from tedsl.schedule.plain_reads import is_surely_inside, surely_reads_all
 from tedsl.schedule.polyhedra import Set
 from tedsl.schedule.state import StageState, State
+from tedsl.schedule.stencils import boxed, wants_boxes
 
 
 @dataclass(frozen=True)
@@ -91,17 +93,18 @@ def find_demand(state: State, wanted: Collection[Operation]) -> Demand:
 def _propagate(demand: Demand, wanted: Collection[Operation], may_relax: bool) -> None:
     state = demand.state
     requests: dict[Operation, list[Set]] = {}
-    checked = {}
+    checked, constant, whole = {}, _constant_stages(state), set(wanted)
     for stage in reversed(list(state)):
         op = stage.op
-        is_whole = stage.key in wanted or stage.key.partners or op.is_opaque
+        is_whole = stage.key in whole or stage.key.partners or op.is_opaque
         if not isinstance(op, ComputeOp) or not (is_whole or stage.key in requests):
             continue
         with poly.budget(f"`{op.name}` ({op.location})"):
-            needed = declared_set(op)
+            needed = declared = declared_set(op)
             if not is_whole:
-                needed = _merged(demand, requests.pop(stage.key), needed, may_relax)
+                needed = _merged(demand, requests.pop(stage.key), declared, may_relax)
                 needed = with_history(stage, needed)
+                needed = _for_all_sizes(needed) if stage.key in constant else needed
             demand.sets[stage.key] = needed
             needed = poly.where() if op.is_opaque else needed
             doubtful: dict[Read, set[int]] = {}
@@ -109,9 +112,13 @@ def _propagate(demand: Demand, wanted: Collection[Operation], may_relax: bool) -
             for access in _representatives(reads):
                 if unproved := _prove(access, needed, op, demand.preconditions):
                     doubtful.setdefault(access.read, set()).update(unproved)
-            for access in reads:
+            for access in _widened(demand, reads) if may_relax else reads:
                 key = access.read.tensor.op
-                if isinstance(producer := state[key].op, ComputeOp) and key not in wanted:
+                if not isinstance(producer := state[key].op, ComputeOp) or key in whole:
+                    continue
+                if needed is declared and surely_reads_all(op, access):
+                    whole.add(key)
+                else:
                     axes = [axis.index for axis in producer.axis]
                     found = poly.keep(elements_read(needed, access, producer), axes)
                     requests.setdefault(key, []).append(found)
@@ -119,6 +126,41 @@ def _propagate(demand: Demand, wanted: Collection[Operation], may_relax: bool) -
             checked[stage.key] = replace(stage, op=_with_checks(op, doubtful))
     if checked:
         demand.state = replace(state, stages={**state.stages, **checked})
+
+
+def _widened(demand: Demand, reads: list[Access]) -> list[Access]:
+    is_vector = {each: wants_boxes(demand.state[each.read.tensor.op]) for each in reads}
+    wide = boxed(each for each in reads if is_vector[each])
+    demand.is_exact &= all(each in is_vector for each in wide)
+    return [*wide, *(each for each in reads if not is_vector[each])]
+
+
+def _constant_stages(state: State) -> set[Operation]:
+    """Those that depend on constants alone, and on no size."""
+    found: set[Operation] = set()
+    for stage in state:
+        op = stage.op
+        if isinstance(op, ConstantOp) or (
+            isinstance(op, ComputeOp)
+            and op.input_tensors
+            and all(each.op in found for each in op.input_tensors)
+            and not any(
+                x.is_parameter for part in (*op.extents, *op.expressions) for x in part.free
+            )
+        ):
+            found.add(stage.key)
+    return found
+
+
+def _for_all_sizes(needed: Set) -> Set:
+    """Drops a condition on the sizes alone, such as that the batch is not empty.
+
+    It would keep a stage that packs weights from running once, at build.
+    """
+    if not (sizes := [each for each in poly.parameters(needed) if poly.is_size(each)]):
+        return needed
+    always = poly.eliminate(needed, sizes)
+    return always.coalesce() if (always & poly.keep(needed, ())).is_subset(needed) else needed
 
 
 def _representatives(found: list[Access]) -> list[Access]:
@@ -159,6 +201,8 @@ def _prove(
 ) -> set[int]:
     """The dimensions that must be checked at run time. Raises if a read is surely outside."""
     read = access.read
+    if is_surely_inside(read):
+        return set()
     pairs = list(enumerate(zip(read.indices, read.tensor.op.extents, strict=True)))
     unproved = {at for at, (position, _) in pairs if not poly.is_affine(position)}
     inside = {

@@ -31,6 +31,14 @@ def box(points: Set, variables: Sequence[Var], wholes: Sequence[Span]) -> list[S
     """
     if points.is_empty():
         return [Span(index.ZERO, index.ZERO) for _ in variables]
+    if {*polyhedra.parameters(points)} <= {*variables} and polyhedra.existentials(points) <= 2:
+        # It neither moves nor depends on a size.
+        spread = polyhedra.along(points, variables)
+        ends = [polyhedra.dimension_extremes(spread, at) for at in range(len(variables))]
+        if all(high - low < math.inf for low, high in ends):
+            return [
+                Span(index.lift(int(low)), index.lift(int(high - low) + 1)) for low, high in ends
+            ]
     spans = []
     for variable, whole in zip(variables, wholes, strict=True):
         line = polyhedra.eliminate(points, [each for each in variables if each is not variable])

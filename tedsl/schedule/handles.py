@@ -14,16 +14,11 @@ from tedsl.ir.expr import Var
 from tedsl.schedule.calls import Event, calling
 from tedsl.schedule.dependences import DependenceError
 from tedsl.schedule.legality import check_call
-from tedsl.schedule.primitives import (
-    cache,
-    rfactor,
-)
+from tedsl.schedule.primitives import cache, rfactor
 from tedsl.schedule.script import script
-from tedsl.schedule.stage import Stage, thread_axis
+from tedsl.schedule.stage import Stage
 from tedsl.schedule.stage_map import differences
 from tedsl.schedule.state import StageState, State, initial_state
-
-__all__ = ["Schedule", "Stage", "because", "create_schedule", "thread_axis"]
 
 Result = TypeVar("Result")
 

@@ -51,6 +51,7 @@ class _Session:
     parameters: dict[str, Expr] = field(default_factory=dict)
     texts: dict[Expr, tuple[str, frozenset[str]] | None] = field(default_factory=dict)
     rows: dict[Expr, _Row | None] = field(default_factory=dict)
+    sets: dict[tuple[Expr, ...], Set] = field(default_factory=dict)
     trees: dict[str, isl.AstNode] = field(default_factory=dict)
 
 
@@ -223,6 +224,13 @@ def within(value: Expr, start: index.Index, stop: index.Index) -> list[e.Compare
 
 def where(conditions: Iterable[Expr] = ()) -> Set:
     """The set on which all the conditions hold. They must be affine."""
+    sets, key = _SESSION.get().sets, tuple(conditions)
+    if (found := sets.get(key)) is None:
+        found = sets[key] = _where(key)
+    return found
+
+
+def _where(conditions: Sequence[Expr]) -> Set:
     rows, texts = [], []
     used: set[str] = set()
     for condition in conditions:
@@ -366,9 +374,15 @@ def along(points: Set, variables: Sequence[Expr]) -> Set:
 
 def extremes(points: Set, value: Expr) -> tuple[float, float]:
     """The least and greatest that an affine index is on a set that is not empty."""
-    probe = Var("probe")
-    line = along(image(points, [probe], [value]), [probe])
-    ends = line.dim_min_val(0), line.dim_max_val(0)
+    if not isinstance(value, Var):
+        probe = Var("probe")
+        points, value = image(points, [probe], [value]), probe
+    return dimension_extremes(along(points, [value]), 0)
+
+
+def dimension_extremes(spread: Set, position: int) -> tuple[float, float]:
+    """The same for one dimension of what `along` returns."""
+    ends = spread.dim_min_val(position), spread.dim_max_val(position)
     low, high = (end.to_python() if end.is_int() else None for end in ends)
     return -math.inf if low is None else low, math.inf if high is None else high
 

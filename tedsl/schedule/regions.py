@@ -19,6 +19,7 @@ from tedsl.schedule.loop_map import Definition, Loop
 from tedsl.schedule.model import Site, StageModel, Use, model_stage
 from tedsl.schedule.polyhedra import Set
 from tedsl.schedule.state import StageState, State
+from tedsl.schedule.stencils import boxed, wants_boxes
 from tedsl.schedule.storage import Storage, declared_storage, laid_out_box, temporary_storage
 
 
@@ -88,7 +89,12 @@ def model_stages(
             if site is not None:
                 uses = [use for use in result.uses[key] if site.contains(use.site)]
                 if uses or not is_draft:
-                    needed = with_history(stage, demand_at(site, uses, stage.op, needed)) & needed
+                    needed = (
+                        with_history(
+                            stage, demand_at(site, _widened(stage, uses), stage.op, needed)
+                        )
+                        & needed
+                    )
             model, result.storage[key] = _model(stage, site, needed, is_argument, groups.get(key))
         model.rank, result.models[key] = rank, model
         (site.model.attached if site else result.roots).insert(0, model)
@@ -168,6 +174,19 @@ def _join(model: StageModel, group: list[StageModel]) -> None:
         )
     group.insert(0, model)
     model.group = group
+
+
+def _widened(producer: StageState, uses: list[Use]) -> list[Use]:
+    if not wants_boxes(producer):
+        return uses
+    alike: dict[tuple[int, Site], list[Use]] = {}
+    for use in uses:
+        alike.setdefault((id(use.instances), use.site), []).append(use)
+    return [
+        replace(group[0], access=access)
+        for group in alike.values()
+        for access in boxed(each.access for each in group)
+    ]
 
 
 def demand_at(site: Site, uses: Iterable[Use], producer: Operation, total: Set) -> Set:

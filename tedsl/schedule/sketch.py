@@ -21,8 +21,6 @@ from tedsl.schedule.preview import neighbours, preview
 from tedsl.schedule.state import StageState, State
 from tedsl.schedule.storage import Storage, loader
 
-__all__ = ["Section", "Sketcher"]
-
 # A line of text, or the place of a loop's attached stages, each with its depth of indentation.
 _Line = tuple[int, str | IterVar]
 

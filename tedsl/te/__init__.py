@@ -53,7 +53,8 @@ from tedsl.compute.tensor import ComputeOp, PlaceholderOp, Tensor
 from tedsl.compute.tvm_names import absent
 from tedsl.driver.intrinsics import decl_tensor_intrin
 from tedsl.schedule.distances import recurrence, scan
-from tedsl.schedule.handles import Schedule, Stage, create_schedule, thread_axis
+from tedsl.schedule.handles import Schedule, create_schedule
+from tedsl.schedule.stage import Stage, thread_axis
 from tedsl.te import schedule, tensor
 
 abs, all, any, max, min, round, sum = abs_, all_, any_, max_, min_, round_, sum_

@@ -6,7 +6,8 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp
 from tedsl.compute.tvm_names import absent
 from tedsl.ir.expr import Read, postorder
-from tedsl.schedule.handles import Schedule, Stage, create_schedule, current_state
+from tedsl.schedule.handles import Schedule, create_schedule, current_state
+from tedsl.schedule.stage import Stage
 
 __all__ = [
     "AutoInlineElemWise",

@@ -21,7 +21,8 @@ from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.calls import CallSite
 from tedsl.schedule.dependences import DependenceError
 from tedsl.schedule.model import StageModel
-from tedsl.schedule.sketch import Section, Sketcher
+from tedsl.schedule.outline import Section
+from tedsl.schedule.sketch import Sketcher
 from tedsl.schedule.state import StageState, State
 from tedsl.visualize.diffs import Change, changes, diff
 from tedsl.visualize.domains import Space, declared_space, modelled_space

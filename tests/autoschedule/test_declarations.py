@@ -7,7 +7,7 @@ import tedsl
 from benchmarks import declarations as plain
 from tedsl import ops, te
 from tedsl.testing import inner_loops
-from tests.fuzz.automatic import automatic_case, check_automatic
+from tests.fuzz.automatic import automatic_case, check_automatic, with_small_caches
 from tests.ops.reference import assert_close
 from tests.support import AARCH64, ARMV7, AVX512, fenced
 
@@ -120,6 +120,38 @@ def test_the_script_gives_reasons_and_the_same_program(name):
     assert str(tedsl.lower(names["schedule"](again[-1]), again)) == str(tedsl.lower(s, args))
 
 
+def test_a_softmax_down_long_columns(rng):
+    x, j, k = te.placeholder((300, 2048)), plain.over(300), plain.over(300)
+    peak = te.compute((2048,), lambda c: te.max(x[j, c], j))
+    powers = te.compute(x.shape, lambda i, c: te.exp(x[i, c] - peak[c]))
+    total = te.compute((2048,), lambda c: te.sum(powers[k, c], k))
+    y = te.compute(x.shape, lambda i, c: powers[i, c] / total[c])
+    data = rng.standard_normal(x.shape, "float32")
+    assert_close(tedsl.build(ops.schedule(y), [x, y])(data), softmax(data.T).T, 2e-5)
+
+
+def test_a_chain_of_crosses_runs_in_whole_vectors(rng):
+    def step(x):
+        cross = lambda i, j: x[i, j + 1] + x[i + 2, j + 1] + x[i + 1, j] + x[i + 1, j + 2]
+        return te.compute([each - 2 for each in x.shape], lambda i, j: cross(i, j) / 4)
+
+    program = lowered(lambda x: step(step(step(step(x)))), [(408, 808)], "llvm")
+    stores = [line for line in str(program).splitlines() if "] = " in line]
+    assert [line for line in stores if "ramp(" not in line or "select(" in line] == []
+    x = data = rng.standard_normal((408, 808), "float32")
+    for _ in range(4):
+        x = (x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:]) / 4
+    np.testing.assert_array_equal(tedsl.build(program)(fenced(data)), x)
+
+
+def test_channels_that_are_treated_alike_are_never_taken_apart(rng):
+    blur = lambda x: te.compute((20, 64, 3), lambda y, v, c: x[y, v, c] + x[y + 1, v + 2, c])
+    program = lowered(blur, [(21, 66, 3)], "llvm")
+    assert "shuffle" not in str(program)
+    data = rng.standard_normal((21, 66, 3), "float32")
+    np.testing.assert_array_equal(tedsl.build(program)(fenced(data)), data[:-1, :-2] + data[1:, 2:])
+
+
 def test_names_and_tags_change_nothing():
     def product(name, tag):
         a, b, k = te.placeholder((64, 64)), te.placeholder((64, 64)), te.reduce_axis((0, 64))
@@ -134,4 +166,5 @@ def test_names_and_tags_change_nothing():
     "seed", [*range(40), *(pytest.param(x, marks=pytest.mark.slow) for x in range(40, 120))]
 )
 def test_a_random_program_agrees_with_numpy(seed):
-    check_automatic(automatic_case(seed))
+    with with_small_caches(seed):
+        check_automatic(automatic_case(seed))

@@ -5,6 +5,8 @@ import pytest
 
 import tedsl
 from tedsl import ops, te
+from tedsl.testing import count_instructions
+from tests.support import ARMV7
 
 
 def run(inputs, output, *arrays):
@@ -59,6 +61,20 @@ def test_a_deep_product(rows, columns, dtype, depth, error):
     a, b = np.full((rows, depth), 0.7, dtype), np.ones((depth, columns), dtype)
     x, y = te.placeholder(a.shape, dtype), te.placeholder(b.shape, dtype)
     np.testing.assert_allclose(run([x, y], ops.matmul(x, y), a, b), depth * float(a[0, 0]), error)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_short_sum_of_symbolic_length_skips_the_empty_blocks(dtype):
+    x = te.placeholder((te.var(), 16), dtype)
+    y = summed(x, [0])
+    kernel = tedsl.build(ops.schedule(y, ARMV7), [x, y], ARMV7)
+    short, long = (count_instructions(kernel, np.ones((n, 16), dtype)) for n in (4, 2000))
+    assert short < long / 20
+
+
+def test_a_sum_of_doubles_is_in_blocks_too():
+    x, data = te.placeholder((2, 70_001), "float64"), np.full((2, 70_001), 0.368099)
+    np.testing.assert_allclose(run([x], summed(x, [1]), data), 70_001 * 0.368099, rtol=5e-15)
 
 
 def test_a_pool_and_a_convolution_over_a_whole_image():

@@ -295,5 +295,5 @@ if __name__ == "__main__":
     np.seterr(all="ignore")
     for dtype in FLOATS:
         for target in (name for name, text in TARGETS.items() if can_run(text)):
-            worst = worst_errors(dtype, target, 4, count=30_000)
+            worst = worst_errors(dtype, target, 8, count=30_000)
             print(dtype, target, *(f"{name} {error:.2f}" for name, (error, _) in worst.items()))

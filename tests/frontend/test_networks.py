@@ -6,7 +6,7 @@ import pytest
 from onnxruntime import quantization
 
 import tedsl
-from tests.frontend.graphs import Graph, assert_same, mnist, mobilenet_v2, reference
+from tests.frontend.graphs import Graph, assert_same, check, mnist, mobilenet_v2, reference
 from tests.qemu import programs, run_under_qemu
 from tests.support import AARCH64, ARMV7
 
@@ -50,13 +50,22 @@ def test_norms_clips_and_residual_sums_disappear_into_convolutions(rng):
     model = mobilenet_v2(16, [(1, 32, 1, 1)])
     layers = compile_and_check(model, rng).profile(random_inputs(model, rng), repeat=1)
     kinds = [name.strip("/").partition("_")[0] for name in layers]
-    assert kinds == ["Conv"] * 4 + ["GlobalAveragePool", "Gemm"]
+    # Whether the depthwise layer also joins its neighbour depends on the size of the cache.
+    assert kinds in (["Conv"] * count + ["GlobalAveragePool", "Gemm"] for count in (3, 4))
 
 
 def test_a_norm_is_not_folded_into_a_convolution_that_others_read(rng):
     g = Graph()
     conv = g.Conv(g.input("x", [1, 3, 5, 5]), g.weight(4, 3, 1, 1))
     compile_and_check(g.model(g.Add(g.norm(conv, 4), conv)), rng)
+
+
+def test_mish_as_exporters_write_it_needs_no_logarithm():
+    g = Graph()
+    x = g.input("x", [9])
+    data = np.float32([-np.inf, -100, -20, -1, 0, 1, 20, 100, np.nan])
+    model = check(g, g.Mul(x, g.Tanh(g.Softplus(x))), {"x": data}, tolerance=1e-6)
+    assert "log" not in model.visualize_ir()["declare"].text
 
 
 def test_attention_block(rng):

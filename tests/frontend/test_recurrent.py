@@ -40,6 +40,14 @@ def test_one_kernel_serves_every_length(kind, attributes, rng):
     assert [len(kernel(each["x"])[0]) for each in samples] == [1, 9]
 
 
+def test_a_wide_layer_s_weights_are_packed_for_its_steps(rng):
+    g, width = Graph(), 150
+    weights = g.weight(1, 4 * width, DEPTH), g.weight(1, 4 * width, width) * 10
+    y = g.LSTM(g.input("x", [6, 1, DEPTH]), *weights, hidden_size=width)
+    model = check(g, y, {"x": rng.standard_normal((6, 1, DEPTH), F)})
+    assert any(each.name.endswith(".packed") for each in model.memory.constants)
+
+
 @pytest.mark.slow
 def test_sequences_end_at_their_own_lengths_in_both_directions(rng):
     g = Graph()

@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 import warnings
+from unittest import mock
 
 import numpy as np
 
@@ -31,6 +32,13 @@ class _LongWriter(Writer):
             self.long -= 1
             return str(self.random.choice(_LONG_EXTENTS[: 10 if self.long < 2 else 5]))
         return super().extent()
+
+
+def with_small_caches(seed):
+    """For half of the seeds, so that small programs get the plans of large ones."""
+    real = tedsl.Target.cache_bytes
+    shrunk = lambda target, level: real(target, level) // (256 if seed % 4 >= 2 else 1)
+    return mock.patch.object(tedsl.Target, "cache_bytes", shrunk)
 
 
 def automatic_case(seed, target="llvm"):
@@ -81,7 +89,8 @@ def main():
         seed = options.seed + done - 1
         case = automatic_case(seed, options.target)
         try:
-            check_automatic(case, options.target)
+            with with_small_caches(seed):
+                check_automatic(case, options.target)
             assert not options.timed or (ratio := slowdown(case)) < 3, f"{ratio:.1f} times slower"
         except Exception:
             failures += 1

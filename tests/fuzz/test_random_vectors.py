@@ -162,13 +162,18 @@ def check(seed, target):
         edges = rng.choice(np.array([info.min, info.max, info.max - 1, 0, 1], dtype), array.size)
         arrays.append(np.where(rng.random(array.size) < 0.3, edges, array))
     tensors = [te.placeholder(each.shape, each.dtype) for each in arrays]
+    # A stored stage, whose range its readers come to know.
+    r = te.reduce_axis((0, choices.choice([1, 2, 3])), "r")
+    term = tensors[0]
+    stored = te.compute(term.shape, lambda i: te.sum(term[i].astype("int32") >> r, axis=r))
+    sums = sum(arrays[0].astype("int32") >> at for at in range(r.dom.extent))
     outputs, expected, loops = [], [], []
     for _ in range(4):
         terms = choices.choice([0, 0, 2, 3, 4, TERMS])
         k = te.reduce_axis((0, terms), "k") if terms else None
 
         def element(i, k=k, terms=terms):
-            writer = Writer(choices, tensors, arrays, (i, k), n, length)
+            writer = Writer(choices, [*tensors, stored], [*arrays, sums], (i, k), n, length)
             value = writer.value(choices.randint(1, 2 if terms else 3))
             if not terms:
                 expected.append(np.broadcast_to(value.values, (length, 1))[:, 0])

@@ -108,6 +108,7 @@ def test_a_reason_is_a_comment_in_the_script_and_shows_at_its_step():
     assert "# rows are" in str(trace)
 
 
+@pytest.mark.filterwarnings("ignore::tedsl.ScheduleWarning")
 def test_random_schedules_replay():
     for seed in range(25):
         case = random_case(random.Random(seed))

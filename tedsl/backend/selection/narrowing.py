@@ -14,7 +14,7 @@ from tedsl.backend.selection.lookups import looked_up
 from tedsl.backend.selection.sums import added_groups
 from tedsl.ir import builder
 from tedsl.ir import expr as e
-from tedsl.ir.dtypes import INDEX, DType, as_dtype, make_dtype
+from tedsl.ir.dtypes import INDEX, INT32, DType, as_dtype, make_dtype
 from tedsl.ir.expr import Expr, postorder
 from tedsl.ir.idioms import Idiom, cores, exact, idioms, unclamped
 from tedsl.ir.rewrite import folder, rebuild
@@ -31,7 +31,7 @@ def select_instructions(target: Target, root: Expr) -> Expr:
     """An expression of the same type and value."""
     if root.dtype.scalar == INDEX and not root.reads_memory:
         return root
-    if not any(_is_integer_vector(node) for node in postorder(root)):
+    if not any(map(_is_integer_vector, postorder(root))):
         return root
 
     def respell(node: Expr, operands: list[Expr]) -> Expr:
@@ -137,7 +137,18 @@ class _Selector:
         dtype = self._working_type(node, [*values, node], node.dtype)
         if isinstance(node, e.Call) and node.name == "popcount" and span_of(values[0])[0] < 0:
             dtype = node.dtype
+        if self._is_multiplied_wide(node, operands):
+            dtype = INT32
         return rebuild(node, [*operands[:kept], *(converted(dtype, x) for x in operands[kept:])])
+
+    def _is_multiplied_wide(self, node: Expr, operands: list[Expr]) -> bool:
+        """Bytes by a weight, on the way to 32 bits: on x86 that is one `pmaddwd`."""
+        if getattr(node, "op", None) != "mul" or "a * b" in self._rows or node.dtype.bits != 32:
+            return False
+        types = [each.dtype.scalar for each in operands]
+        is_narrow = "uint8" in types and all(each.bits == 8 or each == "int16" for each in types)
+        is_variable = all(builder.uniform_value(each) is None for each in operands)
+        return is_narrow and is_variable and self._destined.get(node) == 32
 
     def _by_table(self, node: Expr) -> Expr | None:
         """One instruction for the node, with a clamp after it if the node's is tighter."""

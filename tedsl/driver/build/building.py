@@ -1,8 +1,7 @@
 """`build`: from a schedule to a kernel, by way of the cache."""
 
 import gc
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from tedsl.driver.build.describe import formula
 from tedsl.driver.build.progress import progress
 from tedsl.driver.cache.storing import cached
 from tedsl.errors import warn
+from tedsl.garbage import fewer_collections
 from tedsl.interrupts import interruptible
 from tedsl.ir.expr import Expr
 from tedsl.ir.promote import invalid
@@ -31,7 +31,6 @@ class _Unnamed(str):
 
 
 _DEFAULT_NAME = _Unnamed("default_function")
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _CONSTANT_BYTES_WORTH_A_COLLECTION = 2**23
 
 
@@ -109,28 +108,13 @@ def _build_state(
             formulas = tuple(formula(each, sizes) for each in required if each.free <= {*sizes})
             return replace(make_artifact(program), conditions=formulas)
 
-    with _fewer_collections():
+    with fewer_collections():
         artifact = cached(make, state, interface, name, target, conditions)
     if artifact.constants.size > _CONSTANT_BYTES_WORTH_A_COLLECTION:
         # An earlier declaration's constants are held by cycles, and the collector ignores sizes.
         gc.collect()
     warn_of(artifact.remarks)
     return BuiltKernel(artifact)
-
-
-@contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """Lowering makes millions of objects and few cycles. The search for those is costly."""
-    before = gc.get_threshold()
-    # Another thread's build may have raised it already, and will put it back.
-    if not 0 < before[0] < _OBJECTS_BETWEEN_COLLECTIONS:
-        yield
-        return
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *before[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
 
 def _with_conditions(program: Program, conditions: Mapping[Expr, str]) -> Program:

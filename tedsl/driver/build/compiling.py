@@ -8,16 +8,13 @@ from tedsl.driver.build.constants import constant_block, constant_offsets
 from tedsl.driver.build.describe import describe
 from tedsl.errors import IntrinsicError
 from tedsl.ir.expr import External
-from tedsl.ir.rewrite import nodes
 from tedsl.limits import bounded_nesting
 from tedsl.lower.program import Program
 
 
 def compile_program(program: Program) -> tuple[Module, Compiled]:
     """The program as LLVM IR, before and after optimisation."""
-    calls = [
-        node for nest in program.nests for node in nodes(nest.code) if isinstance(node, External)
-    ]
+    calls = [node for node in program.kernel_nodes if isinstance(node, External)]
     check_instructions(calls, program.target)
     with bounded_nesting():
         module = emit_module(

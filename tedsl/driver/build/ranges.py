@@ -9,7 +9,6 @@ from tedsl.ir import expr as e
 from tedsl.ir import index
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Var
-from tedsl.ir.rewrite import nodes
 from tedsl.lower.program import Program
 
 
@@ -20,8 +19,7 @@ def size_limit(program: Program) -> int:
         and node.dtype == "int32"
         and node.value.dtype == INDEX
         and index.interval(node.value)[1] > 2**31
-        for nest in program.nests
-        for node in nodes(nest.code)
+        for node in program.kernel_nodes
     )
     return 2 ** (31 if narrows else program.target.architecture.pointer_bits - 1) - 1
 
@@ -31,7 +29,7 @@ def scalar_range(program: Program, scalar: Var) -> tuple[int, int]:
     half = 2 ** (program.target.architecture.pointer_bits - 1)
     least, most = -half, half - 1
     conditions = e.postorder(*(each.condition for each in program.preconditions))
-    for node in itertools.chain(conditions, *(nodes(nest.code) for nest in program.nests)):
+    for node in itertools.chain(conditions, program.kernel_nodes):
         if not isinstance(node, e.Poly) or scalar not in node.free:
             continue
         # Where the other terms have no bound, each is taken to need an equal share of the range.

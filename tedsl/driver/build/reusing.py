@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tedsl.backend.threads import get_num_threads
 from tedsl.driver.build.built_kernel import BuiltKernel, artifact_of
 from tedsl.driver.cache import folder as disk
 from tedsl.driver.cache.key import Key, key_of
@@ -29,8 +28,8 @@ def reused(make: Callable[[], Result], *inputs: object) -> Result:
     Its entry only refers to those of its kernels, so their constants are stored once.
     """
     folder = disk.cache_folder()
-    # Automatic schedules are made for the number of threads.
-    if folder is None or not (key := key_of(get_num_threads(), usable_cpus(), *inputs)):
+    # Automatic schedules are made for the number of cores.
+    if folder is None or not (key := key_of(usable_cpus(), *inputs)):
         return make()
     home, here, kernels = folder, user_location(), dict[str, BuiltKernel]()
 

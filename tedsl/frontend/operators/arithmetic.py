@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from tedsl import te, tir
 from tedsl.errors import ModelError, suggestion
 from tedsl.frontend.element_types import carrier, converted
+from tedsl.frontend.functions import kind_of
 from tedsl.frontend.node import Node
 from tedsl.frontend.operators.lifting import Declare, pointwise
 from tedsl.frontend.values import Quantized, Value, elementwise, is_rounded, rounded, widened_tensor
@@ -152,6 +154,13 @@ FORMULAS: Mapping[str, Callable[..., Any]] = {
     "Tan": lambda x: te.sin(x) / te.cos(x),
     "Xor": operator.xor,
 }
+
+
+def tanh(node: Node) -> Any:
+    """Exporters write Mish with a Tanh of a Softplus, which together need only one exponential."""
+    if node.source is None or kind_of(node.source.proto) != "Softplus":
+        return formula(te.tanh)(node)
+    return formula(functions.tanh_of_softplus)(replace(node, inputs=node.source.inputs))
 
 
 @pointwise

@@ -126,6 +126,7 @@ OPERATORS: Mapping[str, Declare] = {
     "SpaceToDepth": movement.space_to_depth,
     "Split": movement.split,
     "Squeeze": movement.squeeze,
+    "Tanh": arithmetic.tanh,
     "TensorScatter": indexing.tensor_scatter,
     "Tile": movement.tile,
     "TopK": selection.top_k,

@@ -1,8 +1,7 @@
 """Proves that a stage may write over one of its inputs: no byte is read after it is overwritten."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from tedsl.errors import LimitError
 from tedsl.ir import index
@@ -15,20 +14,19 @@ from tedsl.schedule.dependences import Writes
 from tedsl.schedule.model import StageModel, Use
 from tedsl.schedule.storage import Storage
 
-Prover = Callable[[Nest, Buffer, Buffer], bool]
-
 
 def prove_in_place(program: Program) -> Program:
-    return replace(program, overwrites=permissions(program, prover(program)))
+    return replace(program, overwrites=permissions(program), proofs={})
 
 
-def prover(program: Program) -> Prover:
-    """`can_overwrite`, remembering its answers. They do not depend on the order of the nests."""
-    return functools.cache(functools.partial(can_overwrite, program))
-
-
-def permissions(program: Program, proves: Prover) -> dict[Buffer, tuple[Buffer, ...]]:
+def permissions(program: Program) -> dict[Buffer, tuple[Buffer, ...]]:
     """For each buffer, the temporaries that die in its writer and that it may overwrite."""
+
+    def proves(*question: Any) -> bool:
+        if question not in program.proofs:
+            program.proofs[question] = can_overwrite(program, *question)
+        return program.proofs[question]
+
     footprints = [program.footprint(nest) for nest in program.nests]
     live, fixed = lifetimes(footprints), program.fixed
     found = {}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tedsl.ir.buffer import Buffer
-from tedsl.lower.memory.in_place import permissions, prover
+from tedsl.lower.memory.in_place import permissions
 from tedsl.lower.memory.liveness import predecessors, shared_arrays
 from tedsl.lower.memory.packing import typical_size
 from tedsl.lower.memory.plan import place_temporaries
@@ -30,11 +30,9 @@ def order_stages(program: Program) -> Program:
         ]
     )
 
-    proves = prover(program)
-
     def arena(order: tuple[int, ...]) -> int:
         trial = replace(program, nests=tuple(program.nests[at] for at in order))
-        trial = replace(trial, overwrites=permissions(trial, proves))
+        trial = replace(trial, overwrites=permissions(trial))
         return typical_size(place_temporaries(trial, {}).arena)
 
     best = min(candidates, key=arena) if len(candidates) > 1 else next(iter(candidates))

@@ -15,7 +15,7 @@ from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import buffers_read, map_statements, nodes, statements, substitute_in
 from tedsl.ir.stmt import Stmt
 from tedsl.limits import UNROLLED_CHANNEL_STATEMENTS
-from tedsl.lower.passes.zipping import SMALL_STRIDE
+from tedsl.lower.passes.zipping import SMALL_STRIDE, zipped
 from tedsl.lower.program import Program
 from tedsl.lower.ranges import slope_of
 
@@ -84,7 +84,9 @@ def _woven(parts: Sequence[Stmt], count: int) -> s.Store | None:
     values = [stores[offsets.index(least + at)].value for at in range(count)]
     picks = (at * lanes + lane for lane in range(lanes) for at in range(count))
     position = e.Ramp(index.add(bases[0], least), index.ONE, count * lanes)
-    return s.Store(buffer, position, builder.shuffle(values, picks))
+    # Where the channels are treated alike, they need never be taken apart.
+    whole = zipped(values, gathers=False)
+    return s.Store(buffer, position, builder.shuffle(values, picks) if whole is None else whole)
 
 
 def _reads_another(store: s.Store) -> bool:

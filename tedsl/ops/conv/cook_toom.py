@@ -5,9 +5,13 @@ the transpose of multiplying polynomials by evaluation and interpolation (Lavin 
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
+
+import numpy as np
 
 from tedsl import te, tir
 
@@ -28,28 +32,34 @@ class Transforms:
 @functools.cache
 def transforms(outputs: int, taps: int, *, whole: bool = True) -> Transforms:
     """With `whole`, the data and output matrices hold integers; without, they round less."""
-    # Imported here since it takes longer than all the rest of tedsl.
-    import sympy
-
     size = outputs + taps - 1
     positive = (_WHOLE_POINTS if whole else _ACCURATE_POINTS)[outputs]
-    points = [0, *(sign * sympy.Rational(each) for each in positive for sign in (1, -1))]
+    points = [Fraction(0), *(sign * Fraction(each) for each in positive for sign in (1, -1))]
 
-    def evaluation(terms: int) -> Any:
+    def evaluation(terms: int) -> np.ndarray:
         finite = [[point**power for power in range(terms)] for point in points]
-        return sympy.Matrix([*finite, [0] * (terms - 1) + [1]])
+        return np.array([*finite, [Fraction(0)] * (terms - 1) + [Fraction(1)]])
 
-    data, weight = evaluation(size).inv().T, evaluation(taps)
+    def vanishing(roots: Sequence[Fraction]) -> np.ndarray:
+        """The coefficients of the monic polynomial with these roots, lowest first."""
+        product = functools.reduce(np.convolve, (np.array([-x, Fraction(1)]) for x in roots))
+        return np.array([*product, *[Fraction(0)] * (size - len(product))])
+
+    # Lagrange's interpolation: each point's polynomial is 1 there, and 0 at the others.
+    others = ([each for each in points if each != point] for point in points)
+    basis = [
+        vanishing(roots) / math.prod(point - each for each in roots)
+        for point, roots in zip(points, others, strict=True)
+    ]
+    data, weight = np.array([*basis, vanishing(points)]), evaluation(taps)
     # Fractions move to the weights, which are transformed once.
     for row in range(size):
-        entries = [each for each in data[row, :] if each != 0]
+        entries = [each for each in data[row] if each != 0]
         scale = 1 / (min(map(abs, entries)) if whole else entries[-1])
-        data[row, :] *= scale
-        weight[row, :] /= scale
+        data[row] *= scale
+        weight[row] /= scale
     matrices = evaluation(outputs).T, weight, data
-    return Transforms(
-        *(tuple(tuple(map(float, row)) for row in each.tolist()) for each in matrices)
-    )
+    return Transforms(*(tuple(tuple(map(float, row)) for row in each) for each in matrices))
 
 
 def apply_row(matrix: Matrix, row: Any, element: Callable[[int], Any]) -> Any:

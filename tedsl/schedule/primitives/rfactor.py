@@ -7,7 +7,8 @@ from typing import Any
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp, Reduction, Tensor
 from tedsl.ir import builder, index
-from tedsl.ir.expr import Expr, Read, Var
+from tedsl.ir.dtypes import INDEX
+from tedsl.ir.expr import Compare, Expr, Read, Var
 from tedsl.ir.rewrite import substitute, substituter
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.loop_map import LoopMap, declared_loops
@@ -37,11 +38,13 @@ def rfactor(
     across = IterVar(f"{factored.name}.v", index.ZERO, partial.extents[position], is_reduce=True)
     element = [each.index for each in (*op.axis[:position], across, *op.axis[position:])]
     ranges = ((across.start, across.stop),)
+    rename = substituter({x.index: at for x, at in zip(partial.axis, element, strict=True)})
+    is_needed = rename(_has_terms(partial))
     total = ComputeOp(
         op.name,
         op.axis,
         [Read(each, tuple(element)) for each in partial.outputs],
-        Reduction(op.reduction.combiner, (across,), ranges, index.TRUE, op.reduction.init),
+        Reduction(op.reduction.combiner, (across,), ranges, is_needed, op.reduction.init),
     )
     partial.location = total.location = op.location
     partial.folded = op.folded
@@ -50,6 +53,21 @@ def rfactor(
     state = state.changed(kept, op=total, leaves=leaves, inherited=leaves)
     new = replace(StageState.fresh(partial), imports=stage.imports)
     return state.inserted(new, before=stage.key), partial.outputs
+
+
+def _has_terms(partial: ComputeOp) -> Expr:
+    """False only for partial results that lie wholly past the end of the range, and are skipped."""
+    tests = []
+    for test in builder.conjuncts(partial.reduction.where) if partial.reduction else ():
+        if not isinstance(test, Compare) or test.a.dtype != INDEX or test.reads_memory:
+            continue
+        moving = [each.index for each in partial.reduce_axis if each.index in test.free]
+        # It must only get harder to pass as each of those loops goes on.
+        excess = index.mul(index.sub(test.a, test.b), {"lt": 1, "ge": -1}.get(test.op, 0))
+        slopes = (index.linear_in(excess, each) for each in moving)
+        if moving and all(each and (index.constant(each[0]) or 0) > 0 for each in slopes):
+            tests.append(substitute(test, dict.fromkeys(moving, index.ZERO)))
+    return builder.all_of(tests)
 
 
 def _partial_results(

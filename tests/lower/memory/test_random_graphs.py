@@ -45,6 +45,7 @@ def check_against_numpy(seed, stages):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.filterwarnings("ignore::tedsl.ScheduleWarning")
 def test_a_random_graph_agrees_with_numpy_in_a_poisoned_workspace(seed):
     check_against_numpy(seed, stages=7)
 
