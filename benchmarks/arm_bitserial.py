@@ -2,12 +2,12 @@
 
 The layer is 1x56x56x64 by 3x3x64x64, and the count includes packing both operands. NEON needs an
 `and`, a count and an accumulation for 128 products of bits, so that is the minimum, loads apart.
-Run `python -m benchmarks.arm_bitserial`.
 """
 
 import numpy as np
 
 import tedsl
+from benchmarks.report import table
 from tedsl import ops, te
 from tedsl.testing import count_instructions
 from tedsl.topi.testing import conv2d_nhwc_python
@@ -46,17 +46,12 @@ def excess(target: str, bits: tuple[int, int], unipolar: bool, relu: bool) -> fl
     return executed / (result.size * w[..., 0].size * bits[0] * bits[1] * _MINIMUM)
 
 
-def main() -> None:
-    print("Instructions per multiply-add, and in brackets how many times the minimum that is.\n")
-    print("| bits | unipolar | ReLU | minimum | " + " | ".join(TARGETS) + " |")
-    print("|---" * (4 + len(TARGETS)) + "|")
-    for bits, unipolar, relu in CASES:
-        least = _MINIMUM * bits[0] * bits[1]
-        ratios = [excess(target, bits, unipolar, relu) for target in TARGETS.values()]
-        cells = [f"{bits[0]}x{bits[1]}", *("yes" if each else "no" for each in (unipolar, relu))]
-        cells += [f"{least:.4f}", *(f"{ratio * least:.4f} ({ratio:.2f})" for ratio in ratios)]
-        print("| " + " | ".join(cells) + " |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def measure() -> str:
+    rows = (
+        [
+            f"{bits[0]} x {bits[1]}{', unipolar' * unipolar}{', ReLU' * relu}",
+            *(f"{excess(target, bits, unipolar, relu):.2f}" for target in TARGETS.values()),
+        ]
+        for bits, unipolar, relu in CASES
+    )
+    return table(["activation x weight bits", *TARGETS], rows)

@@ -11,6 +11,7 @@ import subprocess
 import numpy as np
 
 import tedsl
+from benchmarks.report import table
 from tedsl import ops, te
 from tedsl.testing import inner_loops
 
@@ -56,14 +57,12 @@ def hot_loop(core: str, work: str) -> tuple[float, float, int]:
     return modelled(lines, core, "Total Cycles") / _ITERATIONS, alone, loop.spills
 
 
-def main() -> None:
+def measure() -> str:
     if shutil.which("llvm-mca") is None:
-        print("skipped: this needs `llvm-mca` on the PATH, from conda-forge's llvm-tools 22")
-        return
-    print("| core | " + " | ".join(WORK) + " |\n|---|" + "---|" * len(WORK))
-    for core in CORES:
-        cells = (
-            f"{whole:.0f} / {alone:.0f} = {alone / whole:.0%}, {spills} spills"
-            for whole, alone, spills in (hot_loop(core, work) for work in WORK)
-        )
-        print(f"| {core} | " + " | ".join(cells) + " |", flush=True)
+        return "Not measured: `llvm-mca` was not on the PATH."
+
+    def cell(whole: float, alone: float, spills: int) -> str:
+        return f"{alone:.0f} / {whole:.0f} = {alone / whole:.0%}, {spills} spills"
+
+    rows = ([core, *(cell(*hot_loop(core, work)) for work in WORK)] for core in CORES)
+    return table(["core", *WORK], rows)

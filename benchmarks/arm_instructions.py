@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import tedsl
+from benchmarks.jobs import Convolution
+from benchmarks.report import table
 from tedsl import ops, te
 from tedsl.testing import count_instructions, inner_loops
 
@@ -52,21 +54,14 @@ def count(target: str, dtype: str, layer: tuple[int, ...]) -> Count:
     return Count(executed / (result.size * weight[0].size), hottest.spills)
 
 
-def main() -> None:
-    print("Emulated instructions per multiply-add, and spills in the hottest loop")
-    print(
-        f"{'processor':12}{'data':9}{'layer':22}{'measured':>9}{'minimum':>9}{'ratio':>7}  spills"
-    )
+def measure() -> str:
+    rows, spills = [], 0
     for name, (target, widths) in PROCESSORS.items():
         for dtype, width in widths.items():
-            for layer in LAYERS:
-                found = count(target, dtype, layer)
-                print(
-                    f"{name:12}{dtype:9}{layer!s:22}{found.per_multiply_add:9.3f}{1 / width:9.3f}"
-                    f"{found.per_multiply_add * width:7.2f}{found.spills:8}",
-                    flush=True,
-                )
-
-
-if __name__ == "__main__":
-    main()
+            counts = [count(target, dtype, layer) for layer in LAYERS]
+            rows.append(
+                [f"{name}, {dtype}", *(f"{x.per_multiply_add * width:.2f}" for x in counts)]
+            )
+            spills += sum(each.spills for each in counts)
+    header = ["", *(Convolution(*each) for each in LAYERS)]
+    return f"{table(header, rows)}\n\nSpills in all those hot loops together: {spills}."

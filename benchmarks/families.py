@@ -37,7 +37,7 @@ def _exported(name, make, feed, dynamo, free=None) -> Path:
                 network, arguments, path, input_names=[*feed], dynamo=dynamo, **options
             )
 
-    return models._cached(f"{name}{'-dynamo' if dynamo else ''}.onnx", write)
+    return models.cached(f"{name}{'-dynamo' if dynamo else ''}.onnx", write)
 
 
 def _with_statistics(network, sample):
@@ -96,7 +96,7 @@ def _int8_mobilenet_v2():
     # Weights of seven bits, since onnxruntime's sums saturate on a CPU without VNNI.
     target, samples = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell", {"x": _normal(4, 3, 224, 224)}
     write = lambda path: onnx.save(tedsl.quantize_onnx(source, samples, target), path)
-    return models._cached("mobilenet_v2-qdq.onnx", write), feed
+    return models.cached("mobilenet_v2-qdq.onnx", write), feed
 
 
 def _image(make, size, channels=3):

@@ -9,7 +9,8 @@ import os
 import signal
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+import timeit
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -18,7 +19,7 @@ from typing import Any, Protocol
 import numpy as np
 
 # Sides take this many turns, or as few as the second number once they have had so many seconds.
-_ROUNDS, _LEAST_ROUNDS, _ENOUGH_SECONDS = 20, 4, 4
+_ROUNDS, _LEAST_ROUNDS, _ENOUGH_SECONDS = 20, 4, 3
 _ROUND_SECONDS = 0.025
 
 
@@ -39,18 +40,13 @@ class Result:
     preparation: dict[str, float]
 
     def fastest_peer(self) -> tuple[str, float]:
-        peers = {
-            side: each for side, each in self.seconds.items() if side not in ("tedsl", "limit")
-        }
+        is_peer = lambda side: not side.startswith(("tedsl", "limit"))
+        peers = {side: each for side, each in self.seconds.items() if is_peer(side)}
         return min(peers.items(), key=lambda pair: pair[1])
 
     @property
     def speedup(self) -> float:
         return self.fastest_peer()[1] / self.seconds["tedsl"]
-
-    @property
-    def of_limit(self) -> float:
-        return self.seconds["limit"] / self.seconds["tedsl"]
 
 
 def _serve(side: str, threads: int, pipe: Connection) -> None:
@@ -115,6 +111,12 @@ class Bench:
         while len(rounds) < (_ROUNDS if time.perf_counter() < deadline else _LEAST_ROUNDS):
             rounds.append({name: self._sides[name].ask(None) for name in job.sides})
         return Result({name: min(each[name] for each in rounds) for name in job.sides}, preparation)
+
+
+def in_turns(*runs: Callable[[], object], rounds: int = 8) -> list[float]:
+    """For functions of this one process: the median of each one's best round of three calls."""
+    times = [[timeit.repeat(run, number=1, repeat=3) for run in runs] for _ in range(rounds)]
+    return list(np.median(times, axis=2).min(axis=0))
 
 
 @contextmanager

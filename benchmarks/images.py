@@ -1,7 +1,4 @@
-"""The integer image kernels beside Halide: times on this machine, and hot loops on ARM.
-
-Run `python -m benchmarks.images`.
-"""
+"""The integer image kernels beside Halide: times on this machine, and hot loops on ARM."""
 
 import statistics
 import tempfile
@@ -15,6 +12,7 @@ import numpy as np
 import tedsl
 from benchmarks.harness import bench
 from benchmarks.image_kernels import KERNELS, UNCLAMPED_BLUR, ImageKernel
+from benchmarks.report import table
 from tedsl.visualize.assembly import inner_loops
 
 # Each ARM target, as tedsl and Halide name it.
@@ -32,18 +30,17 @@ class ImageJob:
     """One kernel, with a vector register of bytes to each step."""
 
     kernel: ImageKernel
-    machine: tuple[str, str] = ("llvm", "host")
     sides = ("tedsl", "halide")
 
     def _operands(self) -> tuple[int, list[np.ndarray], np.ndarray]:
-        lanes = tedsl.Target(self.machine[0]).vector_bytes
+        lanes = tedsl.Target("llvm").vector_bytes
         arrays = [*self.kernel.arrays(), np.zeros(self.kernel.output, self.kernel.dtype)]
         *inputs, output = map(_aligned, arrays)
         return lanes, inputs, output
 
     def tedsl(self, threads: int) -> Callable[[], np.ndarray]:
         lanes, inputs, output = self._operands()
-        kernel = self.kernel.in_tedsl(self.machine[0], lanes)
+        kernel = self.kernel.in_tedsl("llvm", lanes)
         return lambda: (kernel(*inputs, output), output)[1]
 
     def halide(self, threads: int) -> Callable[[], np.ndarray]:
@@ -51,7 +48,7 @@ class ImageJob:
 
         lanes, inputs, output = self._operands()
         function, params = self.kernel.in_halide(lanes)
-        kernel = function.compile_to_callable(params, hl.Target(self.machine[1] + _UNCHECKED))
+        kernel = function.compile_to_callable(params, hl.Target(f"host{_UNCHECKED}"))
         buffers = [hl.Buffer(each) for each in (*inputs, output)]
         return lambda: (kernel(*buffers), output)[1]
 
@@ -92,33 +89,27 @@ def hot_loops(kernel: ImageKernel, target: str, halide_target: str) -> tuple[Any
     return hot_loop(ours, target), hot_loop(theirs, target)
 
 
-def print_times(machine: tuple[str, str] = ("llvm", "host")) -> None:
-    print("| kernel | tedsl, ms | Halide, ms | speed-up |\n|---|---|---|---|")
+def _times() -> str:
     with bench(1) as sides:
-        *results, plain = (sides.compare(ImageJob(x, machine)) for x in (*KERNELS, UNCLAMPED_BLUR))
-    for kernel, result in zip(KERNELS, results, strict=True):
-        times = " | ".join(f"{result.seconds[side] * 1e3:.3f}" for side in ImageJob.sides)
-        print(f"| {kernel.name} | {times} | {result.speedup:.2f}x |")
-    print(
-        f"| geometric mean | | | **{statistics.geometric_mean(x.speedup for x in results):.2f}x** |"
-    )
+        *results, plain = (sides.compare(ImageJob(each)) for each in (*KERNELS, UNCLAMPED_BLUR))
+    rows = [
+        [kernel.name, *(f"{each * 1e3:.3f}" for each in x.seconds.values()), f"{x.speedup:.2f}x"]
+        for kernel, x in zip(KERNELS, results, strict=True)
+    ]
+    mean = statistics.geometric_mean(each.speedup for each in results)
+    rows.append(["geometric mean", "", "", f"**{mean:.2f}x**"])
     ratio = results[0].seconds["tedsl"] / plain.seconds["tedsl"]
-    print(f"\nThe clamped blur takes {ratio:.2f} times as long as an unclamped one.\n")
+    return (
+        table(["kernel", "tedsl, ms", "Halide, ms", "speed-up"], rows)
+        + f"\n\nThe clamped blur takes {ratio:.2f} times as long as an unclamped one."
+    )
 
 
-def print_hot_loops() -> None:
-    print(f"Instructions for {_NEON_LANES} pixels, tedsl / Halide.\n")
-    print("| kernel | " + " | ".join(ARM) + " |\n" + "|---" * (1 + len(ARM)) + "|")
-    for kernel in KERNELS:
-        pairs = (hot_loops(kernel, *targets) for targets in ARM.values())
-        cells = (f"{ours.instructions} / {theirs.instructions}" for ours, theirs in pairs)
-        print(f"| {kernel.name} | {' | '.join(cells)} |", flush=True)
+def _instructions(kernel: ImageKernel) -> list[str]:
+    pairs = (hot_loops(kernel, *targets) for targets in ARM.values())
+    return [kernel.name, *(f"{ours.instructions} / {other.instructions}" for ours, other in pairs)]
 
 
-def main() -> None:
-    print_times()
-    print_hot_loops()
-
-
-if __name__ == "__main__":
-    main()
+def measure() -> str:
+    about = f"On ARM, the instructions in the hot loop for {_NEON_LANES} pixels, as tedsl / Halide:"
+    return "\n\n".join([_times(), about, table(["kernel", *ARM], map(_instructions, KERNELS))])

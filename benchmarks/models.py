@@ -1,12 +1,12 @@
 """Pretrained ResNets as PyTorch modules and as ONNX files, and photographs to show them."""
 
-import os
 import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 import skimage.data
 import skimage.transform
 import torch
@@ -17,7 +17,7 @@ from torch import nn
 # The colour photographs that come inside scikit-image's own package.
 PHOTOGRAPHS = ("chelsea", "coffee", "astronaut", "rocket")
 
-_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tedsl" / "models"
+_CACHE = platformdirs.user_cache_path("tedsl") / "models"
 # The blocks in each of the four stages, and the kernel sizes in one block.
 _ARCHITECTURES = {"resnet18": ((2, 2, 2, 2), (3, 3)), "resnet50": ((3, 4, 6, 3), (1, 3, 1))}
 _IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -74,7 +74,7 @@ def resnet(name: str) -> nn.Module:
     return network.eval()
 
 
-def _cached(file_name: str, write: Callable[[Path], None]) -> Path:
+def cached(file_name: str, write: Callable[[Path], None]) -> Path:
     path = _CACHE / file_name
     if not path.exists():
         _CACHE.mkdir(parents=True, exist_ok=True)
@@ -99,7 +99,7 @@ def resnet_onnx(name: str) -> Path:
                 dynamo=False,
             )
 
-    return _cached(f"{name}.onnx", write)
+    return cached(f"{name}.onnx", write)
 
 
 def resnet18_qdq() -> Path:
@@ -128,7 +128,7 @@ def resnet18_qdq() -> Path:
             reduce_range=True,
         )
 
-    return _cached("resnet18-qdq.onnx", write)
+    return cached("resnet18-qdq.onnx", write)
 
 
 def photograph(name: str) -> np.ndarray:

@@ -1,12 +1,6 @@
 """Whole networks, untuned: pretrained ResNets on a photograph, and the other families."""
 
-import multiprocessing
-import os
-import resource
-import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -20,50 +14,27 @@ _CAT = 285
 @dataclass(frozen=True)
 class Network(OnnxPeers):
     name: str
-    quantised: bool = False
+    sides = ("tedsl", "onnxruntime", "openvino", "ncnn", "pytorch")
 
     def __str__(self) -> str:
-        return f"{self.name}, {'int8' if self.quantised else 'float32'}"
-
-    @property
-    def sides(self) -> tuple[str, ...]:
-        return (
-            "tedsl",
-            "onnxruntime",
-            "openvino",
-            *(() if self.quantised else ("ncnn", "pytorch")),
-        )
-
-    @property
-    def path(self) -> Path:
-        return models.resnet18_qdq() if self.quantised else models.resnet_onnx(self.name)
-
-    def feed(self) -> dict[str, np.ndarray]:
-        import onnx
-
-        return {onnx.load(self.path).graph.input[0].name: models.photograph("chelsea")}
-
-    def check(self, side: str, result: np.ndarray) -> None:
-        expected = with_onnxruntime(1, str(self.path), self.feed())()
-        # One requantisation that rounds the other way moves the scores by a step or two.
-        tolerance = 0.05 * np.ptp(expected) if self.quantised else 1e-3
-        np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance)
-        assert self.quantised or result.argmax() == _CAT
-
-    def tedsl(self, threads: int) -> Run:
-        import tedsl
-
-        model, feed = tedsl.compile_onnx(self.path), self.feed()
-        tedsl.set_num_threads(threads)
-        return lambda: next(iter(model.run(feed).values()))
+        return self.name.replace("resnet", "ResNet-")
 
     def in_onnx(self) -> tuple[str, dict[str, np.ndarray]]:
-        return str(self.path), self.feed()
+        return str(models.resnet_onnx(self.name)), {"image": models.photograph("chelsea")}
+
+    def check(self, side: str, result: np.ndarray) -> None:
+        np.testing.assert_allclose(
+            result, with_onnxruntime(1, *self.in_onnx())(), rtol=0, atol=1e-3
+        )
+        assert result.argmax() == _CAT
+
+    def tedsl(self, threads: int) -> Run:
+        return compiled(threads, *self.in_onnx())
 
     def ncnn(self, threads: int) -> Run:
         from benchmarks.to_ncnn import with_ncnn
 
-        return with_ncnn(threads, str(self.path), models.photograph("chelsea"))
+        return with_ncnn(threads, self.in_onnx()[0], models.photograph("chelsea"))
 
     def pytorch(self, threads: int) -> Run:
         return with_pytorch(threads, models.resnet(self.name), models.photograph("chelsea"))
@@ -75,49 +46,39 @@ class Family(OnnxPeers):
 
     name: str
     quantised: bool = False
-    sides = ("tedsl", "onnxruntime", "openvino")
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def sides(self) -> list[str]:
+        return ["tedsl", "onnxruntime", "openvino", *["tedsl_float32"] * self.quantised]
 
     def in_onnx(self) -> tuple[str, dict[str, np.ndarray]]:
         path, feed = (families.INT8 if self.quantised else families.FAMILIES)[self.name]()
         return str(path), feed
 
     def check(self, side: str, result: np.ndarray) -> None:
-        expected = with_onnxruntime(1, *self.in_onnx())()
-        tolerance = (0.15 if self.quantised else 2e-3) * np.ptp(expected)
-        np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance)
+        if side != "tedsl_float32":
+            expected = with_onnxruntime(1, *self.in_onnx())()
+            tolerance = (0.15 if self.quantised else 2e-3) * np.ptp(expected)
+            np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance)
 
     def tedsl(self, threads: int) -> Run:
-        import tedsl
+        return compiled(threads, *self.in_onnx())
 
-        path, feed = self.in_onnx()
-        model = tedsl.compile_onnx(path, input_shapes={k: v.shape for k, v in feed.items()})
-        tedsl.set_num_threads(threads)
-        return lambda: next(iter(model.run(feed).values()))
-
-
-@dataclass(frozen=True)
-class Compilation:
-    seconds: float
-    peak_bytes: int
-    arena_bytes: int
-    lower_bound_bytes: int
+    def tedsl_float32(self, threads: int) -> Run:
+        is_family = self.name in families.FAMILIES
+        return (Family(self.name) if is_family else Network("resnet18")).tedsl(threads)
 
 
-def _compile(path: Path) -> Compilation:
-    os.environ["TEDSL_CACHE"] = "off"
-    start = time.perf_counter()
+def compiled(threads: int, path: str, feed: dict[str, np.ndarray]) -> Run:
+    """For the shapes of these inputs, with the output given, as onnxruntime's is."""
     import tedsl
 
-    memory = tedsl.compile_onnx(path).memory
-    seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return Compilation(seconds, peak, memory.workspace_bytes, memory.lower_bound_bytes)
-
-
-def compilation(network: Network) -> Compilation:
-    """What compiling costs a fresh process, imports included."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(_compile, network.path).result()
+    model = tedsl.compile_onnx(path, input_shapes={k: v.shape for k, v in feed.items()})
+    tedsl.set_num_threads(threads)
+    if len(results := list(model.run(feed).values())) > 1:
+        return lambda: next(iter(model.run(feed).values()))
+    arguments = [*(feed[name] for name in model.input_shapes), *results]
+    return lambda: (model.kernel(*arguments), results[0])[1]

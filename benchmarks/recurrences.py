@@ -1,9 +1,5 @@
-"""Recurrences under `ops.schedule`, against the same plain loops in Numba.
+"""Recurrences under `ops.schedule`, against the same plain loops in Numba."""
 
-`python -m benchmarks.recurrences [--threads N] [names...]`
-"""
-
-import argparse
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +9,7 @@ import numpy as np
 
 import tedsl
 from benchmarks.harness import bench
+from benchmarks.report import table
 from tedsl import ops, te
 
 HEIGHT, WIDTH = 1080, 1920
@@ -204,21 +201,25 @@ class Recurrence:
             np.testing.assert_allclose(result, self.numba(1)(), rtol=1e-5, atol=1e-9)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(INPUTS))
-    parser.add_argument("--threads", type=int, default=1)
-    options, ratios = parser.parse_args(), []
-    print("| program | tedsl, ms | Numba, ms | ratio |\n|---|---|---|---|")
-    with bench(options.threads) as sides:
-        for name in options.names:
-            seconds = sides.compare(Recurrence(name)).seconds
-            ours, theirs = seconds["tedsl"], seconds["numba"]
-            ratios.append(theirs / ours)
-            more = f"; {seconds['numpy'] / ours:.2f} np.bincount" if "numpy" in seconds else ""
-            print(f"| {name} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {theirs / ours:.2f}{more} |")
-    print(f"| geometric mean | | | {statistics.geometric_mean(ratios):.2f} |")
+_TITLES = {
+    "integral_image": "integral image, 1080 x 1920 `uint8` to `int32`",
+    "recursive_filter": "first-order filter along the rows, 1080 x 1920",
+    "histogram": "histogram of 256 bins, 1080 x 1920",
+    "edit_distance": "edit distance of two strings of 4,000",
+    "edit_table": "the same, keeping the whole table",
+    "jacobi": "100 steps of a five-point Jacobi stencil, 2000 x 2000",
+    "cholesky": "Cholesky, 1000 x 1000 `float64`",
+}
 
 
-if __name__ == "__main__":
-    main()
+def measure() -> str:
+    with bench(1) as sides:
+        results = {name: sides.compare(Recurrence(name)).seconds for name in INPUTS}
+    ratios = {name: each["numba"] / each["tedsl"] for name, each in results.items()}
+    rows = [[_TITLES[x], f"{results[x]['tedsl'] * 1e3:.3g}", f"{ratios[x]:.2f}x"] for x in INPUTS]
+    rows.append(["geometric mean", "", f"**{statistics.geometric_mean(ratios.values()):.2f}x**"])
+    counting = results["histogram"]["numpy"] / results["histogram"]["tedsl"]
+    return (
+        table(["program", "ms", "speed-up"], rows)
+        + f"\n\nThe histogram is {counting:.1f}x as fast as `np.bincount`."
+    )

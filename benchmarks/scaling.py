@@ -3,11 +3,14 @@
 Times are this process's CPU time. No two stages compile to the same code, so none is shared.
 """
 
+import os
 import random
 import time
 from collections.abc import Callable
+from unittest import mock
 
 import tedsl
+from benchmarks.report import table
 from tedsl import te
 
 Graph = tuple[te.Tensor, te.Tensor]
@@ -62,14 +65,11 @@ def build_seconds(declare: Callable[[int], Graph], stages: int) -> float:
     return time.process_time() - start
 
 
-def main() -> None:
-    build_seconds(chain, 10)
-    print(f"| graph | {_SMALL} stages | {_LARGE} stages | ratio |\n|---|---|---|---|")
-    for declare in (chain, tangle, tape, tree):
-        small = sorted(build_seconds(declare, _SMALL) for _ in range(3))[1]
-        large = build_seconds(declare, _LARGE)
-        print(f"| {declare.__name__} | {small:.2f} s | {large:.2f} s | {large / small:.1f} |")
-
-
-if __name__ == "__main__":
-    main()
+def measure() -> str:
+    rows = []
+    with mock.patch.dict(os.environ, TEDSL_CACHE="off"):
+        build_seconds(chain, 10)
+        for declare in (chain, tangle, tape, tree):
+            small, large = build_seconds(declare, _SMALL), build_seconds(declare, _LARGE)
+            rows.append([declare.__doc__, f"{small:.2f}", f"{large:.1f}", f"{large / small:.1f}"])
+    return table(["graph", f"{_SMALL} stages, s", f"{_LARGE:,} stages, s", "ratio"], rows)

@@ -1,4 +1,4 @@
-"""What `ops.schedule` costs, and how a plain declaration and a batch compare with their likes."""
+"""What `ops.schedule` costs, and how a plain declaration compares with the operator."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-import tedsl
 from benchmarks import declarations
-from benchmarks.jobs import RESNET18_LAYERS
+from benchmarks.harness import in_turns
+from benchmarks.peers import Run, with_tedsl
+from benchmarks.report import table
 from tedsl import ops, te
 
 
@@ -26,16 +27,10 @@ def chain(stages: int) -> Any:
     return x
 
 
-def in_turns(*programs: tuple[Callable[..., Any], Sequence[tuple[int, ...]]]) -> list[float]:
-    """The least time of each program, which is a function that declares it and its shapes."""
-    rng, timers = np.random.default_rng(0), []
-    for declare, shapes in programs:
-        inputs = [te.placeholder(shape) for shape in shapes]
-        output = declare(*inputs)
-        kernel = tedsl.build(ops.schedule(output), [*inputs, output])
-        arrays = [rng.standard_normal(shape, "float32") for shape in shapes]
-        timers.append((kernel.time_evaluator(number=1, repeat=5), [*arrays, kernel(*arrays)]))
-    return list(np.min([[run(*given).median for run, given in timers] for _ in range(8)], axis=0))
+def prepared(declare: Callable[..., Any], shapes: Sequence[tuple[int, ...]]) -> Run:
+    rng = np.random.default_rng(0)
+    inputs = {te.placeholder(shape): rng.standard_normal(shape, "float32") for shape in shapes}
+    return with_tedsl(1, inputs, declare(*inputs))
 
 
 def plain_convolution(x: Any, w: Any) -> Any:
@@ -46,24 +41,18 @@ def plain_convolution(x: Any, w: Any) -> Any:
     )
 
 
-def main() -> None:
-    tedsl.set_num_threads(1)
-    declared = (
-        each.declare(*map(te.placeholder, each.shapes)) for each in declarations.SAMPLE.values()
-    )
-    print(f"The slowest of the eight to schedule: {max(map(seconds_to_schedule, declared)):.2f} s")
-    times = (f"{count} stages {seconds_to_schedule(chain(count)):.2f} s" for count in (20, 200))
-    print("A chain of stencils:", ", ".join(times))
+def measure() -> str:
+    programs = declarations.SAMPLE.values()
+    declared = (each.declare(*map(te.placeholder, each.shapes)) for each in programs)
+    slowest = max(map(seconds_to_schedule, declared))
+    rows = [["scheduling the slowest of the eight", f"{slowest:.2f} s"]]
+    for count in (20, 200):
+        seconds = seconds_to_schedule(chain(count))
+        rows.append([f"scheduling a chain of {count} stencils", f"{seconds:.2f} s"])
     for name, plain, operator, shapes in [
-        ("product", declarations.product, ops.matmul, [(1024, 1024)] * 2),
-        ("convolution", plain_convolution, ops.conv2d, [(1, 64, 58, 58), (64, 64, 3, 3)]),
+        ("1024-cubed product", declarations.product, ops.matmul, [(1024, 1024)] * 2),
+        ("3x3 convolution", plain_convolution, ops.conv2d, [(1, 64, 58, 58), (64, 64, 3, 3)]),
     ]:
-        own, theirs = in_turns((plain, shapes), (operator, shapes))
-        print(f"A plain {name} against the operator: {theirs / own:.2f}x")
-    for size, depth, filters, side, stride in RESNET18_LAYERS:
-        shape = filters, depth, side, side
-        weight = te.constant(np.random.default_rng(0).standard_normal(shape, "float32"))
-        layer = lambda x: ops.conv2d(x, weight, stride=stride, padding=side // 2)
-        one, eight = in_turns(*((layer, [(n, depth, size, size)]) for n in (1, 8)))
-        about = f"{size}x{size}, {depth} to {filters}, {side}x{side}/{stride}"
-        print(f"{about}: an image of a batch of 8 takes {eight / 8 / one:.2f}x", flush=True)
+        own, theirs = in_turns(prepared(plain, shapes), prepared(operator, shapes))
+        rows.append([f"the speed of a plain {name}, over the operator's", f"{theirs / own:.2f}x"])
+    return table(["", "measured"], rows)

@@ -4,29 +4,26 @@ import statistics
 
 import tedsl
 from benchmarks.declarations import SAMPLE, Declaration
+from benchmarks.harness import in_turns
+from benchmarks.report import table
 
 
-def gain(job: Declaration) -> float:
-    """The default's time over the tuned one's, timed afresh and in turns, not as the search saw."""
+def gain(job: Declaration) -> tuple[int, float]:
+    """The trials made, and the default's time over the winner's, timed afresh and in turns."""
 
     def template(config: object) -> tuple[tedsl.te.Schedule, list[tedsl.te.Tensor]]:
         inputs, output = job.declared()
         return tedsl.ops.schedule(output), [*inputs, output]
 
-    kernels = (
-        tedsl.build(*template(None)),
-        tedsl.autotune(template, trials=64, progress=False).kernel,
-    )
-    arrays = [*job.arrays(), kernels[0](*job.arrays())]
-    timers = [each.time_evaluator(number=1, repeat=15) for each in kernels]
-    rounds = [[timer(*arrays).median for timer in timers] for _ in range(9)]
-    return statistics.median(default / best for default, best in rounds)
+    default, best = tedsl.build(*template(None)), tedsl.autotune(template, trials=64)
+    arrays = [*job.arrays(), default(*job.arrays())]
+    before, after = in_turns(lambda: default(*arrays), lambda: best.kernel(*arrays), rounds=40)
+    return len(best.trials), before / after
 
 
-def main() -> None:
+def measure() -> str:
     tedsl.set_num_threads(1)
-    gains = []
-    for name in SAMPLE:
-        gains.append(gain(Declaration(name)))
-        print(f"{name}: 64 trials give {gains[-1]:.2f}x the default, on one thread", flush=True)
-    print(f"geometric mean: {statistics.geometric_mean(gains):.2f}x")
+    found = {name: gain(Declaration(name)) for name in SAMPLE}
+    rows = [[name, trials, f"{ratio:.2f}x"] for name, (trials, ratio) in found.items()]
+    mean = statistics.geometric_mean(ratio for _, ratio in found.values())
+    return table(["", "trials", "gain"], [*rows, ["geometric mean", "", f"**{mean:.2f}x**"]])

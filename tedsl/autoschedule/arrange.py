@@ -19,6 +19,8 @@ from tedsl.target import Target
 
 # The tuner tries this many of the best shapes, along axes that are at most this much slower.
 _OPTIONS, _CLOSE = 8, 1.5
+# The vector updates that each element of an operand must feed, to repay a transposition.
+_USES_WORTH_GATHERING = 12
 
 
 class Arrangement:
@@ -102,7 +104,10 @@ class Arrangement:
             return loop if is_large and tile.row in access.loops else None
         passes = ceil_div(tile.column.size, tile.columns) if tile.column else 1
         is_aliased = access.step(loop) * access.node.element_bytes % 1024 == 0
-        pays = passes > 2 and (is_aliased or self._target.can("multiply_by_lane"))
+        uses = self._graph.instances(main.node) / tile.lanes / access.node.elements
+        is_sparse = tile.row is not None and access.step(tile.row) > 1
+        is_worth = is_aliased or (is_sparse and uses >= _USES_WORTH_GATHERING)
+        pays = passes > 2 and (is_worth or self._target.can("multiply_by_lane"))
         return loop if self._decisions.choice(main.node, "gather", [pays, not pays]) else None
 
     def _lay_out(self, part: Part, access: Access, layout: Layout, reason: str) -> None:

@@ -14,6 +14,7 @@ from tedsl.autoschedule.tiles import SHORT_SUM, Tile, steps_per_load, term_order
 from tedsl.compute.axis import IterVar
 from tedsl.schedule.handles import because
 from tedsl.schedule.stage import Stage
+from tedsl.target.instructions import has_byte_dot_product
 from tedsl.te import Schedule
 
 # The most updates, and the most operations for each result, in one trip of a sum's loop.
@@ -185,4 +186,7 @@ class Local:
         if target.can("multiply_by_lane"):
             likely = 8 if steps_per_load(self._tile, self._part) >= 8 else 4
             return list(dict.fromkeys([likely, 4, 8, 2, 1]))
+        if self._tile.dot is not None and not has_byte_dot_product(target):
+            # Each product waits in a register of its own until it is added.
+            return [2, 4, 1]
         return [4, 8, 2, 1] if target.can("fused_multiply_add") and results <= 24 else [1, 2, 4]

@@ -12,7 +12,7 @@ from tedsl.ir import index
 from tedsl.ir.expr import Expr, Read
 from tedsl.schedule.handles import because
 from tedsl.target import Target
-from tedsl.target.instructions import rows_of
+from tedsl.target.instructions import has_byte_dot_product
 
 
 def can_pack(graph: Graph, user: Node, access: Access, loop: Loop) -> bool:
@@ -31,8 +31,7 @@ def can_pack(graph: Graph, user: Node, access: Access, loop: Loop) -> bool:
 def run_of(node: Node, target: Target) -> int:
     """The elements in a block of a tensor. Eight bytes are the narrowest load worth making."""
     size = node.tensors[0].dtype.bytes
-    takes_fours = any(each.terms == 4 for each in rows_of(target).get("sum(a * b)", ()))
-    if size == 1 and takes_fours and target.can("multiply_by_lane"):
+    if size == 1 and has_byte_dot_product(target) and target.can("multiply_by_lane"):
         # One load then feeds four dot products, each from its own lane.
         return target.vector_bytes
     return max(target.lanes(max(32, 8 * size)), 8 if size <= 2 else 1)

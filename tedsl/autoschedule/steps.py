@@ -12,9 +12,12 @@ from dataclasses import replace
 from tedsl.autoschedule.indices import Loop, ceil_div
 from tedsl.autoschedule.kernels import Access, Part
 from tedsl.autoschedule.tiles import SHORT_SUM, SMALL_STRIDE, Tile, fresh_share, steps_per_load
+from tedsl.target.cpus import CACHE_LINE
 
 # The slots that one vector costs: to copy it, and to move it through a transposition.
 COPY, TRANSPOSE = 2, 6
+# The slots that it costs to fetch a line for the sake of one element.
+_LINE = 3
 # Independent updates needed to keep two pipes of latency four busy.
 _IN_FLIGHT = 8
 # The slots that an in-order core loses in turning from arithmetic to loads, and back.
@@ -102,6 +105,13 @@ def _most_rows(tile: Tile, row: Loop) -> int:
 def _load_cost(tile: Tile, access: Access) -> float:
     """The slots that one vector of an operand takes."""
     step = 0 if tile.lane is None else access.step(tile.lane)
+    if step == 0 and tile.row is not None and not access.node.is_constant:
+        # Unless its terms lie together, each step needs fresh lines, which far rows cannot share.
+        terms = [k for part in tile.kernel.locals for k in part.reduce if k in access.loops]
+        if terms and all(access.step(k) > 1 for k in terms):
+            return 1 + _LINE * min(
+                1, access.step(tile.row) * access.node.element_bytes / CACHE_LINE
+            )
     if step in (0, 1) or access in tile.packed:
         return 1
     if step <= SMALL_STRIDE:

@@ -226,3 +226,8 @@ def _available(architecture: str, features: frozenset[str]) -> Mapping[str, Sequ
         if row.architecture == architecture and variants:
             found.setdefault(row.expression, []).append(replace(row, variants=variants))
     return found
+
+
+def has_byte_dot_product(target: Target) -> bool:
+    """Whether one instruction adds four products of bytes to each lane, as `sdot` and VNNI do."""
+    return any(each.terms == 4 for each in rows_of(target).get("sum(a * b)", ()))
