@@ -1,6 +1,7 @@
 # Each target makes the virtual environment that it needs, under .venv/.
 PYTHON ?= python3
 SCHEDULES ?= 20000
+RECURRENCES ?= 10000
 PROGRAMS ?= 5000
 GRAPHS ?= 5000
 
@@ -20,7 +21,8 @@ ARM_TESTS := $(ARM_SHORT_TESTS) tests/test_examples.py::test_example_runs \
 	tests/test_cli.py tests/tuning/test_records.py tests/visualize/test_assembly.py \
 	tests/tuning/test_search.py::test_a_templates_name_stays_the_same_from_release_to_release
 
-.PHONY: demo test test-all test-arm test-arm-short test-oldest lint fuzz fuzz-automatic fuzz-graphs bench clean
+.PHONY: demo test test-all test-arm test-arm-short test-oldest lint bench clean
+.PHONY: fuzz fuzz-recurrences fuzz-automatic fuzz-graphs
 
 demo: $(BASE)/ready
 	$(BASE)/bin/python examples/spatial_pack_conv.py
@@ -51,6 +53,9 @@ test-arm-short: $(ARM)/ready
 
 fuzz: $(DEV)/ready
 	$(DEV)/bin/python -m tests.fuzz --schedules $(SCHEDULES)
+
+fuzz-recurrences: $(DEV)/ready
+	$(DEV)/bin/python -m tests.fuzz --recurrences --schedules $(RECURRENCES)
 
 fuzz-automatic: $(DEV)/ready
 	$(DEV)/bin/python -m tests.fuzz.automatic --programs $(PROGRAMS) --timed

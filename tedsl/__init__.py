@@ -42,7 +42,7 @@ else:
 
 TVMError = TedslError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BoundsError", "CallError", "DeclarationError", "IntrinsicError", "LimitError", "ModelError",
     "ScheduleError", "ScheduleWarning", "TVMError", "Target", "TargetError", "TedslError",

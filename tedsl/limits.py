@@ -20,6 +20,17 @@ TENSOR_BYTES = 2**56
 # The thread pool's table has this many rows.
 THREADS = 256
 
+# Past one of these an ONNX model is refused with a ModelError.
+INPUT_DIMENSION = 2**31 - 1
+# The nodes to which calls of its functions may expand, and how deep those may nest.
+MODEL_NODES, MODEL_CALL_DEPTH = 1_000_000, 40
+# Loop and Scan are unrolled, Det has a few stages for each row, and a DFT is a matrix product.
+UNROLLED_STEPS = 1024
+DETERMINANT_ROWS = 64
+FOURIER_POINTS = 8192
+
+# The kernels that a model keeps, when it needs one for each shape or value of an input.
+KEPT_KERNELS = 16
 # Past one of these the disk cache drops its oldest entries.
 CACHE_BYTES = 2**31
 CACHE_ENTRIES = 2000
@@ -56,6 +67,8 @@ TABLE_LOOKUPS = 4
 
 # Caps that only choose between two ways of writing the same loop.
 
+# The most lanes that a vectorised loop gives one statement. Longer loops are strip-mined.
+MAX_LANES = 64
 # A vector loop of up to this many vectors is written out, so that accumulators stay in registers.
 WRITTEN_OUT_VECTORS = 8
 # LLVM may unroll a loop of at most this many trips, into at most this many stores. Longer ones are
@@ -72,8 +85,26 @@ GROUPED_TERMS = 16
 GROUPED_LANES = 512
 GROUPED_NODES = 64
 
+# Caps on the code that `ops.schedule` asks for.
+
+# Operations that a stage may have after inlining, or that one trip of a sum does for each result.
+STAGE_OPERATIONS = 200
+# Updates in one trip of a sum's loop.
+UNROLLED_UPDATES = 128
+# Stages that are attached in one nest, and the register-tiled sums among them.
+NEST_MEMBERS, NEST_SUMS = 12, 2
+# A loop whose index chooses a formula is unrolled: the most trips of one, and the copies in all.
+SWITCH_TRIPS, SWITCH_COPIES = 8, 64
+# Levels of blocks in a long sum. Each adds a dimension and a nest, so past this the blocks grow.
+SUM_LEVELS = 5
+
 # Caps on analysis.
 
+# What a symbolic size is taken to be, wherever a guess affects only speed or memory.
+TYPICAL_EXTENT = 256
+# In counting a loop's bytes for `visualize_ir`: the points that are enumerated, and the nested
+# conditions that are followed. Deeper ones count as if both branches ran.
+FOOTPRINT_POINTS, FOOTPRINT_TESTS = 2**25, 6
 # Past one of these, arithmetic on axes is no longer simplified as an index.
 INDEX_PRODUCT_TERMS = 32
 INDEX_DEGREE = 8

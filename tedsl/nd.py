@@ -23,6 +23,7 @@ class Device:
 
 
 def cpu(dev_id: int = 0) -> Device:
+    """The CPU. The number has no effect."""
     return Device(dev_id)
 
 
@@ -47,6 +48,7 @@ class NDArray(np.ndarray):
     asnumpy = numpy
 
     def copyfrom(self, source_array: Any) -> "NDArray":
+        """Copies an array of the same shape into this one, and returns this one."""
         source = np.asarray(source_array)
         if source.shape != self.shape:
             raise CallError(

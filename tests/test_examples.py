@@ -31,7 +31,7 @@ def examples():
 
 
 def pages():
-    paths = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    paths = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
     return [pytest.param(path, id=path.name) for path in paths]
 
 

@@ -11,7 +11,7 @@ from tedsl.autoschedule import packing
 from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import Loop, ceil_div
-from tedsl.autoschedule.kernels import Access, Kernel, Part
+from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.autoschedule.layouts import Layout
 from tedsl.autoschedule.orientations import ranked_tiles
 from tedsl.autoschedule.tiles import Tile, term_order
@@ -88,7 +88,7 @@ class Arrangement:
                 return self._rebound(tile)
         return tile
 
-    def _to_gather(self, tile: Tile, main: Part, access: Access) -> Loop | None:
+    def _to_gather(self, tile: Tile, main: Part, access: ReadGroup) -> Loop | None:
         if tile.dot is not None:
             return tile.dot if access.step(tile.dot) > 1 else None
         loops = [each for each in main.reduce if access.dimension(each) is not None]
@@ -110,7 +110,7 @@ class Arrangement:
         pays = passes > 2 and (is_worth or self._target.can("multiply_by_lane"))
         return loop if self._decisions.choice(main.node, "gather", [pays, not pays]) else None
 
-    def _lay_out(self, part: Part, access: Access, layout: Layout, reason: str) -> None:
+    def _lay_out(self, part: Part, access: ReadGroup, layout: Layout, reason: str) -> None:
         """Changes the producer's own layout if it is free to, and otherwise makes a copy."""
         node, at = access.node, layout.order[-1][0]
         if layout == node.layout:

@@ -8,8 +8,8 @@ from tedsl.autoschedule.indices import Sizes, ceil_div
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import Operation
 from tedsl.ir import index
-from tedsl.ir.dtypes import MAX_LANES
 from tedsl.ir.expr import Read, postorder
+from tedsl.limits import MAX_LANES
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.handles import because
 from tedsl.schedule.scatter import scatter_keys

@@ -16,15 +16,14 @@ from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import Loop, ceil_div
 from tedsl.autoschedule.kernels import Box
-from tedsl.autoschedule.steps import Model, refitted
+from tedsl.autoschedule.tile_time import TileTime, refitted
 from tedsl.autoschedule.tiles import Tile
-from tedsl.autoschedule.traffic import Demand, Traffic, enclosing
+from tedsl.autoschedule.traffic import Fetch, Traffic, enclosing
+from tedsl.limits import NEST_MEMBERS, NEST_SUMS
 from tedsl.target import Target
 
 # Slots: the least work that repays waking threads, one wait for all of them, and starting a tile.
 _THREADING_WORK, _BARRIER, _TASK = 12_000, 3_000, 60
-# These bound the code of one loop nest.
-_MAX_MEMBERS, _MAX_SUMS = 12, 2
 # How many producers further back are considered, in weighing whether one should be attached.
 _FORESIGHT = 2
 _OPTIONS = 8
@@ -41,7 +40,7 @@ class Groups:
         self._ranks = {node: at for at, node in enumerate(stored) if node is not None}
         hosts = {part.node: node for node, x in tiles.items() for part in x.kernel.parts}
         self._readers = {node: {hosts.get(each, each) for each in node.users} for node in tiles}
-        self._models = {node: Model(tile) for node, tile in tiles.items()}
+        self._models = {node: TileTime(tile) for node, tile in tiles.items()}
         self._time, self._reads = cache(self._time_of), cache(self._reads_of)
         self._is_free, self._apart = cache(self._costs_nothing), cache(self._time_apart)
         self.plans: dict[Node, Plan] = {}
@@ -74,7 +73,7 @@ class Groups:
     def _widths(self, node: Node) -> set[int]:
         """The tile widths of the sums that lead here, in which panels should come."""
         widths, pending = set(), [node]
-        for each in itertools.islice(pending, _MAX_MEMBERS):
+        for each in itertools.islice(pending, NEST_MEMBERS):
             pending += (x for x in self._reads(each, each.shape) if x in self._tiles)
             if self._tiles[each].is_heavy:
                 widths.add(self._tiles[each].columns)
@@ -128,8 +127,8 @@ class Groups:
         kernel, fetching = plan.tile.kernel, self._traffic.fetching
         band, panel, exposed = plan.sizes | plan.band, plan.sizes | plan.cuts(), _exposed(plan.tile)
         wide, narrow = self._boxes(kernel.node, band), self._boxes(kernel.node, panel)
-        demands = {each: Demand(wide[each], narrow[each], PANEL, exposed) for each in wide}
-        written = Demand(kernel.stored.box(band), kernel.stored.box(panel), PANEL, exposed)
+        demands = {each: Fetch(wide[each], narrow[each], PANEL, exposed) for each in wide}
+        written = Fetch(kernel.stored.box(band), kernel.stored.box(panel), PANEL, exposed)
         work = own + _TASK * plan.bands * plan.panels + fetching(kernel.node, written, plan)
         inside, saved = {kernel.node}, 0.0
         pending = [(-self._ranks[each], each) for each in demands]
@@ -158,7 +157,7 @@ class Groups:
     def _inside(
         self,
         node: Node,
-        demands: Mapping[Node, Demand],
+        demands: Mapping[Node, Fetch],
         inside: set[Node],
         plan: Plan,
         levels: list[int],
@@ -189,15 +188,15 @@ class Groups:
     def _may_join(self, node: Node, inside: set[Node]) -> bool:
         if node not in self._tiles or node.is_output or node in self.plans:
             return False
-        if not self._readers[node] <= inside or len(inside) > _MAX_MEMBERS:
+        if not self._readers[node] <= inside or len(inside) > NEST_MEMBERS:
             return False
-        return sum(self._tiles[each].is_heavy for each in (node, *inside)) <= _MAX_SUMS
+        return sum(self._tiles[each].is_heavy for each in (node, *inside)) <= NEST_SUMS
 
-    def _demands(self, node: Node, demand: Demand, level: int) -> dict[Node, Demand]:
+    def _demands(self, node: Node, demand: Fetch, level: int) -> dict[Node, Fetch]:
         wide = self._reads(node, demand.band)
         narrow = self._reads(node, demand.panel) if level == PANEL else wide
         exposed = _exposed(self._tiles[node])
-        return {each: Demand(wide[each], narrow[each], level, exposed) for each in wide}
+        return {each: Fetch(wide[each], narrow[each], level, exposed) for each in wide}
 
     def _imbalance(self, plan: Plan) -> float:
         """How much longer the last thread takes, over some likely numbers of threads."""

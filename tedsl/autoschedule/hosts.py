@@ -20,7 +20,7 @@ from tedsl.te import Schedule
 _LARGE_CONSTANT = 1 << 16
 
 
-class Host:
+class HostScheduler:
     """Its loops are `_outer`, over bands and panels, then `_points`, then one tile's."""
 
     def __init__(self, s: Schedule, plan: Plan, decisions: Decisions) -> None:

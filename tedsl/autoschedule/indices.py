@@ -11,9 +11,7 @@ from itertools import pairwise
 from tedsl.compute.axis import IterVar
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Checked, Choice, Const, Expr, Poly, Var, postorder
-
-# What a symbolic size is taken to be.
-TYPICAL_EXTENT = 256
+from tedsl.limits import TYPICAL_EXTENT
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -10,10 +10,9 @@ from tedsl.autoschedule.graph import Graph, Node
 from tedsl.ir import expr as e
 from tedsl.ir.expr import Read, postorder
 from tedsl.ir.rewrite import substituter
+from tedsl.limits import STAGE_OPERATIONS
 from tedsl.schedule.handles import because
 
-# A stage takes in no more once it has this many operations, which bounds the size of its code.
-_MAX_OPERATIONS = 200
 # The operations that may be repeated, for each element, to save storing and loading it.
 _WORTH_REPEATING = 8
 
@@ -53,7 +52,7 @@ def _may_inline(node: Node, uses: list[Use]) -> bool:
             user.is_plain
             and "intrinsic" not in user.op.attrs
             and (user.is_constant or not node.is_constant)
-            and user.operations + len(user.reads) + count * size <= _MAX_OPERATIONS
+            and user.operations + len(user.reads) + count * size <= STAGE_OPERATIONS
             for user, count in Counter(user for user, _ in uses).items()
         )
     )

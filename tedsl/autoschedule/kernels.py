@@ -18,19 +18,16 @@ from tedsl.compute.intrinsic import Intrinsic
 from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Choice, Expr, Read, Var, postorder
+from tedsl.limits import SWITCH_COPIES, SWITCH_TRIPS
 from tedsl.schedule.polyhedra import is_affine
 
-# A loop that chooses between formulas is unrolled if it has at most this many trips.
-_MAX_SWITCH = 8
-# The copies of a body that such loops may make, and the reads of a local that may differ.
-_MAX_COPIES = 64
 _DIVISIONS = ("floordiv", "floormod")
 
 Box = tuple[int, ...]
 
 
 @dataclass(eq=False)
-class Access:
+class ReadGroup:
     """The reads of one tensor that differ only by constants, such as a stencil's."""
 
     node: Node
@@ -105,7 +102,7 @@ class Part:
     place: list[Form]
     inner: list[Loop] = field(default_factory=list)
     reduce: list[Loop] = field(default_factory=list)
-    accesses: list[Access] = field(default_factory=list)
+    accesses: list[ReadGroup] = field(default_factory=list)
     uneven: set[Loop] = field(default_factory=set)
     is_ragged: bool = False
     # Whether a condition on data is expected to turn off all of its terms at once.
@@ -152,14 +149,14 @@ class Kernel:
             if part is not None and not (_is_long(part) and is_taken):
                 self.locals.insert(0, part)
                 self.host.accesses = [x for x in self.host.accesses if x.node is not source]
-        self.stored = Access(node, tuple(self.host.place), [], [(0,) * len(node.shape)])
+        self.stored = ReadGroup(node, tuple(self.host.place), [], [(0,) * len(node.shape)])
 
     @property
     def parts(self) -> list[Part]:
         return [*self.locals, self.host]
 
     @property
-    def accesses(self) -> Iterator[tuple[Part, Access]]:
+    def accesses(self) -> Iterator[tuple[Part, ReadGroup]]:
         return ((part, each) for part in self.parts for each in part.accesses)
 
     @property
@@ -218,11 +215,11 @@ class Kernel:
         return known
 
     def _read(self, part: Part, known: Mapping[Var, Form]) -> None:
-        families: dict[object, Access] = {}
+        families: dict[object, ReadGroup] = {}
         for read in part.node.reads:
             forms = tuple(self._form(each, known) for each in read.indices)
             key = read.tensor, *(frozenset(form.slopes.items()) for form in forms)
-            access = families.setdefault(key, Access(self.graph.source(read), forms, [], []))
+            access = families.setdefault(key, ReadGroup(self.graph.source(read), forms, [], []))
             access.reads.append(read)
             access.offsets.append(tuple(form.offset for form in forms))
         part.accesses = list(families.values())
@@ -237,7 +234,7 @@ class Kernel:
             return None
         part = Part(node, list(first.forms))
         for at, form in enumerate(first.forms):
-            if not form.slopes and first.spread[at] and node.shape[at] <= _MAX_SWITCH:
+            if not form.slopes and first.spread[at] and node.shape[at] <= SWITCH_TRIPS:
                 part.inner += loops_of(node.op.axis[at], at, node.shape[at])
                 part.place[at] = whole_axis(part.inner[-1:])
             elif first.is_window(at):
@@ -246,7 +243,7 @@ class Kernel:
         walked = [loop for form in first.forms for loop in form.slopes]
         if len(walked) > len(first.loops) or set(moving) - set(self.switches) - first.loops:
             return None
-        if len(first.reads) > _MAX_COPIES or self.node.is_padding:
+        if len(first.reads) > SWITCH_COPIES or self.node.is_padding:
             return None
         if part.intrinsic and any([*x.slopes.values()] not in ([], [1]) for x in first.forms[-2:]):
             return None
@@ -262,10 +259,10 @@ class Kernel:
 
     def _note_switches(self, part: Part, known: Mapping[Var, Form]) -> None:
         moved = {loop for each in part.node.switches for loop in self._form(each, known).slopes}
-        short = [x for x in self.loops if x in moved and x.is_fixed and x.size <= _MAX_SWITCH]
+        short = [x for x in self.loops if x in moved and x.is_fixed and x.size <= SWITCH_TRIPS]
         # A local's are outermost: each of its results is used up before the next is computed.
         both = list(dict.fromkeys([*short, *self.switches]))
-        if math.prod(each.size for each in both) <= _MAX_COPIES:
+        if math.prod(each.size for each in both) <= SWITCH_COPIES:
             self.switches = both
 
     def _radices(self, node: Node, axis: Var) -> list[int]:
@@ -297,7 +294,7 @@ class Kernel:
 
 
 def _is_long(part: Part) -> bool:
-    return part.terms > _MAX_COPIES // 2 and not part.is_optional
+    return part.terms > SWITCH_COPIES // 2 and not part.is_optional
 
 
 def _is_blocked(layout: Layout, dimension: int) -> bool:

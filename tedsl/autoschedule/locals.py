@@ -12,16 +12,14 @@ from tedsl.autoschedule.nests import Sites
 from tedsl.autoschedule.sums import Terms, cascade, terms_per_pass
 from tedsl.autoschedule.tiles import SHORT_SUM, Tile, steps_per_load, term_order
 from tedsl.compute.axis import IterVar
+from tedsl.limits import STAGE_OPERATIONS, UNROLLED_UPDATES
 from tedsl.schedule.handles import because
 from tedsl.schedule.stage import Stage
 from tedsl.target.instructions import has_byte_dot_product
 from tedsl.te import Schedule
 
-# The most updates, and the most operations for each result, in one trip of a sum's loop.
-_MAX_UPDATES, _MAX_OPERATIONS = 128, 200
 
-
-class Local:
+class LocalScheduler:
     def __init__(self, s: Schedule, tile: Tile, part: Part, decisions: Decisions) -> None:
         self._s, self._tile, self._part, self._decisions = s, tile, part, decisions
         # Whether its innermost reduce loop fills vector lanes.
@@ -170,8 +168,8 @@ class Local:
             return (loops[:-1], loops[-1:]) if has_room else (loops, [])
         most = min(
             self._decisions.choice(part.node, "unroll", self._unrollings(results)),
-            _MAX_UPDATES // results,
-            int(_MAX_OPERATIONS // (part.node.operations + 1)),
+            UNROLLED_UPDATES // results,
+            int(STAGE_OPERATIONS // (part.node.operations + 1)),
         )
         if counts[-1] <= most:
             return loops[:-1], loops[-1:]

@@ -7,7 +7,7 @@ splits the tile into such blocks, and tensorizes each.
 from typing import Any
 
 from tedsl import te, tir
-from tedsl.autoschedule.kernels import Access, Part
+from tedsl.autoschedule.kernels import Part, ReadGroup
 from tedsl.autoschedule.tiles import Tile
 from tedsl.compute.tensor import ComputeOp
 from tedsl.ir.expr import Binary, Cast, Read
@@ -15,7 +15,7 @@ from tedsl.ir.expr import Binary, Cast, Read
 TERMS = 8
 
 
-def _factors(part: Part) -> list[Access]:
+def _factors(part: Part) -> list[ReadGroup]:
     """The two operands, in order, if the sum is just that of their products as int32."""
     op = part.node.op
     assert isinstance(op, ComputeOp) and op.reduction is not None

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tedsl.autoschedule.indices import Loop
-from tedsl.autoschedule.kernels import Access
+from tedsl.autoschedule.kernels import ReadGroup
 from tedsl.autoschedule.tiles import Tile
 from tedsl.compute.axis import IterVar
-from tedsl.ir.dtypes import MAX_LANES
+from tedsl.limits import MAX_LANES
 from tedsl.schedule.stage import Stage
 
 
@@ -35,7 +35,7 @@ def reorder(stage: Stage, loops: Sequence[IterVar]) -> None:
         stage.reorder(*loops)
 
 
-def block_along_lanes(tile: Tile, accesses: Iterable[Access]) -> int | None:
+def block_along_lanes(tile: Tile, accesses: Iterable[ReadGroup]) -> int | None:
     """The shortest run in which these accesses have the tile's lanes, if they are in blocks."""
     runs = (
         each.node.layout.run(at)

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from tedsl.autoschedule import matrices, tiles
 from tedsl.autoschedule.indices import Loop
-from tedsl.autoschedule.kernels import Access, Kernel, Part
+from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.autoschedule.packing import block_of, can_pack, may_be_blocked
-from tedsl.autoschedule.steps import COPY, TRANSPOSE, Model, Shape
+from tedsl.autoschedule.tile_time import COPY, TRANSPOSE, Shape, TileTime
 from tedsl.autoschedule.tiles import SMALL_STRIDE, Tile
 from tedsl.compute.tensor import ComputeOp
 from tedsl.lower.sum_instructions import terms_per_instruction
@@ -23,7 +23,7 @@ def ranked_tiles(kernel: Kernel, target: Target) -> list[tuple[float, Tile, Shap
     """Each choice of loops and shape with its time, packing included, the fastest first."""
     sizes, timed = kernel.sizes(kernel.node.shape), []
     for tile, grain in _orientations(kernel, target):
-        model, moving = Model(tile), _moving_cost(tile)
+        model, moving = TileTime(tile), _moving_cost(tile)
         shapes = model.shapes(grain) if grain else [(tile.rows, tile.columns)]
         timed += [(model.cost(sizes, each) + moving, tile, each) for each in shapes]
     return sorted(timed, key=lambda each: each[0])
@@ -96,7 +96,7 @@ def _side(target: Target) -> int:
     return max(8, target.lanes(32))
 
 
-def _pays_to_pack(tile: Tile, lane: Loop, part: Part, access: Access) -> bool:
+def _pays_to_pack(tile: Tile, lane: Loop, part: Part, access: ReadGroup) -> bool:
     graph, user, node = tile.kernel.graph, part.node, access.node
     is_copy = not (part.reduce or user.operations or user.is_guarded)
     if is_copy or not can_pack(graph, user, access, lane):
@@ -122,7 +122,7 @@ def _with_products(tile: Tile, lane: Loop, main: Part) -> Tile:
     if terms == 1 or main.is_ordered or main.uneven or main.is_ragged:
         return tile
 
-    def packable(access: Access, loop: Loop) -> bool:
+    def packable(access: ReadGroup, loop: Loop) -> bool:
         return can_pack(tile.kernel.graph, main.node, access, loop)
 
     along = [each for each in main.accesses if lane in each.loops]

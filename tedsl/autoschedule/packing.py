@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import Loop
-from tedsl.autoschedule.kernels import Access
+from tedsl.autoschedule.kernels import ReadGroup
 from tedsl.autoschedule.layouts import Layout
 from tedsl.autoschedule.tiles import Tile
 from tedsl.ir import index
@@ -15,7 +15,7 @@ from tedsl.target import Target
 from tedsl.target.instructions import has_byte_dot_product
 
 
-def can_pack(graph: Graph, user: Node, access: Access, loop: Loop) -> bool:
+def can_pack(graph: Graph, user: Node, access: ReadGroup, loop: Loop) -> bool:
     """Whether one stage's reads can be led to a copy in which this loop is contiguous."""
     if access.dimension(loop) is None:
         return False
@@ -67,7 +67,7 @@ def _keeps_blocks(position: Expr, block: int) -> bool:
     )
 
 
-def blocked(access: Access, loop: Loop, block: int) -> Layout:
+def blocked(access: ReadGroup, loop: Loop, block: int) -> Layout:
     """The layout with blocks of one loop's elements innermost."""
     dimension = next(at for at, form in enumerate(access.forms) if loop in form.slopes)
     slopes = access.forms[dimension].slopes
@@ -75,7 +75,7 @@ def blocked(access: Access, loop: Loop, block: int) -> Layout:
     return Layout.blocked(len(access.forms), dimension, (*sorted(outer, reverse=True), block))
 
 
-def in_panels(access: Access, tile: Tile, terms: Sequence[Loop]) -> Layout:
+def in_panels(access: ReadGroup, tile: Tile, terms: Sequence[Loop]) -> Layout:
     """The layout in which a tile reads consecutive addresses: panels, then terms, then lanes."""
     ranks, lanes = {loop: 1 + at for at, loop in enumerate(terms)}, len(terms) + 1
     blocks = {tile.lane: (tile.columns, lanes), tile.dot: (tile.terms, lanes + 1)}
@@ -93,7 +93,7 @@ def in_panels(access: Access, tile: Tile, terms: Sequence[Loop]) -> Layout:
     return Layout(tuple(radices), tuple((at, part) for _, at, part in sorted(parts)))
 
 
-def copied(graph: Graph, user: Node, access: Access, reason: str) -> Node:
+def copied(graph: Graph, user: Node, access: ReadGroup, reason: str) -> Node:
     """A new copy of an operand, which `user` now reads."""
     makers = dict.fromkeys(user.reads[each] or user.tensors[0].op for each in access.reads)
     with because(graph.s, reason):

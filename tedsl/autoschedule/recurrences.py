@@ -23,6 +23,7 @@ from tedsl.compute.recurrence import cell_of
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import LimitError, ScheduleError
 from tedsl.ir.expr import Binary, Call, Read, postorder
+from tedsl.limits import STAGE_OPERATIONS
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.distances import Distances
 from tedsl.schedule.handles import because
@@ -36,8 +37,6 @@ _CHAINS = 8
 _THREADING_WORK, _TILE_STEPS = 1 << 15, 16
 # The least length of a diagonal that repays vectors, and of the side of a tile in a wavefront.
 _DIAGONAL, _WAVE_TILE = 32, 128
-# A stage with more nodes than this is not inlined into a recurrence.
-_INLINED_NODES = 200
 
 
 def schedule_recurrences(s: Schedule, target: Target, cores: int) -> set[Operation]:
@@ -103,7 +102,7 @@ class _Recurrence:
                     continue
                 is_alike = [*map(id, op.extents)] == [*map(id, reader.extents)]
                 is_near = is_stencil and (op in cell or is_alike)
-                is_small = sum(1 for _ in postorder(*op.expressions)) <= _INLINED_NODES
+                is_small = sum(1 for _ in postorder(*op.expressions)) <= STAGE_OPERATIONS
                 if is_small and (is_near or (op in cell and is_alike and op not in updates)):
                     with because(self._s, "each element is used once"):
                         self._s[op].compute_inline()

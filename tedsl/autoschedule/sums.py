@@ -15,6 +15,7 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, postorder
+from tedsl.limits import SUM_LEVELS
 from tedsl.schedule.handles import because
 from tedsl.schedule.stage import Stage
 from tedsl.te import Schedule
@@ -25,8 +26,6 @@ _CHAINS = {16: 8, 32: 128, 64: 128}
 _TILE_PATIENCE = 8
 # What a symbolic extent may reach, as far as accuracy goes.
 _LONG = 1 << 21
-# Each level adds a dimension and a loop nest, so the blocks of a very long sum grow instead.
-_MAX_LEVELS = 5
 # With at most this many results, threads share the terms instead, in blocks of at least so many.
 _FEW_RESULTS, _SHARE = 256, 1 << 14
 # Rows that are read side by side when each is a stream of its own.
@@ -109,8 +108,8 @@ def cascade(
     bounds = [each.count or index.interval(each.axis.extent)[1] for each in loops]
     guess = (_LONG if most == leaf else _LONG >> 6) if bounds.count(math.inf) == 1 else 1 << 12
     counts = [guess if each == math.inf else max(1, int(each)) for each in bounds]
-    fan = max(fan, math.ceil((math.prod(counts) / leaf) ** (1 / (_MAX_LEVELS - 1))))
-    for _ in range(_MAX_LEVELS):
+    fan = max(fan, math.ceil((math.prod(counts) / leaf) ** (1 / (SUM_LEVELS - 1))))
+    for _ in range(SUM_LEVELS):
         if (chain := math.prod(counts[: len(counts) - kept])) <= most:
             break
         most = leaf

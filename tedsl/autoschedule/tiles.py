@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tedsl.autoschedule.indices import Loop
-from tedsl.autoschedule.kernels import Access, Kernel, Part
+from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.target import Target
 
 # Up to this stride, lanes are picked out of whole vectors.
@@ -32,7 +32,7 @@ class Tile:
     rows: int = 1
     columns: int = 1
     unrolled: tuple[Loop, ...] = ()
-    packed: tuple[Access, ...] = ()
+    packed: tuple[ReadGroup, ...] = ()
     dot: Loop | None = None
     terms: int = 1
     is_transposing: bool = False
@@ -96,7 +96,7 @@ def steps_per_load(tile: Tile, part: Part) -> int:
     return max(1, tile.target.vector_bytes // widest)
 
 
-def fresh_share(access: Access, row: Loop | None, part: Part) -> float:
+def fresh_share(access: ReadGroup, row: Loop | None, part: Part) -> float:
     """The share of what a row reads that the row before it did not."""
     terms = {each: each.size for each in part.reduce}
     shares = (

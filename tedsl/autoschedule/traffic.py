@@ -1,4 +1,4 @@
-"""What it costs to move data between the caches, in the slots of `steps.py`."""
+"""What it costs to move data between the caches, in the slots of `tile_time.py`."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _RAMP_BYTES = 256
 
 
 @dataclass(frozen=True)
-class Demand:
+class Fetch:
     """What one band and one panel read of a tensor. `level` is that of its outermost reader.
 
     `exposed` is the share of the wait for it that arithmetic does not hide.
@@ -28,11 +28,11 @@ class Demand:
     level: int
     exposed: float
 
-    def joined(self, other: "Demand | None") -> "Demand":
+    def joined(self, other: "Fetch | None") -> "Fetch":
         if other is None:
             return self
         band, panel = enclosing(self.band, other.band), enclosing(self.panel, other.panel)
-        return Demand(band, panel, min(self.level, other.level), max(self.exposed, other.exposed))
+        return Fetch(band, panel, min(self.level, other.level), max(self.exposed, other.exposed))
 
 
 def enclosing(a: Box, b: Box) -> Box:
@@ -59,7 +59,7 @@ class Traffic:
         size = math.prod(box) * node.element_bytes
         return 2 * size * self._rate(3 * size)
 
-    def fetching(self, node: Node, demand: Demand, plan: Plan) -> float:
+    def fetching(self, node: Node, demand: Fetch, plan: Plan) -> float:
         """The slots that a kernel's tiles wait for a tensor that is stored whole."""
         size = node.element_bytes
         whole, band = node.elements * size, math.prod(demand.band) * size

@@ -164,3 +164,6 @@ def _end_of_range(end: int, dtype: DType) -> Expr:
 sum_ = Reducer(functools.partial(operate, "add"), functools.partial(builder.const, 0), "sum")
 max_ = Reducer(functools.partial(operate, "max"), functools.partial(_end_of_range, 0), "max")
 min_ = Reducer(functools.partial(operate, "min"), functools.partial(_end_of_range, 1), "min")
+sum_.__doc__ = "The sum of `expr` over reduce axes, from `init`, of the terms where `where` holds."
+max_.__doc__ = "The greatest `expr` over reduce axes, as in `sum`; or that of several expressions."
+min_.__doc__ = "The least `expr` over reduce axes, as in `sum`; or that of several expressions."

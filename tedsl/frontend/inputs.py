@@ -7,12 +7,11 @@ from typing import Any
 import onnx
 
 from tedsl.errors import ModelError, suggestion
+from tedsl.limits import INPUT_DIMENSION
 
 # Each dimension is a size, or the name of a free one.
 Shape = tuple[int | str, ...]
 GivenShapes = Mapping[str, Sequence[int | str | None]]
-
-_LARGEST = 2**31 - 1
 
 
 def declared_shapes(inputs: Sequence[onnx.ValueInfoProto]) -> dict[str, Shape | None]:
@@ -50,10 +49,10 @@ def input_shapes(declared: Mapping[str, Shape | None], given: GivenShapes) -> di
             )
         sizes = shapes.get(name, own or ())
         result[name] = tuple(named.get(each, each) for each in sizes)
-        if any(isinstance(each, int) and each > _LARGEST for each in result[name]):
+        if any(isinstance(each, int) and each > INPUT_DIMENSION for each in result[name]):
             raise ModelError(
                 f"the input `{name}` has the shape {written(sizes)}",
-                f"a dimension can be at most {_LARGEST}",
+                f"a dimension can be at most {INPUT_DIMENSION}",
             )
     return result
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from tedsl.compute.tensor import ConstantOp, Operation, PlaceholderOp
-from tedsl.frontend.node import Call
+from tedsl.frontend.node import TunableCall
 from tedsl.te import Tensor
 
 
@@ -15,7 +15,7 @@ class Layers:
         self._taken = set(reserved)
         self._repeats: Counter[str] = Counter()
         self._owners: dict[Operation, str] = {}
-        self.calls: dict[str, Call] = {}
+        self.calls: dict[str, TunableCall] = {}
 
     def unique(self, wanted: str) -> str:
         name = wanted

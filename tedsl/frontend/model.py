@@ -21,6 +21,7 @@ from tedsl.frontend.requirements import SizeNeeded
 from tedsl.frontend.source import Source, read_source
 from tedsl.garbage import fewer_collections
 from tedsl.interrupts import interruptible
+from tedsl.limits import KEPT_KERNELS
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.ops.scheduling import schedule
 from tedsl.records.knobs import is_tuned, use_records
@@ -29,8 +30,6 @@ from tedsl.visualize.trace import Trace, visualize_ir
 
 Path = str | os.PathLike[str]
 Result = TypeVar("Result")
-# How many kernels a model keeps, when it needs one for each shape or value of an input.
-_KEPT_KERNELS = 16
 
 
 def declare(
@@ -80,7 +79,7 @@ class Model:
                 compiled = self._compile(source, fixed)
         # A new dict, the latest use last, since other threads may be reading the old one.
         others = [each for each in self._kept.items() if each[0] != key]
-        self._kept = dict([*others, (key, compiled)][-_KEPT_KERNELS:])
+        self._kept = dict([*others, (key, compiled)][-KEPT_KERNELS:])
         return compiled
 
     def _compile(self, source: Source, fixed: Mapping[str, np.ndarray]) -> CompiledNetwork:
@@ -193,6 +192,7 @@ class Model:
 
     @property
     def memory(self) -> MemoryPlan:
+        """Where each activation lives, and how large the arena is."""
         return self.kernel.memory
 
     def get_source(self, fmt: str = "ll") -> str:
@@ -204,6 +204,7 @@ class Model:
         self._only.export_library(file_name)
 
     def visualize_ir(self) -> Trace:
+        """Every step from the declaration to the assembly, as `tedsl.visualize_ir` gives it."""
         network = self._only.network or declare(self._source, self.target, self._records, {})
         return visualize(network, self.target)
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class TunableCall:
     """A call of an operator that has knobs, kept so that it can be repeated alone, and tuned."""
 
     operator: Callable[..., Tensor]
@@ -159,5 +159,5 @@ class Node:
     def tunable(
         self, operator: Callable[..., Tensor], *operands: Tensor | None, **options: Any
     ) -> Tensor:
-        self.scope.layers.calls[self.layer] = Call(operator, operands, options)
+        self.scope.layers.calls[self.layer] = TunableCall(operator, operands, options)
         return operator(*operands, **options)

@@ -25,12 +25,10 @@ from tedsl.frontend.functions import (
 from tedsl.frontend.inputs import GivenShapes, Shape, declared_shapes, input_shapes
 from tedsl.frontend.operators.table import BY_DEFINITION, OPERATORS
 from tedsl.frontend.ordering import names_read, needed_nodes, subgraphs
+from tedsl.limits import MODEL_CALL_DEPTH, MODEL_NODES
 from tedsl.te import Tensor
 
 _OLDEST_OPSET = 7
-# Calls of functions may expand to this many nodes, and nest this deep.
-_MOST_NODES = 1_000_000
-_DEEPEST_CALL = 40
 
 
 @dataclass(frozen=True)
@@ -155,10 +153,10 @@ def _refuse_unsupported(
         for node in body:
             key = function_key(node)
             total += 1 + sum(count(each.node, callers, False) for each in subgraphs(node))
-            if key in callers or len(callers) > _DEEPEST_CALL:
+            if key in callers or len(callers) > MODEL_CALL_DEPTH:
                 raise ModelError(
                     f"the function `{kind_of(node)}` calls itself, or is nested over "
-                    f"{_DEEPEST_CALL} deep",
+                    f"{MODEL_CALL_DEPTH} deep",
                     "ONNX does not allow recursion: unroll it, and export the model again",
                 )
             if key in functions:
@@ -171,9 +169,9 @@ def _refuse_unsupported(
                 missing[kind_of(node)].append(node.name or ", ".join(node.output))
         return total
 
-    if count(nodes, [], True) > _MOST_NODES:
+    if count(nodes, [], True) > MODEL_NODES:
         raise ModelError(
-            f"with its functions expanded, the model has over {_MOST_NODES:,} nodes", "split it"
+            f"with its functions expanded, the model has over {MODEL_NODES:,} nodes", "split it"
         )
     if missing:
         raise ModelError(

@@ -12,7 +12,7 @@ from tedsl.errors import ModelError
 from tedsl.frontend.compiled import CompiledNetwork
 from tedsl.frontend.folding import contents
 from tedsl.frontend.inputs import written
-from tedsl.frontend.node import Call
+from tedsl.frontend.node import TunableCall
 from tedsl.ops.checks import is_constant
 from tedsl.ops.scheduling import schedule
 from tedsl.te import Schedule, Tensor
@@ -64,7 +64,7 @@ def distinct_layers(compiled: CompiledNetwork) -> list[Layer]:
     return [_layer(names[0], network.layers.calls[names[0]]) for names in ranked]
 
 
-def _layer(name: str, call: Call) -> Layer:
+def _layer(name: str, call: TunableCall) -> Layer:
     def described(tensor: Tensor) -> np.ndarray | tuple[tuple[int, ...], str]:
         array = contents(tensor)
         return (tuple(map(int, tensor.shape)), str(tensor.dtype)) if array is None else array

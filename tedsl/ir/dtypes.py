@@ -14,8 +14,6 @@ SCALAR_NAMES = (
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *(f"float{bits}" for bits in (16, 32, 64)),
 )
-# The most lanes that a vectorised loop gives one statement. Longer loops are strip-mined.
-MAX_LANES = 64
 _PARTS = re.compile(r"([a-z]+?)(\d*)(?:x([1-9]\d{0,3}))?")
 
 

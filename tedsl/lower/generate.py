@@ -24,7 +24,7 @@ from tedsl.limits import EDGE_DEPTH
 from tedsl.lower.prefetch import prefetches
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import dropped, origin_of, remark
-from tedsl.lower.scopes import Effort, Guests, Nested, Scope, allocating
+from tedsl.lower.scopes import BandCount, Guests, Nested, Scope, allocating
 from tedsl.lower.shared_loops import Partners
 from tedsl.lower.statements import Shortcut, Statement, stage_code, vector_loop
 from tedsl.lower.tiles import tile_tests
@@ -44,7 +44,7 @@ def generate_loops(program: Program) -> Program:
         with poly.budget(f"`{nest.name}` ({nest.model.op.location})"):
             direct = {x.stage.key: x.stored_in for x in nest.model.family() if x.stored_in}
             storage = ChainMap({x: program.storage[y] for x, y in direct.items()}, program.storage)  # type: ignore[arg-type]
-            scope = Scope(poly.sizes_of(nest.model.domain), {}, Effort())
+            scope = Scope(poly.sizes_of(nest.model.domain), {}, BandCount())
             return replace(nest, body=_generator(nest.model, storage, use_intrinsics).run(scope))
 
     # The set-up runs on this machine, which may lack the target's instructions.

@@ -21,7 +21,7 @@ from tedsl.schedule.polyhedra import Set
 
 
 @dataclass
-class Effort:
+class BandCount:
     """How many bands a nest has so far, over all its stages, versions and unrolled copies."""
 
     bands: int = 0
@@ -37,7 +37,7 @@ class Scope:
 
     known: Set
     names: Mapping[Var, Expr]
-    effort: Effort
+    effort: BandCount
     tested: frozenset[TileTest] = frozenset()
     edges: int = 0
     in_parallel: bool = False

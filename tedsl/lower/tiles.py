@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import islpy as isl
 
 from tedsl.ir import index
-from tedsl.ir.dtypes import MAX_LANES
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.stmt import Origin
-from tedsl.limits import TILE_TESTS
+from tedsl.limits import MAX_LANES, TILE_TESTS
 from tedsl.lower.remarks import remark
 from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.loop_map import Definition, Loop

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tedsl import te
-from tedsl.autoschedule.indices import TYPICAL_EXTENT
 from tedsl.ir.promote import convert
+from tedsl.limits import TYPICAL_EXTENT
 from tedsl.ops.checks import same_extent
 from tedsl.records.knobs import knobs_for
 from tedsl.target import Target

@@ -95,6 +95,7 @@ class Schedule:
 
     @property
     def outputs(self) -> list[Operation]:
+        """The operations that the schedule was created for."""
         return list(self._state.outputs)
 
     def normalize(self) -> Schedule:

@@ -26,6 +26,7 @@ def bitserial_conv2d_nhwc(
     out_dtype: str,
     unipolar: bool,
 ) -> Tensor:
+    """`ops.bitserial_conv2d`, with TVM's forms of padding."""
     check_tensor("bitserial_conv2d_nhwc", "kernel", kernel, "HWIO")
     sides = get_pad_tuple(padding, kernel.shape[:2])
     return ops.bitserial_conv2d(
@@ -36,12 +37,14 @@ def bitserial_conv2d_nhwc(
 def conv2d_nchw_spatial_pack(
     data: Tensor, kernel: Tensor, strides: Any, padding: Any, dilation: Any, out_dtype: str | None
 ) -> Tensor:
+    """`ops.conv2d` with `algorithm="spatial_pack"`, on operands converted to `out_dtype`."""
     return _conv2d("spatial_pack", data, kernel, strides, padding, dilation, out_dtype)
 
 
 def conv2d_nchw_winograd(
     data: Tensor, kernel: Tensor, strides: Any, padding: Any, dilation: Any, out_dtype: str | None
 ) -> Tensor:
+    """`ops.conv2d` with `algorithm="winograd"`, on operands converted to `out_dtype`."""
     return _conv2d("winograd", data, kernel, strides, padding, dilation, out_dtype)
 
 

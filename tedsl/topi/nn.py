@@ -12,6 +12,7 @@ __all__ = ["get_pad_tuple", "pad", "relu"]
 
 
 def relu(x: Tensor) -> Tensor:
+    """`max(x, 0)`."""
     return ops.relu(x)
 
 

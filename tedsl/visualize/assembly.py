@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tedsl.target.target import Target, as_target
-from tedsl.visualize.dialects import DIALECTS, Block, Instruction, functions
+from tedsl.visualize.dialects import DIALECTS, BasicBlock, Instruction, functions
 
 _MULTIPLY_ADD = re.compile(
     r"vfn?m(add|sub).*|v?pmadd.*|vpdp.*"  # x86
@@ -87,10 +87,10 @@ def _heat(code: Sequence[Instruction], blocks: int) -> float:
     return work * (work / len(code)) ** 2 / blocks
 
 
-def _innermost(blocks: list[Block]) -> Iterator[tuple[list[Block], int]]:
+def _innermost(blocks: list[BasicBlock]) -> Iterator[tuple[list[BasicBlock], int]]:
     """Each innermost loop's blocks, from its head on, and its depth."""
-    predecessors: dict[Block, list[Block]] = {block: [] for block in blocks}
-    back_edges: dict[Block, list[Block]] = {}
+    predecessors: dict[BasicBlock, list[BasicBlock]] = {block: [] for block in blocks}
+    back_edges: dict[BasicBlock, list[BasicBlock]] = {}
     # Generated code is reducible, so an edge to a block that is still being explored ends a loop.
     path, seen = {blocks[0]: iter(blocks[0].successors)}, {blocks[0]}
     while path:
@@ -104,7 +104,7 @@ def _innermost(blocks: list[Block]) -> Iterator[tuple[list[Block], int]]:
         elif following not in seen:
             seen.add(following)
             path[following] = iter(following.successors)
-    loops: dict[Block, set[Block]] = {}
+    loops: dict[BasicBlock, set[BasicBlock]] = {}
     for head, pending in back_edges.items():
         loops[head] = {head}
         while pending:
@@ -117,7 +117,7 @@ def _innermost(blocks: list[Block]) -> Iterator[tuple[list[Block], int]]:
             yield order, sum(head in each for each in loops.values())
 
 
-def _stack_pointers(blocks: list[Block]) -> set[int]:
+def _stack_pointers(blocks: list[BasicBlock]) -> set[int]:
     """The lines whose memory operand is on the stack, through whichever register."""
     found = set()
     at_entry, pending = {blocks[0]: frozenset(["sp"])}, [blocks[0]]

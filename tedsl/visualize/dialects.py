@@ -84,13 +84,13 @@ class Instruction:
 
 
 @dataclass(eq=False)
-class Block:
+class BasicBlock:
     """Instructions that always run together. `line` is that of its label, if it has one."""
 
     line: int
     label: str | None = None
     instructions: list[Instruction] = field(default_factory=list)
-    successors: list["Block"] = field(default_factory=list)
+    successors: list["BasicBlock"] = field(default_factory=list)
 
 
 def _instruction(line: int, text: str, dialect: Dialect) -> Instruction:
@@ -132,11 +132,11 @@ def _instruction(line: int, text: str, dialect: Dialect) -> Instruction:
     )
 
 
-def functions(lines: list[str], dialect: Dialect) -> Iterator[tuple[str, list[Block]]]:
+def functions(lines: list[str], dialect: Dialect) -> Iterator[tuple[str, list[BasicBlock]]]:
     """Each function's name and its control-flow graph, entry first."""
     # On macOS every symbol starts with an underscore, and a function lasts until the next one.
     is_mac = any(line.lstrip().startswith(".build_version") for line in lines)
-    name, blocks = None, [Block(0)]
+    name, blocks = None, [BasicBlock(0)]
     for number, line in enumerate([*lines, ".Lfunc_end"]):
         text = re.split(dialect.comment, line, maxsplit=1)[0].strip()
         label = text[:-1].strip('"') if text.endswith(":") else ""
@@ -144,17 +144,17 @@ def functions(lines: list[str], dialect: Dialect) -> Iterator[tuple[str, list[Bl
         if is_symbol or text.startswith(".Lfunc_end"):
             if name is not None:
                 yield name, _linked(blocks)
-            name, blocks = label[is_mac:] if is_symbol else None, [Block(number)]
+            name, blocks = label[is_mac:] if is_symbol else None, [BasicBlock(number)]
         elif _BLOCK.fullmatch(text[:-1]) and text.endswith(":"):
-            blocks.append(Block(number, text[:-1]))
+            blocks.append(BasicBlock(number, text[:-1]))
         elif text and name is not None and not label and not text.startswith("."):
             instruction = _instruction(number, text, dialect)
             blocks[-1].instructions.append(instruction)
             if instruction.target or not instruction.falls_through:
-                blocks.append(Block(number + 1))
+                blocks.append(BasicBlock(number + 1))
 
 
-def _linked(blocks: list[Block]) -> list[Block]:
+def _linked(blocks: list[BasicBlock]) -> list[BasicBlock]:
     labelled = {block.label: block for block in blocks if block.label}
     for block, following in zip(blocks, [*blocks[1:], None], strict=True):
         last = block.instructions[-1] if block.instructions else None

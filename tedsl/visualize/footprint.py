@@ -18,12 +18,9 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Var, in_order
 from tedsl.ir.rewrite import bodies, folder, own_expressions, substitute
+from tedsl.limits import FOOTPRINT_POINTS, FOOTPRINT_TESTS
 from tedsl.visualize.evaluate import evaluate, is_known
 
-# The most points to enumerate for one loop, over all the accesses in it.
-_MAX_POINTS = 2**25
-# Choices nested deeper than this count as if both branches ran, since each doubles the work.
-_MAX_TESTS = 6
 # What lies around a statement: a loop, a named index, or a condition that holds.
 Frame = s.For | s.Let | Expr
 Values = dict[Var, Any]
@@ -60,7 +57,7 @@ def _accesses(leaf: s.Stmt) -> Iterator[tuple[Buffer, Expr, tuple[Expr, ...]]]:
         seen.add((node, tests))
         if isinstance(node, e.Load):
             yield node.buffer, node.index, tests if node.mask is None else (*tests, node.mask)
-        if isinstance(node, e.IfThenElse) and len(tests) < _MAX_TESTS:
+        if isinstance(node, e.IfThenElse) and len(tests) < FOOTPRINT_TESTS:
             pending += [(node.condition, tests), (node.then, (*tests, node.condition))]
             pending.append((node.otherwise, (*tests, builder.negate(node.condition))))
         else:
@@ -69,7 +66,7 @@ def _accesses(leaf: s.Stmt) -> Iterator[tuple[Buffer, Expr, tuple[Expr, ...]]]:
 
 @dataclass
 class _Allowance:
-    points: int = _MAX_POINTS
+    points: int = FOOTPRINT_POINTS
 
     def take(self, points: int) -> bool:
         is_granted = points <= self.points
@@ -151,7 +148,7 @@ def _boxes(
         start, stop = (substitute(end, {**constants, **narrow}) for end in (loop.start, loop.stop))
         low = max(index.interval(start)[0], loop.var.bounds[0])
         high = min(index.interval(stop)[1], loop.var.bounds[1] + 1)
-        if high - low < _MAX_POINTS:
+        if high - low < FOOTPRINT_POINTS:
             spans[loop.var] = range(int(low), int(high))
     return spans
 

@@ -17,10 +17,9 @@ from tedsl.frontend.values import Edge, Value, as_tensor, as_value, broadcast_re
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, in_order
 from tedsl.ir.rewrite import substitute
+from tedsl.limits import UNROLLED_STEPS
 from tedsl.ops.axes import checked_axis, without
 from tedsl.ops.sizes import as_index, from_index, same_shape
-
-_MOST_STEPS = 1024
 
 
 def _outputs(node: Node, edges: Sequence[Edge]) -> tuple[Any, ...]:
@@ -86,7 +85,7 @@ def _chosen(condition: Value, test: Expr | None, a: Value, b: Value) -> Value:
 
 
 def loop(node: Node) -> tuple[Any, ...]:
-    limit = _MOST_STEPS + 1 if node.optional(0) is None else (node.integers(0) or [0])[0]
+    limit = UNROLLED_STEPS + 1 if node.optional(0) is None else (node.integers(0) or [0])[0]
     is_conditional = node.optional(1) is not None
     going = Edge(node.value(1) if is_conditional else te.constant(np.True_), "bool")
     carried, rows = _edges(node, range(2, len(node.inputs))), []
@@ -112,8 +111,8 @@ def _is_true(node: Node, edge: Edge) -> bool:
 
 
 def _check_steps(count: int) -> None:
-    if count > _MOST_STEPS:
-        raise ModelError(f"a loop is unrolled, so it may have at most {_MOST_STEPS} steps")
+    if count > UNROLLED_STEPS:
+        raise ModelError(f"a loop is unrolled, so it may have at most {UNROLLED_STEPS} steps")
 
 
 def scan(node: Node) -> tuple[Any, ...]:

@@ -8,18 +8,16 @@ from tedsl.errors import ModelError
 from tedsl.frontend.node import Node
 from tedsl.frontend.requirements import fixed, require, require_shape
 from tedsl.frontend.values import Value, cast, reshaped, widened_tensor
+from tedsl.limits import FOURIER_POINTS
 from tedsl.ops.axes import checked_axis, replaced, without
 from tedsl.ops.sizes import quotient
 from tedsl.te import Tensor
 
-# The matrix, and the time of a transform, grow with the square of the length.
-_LONGEST = 8192
-
 
 def _matrix(length: int, shape: tuple[int, int, int, int], is_inverse: bool, dtype: str) -> Tensor:
     """Takes `shape[0]` numbers of `shape[1]` parts to `shape[2]` of `shape[3]`, all flattened."""
-    if not 0 < length <= _LONGEST:
-        raise ModelError(f"its length is {length}", f"it must be from 1 to {_LONGEST}")
+    if not 0 < length <= FOURIER_POINTS:
+        raise ModelError(f"its length is {length}", f"it must be from 1 to {FOURIER_POINTS}")
     _, parts, _, results = shape
 
     def element(row: Any, column: Any) -> Any:

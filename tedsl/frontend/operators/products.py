@@ -34,14 +34,12 @@ from tedsl.frontend.values import (
     reshaped,
     widened_tensor,
 )
+from tedsl.limits import DETERMINANT_ROWS
 from tedsl.ops.axes import replaced
 from tedsl.ops.matmul import dense, matmul
 from tedsl.ops.movement import transpose
 from tedsl.ops.sizes import Size, product, same
 from tedsl.te import Tensor
-
-# Det declares a few stages for each row.
-_LARGEST_DETERMINANT = 64
 
 
 def _shaped(x: Value, shape: Sequence[Size]) -> Value:
@@ -233,8 +231,8 @@ def determinant(node: Node) -> Value:
     x = cast(node.value(0), "float64")
     batch, size = x.shape[:-2], fixed(x.shape[-1], "the size of its matrices")
     require_shape(x.shape[-2:], [size, size], "a matrix")
-    if size > _LARGEST_DETERMINANT:
-        raise ModelError(f"its matrices may have at most {_LARGEST_DETERMINANT} rows")
+    if size > DETERMINANT_ROWS:
+        raise ModelError(f"its matrices may have at most {DETERMINANT_ROWS} rows")
     result = te.compute(batch, lambda *_: te.const(1, "float64"), "determinant")
     for rows in range(size, 0, -1):
         column = te.compute((*batch, rows), lambda *i: te.abs(x(*i, 0)), "column")

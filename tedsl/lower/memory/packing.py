@@ -10,10 +10,9 @@ from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import substitute
+from tedsl.limits import TYPICAL_EXTENT
 from tedsl.target.cpus import CACHE_LINE
 
-# Where a choice depends on symbolic sizes, it is made as if each were this.
-_TYPICAL_EXTENT = 128
 # How often a packing is retried, and a cap on retries times the square of the number of chains.
 _RETRIES, _RETRY_WORK = 64, 4_000_000
 
@@ -34,7 +33,7 @@ Chain = Sequence[Block]
 
 def typical_size(size: Expr) -> int:
     typical = (
-        substitute(size, dict.fromkeys(size.free, index.lift(_TYPICAL_EXTENT)))
+        substitute(size, dict.fromkeys(size.free, index.lift(TYPICAL_EXTENT)))
         if size.free
         else size
     )

@@ -14,7 +14,7 @@ from dataclasses import replace
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
-from tedsl.ir.dtypes import INDEX, MAX_LANES
+from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Var, in_order, postorder
 from tedsl.ir.rewrite import (
     folder,
@@ -29,7 +29,7 @@ from tedsl.ir.rewrite import (
     substituter,
 )
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import PEEL_DEPTH, PEELED_LOOP_STATEMENTS, UNROLLED_WINDOW
+from tedsl.limits import MAX_LANES, PEEL_DEPTH, PEELED_LOOP_STATEMENTS, UNROLLED_WINDOW
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.ranges import Interior, part_of, slope_of
 from tedsl.lower.remarks import dropped, remark

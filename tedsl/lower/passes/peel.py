@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
-from tedsl.ir.dtypes import MAX_LANES
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import (
     folder,
@@ -21,7 +20,7 @@ from tedsl.ir.rewrite import (
     statements,
 )
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import PEEL_DEPTH, PEELED_LOOP_STATEMENTS, PEELED_NEST_STATEMENTS
+from tedsl.limits import MAX_LANES, PEEL_DEPTH, PEELED_LOOP_STATEMENTS, PEELED_NEST_STATEMENTS
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.ranges import Interior, part_of
 from tedsl.lower.remarks import remark

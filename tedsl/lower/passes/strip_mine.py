@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import index
-from tedsl.ir.dtypes import MAX_LANES
+from tedsl.limits import MAX_LANES
 from tedsl.lower.draft import Draft
 from tedsl.lower.passes.inline import summed_terms
 from tedsl.lower.sum_instructions import terms_per_instruction

@@ -10,7 +10,7 @@ from dataclasses import replace
 from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.dtypes import INDEX, MAX_LANES
+from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Binary, Checked, Const, Expr, External, Interval, Load, Poly, Var
 from tedsl.ir.rewrite import (
     buffers_read,
@@ -22,7 +22,7 @@ from tedsl.ir.rewrite import (
     substitute_in,
 )
 from tedsl.ir.stmt import NOTHING, Stmt
-from tedsl.limits import WRITTEN_OUT_VECTORS
+from tedsl.limits import MAX_LANES, WRITTEN_OUT_VECTORS
 from tedsl.lower.memory.liveness import shared_arrays
 from tedsl.lower.passes.lanes import TAIL, TOO_MANY_LANES, Allowance, Lanes, NotVectorizableError
 from tedsl.lower.program import Program

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tedsl.autoschedule.indices import Loop, ceil_div
-from tedsl.autoschedule.kernels import Access, Part
+from tedsl.autoschedule.kernels import Part, ReadGroup
 from tedsl.autoschedule.tiles import SHORT_SUM, SMALL_STRIDE, Tile, fresh_share, steps_per_load
 from tedsl.target.cpus import CACHE_LINE
 
@@ -30,7 +30,7 @@ _NEITHER, _COLUMN, _ROW, _BOTH = range(4)
 Shape = tuple[int, int]
 
 
-class Model:
+class TileTime:
     """The tiles along one choice of loops, as a function of their rows and columns."""
 
     def __init__(self, tile: Tile) -> None:
@@ -90,7 +90,7 @@ def refitted(tile: Tile, sizes: Mapping[Loop, int]) -> Tile:
     main = tile.kernel.main
     if not main or not tile.row or main.intrinsic or tile.kernel.switches or tile.is_tuned:
         return tile
-    model = Model(tile)
+    model = TileTime(tile)
     alike = (each for each in model.shapes(tile.columns) if each[1] == tile.columns)
     return replace(tile, rows=min(alike, key=lambda each: model.cost(sizes, each))[0])
 
@@ -102,7 +102,7 @@ def _most_rows(tile: Tile, row: Loop) -> int:
     return 8 if is_crowded or tile.target.can("multiply_by_lane") else 16
 
 
-def _load_cost(tile: Tile, access: Access) -> float:
+def _load_cost(tile: Tile, access: ReadGroup) -> float:
     """The slots that one vector of an operand takes."""
     step = 0 if tile.lane is None else access.step(tile.lane)
     if step == 0 and tile.row is not None and not access.node.is_constant:
