@@ -118,8 +118,11 @@ def cascade(
         inner, count = chain // counts[at], counts[at]
         factor = max(leaf * fan ** (levels - 1) // inner, ceil_div(count, 2 * fan), 1)
         if loops[at].count is not None:
-            nearby = range(factor, max(factor // 2, factor - 256), -1)
+            nearby = *range(factor, max(factor // 2, factor - 256), -1), _power_of_two(factor)
             factor = next((each for each in nearby if count % each == 0), factor)
+        else:
+            # Blocks of a power of two are then cut into whole smaller ones.
+            factor = _power_of_two(factor)
         why = (
             "to keep the operands in cache"
             if not bits or leaf != _CHAINS[bits]
@@ -134,6 +137,10 @@ def cascade(
         stage = s[partial[0] if isinstance(partial, tuple) else partial]
         loops = [Terms(k, old.count) for k, old in zip(stage.op.reduce_axis, loops, strict=True)]
     yield stage, loops, 0
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << most.bit_length() - 1
 
 
 def share_terms(s: Schedule, fixed: Collection[Operation]) -> None:

@@ -163,7 +163,8 @@ def test_names_and_tags_change_nothing():
 
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize(
-    "seed", [*range(40), *(pytest.param(x, marks=pytest.mark.slow) for x in range(40, 120))]
+    "seed",
+    [*range(40), 1416, *(pytest.param(x, marks=pytest.mark.slow) for x in range(40, 120))],
 )
 def test_a_random_program_agrees_with_numpy(seed):
     with with_small_caches(seed):

@@ -1,9 +1,11 @@
 """Removes copies: a stage's buffer becomes a window on the buffer that it was copied from or to."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 from tedsl.compute.tensor import Operation
+from tedsl.errors import LimitError
 from tedsl.ir import builder, index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr, IfThenElse, Read
@@ -71,36 +73,36 @@ def write_into_consumers(program: Program) -> Program:
     fixed, rigid = program.fixed, _intrinsic_operands(program)
     producers = {x.stage.key: x for nest in program.nests if nest.model for x in nest.model.members}
 
-    def absorb(model: StageModel, read: Read, points: Set) -> bool:
-        op = read.tensor.op
-        source = storage[op]
-        is_free = source.window is None and source.buffers[0] not in fixed and not source.circular
-        if op not in producers or len(source.buffers) > 1 or not is_free:
-            return False
-        window = _window_in(model, storage[model.stage.key], read, points, producers[op], source)
-        if window is None or (op in rigid and not _keeps_offsets(window, source)):
-            return False
-        storage[op] = replace(source, window=window)
-        return True
+    def absorbing(model: StageModel) -> tuple[StageModel | None, dict[Operation, Storage]]:
+        """What is left of a stage, if anything, and the new storage of its producers."""
+        remaining, moved = model.needed, dict[Operation, Storage]()
+        # A view is free whatever its source, so a stage that can become one is left to do so.
+        is_view = _window_on(model, storage, fixed) is not None
+        for read, points in () if is_view else _pieces(model.op.body[0], model.needed):
+            op = read.tensor.op
+            source, own = moved.get(op, storage[op]), storage[model.stage.key]
+            is_free = source.window is None and source.buffers[0] not in fixed
+            if op not in producers or len(source.buffers) > 1 or source.circular or not is_free:
+                continue
+            window = _window_in(model, own, read, points, producers[op], source)
+            if window is not None and (op not in rigid or _keeps_offsets(window, source)):
+                moved[op] = replace(source, window=window)
+                remaining = (remaining - points).coalesce()
+        if not moved:
+            return model, moved
+        return None if remaining.is_empty() else _remainder(model, remaining), moved
 
     nests: list[Nest] = []
     # Consumers first, so that a concatenation has its own place before its parts take theirs.
     for nest in reversed(program.nests):
         model = nest.model
-        if model is None or not _is_simple(model):
-            nests.append(nest)
-            continue
-        remaining = model.needed
-        with poly.budget(f"`{nest.name}`"):
-            # A view is free whatever its source, so a stage that can become one is left to do so.
-            is_view = _window_on(model, storage, fixed) is not None
-            for read, points in () if is_view else _pieces(model.op.body[0], model.needed):
-                if absorb(model, read, points):
-                    remaining = (remaining - points).coalesce()
-            if remaining is model.needed:
-                nests.append(nest)
-            elif not remaining.is_empty():
-                nests.append(replace(nest, model=_remainder(model, remaining)))
+        if model is not None and _is_simple(model):
+            # What is too hard to prove costs a copy, and is no reason to refuse the program.
+            with suppress(LimitError), poly.budget(f"`{nest.name}`"):
+                model, moved = absorbing(model)
+                storage |= moved
+        if model is nest.model or model is not None:
+            nests.append(nest if model is nest.model else replace(nest, model=model))
     return replace(program, nests=tuple(reversed(nests)), storage=storage)
 
 
@@ -154,8 +156,8 @@ def copies_to_views(program: Program) -> Program:
     for nest in program.nests:
         model = nest.model
         if model is not None and _is_simple(model):
-            key = model.stage.key
-            with poly.budget(f"`{nest.name}`"):
+            key, window = model.stage.key, None
+            with suppress(LimitError), poly.budget(f"`{nest.name}`"):
                 window = _window_on(model, storage, pinned)
             if window is not None and (key not in rigid or _keeps_offsets(window, storage[key])):
                 storage[key] = replace(storage[key], window=window)
