@@ -87,12 +87,18 @@ def convolved(
     bias: Tensor | None,
     **options: Any,
 ) -> Tensor:
-    """By `operator` in two dimensions, or in one as that of an image one row high."""
+    """By `operator`, which works in two dimensions: one is an image one row high."""
     zero_point = options.get("zero_point", 0)
     data = conformed(data, replaced(data.shape, 1, weight.shape[1] * groups), "its data")
     if len(windows) > 2:
-        data, windows = explicitly_padded(data, windows, zero_point)
-        return _as_defined(windows, groups, data, weight, bias, zero_point)
+        batch, count = data.shape[0], simplified(windows[0].count(data.shape[2]))
+        data, weight = _without_first_axis(windows[0], count, data, weight, zero_point)
+        planes = convolved(node, windows[1:], groups, operator, data, weight, bias, **options)
+        return te.compute(
+            (batch, planes.shape[1], count, *planes.shape[2:]),
+            lambda n, c, at, *rest: planes(n * count + at, c, *rest),
+            "volume",
+        )
     if len(windows) == 1:
         data, weight = (
             as_tensor(reshaped(x, (*x.shape[:2], 1, x.shape[2]))) for x in (data, weight)
@@ -115,28 +121,28 @@ def convolved(
     )
 
 
-def _as_defined(
-    windows: Sequence[Window],
-    groups: int,
-    data: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    zero: int,
-) -> Tensor:
-    filters, depth = weight.shape[:2]
-    channel = te.reduce_axis((0, depth), "ci")
-    offsets = [te.reduce_axis((0, each.kernel), f"k{at}") for at, each in enumerate(windows)]
+def _without_first_axis(
+    window: Window, count: Size, data: Tensor, weight: Tensor, fill: int
+) -> tuple[Tensor, Tensor]:
+    """The first spatial axis's `count` windows join the batch, and their taps the channels."""
+    filters, depth, taps, *kernel = weight.shape
+    data, _ = explicitly_padded(data, [window, *(Window(1) for _ in kernel)], fill)
 
-    def total(n: Any, c: Any, *place: Any) -> Any:
-        at = [w.position(p, k) for w, p, k in zip(windows, place, offsets, strict=True)]
-        value = data(n, c // (filters // groups) * depth + channel, *at)
-        value = value if value.dtype.is_float else value.astype("int32") - zero
-        return te.sum(value * weight(c, channel, *offsets), axis=[channel, *offsets])
+    def stacked(n: Any, c: Any, *rest: Any) -> Any:
+        at = n % count * window.stride + c // depth % taps * window.dilation
+        return data(n // count, c // (depth * taps) * depth + c % depth, at, *rest)
 
-    counts = (simplified(w.count(size)) for w, size in zip(windows, data.shape[2:], strict=True))
-    sums = te.compute((data.shape[0], filters, *counts), total, "conv")
     return (
-        sums if bias is None else te.compute(sums.shape, lambda *i: sums(*i) + bias[i[1]], "bias")
+        te.compute(
+            (simplified(data.shape[0] * count), data.shape[1] * taps, *data.shape[3:]),
+            stacked,
+            "stacked",
+        ),
+        te.compute(
+            (filters, depth * taps, *kernel),
+            lambda f, c, *rest: weight(f, c % depth, c // depth, *rest),
+            "stacked_weight",
+        ),
     )
 
 
