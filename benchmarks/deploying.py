@@ -21,8 +21,10 @@ def _free_against_fixed(job: Family) -> list[object]:
     result = fixed(*inputs)
     job.check("tedsl", free(*inputs))
     times = in_turns(*(lambda f=each: f(*inputs, result) for each in (free, fixed)), rounds=3)
-    arenas = [each.workspace_size(*inputs) for each in (free, fixed)]
-    return [job, f"{times[0] / times[1]:.2f}", f"{arenas[0] / arenas[1]:.2f}"]
+    sizes = dict(zip(("batch", "length"), next(iter(inputs)).shape, strict=True))
+    arenas = int(free.memory.workspace_bytes.subs(sizes)), fixed.memory.workspace_bytes
+    workspaces = [each.workspace_size(*inputs) for each in (free, fixed)]
+    return [job, *(f"{a / b:.2f}" for a, b in (times, arenas, workspaces))]
 
 
 def _sizes(job: Family | Network) -> list[object]:
@@ -40,7 +42,7 @@ def measure() -> str:
     free = map(_free_against_fixed, map(Family, ("DistilBERT", "DistilGPT2")))
     sized = Network("resnet18"), *map(Family, ("TinyYOLOv2", "MobileNetV2", "MiniLM"))
     tables = (
-        table(["", "time, free over fixed", "workspace, free over fixed"], free),
+        table(["free over fixed", "time", "arena", "arena and one thread's scratch"], free),
         table(["", "weights, MB", "library, MB", "ratio"], map(_sizes, sized)),
     )
     return "\n\n".join(tables)

@@ -43,6 +43,7 @@ class Groups:
         self._models = {node: TileTime(tile) for node, tile in tiles.items()}
         self._time, self._reads = cache(self._time_of), cache(self._reads_of)
         self._is_free, self._apart = cache(self._costs_nothing), cache(self._time_apart)
+        self._shrinks = cache(self._shrinks_a_sum)
         self.plans: dict[Node, Plan] = {}
         for node in sorted(tiles, key=self._ranks.__getitem__, reverse=True):
             if node not in self.plans:
@@ -190,7 +191,23 @@ class Groups:
             return False
         if not self._readers[node] <= inside or len(inside) > NEST_MEMBERS:
             return False
-        return sum(self._tiles[each].is_heavy for each in (node, *inside)) <= NEST_SUMS
+        room = NEST_SUMS - sum(self._tiles[each].is_heavy for each in (node, *inside))
+        # A sum that shrinks another's result does better to keep that one in a nest of its own.
+        return room > 0 or (room == 0 and not self._shrinks(node))
+
+    def _shrinks_a_sum(self, node: Node) -> bool:
+        """Whether it is a sum, and the only use of a much larger one."""
+        inside, pending = {node}, [node] * self._tiles[node].is_heavy
+        for reader in itertools.islice(pending, NEST_MEMBERS):
+            for each in self._reads(reader, reader.shape):
+                if each in inside or each not in self._tiles or not self._readers[each] <= inside:
+                    continue
+                inside.add(each)
+                if not self._tiles[each].is_heavy:
+                    pending.append(each)
+                elif each.elements >= 2 * node.elements:
+                    return True
+        return False
 
     def _demands(self, node: Node, demand: Fetch, level: int) -> dict[Node, Fetch]:
         wide = self._reads(node, demand.band)

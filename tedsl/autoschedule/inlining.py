@@ -24,7 +24,9 @@ def inline_stages(graph: Graph, decisions: Decisions) -> None:
     for node in graph.nodes.values():
         decisions.meet(graph, node)
         alike = (each for each in graph.inputs(node) if each.elements == node.elements)
-        if node.switches or any(each.op.reduce_axis or each in epilogues for each in alike):
+        follows = any(each.op.reduce_axis or each in epilogues for each in alike)
+        gathers = any(at.reads_memory for read in node.reads for at in read.indices)
+        if node.switches or gathers or follows:
             epilogues.add(node)
     uses: dict[Node, dict[Use, None]] = defaultdict(dict)
     for key, node in reversed(list(graph.nodes.items())):
@@ -61,7 +63,10 @@ def _may_inline(node: Node, uses: list[Use]) -> bool:
 def _reason(
     graph: Graph, decisions: Decisions, node: Node, uses: list[Use], epilogues: set[Node]
 ) -> str | None:
-    """Why a stage should be inlined, if it should. An epilogue of a sum is stored at no cost."""
+    """Why a stage should be inlined, if it should. An epilogue is stored at no cost.
+
+    That is a stage that follows a sum or a gather, whose result would be stored otherwise.
+    """
     users = {user for user, _ in uses}
     is_copy = node.operations == 0 and not node.is_guarded and len(node.reads) == 1
     if is_copy and _only_renames(graph, node) and (len(users) == 1 or all(x.is_map for x in users)):

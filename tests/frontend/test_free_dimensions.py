@@ -50,6 +50,18 @@ def test_a_decoder_layer_serves_every_batch_and_length(rng, tmp_path):
             call(np.zeros((1, 21), I))
 
 
+def test_the_scores_of_all_heads_are_not_stored_before_a_projection(rng):
+    g = Graph()
+    x = g.input("x", ["batch", "length", 768])
+    heads = lambda: g.Reshape(g.MatMul(x, g.weight(768, 768)), [0, 0, 12, 64])
+    q, k, v = (g.Transpose(heads(), perm=[0, 2, *rest]) for rest in ([1, 3], [3, 1], [1, 3]))
+    mixed = g.Transpose(g.MatMul(g.Softmax(g.MatMul(q, k)), v), perm=[0, 2, 1, 3])
+    y = g.MatMul(g.Reshape(mixed, [0, 0, 768]), g.weight(768, 768))
+    compiled = check(g, y, {"x": rng.random((2, 9, 768), F) / 16})
+    arena = compiled.memory.workspace_bytes.subs({"batch": 1, "length": 4096})
+    assert arena < 4096 * 4096 * 4
+
+
 def test_an_encoder_and_decoder_serve_every_image_size_that_halves(rng):
     g = Graph()
     x = g.input("x", [1, 2, "height", "width"])
