@@ -173,12 +173,13 @@ def test_conditions_with_hundreds_of_alternatives():
     assert_array_equal(build_default(A, C)(np.ones(900, "int32")), [299, 287, 287, 260])
 
 
-def test_running_out_of_isl_operations(monkeypatch):
-    monkeypatch.setattr(polyhedra, "ISL_OPERATIONS", 200)
+def test_running_out_of_isl_operations_at_any_point(monkeypatch):
     A = te.placeholder((99, 99), name="A")
     B = te.compute((99, 99), lambda i, j: A[i // 2, j] + 1, name="B")
-    with pytest.raises(LimitError, match=r"`B` \(test_limits.py:\d+\) is too intricate"):
-        build_default(A, B)
+    for operations in range(100, 300):
+        monkeypatch.setattr(polyhedra, "ISL_OPERATIONS", operations)
+        with pytest.raises(LimitError, match=r"`B` \(test_limits.py:\d+\) is too intricate"):
+            build_default(A, B)
 
 
 def test_unrolling_a_long_expression_many_times():

@@ -83,13 +83,24 @@ def budget(subject: str) -> Iterator[None]:
     context().reset_operations()
     try:
         yield
-    except isl.Error as error:
+    except (isl.Error, TypeError) as error:
+        # When isl runs out while it prints, islpy gives None for the text and raises nothing.
+        if isinstance(error, TypeError) and not _is_exhausted():
+            raise
         raise LimitError(
             f"the index arithmetic of {subject} is too intricate for isl to analyse",
             "use fewer nested divisions, fuses and splits, or compute its producers at the root",
         ) from error
     finally:
         context().reset_operations()
+
+
+def _is_exhausted() -> bool:
+    try:
+        isl.Val.zero(context())
+    except isl.Error:
+        return True
+    return False
 
 
 def context() -> isl.Context:

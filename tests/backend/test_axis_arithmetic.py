@@ -45,6 +45,7 @@ def check(function, *case):
 
 
 @CASES
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_a_comparison_never_wraps(target, symbolic, lanes):
     def tests(i, n, A, m):
         return [
@@ -63,6 +64,7 @@ def test_a_comparison_never_wraps(target, symbolic, lanes):
 
 
 @CASES
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_a_conversion_to_a_wider_type_never_wraps(target, symbolic, lanes):
     def values(i, n, A, m):
         return [
@@ -78,6 +80,7 @@ def test_a_conversion_to_a_wider_type_never_wraps(target, symbolic, lanes):
 
 
 @CASES
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_an_index_and_its_guard_agree(target, symbolic, lanes):
     def reads(i, n, A, m):
         return [

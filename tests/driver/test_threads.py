@@ -54,6 +54,7 @@ def together(count, work):
         list(pool.map(lambda at: (barrier.wait(), work(at)), range(count)))
 
 
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_any_number_of_threads_covers_any_number_of_iterations(threads):
     f = build_parallel()
     for count in (1, 2, 3, 8, 2):
@@ -62,12 +63,14 @@ def test_any_number_of_threads_covers_any_number_of_iterations(threads):
             check(f, rows=rows)
 
 
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_concurrent_callers_never_share_scratch_from_the_first_call_on(threads):
     threads(3)
     f = build_parallel()
     together(8, lambda at: [check(f, seed=at) for _ in range(20)])
 
 
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_threads_build_at_once():
     together(8, lambda at: check(build_parallel(offset=float(at)), offset=float(at)))
 

@@ -44,6 +44,7 @@ def blur(rows=10):
 
 
 @pytest.mark.parametrize("length", [1, 7, 8, 101])
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_a_vectorized_tail_stays_inside_the_array(length):
     s, A, B = doubled((length,))
     s[B].vectorize(s[B].split(B.op.axis[0], factor=4)[1])
@@ -68,6 +69,7 @@ def test_split_tile_and_fuse_name_their_loops():
     assert [each.dom.extent for each in s[B].leaf_iter_vars] == [8, 2, 4]
 
 
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_fusing_no_axes_gives_a_rank_0_stage_a_loop():
     s, A, B = doubled(())
     s[B].parallel(s[B].fuse())
@@ -128,6 +130,7 @@ def test_inline_stores_nothing_and_root_undoes_it():
     assert "B = allocate(float32[72])" in str(tedsl.lower(s, [A, C]))
 
 
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_a_parallel_producer_inside_a_parallel_consumer(threads):
     threads(3)
     s, A, B, C, a, expected = blur()
@@ -207,6 +210,7 @@ def test_prefetch_past_the_end_is_harmless():
     assert_array_equal(run(s, [A, B], a), a.sum(axis=1))
 
 
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_a_later_annotation_replaces_the_earlier_even_after_a_build():
     s, A, B = doubled((4,))
     s[B].parallel(B.op.axis[0])
@@ -253,6 +257,7 @@ def test_tiled_loops_outlive_cache_write_if_they_are_used():
 
 
 @pytest.mark.parametrize("condition", [lambda i: i < 0, lambda i: False, lambda i: i > 7])
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_a_producer_whose_reads_fold_away_can_still_be_scheduled(condition):
     A, unused = te.placeholder((8,), name="A"), te.placeholder((8,), name="unused")
     P = te.compute((8,), lambda i: unused[i] * 2, name="P")
