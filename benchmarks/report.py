@@ -1,6 +1,5 @@
 """Writes each section's figures into its place in docs/performance.md."""
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -16,7 +15,6 @@ def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
 def publish(section: str, text: str) -> None:
     """Replaces what stands between `<!-- section -->` and the next `<!-- end -->`."""
     print(f"\n## {section}\n\n{text}", flush=True)
-    place = re.compile(rf"(?<=<!-- {section} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page, count = place.subn(lambda _: f"\n{text}\n\n", PAGE.read_text())
-    assert count == 1, f"{PAGE.name} has no place for {section}"
-    PAGE.write_text(page)
+    page, start = PAGE.read_text(), f"<!-- {section} -->\n"
+    first = page.index(start) + len(start)
+    PAGE.write_text(f"{page[:first]}\n{text}\n\n{page[page.index('<!-- end -->', first) :]}")

@@ -87,7 +87,7 @@ def _reason(
     # Rows that are computed together share what they both need.
     shifts = {(user, read.indices[-1:]) for user, read in uses}
     repeats *= (len(shifts) + (len(uses) - len(shifts)) / 4) / len(uses)
-    if repeats <= 9 and any(user.op.reduce_axis for user in users):
+    if repeats <= 9 and any(x.op.reduce_axis and graph.instances(x) > node.elements for x in users):
         repeats = max(1, repeats / 2)
     waste = (repeats - 1) * (node.operations + len(node.reads) - 1)
     pays = waste <= _WORTH_REPEATING and repeats <= 9

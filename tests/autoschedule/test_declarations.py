@@ -120,6 +120,11 @@ def test_the_script_gives_reasons_and_the_same_program(name):
     assert str(tedsl.lower(names["schedule"](again[-1]), again)) == str(tedsl.lower(s, args))
 
 
+def test_a_softmax_takes_each_exponential_once():
+    args = declared(plain.softmax, [(2048, 1000)])
+    assert "compute_inline" not in ops.schedule(args[-1]).script()
+
+
 def test_a_softmax_down_long_columns(rng):
     x, j, k = te.placeholder((300, 2048)), plain.over(300), plain.over(300)
     peak = te.compute((2048,), lambda c: te.max(x[j, c], j))
