@@ -25,6 +25,8 @@ from tedsl.lower.program import Nest, Program
 from tedsl.lower.ranges import Interior, part_of
 from tedsl.lower.remarks import remark
 
+_LONG_ROW = 256
+
 
 def peel_padding(program: Program) -> Program:
     def peeled(nest: Nest) -> Stmt:
@@ -89,9 +91,20 @@ def _peeled(statement: Stmt, allowance: int, origin: s.Origin | None) -> Stmt:
 
 def _interior(binding: s.For | s.Let) -> Interior:
     interior = Interior(binding)
+    inner = [each for each in statements(binding.body) if isinstance(each, s.For | s.Let)]
+    around = (each for each in inner if any(map(_is_long_row, statements(each.body))))
+    # A test for each long row costs nothing, and leaves less to the border than one further out.
+    later = {each.var for each in around}
     for test in _tests(binding.body):
-        interior.admit(test)
+        if test.free.isdisjoint(later):
+            interior.admit(test)
     return interior
+
+
+def _is_long_row(statement: Stmt) -> bool:
+    if not isinstance(statement, s.For) or statement.kind != "vectorized":
+        return False
+    return statement.var.bounds[1] - statement.var.bounds[0] >= _LONG_ROW
 
 
 def _assuming(body: Stmt, tests: Mapping[Expr, object], truth: Expr = index.TRUE) -> Stmt:
