@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import tedsl
 from benchmarks import chart, comparisons
 from benchmarks.harness import bench
-from benchmarks.report import PAGE, publish
+from benchmarks.report import PAGE, publish, published_means
 from tedsl.target.host import usable_cpus
 
 # Sections that are a module, whose `measure` returns their text.
@@ -40,20 +40,14 @@ CHARTED = {
 
 
 def run_comparisons(sections: list[str]) -> None:
-    results = {}
     with ExitStack() as stack:
         benches = [stack.enter_context(bench(each)) for each in sorted({1, usable_cpus()})]
         for name in sections:
-            results[name] = comparisons.compare(name, benches)
-            publish(name, comparisons.tabulated(name, results[name]))
-    if results.keys() >= CHARTED.keys():
-        speedups = {
-            each.threads: {
-                label: comparisons.mean_speedup(results[name][each.threads])
-                for name, label in CHARTED.items()
-            }
-            for each in benches
-        }
+            publish(name, comparisons.tabulated(name, comparisons.compare(name, benches)))
+    if CHARTED.keys() & sections:
+        means = {label: published_means(name) for name, label in CHARTED.items()}
+        counts = sorted(set.intersection(*map(set, means.values())))
+        speedups = {count: {label: x[count] for label, x in means.items()} for count in counts}
         chart.draw(speedups, tedsl.Target("llvm").mcpu, PAGE.with_name("speed.png"))
 
 

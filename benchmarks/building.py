@@ -31,7 +31,9 @@ def _network(path: Path) -> dict[str, str]:
 
 
 def _run(program: dict[str, str], tree: str | Path, cache: str) -> list[float]:
-    command, settings = [sys.executable, "-c", _SCRIPT.format(**program)], {"TEDSL_CACHE": cache}
+    # A direct child would inherit this process's peak memory.
+    command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", _SCRIPT.format(**program)]
+    settings = {"TEDSL_CACHE": cache}
     printed = subprocess.check_output(command, cwd=tree, env=os.environ | settings, text=True)
     return [*map(float, printed.split())]
 

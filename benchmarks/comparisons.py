@@ -35,7 +35,7 @@ def compare(section: str, benches: Sequence[Bench]) -> Results:
     return {each.threads: [row[at] for row in by_job] for at, each in enumerate(benches)}
 
 
-def mean_speedup(results: Sequence[Result]) -> float:
+def _mean_speedup(results: Sequence[Result]) -> float:
     return statistics.geometric_mean(each.speedup for each in results)
 
 
@@ -62,7 +62,7 @@ def tabulated(section: str, results: Results) -> str:
     ]
     if len(work) > 1:
         means = (
-            f"**{mean_speedup(each):.2f}x**" if column == "speed-up" else ""
+            f"**{_mean_speedup(each):.2f}x**" if column == "speed-up" else ""
             for each in results.values()
             for column in columns
         )

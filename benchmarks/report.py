@@ -1,5 +1,6 @@
 """Writes each section's figures into its place in docs/performance.md."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,9 +13,22 @@ def table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def publish(section: str, text: str) -> None:
-    """Replaces what stands between `<!-- section -->` and the next `<!-- end -->`."""
-    print(f"\n## {section}\n\n{text}", flush=True)
+def _around(section: str) -> tuple[str, str, str]:
+    """The page before, between and after `<!-- section -->` and the next `<!-- end -->`."""
     page, start = PAGE.read_text(), f"<!-- {section} -->\n"
     first = page.index(start) + len(start)
-    PAGE.write_text(f"{page[:first]}\n{text}\n\n{page[page.index('<!-- end -->', first) :]}")
+    last = page.index("<!-- end -->", first)
+    return page[:first], page[first:last], page[last:]
+
+
+def publish(section: str, text: str) -> None:
+    print(f"\n## {section}\n\n{text}", flush=True)
+    before, _, after = _around(section)
+    PAGE.write_text(f"{before}\n{text}\n\n{after}")
+
+
+def published_means(section: str) -> dict[int, float]:
+    """A comparison's mean speed-up for each number of threads, as the page has it."""
+    text = _around(section)[1]
+    threads, means = re.findall(r"speed-up \((\d+)T", text), re.findall(r"\*\*([\d.]+)x", text)
+    return dict(zip(map(int, threads), map(float, means), strict=True))

@@ -171,7 +171,9 @@ class LocalScheduler:
             UNROLLED_UPDATES // results,
             int(STAGE_OPERATIONS // (part.node.operations + 1)),
         )
-        if counts[-1] <= most:
+        # A loop of two trips would cost more to steer than its second copy costs to hold.
+        is_pair = most > 2 and counts[-1] == 2 * most and counts[-1] * results <= UNROLLED_UPDATES
+        if counts[-1] <= most or (is_pair and not tile.target.can("multiply_by_lane")):
             return loops[:-1], loops[-1:]
         if most <= 1:
             return loops, []

@@ -74,9 +74,15 @@ def terms_per_pass(tile: Tile) -> Passes:
             and main.terms > 4 * _STREAMS
         ):
             return Passes(_STREAMS, is_streamed=True)
-        is_shared = tile.row and tile.row not in access.loops and tile.row.size > 2 * tile.rows
-        if is_shared and main.terms * tile.columns * size > cache * 3 // 4:
+        sharing = math.prod(x.size for x in tile.kernel.loops if x not in access.loops)
+        if not tile.row or tile.row in access.loops or sharing <= 2 * tile.rows:
+            continue
+        # Passes keep an operand from being packed inside the tile, but a constant never is.
+        if main.terms * tile.columns * size > cache * (0.4 if access.node.is_constant else 0.75):
             return Passes(256)
+        # Terms that lie far apart each take whole lines, which no prefetcher fetches.
+        if is_large and min(strides) > 4 * tile.columns and main.terms > 512:
+            return Passes(128)
     return Passes()
 
 

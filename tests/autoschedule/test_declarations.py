@@ -120,6 +120,14 @@ def test_the_script_gives_reasons_and_the_same_program(name):
     assert str(tedsl.lower(names["schedule"](again[-1]), again)) == str(tedsl.lower(s, args))
 
 
+def test_a_tall_matrix_times_itself_is_summed_in_passes(rng):
+    args, data = (
+        declared(plain.covariance, [(1400, 300)]),
+        rng.standard_normal((1400, 300), "float32"),
+    )
+    assert_close(tedsl.build(ops.schedule(args[-1]), args)(data), np.cov(data.T), 2e-5)
+
+
 def test_a_softmax_takes_each_exponential_once():
     args = declared(plain.softmax, [(2048, 1000)])
     assert "compute_inline" not in ops.schedule(args[-1]).script()
