@@ -171,9 +171,12 @@ class LocalScheduler:
             UNROLLED_UPDATES // results,
             int(STAGE_OPERATIONS // (part.node.operations + 1)),
         )
-        # A loop of two trips would cost more to steer than its second copy costs to hold.
+        # Inside a window's short loops, one more of two trips is mostly steering.
         is_pair = most > 2 and counts[-1] == 2 * most and counts[-1] * results <= UNROLLED_UPDATES
-        if counts[-1] <= most or (is_pair and not tile.target.can("multiply_by_lane")):
+        is_windowed = any(each.has_windows for each in part.accesses) and not part.is_optional
+        if counts[-1] <= most or (
+            is_pair and is_windowed and not tile.target.can("multiply_by_lane")
+        ):
             return loops[:-1], loops[-1:]
         if most <= 1:
             return loops, []
