@@ -26,5 +26,5 @@ def draw(speedups: Mapping[int, Mapping[str, float]], cpu: str, path: Path) -> N
     axes.set_xlabel(f"speed relative to the fastest peer (dashed), on {cpu}", color=_INK)
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(x=0.08)
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside upper center", ncols=len(speedups))
     figure.savefig(path, dpi=110)

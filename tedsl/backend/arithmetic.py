@@ -13,6 +13,7 @@ _INTRINSICS = {"sqrt": "sqrt", "muladd": "fma", "popcount": "ctpop"} | {
     "nearbyint": "roundeven",
 }
 
+_FENCE = "llvm.arithmetic.fence"
 # Long division, for targets on which LLVM would call a library that we do not link.
 DIVIDE_64 = """
 define internal i64 @tedsl.divide(i64 %a, i64 %b) #0 {
@@ -188,7 +189,7 @@ def cast(code: Code, value: Value, source: DType, dtype: DType) -> Value:
             return code.convert("fpext", code.convert("bitcast", value, half), kind)
         if dtype.bits == 16:
             # Unfenced, LLVM may merge this with a narrowing from float64 into a library call.
-            fenced = code.call(value.type, "llvm.arithmetic.fence", value)
+            fenced = code.call(value.type, _FENCE, value)
             return code.convert("bitcast", code.convert("fptrunc", fenced, half), kind)
         return code.convert("fpext" if dtype.bits > source.bits else "fptrunc", value, kind)
     if dtype.is_float:
@@ -205,6 +206,21 @@ def cast(code: Code, value: Value, source: DType, dtype: DType) -> Value:
     return code.convert(
         "trunc" if before > after else "sext" if source.is_signed else "zext", value, kind
     )
+
+
+def fenced_extension(code: Code, value: Value, dtype: DType) -> Value:
+    """Widens signed bytes behind a fence, which emits no instruction.
+
+    Without it, LLVM 22 sums sign-extended absolute differences with `psadbw`, which has no sign.
+    """
+
+    def fenced(vector: Value, size: int) -> Value:
+        floats = code.convert("bitcast", vector, vector_of("float", size // 4))
+        return code.convert("bitcast", code.call(floats.type, _FENCE, floats), vector.type)
+
+    if dtype.lanes % 4 == 0:
+        return code.convert("sext", fenced(value, dtype.lanes), code.type(dtype))
+    return fenced(code.convert("sext", value, code.type(dtype)), dtype.bytes)
 
 
 def _width(code: Code, dtype: DType) -> int:

@@ -28,6 +28,7 @@ class Expressions:
         self._values: dict[Expr, Value] = dict(variables.items())
         # These may become registers, which any access but a plain load or store would prevent.
         self.on_stack: set[Buffer] = set()
+        self.written: set[Buffer] = set()
         self._scopes: list[list[Expr]] = [[]]
         # The buffers that each node's value comes from, and the other way round.
         self._sources: dict[Expr, frozenset[Buffer]] = {}
@@ -101,6 +102,8 @@ class Expressions:
                 return self._polynomial(node)
             case e.Compare(_, a, b):
                 return arithmetic.compare(code, node, emit(a), emit(b))
+            case e.Cast(dtype, value) if self._may_lose_sign(node):
+                return arithmetic.fenced_extension(code, emit(value), dtype)
             case e.Cast(dtype, value):
                 return arithmetic.cast(code, emit(value), value.dtype, dtype)
             case e.Select(condition, then, otherwise):
@@ -126,6 +129,20 @@ class Expressions:
             case e.External():
                 return self._external(node)
         raise AssertionError(f"cannot emit the {type(node).__name__} `{node}`")
+
+    def _may_lose_sign(self, node: e.Cast) -> bool:
+        """Whether it widens signed bytes that this function may have computed."""
+        lanes, source = node.dtype.lanes, node.value
+        widens = source.dtype.scalar == "int8" and node.dtype.is_integer and node.dtype.bits > 8
+        if not (widens and lanes % 2 == 0 and self.code.target.architecture.loses_byte_signs):
+            return False
+        parts = [source]
+        for each in parts:
+            if isinstance(each, e.Shuffle):
+                parts += each.operands
+            elif not isinstance(each, e.Load | e.Broadcast | e.Const):
+                return True
+        return any(isinstance(each, e.Load) and each.buffer in self.written for each in parts)
 
     def _polynomial(self, node: e.Poly) -> Value:
         """Sums from the outermost variable in, so that LLVM can hoist each partial sum."""

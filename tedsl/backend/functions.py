@@ -86,6 +86,7 @@ def emit_function(
     ]
     parameters += map(str, [*values.values(), *context_parameters(code)])
     expressions = Expressions(code, pointers, values, functions.failure)
+    expressions.written = set(buffers_written(body))
     _Statements(functions, name, expressions, overlapping).emit(body)
     code.do("ret i32 0")
     return Callee(

@@ -41,6 +41,8 @@ class Architecture:
     in_order_cpus: tuple[str, ...] = ()
     # LLVM's command-line options, which hold for the whole process.
     llvm_options: tuple[str, ...] = ()
+    # Whether LLVM may sum sign-extended differences of bytes with an unsigned instruction.
+    loses_byte_signs: bool = False
     # The linker's version script for the C library's symbols.
     libc_versions: str = "{};"
 
@@ -134,6 +136,7 @@ X86_64 = Architecture(
     spin_hint="@llvm.x86.sse2.pause()",
     # That pass aborts the process on some masked loads, whose size it takes to be known.
     llvm_options=("-x86-disable-avoid-SFB",),
+    loses_byte_signs=True,
     # Asked for no version, glibc gives its oldest condition variables, which allocate.
     libc_versions="GLIBC_2.3.2 { global: pthread_cond_*; };",
 )
