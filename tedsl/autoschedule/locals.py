@@ -191,5 +191,5 @@ class LocalScheduler:
             return list(dict.fromkeys([likely, 4, 8, 2, 1]))
         if self._tile.dot is not None and not has_byte_dot_product(target):
             # Each product waits in a register of its own until it is added.
-            return [2, 4, 1]
+            return [2, 4, 1] if target.can("fused_multiply_add") and results <= 12 else [1, 2, 4]
         return [4, 8, 2, 1] if target.can("fused_multiply_add") and results <= 24 else [1, 2, 4]
