@@ -176,10 +176,14 @@ def scannable(points: Set, given: Set, variables: Sequence[Var]) -> Set:
         )
 
     if polyhedra.existentials(points) <= 2:
-        nest = loops(points, given, [(each, "range") for each in variables], lambda x: x, point)
-        visited = _visited(nest)
-        if visited is not None and (visited & given).is_equal(points & given):
-            return points
+        try:
+            nest = loops(points, given, [(x, "range") for x in variables], lambda x: x, point)
+            visited = _visited(nest)
+            if visited is not None and (visited & given).is_equal(points & given):
+                return points
+        except isl.Error:
+            # The check ran out of operations, and the superset needs none.
+            polyhedra.context().reset_operations()
     return points.remove_divs()
 
 
