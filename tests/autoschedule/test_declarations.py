@@ -177,27 +177,8 @@ def test_names_and_tags_change_nothing():
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize(
     "seed",
-    [*range(40), 1416, *(pytest.param(x, marks=pytest.mark.slow) for x in range(40, 120))],
+    [*range(40), 1416, *(pytest.param(x, marks=pytest.mark.slow) for x in [*range(40, 120), 3803])],
 )
 def test_a_random_program_agrees_with_numpy(seed):
     with with_small_caches(seed):
         check_automatic(automatic_case(seed))
-
-
-@pytest.mark.slow
-def test_halved_sizes_whose_loops_are_too_hard_to_check(rng):
-    n, m = te.var("n"), te.var("m")
-    half = m // 2
-    x = te.placeholder((2 * (half + 1), n + 9 + half, (9 + half) // 2 + 1))
-
-    def pick(i, j, k):
-        is_odd = te.any(k < 1, i > 4)
-        return te.if_then_else(is_odd, *(x[2 * i + at, j + k, (k + 1) // 2] for at in (1, 0)))
-
-    t = te.compute((half + 1, n, 9 + half), pick)
-    y = te.compute((half, n, 9), lambda i, j, k: te.max(t[i, j, k + i], t[i + 1, j, k + i]))
-    data = rng.random((14, 20, 8), "float32")
-    picked = lambda i, j, k: data[2 * i + ((k < 1) | (i > 4)), j + k, (k + 1) // 2]
-    i, j, k = np.indices((6, 5, 9))
-    expected = np.maximum(picked(i, j, k + i), picked(i + 1, j, k + i))
-    np.testing.assert_array_equal(tedsl.build(ops.schedule(y), [x, n, m, y])(data, 5, 13), expected)
