@@ -50,6 +50,7 @@ def test_a_kernel_pickles_whole(target, tmp_path):
     assert artifact_of(f).constants.ctypes.data % 64 == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_a_module_compiled_in_parts_runs_and_exports(monkeypatch, tmp_path, threads):
     threads(2)
     monkeypatch.setattr(parts, "_PART_SIZE", 500)
