@@ -4,6 +4,7 @@ Mark a test that uses these with `@pytest.mark.needs(*programs(target))`.
 """
 
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -45,6 +46,12 @@ int main(void) {{
 """
 
 
+def for_host(tool):
+    """Where Python itself is emulated, a plain `gcc` or `strip` is for the machine underneath."""
+    prefixed = f"{_CROSS[host().architecture.name][0]}-{tool}"
+    return prefixed if host().system is LINUX and shutil.which(prefixed) else tool
+
+
 def _tools(target, cpu=None):
     """The C compiler for a target, and the command that runs what it makes.
 
@@ -53,9 +60,10 @@ def _tools(target, cpu=None):
     model = ["-cpu", cpu or "max"]
     target = tedsl.Target(target)
     prefix, qemu = _CROSS[target.architecture.name]
+    runner = [qemu, *model, "-L", f"/usr/{prefix}"]
     if (target.architecture, target.system) == (host().architecture, host().system):
-        return "gcc", [qemu, *model] if target.is_foreign or cpu else []
-    return f"{prefix}-gcc", [qemu, *model, "-L", f"/usr/{prefix}"]
+        return for_host("gcc"), runner if target.is_foreign or cpu else []
+    return f"{prefix}-gcc", runner
 
 
 def programs(target):

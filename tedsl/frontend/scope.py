@@ -262,6 +262,9 @@ def _output_types(node: Node, edges: Sequence[Edge | None]) -> list[str | None]:
         code = described.tensor_type.elem_type
         return element_type(code, f"`{name}`") if code else None
 
+    # Older versions of onnx take the result of LessOrEqual and its like to have the operands' type.
+    if [each.types for each in node.schema.outputs] == [{"tensor(bool)"}]:
+        return [element_type(onnx.TensorProto.BOOL, "its result")]
     return [kind(name) for name in proto.output]
 
 

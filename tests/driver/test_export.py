@@ -20,6 +20,7 @@ from tedsl.driver.library import manifest as library
 from tedsl.target.host import host
 from tedsl.target.systems import MACOS
 from tests.driver.test_emulation import expected_sums, weighted_sums
+from tests.qemu import for_host
 from tests.support import AARCH64, APPLE, ARMV7, build_default
 
 x86 = pytest.mark.skipif(host().architecture.name != "x86_64", reason="needs an x86-64 host")
@@ -122,7 +123,8 @@ def test_stripped_library_loads(exported, tmp_path):
     if (host().system is MACOS) != (sys.platform == "darwin"):
         pytest.skip("a simulated Mac has Linux's strip")
     subprocess.run(
-        ["strip", *["-x"] * (host().system is MACOS), "-o", tmp_path / "k.so", exported], check=True
+        [for_host("strip"), *["-x"] * (host().system is MACOS), "-o", tmp_path / "k.so", exported],
+        check=True,
     )
     assert tedsl.load_module(tmp_path / "k.so")(ONES)[0] == 2
 

@@ -49,11 +49,11 @@ class Graph:
         described = [helper.make_empty_tensor_value_info(name) for name in outputs]
         return helper.make_graph(self.nodes, "test", self.inputs, described, self.initialisers)
 
-    def model(self, *outputs):
+    def model(self, *outputs, infer=True):
         opsets = [helper.make_opsetid("", self.opset)]
         opsets += [helper.make_opsetid(x, 1) for x in {node.domain for node in self.nodes} if x]
         model = helper.make_model(self.graph(*outputs), opset_imports=opsets, ir_version=10)
-        return onnx.shape_inference.infer_shapes(model)
+        return onnx.shape_inference.infer_shapes(model) if infer else model
 
 
 def reference(model, inputs):

@@ -122,7 +122,7 @@ def test_a_malformed_node_is_named(declare, message):
     g = Graph(20)
     g.input("x", [1, 2, 4, 4])
     with pytest.raises(tedsl.ModelError, match=message):
-        tedsl.compile_onnx(g.model(declare(g)))
+        tedsl.compile_onnx(g.model(declare(g), infer=False))
 
 
 def test_every_attribute_of_every_operator_is_heeded_or_said_to_have_no_effect():
