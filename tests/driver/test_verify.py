@@ -17,7 +17,8 @@ def test_a_right_intrinsic_passes(shape):
     ("right", "wrong", "message"),
     [
         ("mul i32 %i, %stride", "mul i32 %i, %depth", r"(?s)c\[1\] is .* should be .*pitch = "),
-        ("store float 0.0", "store float 1.0", "declaration in `body`"),
+        # Its bytes are equal. Others would need `memset_pattern16`, which a simulated Mac lacks.
+        ("store float 0.0", "store float 0x3FE7E7E7E0000000", "declaration in `body`"),
         ("fadd float %sum", "fsub float %sum", "should be"),
         ("slt i32 %next, %rows", "sle i32 %next, %rows", "element 4 of `c`, which is outside"),
         ("  ret i32 0", "  store float 9.0, ptr %a\n  ret i32 0", "of `a`, which is an input"),
