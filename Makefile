@@ -45,8 +45,10 @@ test-oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/pytest -q -n auto -m "not slow"
 
 test-arm: $(ARM)/ready
-	$(ARM)/linux -m pytest -q -m "not slow" $(ARM_TESTS)
-	$(ARM)/mac -m pytest -q -m "not slow" $(ARM_TESTS)
+	$(MAKE) --jobs=2 --keep-going --output-sync test-on-linux test-on-mac
+
+test-on-%:
+	$(ARM)/$* -m pytest -q -m "not slow" $(ARM_TESTS)
 
 test-arm-short: $(ARM)/ready
 	$(MAKE) test-arm ARM_TESTS="$(ARM_SHORT_TESTS)"
