@@ -73,7 +73,8 @@ def emit_function(
 ) -> Callee:
     code = Code(functions.target)
     local = {each.buffer for each in statements(body) if isinstance(each, s.Allocate)}
-    used = dict.fromkeys([*buffers_written(body), *buffers_read(body)])
+    written = list(buffers_written(body))
+    used = dict.fromkeys([*written, *buffers_read(body)])
     buffers = [each for each in used if each not in local or functions.homes[each] != "stack"]
     variables = in_order(free_variables(body))
     pointers = {each: Value("ptr", f"%b{at}") for at, each in enumerate(buffers)}
@@ -86,7 +87,7 @@ def emit_function(
     ]
     parameters += map(str, [*values.values(), *context_parameters(code)])
     expressions = Expressions(code, pointers, values, functions.failure)
-    expressions.written = set(buffers_written(body))
+    expressions.written = set(written)
     _Statements(functions, name, expressions, overlapping).emit(body)
     code.do("ret i32 0")
     return Callee(

@@ -141,19 +141,22 @@ def test_a_plain_declaration_has_knobs_of_its_own(tmp_path, rng):
     np.testing.assert_array_equal(best.kernel(a, b), (a[:, None] + b).max(-1))
 
 
-class Hiccup(Executor):
-    """Reports the first timing as ten times too long, as a busy machine might."""
+class Misreporting(Executor):
+    """Runs jobs here, and passes the outcome of the one with this number through `change`."""
 
-    def __init__(self):
-        self.count = 0
+    def __init__(self, number, change):
+        self.count, self.number, self.change = 0, number, change
 
     def submit(self, function, *args):
         future, outcome = Future(), function(*args)
         self.count += 1
-        future.set_result(
-            replace(outcome, seconds=10 * outcome.seconds) if self.count == 2 else outcome
-        )
+        future.set_result(self.change(outcome) if self.count == self.number else outcome)
         return future
+
+
+def hiccup():
+    """Reports the first timing as ten times too long, as a busy machine might."""
+    return Misreporting(2, lambda outcome: replace(outcome, seconds=10 * outcome.seconds))
 
 
 @pytest.mark.slow
@@ -165,28 +168,18 @@ def test_a_slower_candidate_does_not_win_because_the_default_was_timed_badly():
         s[y].vectorize(s[y].split(y.op.axis[0], cfg.choice("lanes", [16, 2]))[1])
         return s, [x, y]
 
-    assert tune(template, executor=Hiccup()).config == {"lanes": 16}
+    assert tune(template, executor=hiccup()).config == {"lanes": 16}
 
 
-class Rack(Executor):
-    """Runs jobs here, and reports the second trial as from another, much faster, CPU."""
-
-    def __init__(self):
-        self.count = 0
-
-    def submit(self, function, *args):
-        future, outcome = Future(), function(*args)
-        self.count += 1
-        future.set_result(
-            replace(outcome, cpu="Z80", seconds=1e-12) if self.count == 3 else outcome
-        )
-        return future
+def rack():
+    """Reports the second trial as from another, much faster, CPU."""
+    return Misreporting(3, lambda outcome: replace(outcome, cpu="Z80", seconds=1e-12))
 
 
 @pytest.mark.slow
 def test_timings_from_another_cpu_are_kept_but_never_compared_or_resumed_from(tmp_path):
     path = tmp_path / "records.jsonl"
-    best = tune(doubling(), trials=2, records=path, executor=Rack())
+    best = tune(doubling(), trials=2, records=path, executor=rack())
     assert best.config == {"factor": 4}
     assert [each.cpu == "Z80" for each in read_records(path)] == [False, True]
     best = tune(doubling(), trials=2, records=path)

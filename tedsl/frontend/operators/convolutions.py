@@ -126,10 +126,10 @@ def _without_first_axis(
 ) -> tuple[Tensor, Tensor]:
     """The first spatial axis's `count` windows join the batch, and their taps the channels."""
     filters, depth, taps, *kernel = weight.shape
-    data, _ = explicitly_padded(data, [window, *(Window(1) for _ in kernel)], fill)
+    data, (window, *_) = explicitly_padded(data, [window, *(Window(1) for _ in kernel)], fill)
 
     def stacked(n: Any, c: Any, *rest: Any) -> Any:
-        at = n % count * window.stride + c // depth % taps * window.dilation
+        at = window.position(n % count, c // depth % taps)
         return data(n // count, c // (depth * taps) * depth + c % depth, at, *rest)
 
     return (

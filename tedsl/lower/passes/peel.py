@@ -90,12 +90,14 @@ def _peeled(statement: Stmt, allowance: int, origin: s.Origin | None) -> Stmt:
 
 
 def _interior(binding: s.For | s.Let) -> Interior:
-    interior = Interior(binding)
+    interior, tests = Interior(binding), _tests(binding.body)
+    if not tests:
+        return interior
     inner = [each for each in statements(binding.body) if isinstance(each, s.For | s.Let)]
     around = (each for each in inner if any(map(_is_long_row, statements(each.body))))
     # A test for each long row costs nothing, and leaves less to the border than one further out.
     later = {each.var for each in around}
-    for test in _tests(binding.body):
+    for test in tests:
         if test.free.isdisjoint(later):
             interior.admit(test)
     return interior
