@@ -7,7 +7,6 @@ pays for isl, and optional extras are needed only by those who use them.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tedsl import forks
 from tedsl.errors import (
     BoundsError,
     CallError,
@@ -20,14 +19,15 @@ from tedsl.errors import (
     TargetError,
     TedslError,
 )
+from tedsl.support import forks
 
 if TYPE_CHECKING:
     from tedsl import contrib, nd, ops, runtime, target, te, testing, tir, topi
-    from tedsl.backend.threads import get_num_threads, set_num_threads
-    from tedsl.driver.build import build
+    from tedsl.backend.run.threads import get_num_threads, set_num_threads
     from tedsl.driver.library import load_module
-    from tedsl.frontend.model import compile_onnx
-    from tedsl.frontend.quantize import quantize_onnx
+    from tedsl.driver.units import build
+    from tedsl.frontend.model.quantize import quantize_onnx
+    from tedsl.frontend.model.running import compile_onnx
     from tedsl.lower.pipeline import lower
     from tedsl.nd import cpu, device
     from tedsl.records.knobs import use_records
@@ -54,15 +54,15 @@ __all__ = [
 _HOMES = {
     "Target": "target",
     "autotune": "tuning.search",
-    "build": "driver.build",
-    "compile_onnx": "frontend.model",
+    "build": "driver.units",
+    "compile_onnx": "frontend.model.running",
     "cpu": "nd",
     "device": "nd",
-    "get_num_threads": "backend.threads",
+    "get_num_threads": "backend.run.threads",
     "load_module": "driver.library",
     "lower": "lower.pipeline",
-    "quantize_onnx": "frontend.quantize",
-    "set_num_threads": "backend.threads",
+    "quantize_onnx": "frontend.model.quantize",
+    "set_num_threads": "backend.run.threads",
     "use_records": "records.knobs",
     "visualize_ir": "visualize.trace",
 }

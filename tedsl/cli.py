@@ -19,11 +19,11 @@ import numpy as np
 
 import tedsl
 from tedsl.errors import CallError, TedslError
-from tedsl.files import check_writable, staging
-from tedsl.interrupts import interruptible
+from tedsl.support.files import check_writable, staging
+from tedsl.support.interrupts import interruptible
 
 if TYPE_CHECKING:
-    from tedsl.frontend.graph import Network
+    from tedsl.frontend.onnx.network import Network
 
 
 _EXTRAS = {
@@ -137,7 +137,7 @@ def _input_shapes(text: str) -> dict[str, list[str]]:
 
 def _model_files(options: Any) -> list[Path]:
     """The model, and the files that hold its weights if the output could be one of them."""
-    from tedsl.frontend.external import external_files
+    from tedsl.frontend.onnx.external import external_files
 
     could_clash = os.path.isfile(options.output) and os.path.isfile(options.model)
     return [options.model, *(external_files(options.model) if could_clash else ())]
@@ -168,8 +168,8 @@ def _progress(steps: int) -> Iterator[Callable[[str], None]]:
 
 
 def _network(options: Any, target: "tedsl.Target", records: Path | None) -> "Network":
-    from tedsl.frontend.model import declare
-    from tedsl.frontend.source import read_source
+    from tedsl.frontend.model.running import declare
+    from tedsl.frontend.onnx.source import read_source
 
     _check_output(options.output, *_model_files(options), records)
     return declare(read_source(options.model, options.input_shapes), target, records, {})
@@ -178,7 +178,7 @@ def _network(options: Any, target: "tedsl.Target", records: Path | None) -> "Net
 def _compile(options: Any) -> None:
     """Compiles a model to a shared library that holds its weights."""
     from tedsl.driver.export import check_name, library_paths
-    from tedsl.frontend.compiled import CompiledNetwork
+    from tedsl.frontend.model.compiled import CompiledNetwork
 
     target = tedsl.Target(options.target)
     library_paths(options.output, target)
@@ -193,7 +193,7 @@ def _compile(options: Any) -> None:
 
 def _explain(options: Any) -> None:
     """Writes a page that shows every step from the model to its assembly."""
-    from tedsl.frontend.model import visualize
+    from tedsl.frontend.model.running import visualize
 
     target = tedsl.Target(options.target)
     with _progress(3) as begin:
@@ -207,8 +207,8 @@ def _explain(options: Any) -> None:
 
 def _tune(options: Any) -> None:
     """Tunes each distinct layer once, the slowest first."""
-    from tedsl.frontend.compiled import CompiledNetwork
-    from tedsl.frontend.tune import distinct_layers
+    from tedsl.frontend.model.compiled import CompiledNetwork
+    from tedsl.frontend.model.tune import distinct_layers
 
     target, here = tedsl.Target(options.target), tedsl.Target("llvm")
     with _executor(options.scheduler) as executor:
@@ -227,7 +227,7 @@ def _tune(options: Any) -> None:
 
 def _quantize(options: Any) -> None:
     """Makes an int8 model from a float one, and reports how well the two agree."""
-    from tedsl.frontend.quantize import agreement, quantize_onnx
+    from tedsl.frontend.model.quantize import agreement, quantize_onnx
 
     _check_output(options.output, *_model_files(options), options.calibration)
     samples = _read_arrays(options.calibration)
@@ -268,7 +268,7 @@ def _executor(address: str | None) -> Iterator[Any]:
 
 def _run(options: Any) -> None:
     """Runs a compiled model on the arrays in a file."""
-    from tedsl.frontend.named import NamedKernel
+    from tedsl.frontend.model.named import NamedKernel
 
     if options.output is not None:
         _check_output(options.output, options.model, options.inputs)

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tedsl.driver.build import BuiltKernel, artifact_of
 from tedsl.driver.kernel import Kernel
 from tedsl.driver.kernel.emulation import emulate
+from tedsl.driver.units import BuiltKernel, artifact_of
 from tedsl.errors import TargetError
 from tedsl.visualize import assembly
 

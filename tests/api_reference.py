@@ -8,10 +8,10 @@ from pathlib import Path
 import tedsl
 from tedsl import nd, te, tir
 from tedsl.compute.statements import BodyBuilder
-from tedsl.driver.build import BuiltKernel
 from tedsl.driver.intrinsics import TensorIntrin
 from tedsl.driver.kernel.timing import Timings
-from tedsl.frontend.model import Model
+from tedsl.driver.units import BuiltKernel
+from tedsl.frontend.model.running import Model
 from tedsl.visualize.trace import Trace
 
 PACKAGE = Path(tedsl.__file__).parent

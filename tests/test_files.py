@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import tedsl
-from tedsl.files import staging
+from tedsl.support.files import staging
 from tests.driver.test_export import adder
 
 
@@ -60,7 +60,7 @@ def test_a_library_goes_down_a_pipe_with_no_header(tmp_path):
 def test_the_next_output_removes_what_a_killed_process_left_but_not_a_live_ones(tmp_path):
     script = """
 import pathlib, sys
-from tedsl.files import staging
+from tedsl.support.files import staging
 with staging(pathlib.Path(sys.argv[1], "theirs")):
     print(flush=True)
     sys.stdin.read()

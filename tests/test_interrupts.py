@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from tedsl.interrupts import interruptible
+from tedsl.support.interrupts import interruptible
 from tests.driver.test_calls import declare_stencil
 from tests.driver.test_emulation import with_function
 from tests.support import ARMV7, build_default

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import tedsl
 from tedsl import LimitError, te
 from tedsl.ir import widen
-from tedsl.schedule import polyhedra
+from tedsl.schedule.sets import polyhedra
 from tests.support import AARCH64, ARMV7, build_default
 
 

@@ -9,10 +9,10 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import Operation
 from tedsl.ir import index
 from tedsl.ir.expr import Read, postorder
-from tedsl.limits import MAX_LANES
-from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.analysis.scatter import scatter_keys
 from tedsl.schedule.handles import because
-from tedsl.schedule.scatter import scatter_keys
+from tedsl.schedule.sets import polyhedra as poly
+from tedsl.support.limits import MAX_LANES
 from tedsl.target import Target
 from tedsl.te import Schedule
 

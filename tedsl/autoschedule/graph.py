@@ -13,7 +13,7 @@ from tedsl.ir import index
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Read, postorder
 from tedsl.ir.rewrite import substituter
-from tedsl.schedule.accesses import definition_accesses
+from tedsl.schedule.analysis.accesses import definition_accesses
 from tedsl.te import Schedule
 
 # Vector instructions, roughly, for what takes more than one.

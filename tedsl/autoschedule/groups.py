@@ -19,7 +19,7 @@ from tedsl.autoschedule.kernels import Box
 from tedsl.autoschedule.tile_time import TileTime, refitted
 from tedsl.autoschedule.tiles import Tile
 from tedsl.autoschedule.traffic import Fetch, Traffic, enclosing
-from tedsl.limits import NEST_MEMBERS, NEST_SUMS
+from tedsl.support.limits import NEST_MEMBERS, NEST_SUMS
 from tedsl.target import Target
 
 # Slots: the least work that repays waking threads, one wait for all of them, and starting a tile.

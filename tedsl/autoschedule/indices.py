@@ -11,7 +11,7 @@ from itertools import pairwise
 from tedsl.compute.axis import IterVar
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Checked, Choice, Const, Expr, Poly, Var, postorder
-from tedsl.limits import TYPICAL_EXTENT
+from tedsl.support.limits import TYPICAL_EXTENT
 
 
 def ceil_div(a: int, b: int) -> int:

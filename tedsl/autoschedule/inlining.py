@@ -10,8 +10,8 @@ from tedsl.autoschedule.graph import Graph, Node
 from tedsl.ir import expr as e
 from tedsl.ir.expr import Read, postorder
 from tedsl.ir.rewrite import substituter
-from tedsl.limits import STAGE_OPERATIONS
 from tedsl.schedule.handles import because
+from tedsl.support.limits import STAGE_OPERATIONS
 
 # The operations that may be repeated, for each element, to save storing and loading it.
 _WORTH_REPEATING = 8

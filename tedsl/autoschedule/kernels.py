@@ -18,8 +18,8 @@ from tedsl.compute.intrinsic import Intrinsic
 from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Choice, Expr, Read, Var, postorder
-from tedsl.limits import SWITCH_COPIES, SWITCH_TRIPS
-from tedsl.schedule.polyhedra import is_affine
+from tedsl.schedule.sets.polyhedra import is_affine
+from tedsl.support.limits import SWITCH_COPIES, SWITCH_TRIPS
 
 _DIVISIONS = ("floordiv", "floormod")
 

@@ -7,8 +7,8 @@ from tedsl.autoschedule.indices import Loop
 from tedsl.autoschedule.kernels import ReadGroup
 from tedsl.autoschedule.tiles import Tile
 from tedsl.compute.axis import IterVar
-from tedsl.limits import MAX_LANES
 from tedsl.schedule.stage import Stage
+from tedsl.support.limits import MAX_LANES
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,11 @@ from tedsl.compute.recurrence import cell_of
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import LimitError, ScheduleError
 from tedsl.ir.expr import Binary, Call, Read, postorder
-from tedsl.limits import STAGE_OPERATIONS
-from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.distances import Distances
+from tedsl.schedule.analysis.distances import Distances
+from tedsl.schedule.analysis.scatter import scatter_keys
 from tedsl.schedule.handles import because
-from tedsl.schedule.scatter import scatter_keys
+from tedsl.schedule.sets import polyhedra as poly
+from tedsl.support.limits import STAGE_OPERATIONS
 from tedsl.target import Target
 from tedsl.te import Schedule
 

@@ -1,17 +1,17 @@
 """The steps from a graph of declarations to its schedule."""
 
 from tedsl.autoschedule.arrange import Arrangement
+from tedsl.autoschedule.consumers import HostScheduler, align_rows, schedule_constant
 from tedsl.autoschedule.cuts import BAND
 from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph
 from tedsl.autoschedule.groups import Groups
-from tedsl.autoschedule.hosts import HostScheduler, align_rows, schedule_constant
 from tedsl.autoschedule.inlining import inline_stages
-from tedsl.autoschedule.locals import LocalScheduler
+from tedsl.autoschedule.producers import LocalScheduler
 from tedsl.autoschedule.recurrences import schedule_recurrences
 from tedsl.autoschedule.sums import share_terms
-from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.handles import because
+from tedsl.schedule.sets import polyhedra as poly
 from tedsl.target import Target
 from tedsl.te import Schedule
 

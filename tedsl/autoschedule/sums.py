@@ -15,9 +15,9 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, postorder
-from tedsl.limits import SUM_LEVELS
 from tedsl.schedule.handles import because
 from tedsl.schedule.stage import Stage
+from tedsl.support.limits import SUM_LEVELS
 from tedsl.te import Schedule
 
 # By the bits of a float: how many terms may be added in a row.

@@ -16,7 +16,7 @@ from tedsl.ir.dtypes import INDEX, SCALAR_NAMES, DType, as_dtype
 from tedsl.ir.expr import Address, Expr, External, Load, in_order, postorder
 from tedsl.ir.promote import as_expr, invalid
 from tedsl.ir.widen import Widener
-from tedsl.limits import bounded_nesting
+from tedsl.support.limits import bounded_nesting
 
 
 def placeholder(shape: Any, dtype: object = None, name: str = "placeholder") -> Tensor:

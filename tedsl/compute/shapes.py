@@ -14,7 +14,7 @@ from tedsl.ir.expr import UNBOUNDED, Call, Cast, Const, Expr, Var, in_order, pos
 from tedsl.ir.operators import Operators
 from tedsl.ir.promote import as_expr, convert, invalid
 from tedsl.ir.widen import as_index
-from tedsl.limits import EXTENT_NODES, TENSOR_RANK
+from tedsl.support.limits import EXTENT_NODES, TENSOR_RANK
 
 
 def _closed(name: str) -> Callable[..., Any]:

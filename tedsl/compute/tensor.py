@@ -22,7 +22,7 @@ from tedsl.ir.expr import Const, Expr, Read, Var, postorder
 from tedsl.ir.operators import Operators
 from tedsl.ir.promote import as_expr, convert, invalid
 from tedsl.ir.rewrite import rewriter, substituter
-from tedsl.limits import TENSOR_BYTES
+from tedsl.support.limits import TENSOR_BYTES
 
 _SERIALS = itertools.count()
 # The tag of the innermost `te.tag_scope`.

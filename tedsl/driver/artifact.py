@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tedsl.backend.compiler import Compiled
+from tedsl.backend.compile.compiler import Compiled
 from tedsl.driver.signature import Formula, Signature
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ The function that C calls and the one that Python calls both make them.
 from collections.abc import Mapping, Sequence
 from importlib import resources
 
-from tedsl.backend.text import Code, Value
+from tedsl.backend.emit.text import Code, Value
 from tedsl.driver.signature import Formula, Signature
 from tedsl.ir.dtypes import as_dtype
 from tedsl.ir.scalars import COMPARISONS

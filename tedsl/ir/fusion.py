@@ -14,7 +14,7 @@ from tedsl.ir import builder
 from tedsl.ir import expr as e
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import rebuild
-from tedsl.limits import FUSED_CHOICES
+from tedsl.support.limits import FUSED_CHOICES
 
 
 def fused(node: Expr) -> Expr:

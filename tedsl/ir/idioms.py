@@ -14,7 +14,7 @@ from tedsl.ir import expr as e
 from tedsl.ir.dtypes import INT64
 from tedsl.ir.expr import Expr
 from tedsl.ir.spans import holds, span_of, uncast, wraps
-from tedsl.limits import IDIOM_LEVELS
+from tedsl.support.limits import IDIOM_LEVELS
 
 
 class Idiom(NamedTuple):

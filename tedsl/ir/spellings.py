@@ -15,7 +15,7 @@ from tedsl.ir.dtypes import INT32, INT64, DType
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import folder, rebuild
 from tedsl.ir.spans import holds, is_data_integer, span_of, uncast, wraps
-from tedsl.limits import SPELLING_LEVELS
+from tedsl.support.limits import SPELLING_LEVELS
 
 # A sum of multiples of values. The constant term is under None.
 Linear = dict[Expr | None, int]

@@ -21,7 +21,7 @@ from tedsl.ir.expr import Expr, Var
 from tedsl.ir.fusion import fused
 from tedsl.ir.rewrite import folder, rebuild
 from tedsl.ir.spans import Span, holds, unwrapped_span
-from tedsl.limits import EXPRESSION_NODES, INDEX_DEGREE, INDEX_DEPTH, INDEX_PRODUCT_TERMS
+from tedsl.support.limits import EXPRESSION_NODES, INDEX_DEGREE, INDEX_DEPTH, INDEX_PRODUCT_TERMS
 
 
 class Widener:

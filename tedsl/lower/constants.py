@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tedsl.ir.buffer import Buffer
 from tedsl.lower.program import Nest, Program
-from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.sets import polyhedra as poly
 
 
 def hoist_constants(program: Program) -> Program:

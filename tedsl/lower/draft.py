@@ -9,11 +9,11 @@ from tedsl.lower.interface import Interface
 from tedsl.lower.listing import ListedProgram
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import dropped, remark
-from tedsl.schedule.bounds import Demand, find_demand
-from tedsl.schedule.regions import model_schedule
-from tedsl.schedule.scatter import obstacle, scatter_keys, scattering
+from tedsl.schedule.analysis.bounds import Demand, find_demand
+from tedsl.schedule.analysis.regions import model_schedule
+from tedsl.schedule.analysis.scatter import obstacle, scatter_keys, scattering
+from tedsl.schedule.analysis.storage import declared_storage
 from tedsl.schedule.state import State
-from tedsl.schedule.storage import declared_storage
 from tedsl.target import Target
 
 

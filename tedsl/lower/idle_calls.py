@@ -5,8 +5,8 @@ from collections.abc import Collection
 from tedsl.compute.tensor import Tensor
 from tedsl.ir.stmt import Origin
 from tedsl.lower.remarks import dropped, remark
-from tedsl.schedule.model import StageModel
-from tedsl.schedule.storage import Storage
+from tedsl.schedule.analysis.model import StageModel
+from tedsl.schedule.analysis.storage import Storage
 
 _COPY_IT = "do this to a s.cache_write or s.cache_read of it"
 

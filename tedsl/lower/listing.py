@@ -9,9 +9,9 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.printer import INDENT, Printer, printable
 from tedsl.lower.interface import Interface
 from tedsl.lower.program import Footprint, Nest, Program
-from tedsl.schedule.outline import Section
-from tedsl.schedule.sketch import Sketcher
-from tedsl.schedule.storage import Storage
+from tedsl.schedule.analysis.storage import Storage
+from tedsl.schedule.printing.outline import Section
+from tedsl.schedule.printing.sketch import Sketcher
 
 
 class ListedProgram(Program):

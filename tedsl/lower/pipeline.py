@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from tedsl.ir.promote import invalid
-from tedsl.limits import bounded_nesting
 from tedsl.lower.constants import hoist_constants
 from tedsl.lower.draft import Draft, infer_regions, prove_bounds, remove_dead_stages
-from tedsl.lower.generate import generate_loops
+from tedsl.lower.generation.generate import generate_loops
 from tedsl.lower.interface import Interface, make_interface
 from tedsl.lower.memory.donation import honour_donations
 from tedsl.lower.memory.in_place import prove_in_place
@@ -34,9 +33,10 @@ from tedsl.lower.passes.unswitch import hoist_tests
 from tedsl.lower.passes.vectorize import vectorize, vectorize_regular
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import collecting, warn_of
-from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.handles import Schedule, current_state
+from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import State
+from tedsl.support.limits import bounded_nesting
 from tedsl.target.target import Target, as_target
 
 STAGE_PASSES: tuple[Callable[[Draft], Draft], ...] = (

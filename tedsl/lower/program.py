@@ -18,11 +18,11 @@ from tedsl.lower.interface import Interface
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.lower.remarks import Remark
 from tedsl.lower.renaming import Renaming
-from tedsl.schedule.bounds import Precondition
-from tedsl.schedule.model import StageModel
-from tedsl.schedule.sketch import Sketcher
+from tedsl.schedule.analysis.bounds import Precondition
+from tedsl.schedule.analysis.model import StageModel
+from tedsl.schedule.analysis.storage import Storage
+from tedsl.schedule.printing.sketch import Sketcher
 from tedsl.schedule.state import State
-from tedsl.schedule.storage import Storage
 from tedsl.target import Target
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from tedsl import te
 from tedsl.autoschedule.scheduler import autoschedule
 from tedsl.errors import ScheduleError, user_location
-from tedsl.garbage import fewer_collections
+from tedsl.support.garbage import fewer_collections
 from tedsl.target.target import Target, as_target
 from tedsl.te import Schedule
 

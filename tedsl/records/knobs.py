@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tedsl.backend.threads import get_num_threads
+from tedsl.backend.run.threads import get_num_threads
 from tedsl.errors import DeclarationError, user_location
 from tedsl.records.format import Record, fastest_first, read_records
 from tedsl.records.migration import migrated

@@ -11,11 +11,11 @@ from tedsl.compute.tensor import Operation, Tensor, ancestry
 from tedsl.compute.tvm_names import absent
 from tedsl.errors import ScheduleError, user_location
 from tedsl.ir.expr import Var
+from tedsl.schedule.analysis.dependences import DependenceError
+from tedsl.schedule.analysis.legality import check_call
 from tedsl.schedule.calls import Event, calling
-from tedsl.schedule.dependences import DependenceError
-from tedsl.schedule.legality import check_call
 from tedsl.schedule.primitives import cache, rfactor
-from tedsl.schedule.script import script
+from tedsl.schedule.printing.script import script
 from tedsl.schedule.stage import Stage
 from tedsl.schedule.stage_map import differences
 from tedsl.schedule.state import StageState, State, initial_state

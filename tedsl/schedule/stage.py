@@ -9,7 +9,7 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import Operation, Tensor
 from tedsl.compute.tvm_names import absent
 from tedsl.errors import ScheduleError, user_location
-from tedsl.schedule.groups import twin_calls
+from tedsl.schedule.analysis.groups import twin_calls
 from tedsl.schedule.primitives import (
     annotate,
     attach,

@@ -52,7 +52,7 @@ from tedsl.compute.shapes import size_var, var
 from tedsl.compute.tensor import ComputeOp, PlaceholderOp, Tensor
 from tedsl.compute.tvm_names import absent
 from tedsl.driver.intrinsics import decl_tensor_intrin
-from tedsl.schedule.distances import recurrence, scan
+from tedsl.schedule.analysis.distances import recurrence, scan
 from tedsl.schedule.handles import Schedule, create_schedule
 from tedsl.schedule.stage import Stage, thread_axis
 from tedsl.te import schedule, tensor

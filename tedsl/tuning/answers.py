@@ -8,8 +8,8 @@ import numpy as np
 
 from tedsl import te
 from tedsl.compute.tensor import ComputeOp, Tensor, ancestry
-from tedsl.driver.build import build
 from tedsl.driver.kernel import Kernel
+from tedsl.driver.units import build
 from tedsl.errors import BoundsError, CallError
 from tedsl.target import Target
 

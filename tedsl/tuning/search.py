@@ -8,11 +8,11 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import Any
 
-from tedsl.driver.build import BuiltKernel, build
+from tedsl.driver.units import BuiltKernel, build
 from tedsl.errors import CallError
-from tedsl.files import as_path
 from tedsl.records.format import Record, fastest_first
 from tedsl.records.ledger import Ledger
+from tedsl.support.files import as_path
 from tedsl.target.target import Target, as_target
 from tedsl.tuning.config import Config, Template, instantiate
 from tedsl.tuning.trial import Job

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tedsl.backend.threads import get_num_threads
+from tedsl.backend.run.threads import get_num_threads
 from tedsl.errors import CallError, TedslError
-from tedsl.files import scratch
 from tedsl.records.format import TIMED_OUT
+from tedsl.support.files import scratch
 from tedsl.target.host import host
 from tedsl.tuning.answers import Reference
 from tedsl.tuning.config import Choices, Knob

@@ -8,15 +8,15 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from tedsl.backend.threads import set_num_threads
-from tedsl.driver.build import build
+from tedsl.backend.run.threads import set_num_threads
 from tedsl.driver.kernel import Kernel
+from tedsl.driver.units import build
 from tedsl.errors import TargetError, TedslError
 from tedsl.lower.listing import signature
 from tedsl.lower.pipeline import lower
-from tedsl.schedule import polyhedra as poly
 from tedsl.schedule.handles import Schedule, current_state
-from tedsl.schedule.sketch import Sketcher
+from tedsl.schedule.printing.sketch import Sketcher
+from tedsl.schedule.sets import polyhedra as poly
 from tedsl.target import Target
 from tedsl.tuning.answers import mistake, reference
 from tedsl.tuning.config import Config, instantiate

@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from textwrap import shorten
 from typing import Any, Literal, NamedTuple
 
-from tedsl.schedule.outline import Section
+from tedsl.schedule.printing.outline import Section
 
 # How many of the loops around a change are shown with it.
 _CONTEXT = 3

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from tedsl.ir import builder
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import substituter
-from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.loop_map import Definition, Loop, LoopMap, Step, declared_loops
-from tedsl.schedule.model import StageModel
-from tedsl.schedule.polyhedra import Set
+from tedsl.schedule.analysis.loop_map import Definition, Loop, LoopMap, Step, declared_loops
+from tedsl.schedule.analysis.model import StageModel
+from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState
 
 

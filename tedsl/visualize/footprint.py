@@ -18,7 +18,7 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Var, in_order
 from tedsl.ir.rewrite import bodies, folder, own_expressions, substitute
-from tedsl.limits import FOOTPRINT_POINTS, FOOTPRINT_TESTS
+from tedsl.support.limits import FOOTPRINT_POINTS, FOOTPRINT_TESTS
 from tedsl.visualize.evaluate import evaluate, is_known
 
 # What lies around a statement: a loop, a named index, or a condition that holds.

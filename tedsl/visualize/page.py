@@ -15,7 +15,7 @@ from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import LimitError
 from tedsl.lower.listing import buffer_printer
 from tedsl.lower.program import Program
-from tedsl.schedule.model import StageModel
+from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.state import StageState, State
 from tedsl.target import Target
 from tedsl.visualize.assembly import InnerLoop

@@ -14,12 +14,12 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.printer import Printer, printable
 from tedsl.lower.program import Program
-from tedsl.schedule import ast_build
-from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.distances import Distances
-from tedsl.schedule.loop_map import Definition, loop_positions
-from tedsl.schedule.model import StageModel
-from tedsl.schedule.sketch import Sketcher
+from tedsl.schedule.analysis.distances import Distances
+from tedsl.schedule.analysis.loop_map import Definition, loop_positions
+from tedsl.schedule.analysis.model import StageModel
+from tedsl.schedule.printing.sketch import Sketcher
+from tedsl.schedule.sets import ast_build
+from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import Skew, StageState
 from tedsl.visualize.domains import Space
 from tedsl.visualize.evaluate import SAMPLE_SIZE, evaluate, is_known, operation

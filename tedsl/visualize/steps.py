@@ -10,19 +10,19 @@ from typing import Literal, NamedTuple, TypeVar
 
 import islpy as isl
 
-from tedsl.backend.compiler import Compiled
+from tedsl.backend.compile.compiler import Compiled
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import TedslError
 from tedsl.lower.interface import Interface
 from tedsl.lower.listing import listing, signature
 from tedsl.lower.program import Program
 from tedsl.lower.remarks import Remark
-from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.analysis.dependences import DependenceError
+from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.calls import CallSite
-from tedsl.schedule.dependences import DependenceError
-from tedsl.schedule.model import StageModel
-from tedsl.schedule.outline import Section
-from tedsl.schedule.sketch import Sketcher
+from tedsl.schedule.printing.outline import Section
+from tedsl.schedule.printing.sketch import Sketcher
+from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import StageState, State
 from tedsl.visualize.diffs import Change, changes, diff
 from tedsl.visualize.domains import Space, declared_space, modelled_space

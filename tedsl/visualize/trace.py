@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, overload
 
-from tedsl.driver.build import compile_program
+from tedsl.driver.units import compile_program
 from tedsl.errors import CallError, TedslError, suggestion
-from tedsl.files import as_path, staging
 from tedsl.ir.expr import in_order
 from tedsl.ir.rewrite import free_variables
 from tedsl.lower import pipeline
@@ -23,6 +22,7 @@ from tedsl.lower.remarks import Remark
 from tedsl.schedule.calls import blamed_call
 from tedsl.schedule.handles import Schedule, current_state, history, refused_calls
 from tedsl.schedule.state import State
+from tedsl.support.files import as_path, staging
 from tedsl.target.target import Target, as_target
 from tedsl.visualize import terminal
 from tedsl.visualize.assembly import InnerLoop, inner_loops

@@ -8,8 +8,8 @@ import pytest
 
 import tedsl
 from tedsl import te, tir
-from tedsl.backend import parts
-from tedsl.driver.build import artifact_of, progress
+from tedsl.backend.compile import parts
+from tedsl.driver.units import artifact_of, progress
 from tests.driver.test_emulation import expected_sums, weighted_sums
 from tests.driver.test_threads import build_parallel, check
 from tests.support import AARCH64, ARMV7

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import tedsl
-from tedsl import limits, ops, te
+from tedsl import ops, te
 from tedsl.cli import main
-from tedsl.driver.build import building, reused
 from tedsl.driver.cache import key
+from tedsl.driver.units import building, reused
+from tedsl.support import limits
 from tests.support import AARCH64, build_default
 
 X = np.arange(8, dtype="float32")

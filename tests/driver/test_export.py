@@ -13,10 +13,10 @@ import pytest
 
 import tedsl
 from tedsl import te
-from tedsl.driver.build import artifact_of
 from tedsl.driver.export import export_library
 from tedsl.driver.library import extra_of, load_library
 from tedsl.driver.library import manifest as library
+from tedsl.driver.units import artifact_of
 from tedsl.target.host import host
 from tedsl.target.systems import MACOS
 from tests.driver.test_emulation import expected_sums, weighted_sums

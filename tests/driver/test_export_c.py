@@ -8,7 +8,7 @@ import pytest
 
 import tedsl
 from tedsl import te
-from tedsl.backend.llvm import target_machine
+from tedsl.backend.compile.llvm import target_machine
 from tedsl.target.host import usable_cpus
 from tests.driver.test_export import spreading
 from tests.qemu import programs, run_c, run_under_qemu

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tedsl
-from tedsl.frontend.named import NamedKernel
+from tedsl.frontend.model.named import NamedKernel
 from tests.frontend.graphs import Graph, assert_same, check, reference
 
 F, I = np.float32, np.int64  # noqa: E741

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 import tedsl
 from tedsl import frontend
-from tedsl.frontend.operators.table import OPERATORS
+from tedsl.frontend.onnx.operators.table import OPERATORS
 from tests.frontend.graphs import Graph, assert_same, check, reference
 
 F = np.float32

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import tedsl
-from tedsl.frontend.operators.table import BY_DEFINITION, OPERATORS
+from tedsl.frontend.onnx.operators.table import BY_DEFINITION, OPERATORS
 from tests.frontend.graphs import Graph, assert_same, reference
 
 
@@ -173,5 +173,5 @@ def test_a_model_from_the_cache_is_not_declared_again(inputs, tmp_path, monkeypa
     monkeypatch.setenv("TEDSL_CACHE", str(tmp_path))
     monkeypatch.setattr("tedsl.driver.cache.key.IMPORTED_AT", float("inf"))
     tedsl.compile_onnx(linear())
-    monkeypatch.delattr("tedsl.frontend.model.declare_network")
+    monkeypatch.delattr("tedsl.frontend.model.running.declare_network")
     assert_same(tedsl.compile_onnx(linear()).run(inputs), reference(linear(), inputs))

@@ -9,7 +9,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import tedsl
-from tedsl.frontend.operators.table import BY_DEFINITION, OPERATORS
+from tedsl.frontend.onnx.operators.table import BY_DEFINITION, OPERATORS
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import tedsl
-from tedsl.frontend.graph import declare_network
-from tedsl.frontend.quantize import agreement, quantize_onnx
+from tedsl.frontend.model.quantize import agreement, quantize_onnx
+from tedsl.frontend.onnx.network import declare_network
 from tests.frontend.graphs import Graph, check, reference
 from tests.support import AARCH64
 

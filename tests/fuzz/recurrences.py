@@ -14,7 +14,7 @@ import numpy as np
 
 import tedsl
 from tedsl import te, tir
-from tedsl.schedule.dependences import DependenceError
+from tedsl.schedule.analysis.dependences import DependenceError
 from tests.fuzz.reference import table
 from tests.support import fenced, runnable
 from tests.verifier import lower_verified

@@ -5,7 +5,7 @@ import collections
 import pytest
 
 from tedsl.autoschedule import cells, recurrences
-from tedsl.schedule import dependences
+from tedsl.schedule.analysis import dependences
 from tests.fuzz.recurrences import check_recurrence
 from tests.support import AARCH64
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
-from tedsl.lower import generate
+from tedsl.lower.generation import generate
 from tests.fuzz.careless import CarelessScheduler
 from tests.fuzz.check import check, random_case
 from tests.fuzz.schedules import Scheduler

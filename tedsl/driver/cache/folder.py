@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 import platformdirs
 
-from tedsl import limits
 from tedsl.backend.abi import aligned_bytes
-from tedsl.files import locked_folder
+from tedsl.support import limits
+from tedsl.support.files import locked_folder
 
 # The digest of the key and the contents, and the length of the first of their two parts.
 _HEADER = struct.Struct("<32sQ")

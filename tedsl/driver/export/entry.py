@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 from tedsl.backend.abi import ENTRY, TRAILER
-from tedsl.backend.pool import PARALLEL, pool_source
-from tedsl.backend.text import Code, Value, attributes
+from tedsl.backend.emit.text import Code, Value, attributes
+from tedsl.backend.run.pool import PARALLEL, pool_source
 from tedsl.driver.checks import Numbers, bad_pointers, i64, is_null, overlap_source, stack_array
 from tedsl.driver.export.expansion import READY
 from tedsl.driver.export.machine import machine_source, template
 from tedsl.driver.library.manifest import CONSTANTS_SUFFIX, ENTRY_SUFFIX, EXPAND_SUFFIX, POOL_SUFFIX
 from tedsl.driver.signature import Formula, Signature
 from tedsl.ir.dtypes import as_dtype
-from tedsl.limits import THREADS
+from tedsl.support.limits import THREADS
 from tedsl.target import Target
 
 

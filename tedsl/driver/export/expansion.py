@@ -7,7 +7,7 @@ holds the declared ones, and the first call computes the block that the kernel r
 import numpy as np
 
 from tedsl.backend.abi import ENTRY, TRAILER
-from tedsl.backend.text import Code, Value, for_target
+from tedsl.backend.emit.text import Code, Value, for_target
 from tedsl.driver.artifact import Artifact, Expansion
 from tedsl.driver.checks import i64, stack_array
 from tedsl.driver.export.machine import template

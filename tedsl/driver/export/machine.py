@@ -2,7 +2,7 @@
 
 from importlib import resources
 
-from tedsl.backend.text import Code, Value
+from tedsl.backend.emit.text import Code, Value
 from tedsl.target import Target, probes
 from tedsl.target.cpus import X86_64
 from tedsl.target.systems import MACOS

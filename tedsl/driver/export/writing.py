@@ -13,10 +13,10 @@ from typing import Any, BinaryIO
 import llvmlite.binding as llvm
 import numpy as np
 
-from tedsl.backend.compiler import Compiled, Effort, compile_text
-from tedsl.backend.linker import link_library, object_from
+from tedsl.backend.compile.compiler import Compiled, Effort, compile_text
+from tedsl.backend.compile.linker import link_library, object_from
 from tedsl.backend.objects import elf, macho
-from tedsl.backend.pool import PARALLEL, pool_source
+from tedsl.backend.run.pool import PARALLEL, pool_source
 from tedsl.driver.artifact import Artifact
 from tedsl.driver.export.entry import (
     entry_source,
@@ -33,7 +33,7 @@ from tedsl.driver.export.expansion import (
 from tedsl.driver.export.header import BANNER, check_name, header
 from tedsl.driver.library.manifest import checksum, notes
 from tedsl.errors import CallError, DeclarationError
-from tedsl.files import as_path, check_writable, staging
+from tedsl.support.files import as_path, check_writable, staging
 from tedsl.target import Target
 from tedsl.target.systems import MACOS
 

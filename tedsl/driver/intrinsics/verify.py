@@ -16,8 +16,8 @@ from tedsl.compute.declare import compute, placeholder
 from tedsl.compute.intrinsic import Intrinsic
 from tedsl.compute.shapes import var
 from tedsl.compute.tensor import ComputeOp, Tensor
-from tedsl.driver.build import BuiltKernel, build
-from tedsl.driver.build.compiling import make_artifact
+from tedsl.driver.units import BuiltKernel, build
+from tedsl.driver.units.compiling import make_artifact
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
@@ -34,8 +34,8 @@ from tedsl.lower.interface import Interface
 from tedsl.lower.passes.flatten import flatten
 from tedsl.lower.pipeline import PASSES
 from tedsl.lower.program import Nest, Program
+from tedsl.schedule.analysis.storage import declared_storage
 from tedsl.schedule.handles import create_schedule
-from tedsl.schedule.storage import declared_storage
 from tedsl.target.target import Target, as_target
 
 _RANDOM_TRIALS = 24

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from tedsl.backend.abi import Frame, Machine
-from tedsl.backend.native import NativeMachine
-from tedsl.backend.threads import get_num_threads
+from tedsl.backend.run.native import NativeMachine
+from tedsl.backend.run.threads import get_num_threads
 from tedsl.driver.kernel import arguments
 from tedsl.driver.kernel.arguments import Call
 from tedsl.driver.kernel.fast_call import DECLINED, FastCall, decline, make_fast_call
 from tedsl.driver.kernel.timing import Timings, check_counts, measure
 from tedsl.driver.signature import Signature
 from tedsl.errors import CallError, PreconditionError, TargetError
-from tedsl.limits import THREADS
+from tedsl.support.limits import THREADS
 from tedsl.target import Target
 
 # Making the fast call takes about 10 ms, so it waits for a kernel's second call. But after a first

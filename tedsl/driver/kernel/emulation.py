@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tedsl.backend.abi import ENTRY, TRAILER, Frame
-from tedsl.backend.emulator import Executable, Region, UnknownInstruction
-from tedsl.backend.linker import link_executable, object_from
+from tedsl.backend.compile.linker import link_executable, object_from
 from tedsl.backend.objects import elf
 from tedsl.backend.objects.image import Reader
+from tedsl.backend.run.emulator import Executable, Region, UnknownInstruction
 from tedsl.driver.artifact import Artifact
 from tedsl.driver.signature import Signature
 from tedsl.errors import TargetError
-from tedsl.files import scratch
+from tedsl.support.files import scratch
 from tedsl.target import Target
 from tedsl.target.systems import LINUX
 

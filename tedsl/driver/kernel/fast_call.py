@@ -15,16 +15,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tedsl.backend import threads
 from tedsl.backend.abi import TRAILER, aligned_array
-from tedsl.backend.compiler import Effort, compile_text
-from tedsl.backend.jit import address_of, load_objects
-from tedsl.backend.native import NativeMachine
-from tedsl.backend.text import Code, Value, for_target
+from tedsl.backend.compile.compiler import Effort, compile_text
+from tedsl.backend.emit.text import Code, Value, for_target
+from tedsl.backend.run import threads
+from tedsl.backend.run.jit import address_of, load_objects
+from tedsl.backend.run.native import NativeMachine
 from tedsl.driver.checks import Numbers, bad_pointers, i64, is_null, overlap_source, stack_array
 from tedsl.driver.kernel.arguments import SPARE_FACTOR, SPARE_SLACK, out_of_bounds
 from tedsl.driver.signature import Parameter, Signature
-from tedsl.limits import THREADS
+from tedsl.support.limits import THREADS
 from tedsl.target import Target
 
 # Takes a tuple of arguments and a workspace or None. Returns what the call would, or DECLINED.

@@ -8,9 +8,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tedsl.backend.emulator import Executable, Region
 from tedsl.backend.objects import elf, macho
 from tedsl.backend.objects.image import Reader
+from tedsl.backend.run.emulator import Executable, Region
 from tedsl.driver.kernel.emulation import EmulatedMachine
 from tedsl.driver.library.manifest import (
     CONSTANTS_SUFFIX,

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tedsl.backend.abi import Machine
-from tedsl.backend.jit import address_of
-from tedsl.backend.native import NativeMachine
-from tedsl.backend.pool import process_pool
+from tedsl.backend.run.jit import address_of
+from tedsl.backend.run.native import NativeMachine
+from tedsl.backend.run.pool import process_pool
 from tedsl.driver.kernel import Kernel
 from tedsl.driver.library.emulated import emulated_library
 from tedsl.driver.library.manifest import (
@@ -27,7 +27,7 @@ from tedsl.driver.library.manifest import (
     verified_checksum,
 )
 from tedsl.errors import CallError, TargetError
-from tedsl.files import as_path, scratch
+from tedsl.support.files import as_path, scratch
 from tedsl.target import Target
 
 

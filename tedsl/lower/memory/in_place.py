@@ -9,10 +9,10 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
 from tedsl.lower.memory.liveness import lifetimes
 from tedsl.lower.program import Nest, Program
-from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.dependences import Writes
-from tedsl.schedule.model import StageModel, Use
-from tedsl.schedule.storage import Storage
+from tedsl.schedule.analysis.dependences import Writes
+from tedsl.schedule.analysis.model import StageModel, Use
+from tedsl.schedule.analysis.storage import Storage
+from tedsl.schedule.sets import polyhedra as poly
 
 
 def prove_in_place(program: Program) -> Program:

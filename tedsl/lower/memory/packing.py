@@ -10,7 +10,7 @@ from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import substitute
-from tedsl.limits import TYPICAL_EXTENT
+from tedsl.support.limits import TYPICAL_EXTENT
 from tedsl.target.cpus import CACHE_LINE
 
 # How often a packing is retried, and a cap on retries times the square of the number of chains.

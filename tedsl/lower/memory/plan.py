@@ -11,7 +11,6 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import bodies, free_buffers
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import STACK_BUFFER_BYTES, STACK_BYTES
 from tedsl.lower.memory.check import check_plan
 from tedsl.lower.memory.liveness import lifetimes, shared_arrays
 from tedsl.lower.memory.packing import (
@@ -27,6 +26,7 @@ from tedsl.lower.memory.packing import (
 )
 from tedsl.lower.memory.report import MemoryPlan, Placement
 from tedsl.lower.program import Program
+from tedsl.support.limits import STACK_BUFFER_BYTES, STACK_BYTES
 
 
 @dataclass(frozen=True)

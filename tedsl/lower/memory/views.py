@@ -10,10 +10,10 @@ from tedsl.ir import builder, index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr, IfThenElse, Read
 from tedsl.lower.program import Nest, Program
-from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.model import StageModel, model_stage
-from tedsl.schedule.polyhedra import Set
-from tedsl.schedule.storage import Storage, Window
+from tedsl.schedule.analysis.model import StageModel, model_stage
+from tedsl.schedule.analysis.storage import Storage, Window
+from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets.polyhedra import Set
 
 
 def _is_simple(model: StageModel | None) -> bool:

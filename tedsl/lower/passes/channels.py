@@ -14,10 +14,10 @@ from tedsl.ir import stmt as s
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import buffers_read, map_statements, nodes, statements, substitute_in
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import UNROLLED_CHANNEL_STATEMENTS
+from tedsl.lower.passes.ranges import slope_of
 from tedsl.lower.passes.zipping import SMALL_STRIDE, zipped
 from tedsl.lower.program import Program
-from tedsl.lower.ranges import slope_of
+from tedsl.support.limits import UNROLLED_CHANNEL_STATEMENTS
 
 
 def unroll_channels(program: Program) -> Program:

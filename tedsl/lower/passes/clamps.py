@@ -29,10 +29,10 @@ from tedsl.ir.rewrite import (
     substituter,
 )
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import MAX_LANES, PEEL_DEPTH, PEELED_LOOP_STATEMENTS, UNROLLED_WINDOW
+from tedsl.lower.passes.ranges import Interior, part_of, slope_of
 from tedsl.lower.program import Nest, Program
-from tedsl.lower.ranges import Interior, part_of, slope_of
 from tedsl.lower.remarks import dropped, remark
+from tedsl.support.limits import MAX_LANES, PEEL_DEPTH, PEELED_LOOP_STATEMENTS, UNROLLED_WINDOW
 
 # The interior is the side of each test that holds in the middle of the loops, at this size.
 # It is prime, so that every split has a tail.

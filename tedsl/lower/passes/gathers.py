@@ -8,7 +8,7 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX, make_dtype
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.spans import is_data_integer, span_of
-from tedsl.limits import SHUFFLED_WINDOWS, TABLE_LOOKUPS
+from tedsl.support.limits import SHUFFLED_WINDOWS, TABLE_LOOKUPS
 from tedsl.target import Target
 from tedsl.target.instructions import rows_of
 

@@ -10,10 +10,10 @@ from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Binary, Choice, Expr, Read, postorder
 from tedsl.ir.fusion import fused_term
 from tedsl.ir.rewrite import rebuild, substituter
-from tedsl.limits import EXPRESSION_NODES
 from tedsl.lower.draft import Draft, remove_dead_stages
 from tedsl.lower.passes.inlined_size import is_surely_too_large, tree_size
 from tedsl.schedule.state import StageState, State
+from tedsl.support.limits import EXPRESSION_NODES
 
 
 def check_sizes(state: State) -> None:

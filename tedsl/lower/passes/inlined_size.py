@@ -12,7 +12,7 @@ from tedsl.ir import expr as e
 from tedsl.ir import scalars
 from tedsl.ir.dtypes import BOOL, INDEX
 from tedsl.ir.expr import Expr, postorder
-from tedsl.limits import EXPRESSION_NODES
+from tedsl.support.limits import EXPRESSION_NODES
 
 # What stands for a node that is no index and reads nothing, which may fold away.
 _FOLDS = None

@@ -27,9 +27,9 @@ from tedsl.ir.rewrite import (
 )
 from tedsl.ir.spans import holds
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import COSTLY_LANES, SINGLE_LANES
 from tedsl.lower.passes.gathers import from_table, from_windows, is_inside
 from tedsl.lower.passes.sums import added_term
+from tedsl.support.limits import COSTLY_LANES, SINGLE_LANES
 from tedsl.target import Target
 
 _MASK_RANGE = 2**30

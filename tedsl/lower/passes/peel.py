@@ -20,10 +20,15 @@ from tedsl.ir.rewrite import (
     statements,
 )
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import MAX_LANES, PEEL_DEPTH, PEELED_LOOP_STATEMENTS, PEELED_NEST_STATEMENTS
+from tedsl.lower.passes.ranges import Interior, part_of
 from tedsl.lower.program import Nest, Program
-from tedsl.lower.ranges import Interior, part_of
 from tedsl.lower.remarks import remark
+from tedsl.support.limits import (
+    MAX_LANES,
+    PEEL_DEPTH,
+    PEELED_LOOP_STATEMENTS,
+    PEELED_NEST_STATEMENTS,
+)
 
 _LONG_ROW = 256
 

@@ -9,8 +9,8 @@ from tedsl.ir import stmt as s
 from tedsl.ir.expr import Compare
 from tedsl.ir.rewrite import map_children
 from tedsl.ir.stmt import Stmt
+from tedsl.lower.passes.ranges import part_of, turning_point
 from tedsl.lower.program import Program
-from tedsl.lower.ranges import part_of, turning_point
 
 
 def separate_tails(program: Program) -> Program:

@@ -13,9 +13,9 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Address, Expr, External
 from tedsl.ir.rewrite import bodies, map_children, map_statements
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import PREFETCH_BURST
-from tedsl.lower.prefetch import prefetch_line
+from tedsl.lower.generation.prefetch import prefetch_line
 from tedsl.lower.program import Program
+from tedsl.support.limits import PREFETCH_BURST
 from tedsl.target.cpus import CACHE_LINE
 
 

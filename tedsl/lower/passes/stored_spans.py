@@ -14,9 +14,9 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.rewrite import bodies, nodes
 from tedsl.ir.spans import Span, holds, is_data_integer, record_contents, span_of
 from tedsl.ir.stmt import Stmt
+from tedsl.lower.passes.ranges import slope_of
 from tedsl.lower.passes.sums import added_term
 from tedsl.lower.program import Program
-from tedsl.lower.ranges import slope_of
 
 # A store, and the loops around it.
 _Site = tuple[s.Store, tuple[s.For, ...]]

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import index
-from tedsl.limits import MAX_LANES
 from tedsl.lower.draft import Draft
 from tedsl.lower.passes.inline import summed_terms
 from tedsl.lower.sum_instructions import terms_per_instruction
-from tedsl.schedule.loop_map import declared_loops
+from tedsl.schedule.analysis.loop_map import declared_loops
 from tedsl.schedule.primitives.split import split
+from tedsl.support.limits import MAX_LANES
 from tedsl.target import Target
 
 

@@ -20,11 +20,11 @@ from tedsl.ir.rewrite import folder, loop, map_children, nodes, rebuild, substit
 from tedsl.ir.spans import is_data_integer
 from tedsl.ir.spellings import respeller
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import GROUPED_LANES, GROUPED_TERMS
 from tedsl.lower.memory.liveness import shared_arrays
 from tedsl.lower.passes.zipping import is_small, zipped
 from tedsl.lower.program import Program
 from tedsl.lower.sum_instructions import summing, terms_per_instruction
+from tedsl.support.limits import GROUPED_LANES, GROUPED_TERMS
 from tedsl.target import Target
 
 

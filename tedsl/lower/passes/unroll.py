@@ -17,17 +17,17 @@ from tedsl.ir.rewrite import (
     substitute_in,
 )
 from tedsl.ir.stmt import Stmt
-from tedsl.limits import (
+from tedsl.lower.program import Program
+from tedsl.lower.remarks import dropped, honoured
+from tedsl.schedule.analysis.model import unroll_at_fault
+from tedsl.schedule.calls import blaming
+from tedsl.support.limits import (
     MATH_FUNCTION_NODES,
     TESTED_COPIES,
     TESTED_UNROLLED_NODES,
     UNROLLED_NODES,
     UNROLLED_STATEMENTS,
 )
-from tedsl.lower.program import Program
-from tedsl.lower.remarks import dropped, honoured
-from tedsl.schedule.calls import blaming
-from tedsl.schedule.model import unroll_at_fault
 
 
 def unroll(program: Program) -> Program:

@@ -22,11 +22,11 @@ from tedsl.ir.rewrite import (
     substitute_in,
 )
 from tedsl.ir.stmt import NOTHING, Stmt
-from tedsl.limits import MAX_LANES, WRITTEN_OUT_VECTORS
 from tedsl.lower.memory.liveness import shared_arrays
 from tedsl.lower.passes.lanes import TAIL, TOO_MANY_LANES, Allowance, Lanes, NotVectorizableError
 from tedsl.lower.program import Program
 from tedsl.lower.remarks import dropped, honoured, note_stride, remark, report_scattered
+from tedsl.support.limits import MAX_LANES, WRITTEN_OUT_VECTORS
 from tedsl.target import Target
 
 

@@ -10,8 +10,8 @@ from tedsl.ir import expr as e
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import rebuild
-from tedsl.limits import GROUPED_NODES
 from tedsl.lower.remarks import report_stride
+from tedsl.support.limits import GROUPED_NODES
 
 # With a stride up to this, the lanes of a load come from a few whole vectors.
 SMALL_STRIDE = 4

@@ -5,9 +5,9 @@ from typing import Any
 from tedsl.compute.axis import IterVar
 from tedsl.compute.intrinsic import Intrinsic
 from tedsl.errors import suggestion
+from tedsl.schedule.analysis.dependences import carried_dependence
+from tedsl.schedule.analysis.groups import partners
 from tedsl.schedule.calls import call_site
-from tedsl.schedule.dependences import carried_dependence
-from tedsl.schedule.groups import partners
 from tedsl.schedule.state import IdleCall, Mark, MarkKind, Prefetch, StageState, State
 
 # TVM's hints to its own passes, and what to do instead.

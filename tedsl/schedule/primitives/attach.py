@@ -4,8 +4,8 @@ from collections import deque
 from typing import Any
 
 from tedsl.compute.tensor import ComputeOp, Operation
+from tedsl.schedule.analysis.groups import mismatch, partners
 from tedsl.schedule.calls import call_site
-from tedsl.schedule.groups import mismatch, partners
 from tedsl.schedule.state import Attachment, Sharing, StageState, State
 
 

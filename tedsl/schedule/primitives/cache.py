@@ -8,9 +8,9 @@ from tedsl.compute.tensor import ComputeOp, Tensor
 from tedsl.ir import index
 from tedsl.ir.expr import Read
 from tedsl.ir.rewrite import substituter
-from tedsl.schedule import polyhedra as poly
+from tedsl.schedule.analysis.loop_map import declared_loops, loop_positions
 from tedsl.schedule.calls import call_site
-from tedsl.schedule.loop_map import declared_loops, loop_positions
+from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import Attachment, StageState, State
 
 

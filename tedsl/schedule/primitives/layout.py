@@ -13,10 +13,10 @@ from tedsl.errors import DeclarationError
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Const, Expr, Var, in_order
 from tedsl.ir.rewrite import substitute, substituter
-from tedsl.schedule import ast_build
-from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.bounds import declared_set
-from tedsl.schedule.boxes import Span, span_of
+from tedsl.schedule.analysis.bounds import declared_set
+from tedsl.schedule.sets import ast_build
+from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets.boxes import Span, span_of
 from tedsl.schedule.state import IndexMap, Layout, StageState, State
 
 

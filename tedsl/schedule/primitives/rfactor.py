@@ -10,8 +10,8 @@ from tedsl.ir import builder, index
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Compare, Expr, Read, Var
 from tedsl.ir.rewrite import substitute, substituter
-from tedsl.schedule import polyhedra as poly
-from tedsl.schedule.loop_map import LoopMap, declared_loops
+from tedsl.schedule.analysis.loop_map import LoopMap, declared_loops
+from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import StageState, State
 
 

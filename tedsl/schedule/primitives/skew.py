@@ -10,9 +10,9 @@ from typing import Any
 
 from tedsl.compute.axis import IterVar
 from tedsl.ir import index
-from tedsl.limits import SKEW_FACTOR
-from tedsl.schedule.loop_map import skewed_extent
+from tedsl.schedule.analysis.loop_map import skewed_extent
 from tedsl.schedule.state import Skew, StageState, State
+from tedsl.support.limits import SKEW_FACTOR
 
 
 def skew(

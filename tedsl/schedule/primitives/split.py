@@ -8,11 +8,11 @@ from tedsl.compute.shapes import as_bound
 from tedsl.errors import DeclarationError, LimitError, user_location
 from tedsl.ir import index
 from tedsl.ir.expr import Expr
-from tedsl.limits import LOOP_DEPTH, SYMBOLIC_TILE
-from tedsl.schedule.loop_map import split_extents
-from tedsl.schedule.polyhedra import is_size
+from tedsl.schedule.analysis.loop_map import split_extents
 from tedsl.schedule.primitives.reorder import reorder
+from tedsl.schedule.sets.polyhedra import is_size
 from tedsl.schedule.state import Split, StageState, State
+from tedsl.support.limits import LOOP_DEPTH, SYMBOLIC_TILE
 
 
 def split(

@@ -1,0 +1,195 @@
+"""Makes the calls that compute a kernel's locals, such as its sums, inside each register tile."""
+
+import math
+from typing import Any
+
+from tedsl.autoschedule import matrices, nests
+from tedsl.autoschedule.cuts import PANEL
+from tedsl.autoschedule.decisions import Decisions
+from tedsl.autoschedule.indices import ceil_div
+from tedsl.autoschedule.kernels import Part
+from tedsl.autoschedule.nests import Sites
+from tedsl.autoschedule.sums import Terms, cascade, terms_per_pass
+from tedsl.autoschedule.tiles import SHORT_SUM, Tile, steps_per_load, term_order
+from tedsl.compute.axis import IterVar
+from tedsl.schedule.handles import because
+from tedsl.schedule.stage import Stage
+from tedsl.support.limits import STAGE_OPERATIONS, UNROLLED_UPDATES
+from tedsl.target.instructions import has_byte_dot_product
+from tedsl.te import Schedule
+
+
+class LocalScheduler:
+    def __init__(self, s: Schedule, tile: Tile, part: Part, decisions: Decisions) -> None:
+        self._s, self._tile, self._part, self._decisions = s, tile, part, decisions
+        # Whether its innermost reduce loop fills vector lanes.
+        self._has_lanes = tile.lane in part.reduce or tile.dot in part.reduce
+
+    def schedule(self, sites: Sites) -> None:
+        s, tile, part = self._s, self._tile, self._part
+        stage = s[part.node.tensors[0]]
+        if part.intrinsic is not None and sites.tile is not None:
+            with because(s, "the declaration offers an intrinsic for this tile"):
+                stage.compute_at(sites.stage, sites.tile)
+                stage.tensorize(stage.op.axis[-2], part.intrinsic)
+            return
+        if tile.is_matrix and sites.tile is not None:
+            with because(s, "one instruction sums two rows by two columns"):
+                stage.compute_at(sites.stage, sites.tile)
+                self._in_blocks(stage)
+            return
+        with because(s, "walk the terms in the order in which they lie in memory"):
+            terms = self._ordered(stage)
+        per_pass = terms_per_pass(tile).terms if part is tile.kernel.main else 0
+        parent, site = sites.stage, sites.levels.get(PANEL) if per_pass else sites.tile
+        for stage, loops, each in list(cascade(s, part, tile, terms, int(self._has_lanes))):
+            is_wide = bool(per_pass and each)
+            if site is not None:
+                with because(s, f"it stays in {'cache' if is_wide else 'registers'}"):
+                    stage.compute_at(parent, site)
+            with because(s, nests.reason_for(tile)):
+                last_term, last_point = self._tiled(stage, loops, is_wide, is_innermost=not each)
+            parent, site = stage, last_point if is_wide and each <= per_pass else last_term
+
+    def _ordered(self, stage: Stage) -> list[Terms]:
+        tile, part = self._tile, self._part
+        axes, order = (
+            nests.split_axes(stage, stage.op.reduce_axis, part.reduce),
+            term_order(part, tile),
+        )
+        loops = [Terms(axes[each], each.size if each.is_fixed else None) for each in order]
+        width = tile.depth * tile.terms
+        if self._has_lanes and (loops[-1].count or math.inf) > width:
+            steps, lane = stage.split(loops[-1].axis, width)
+            count = loops[-1].count and ceil_div(loops[-1].count, width)
+            loops[-1:] = [Terms(steps, count), Terms(lane, width)]
+        nests.reorder(stage, [*stage.op.axis, *(each.axis for each in loops)])
+        return loops
+
+    def _in_blocks(self, stage: Stage) -> None:
+        tile, part = self._tile, self._part
+        *terms, within = (each.axis for each in self._ordered(stage))
+        row, column = (
+            next(at for at, form in enumerate(part.place) if loop in form.slopes)
+            for loop in (tile.row, tile.column)
+        )
+        rest = [at for at in range(len(part.place)) if at not in (row, column)]
+        block = (row, column) if matrices.rows_lead(tile, part) else (column, row)
+
+        def place(*at: Any) -> list[Any]:
+            return [
+                *(at[x] for x in rest),
+                at[row] // 2,
+                at[column] // 2,
+                *(at[x] % 2 for x in block),
+            ]
+
+        *points, rows, columns, first, second = stage.transform_layout(place)
+        stage.reorder(*points, *terms, rows, columns, first, second, within)
+        nests.annotate(stage, [rows, columns], [])
+        stage.tensorize(first, matrices.intrinsic(tile, part))
+
+    def _tiled(
+        self, stage: Stage, terms: list[Terms], is_wide: bool, is_innermost: bool
+    ) -> tuple[IterVar | None, IterVar | None]:
+        """Puts one tile innermost. A wide stage covers a panel, and loops over its tiles.
+
+        Returns the last reduce loop, and the last loop around the tile.
+        """
+        tile, part = self._tile, self._part
+        points, unrolled, lanes = self._spatial(stage, is_wide)
+        reduce, within = [each.axis for each in terms], []
+        if is_innermost and tile.lane in part.reduce:
+            lanes = [reduce.pop()]
+        elif is_innermost and terms and not part.is_ragged:
+            within = [reduce.pop()] if self._has_lanes else []
+            reduce, written = self._steps(stage, terms[: len(reduce)])
+            unrolled = [*written, *unrolled]
+        if part.is_optional:
+            # A sum that is seldom needed is kept short: one row at a time, and no copies.
+            nests.reorder(
+                stage, [*points, *unrolled[:-1], *reduce, *unrolled[-1:], *lanes, *within]
+            )
+            unrolled = []
+        elif part.is_ragged:
+            inner = [*reduce, *lanes] if tile.lane in part.reduce else [*lanes, *reduce]
+            nests.reorder(stage, [*points, *unrolled, *inner])
+        else:
+            outside = [*reduce, *points] if is_wide else [*points, *reduce]
+            nests.reorder(stage, [*outside, *unrolled, *lanes, *within])
+        nests.annotate(stage, unrolled, lanes)
+        return next(reversed(reduce), None), next(reversed([*reduce, *points]), None)
+
+    def _spatial(
+        self, stage: Stage, is_wide: bool
+    ) -> tuple[list[IterVar], list[IterVar], list[IterVar]]:
+        """The loops around a tile, those to write out, and that of its lanes if it is spatial."""
+        tile, part = self._tile, self._part
+        sizes = tile.sizes | {each: each.size for each in part.inner}
+        # Each rfactor has added a dimension in front.
+        extra = len(stage.op.axis) - len(part.place)
+        spans = [1] * extra + [int(each.span(sizes)) + 1 for each in part.place]
+        moving = (at + extra for at, form in enumerate(part.place) if tile.column in form.slopes)
+        column = None if tile.is_dots else next(moving, None)
+        order = sorted(range(len(spans)), key=lambda at: at == column)
+        axes = list(stage.op.axis)
+        if order != sorted(order):
+            axes = stage.transform_layout(lambda *indices: [indices[at] for at in order])
+        points, unrolled, lanes = [], [], []
+        for at, axis in zip(order, axes, strict=True):
+            if spans[at] == 1:
+                points.append(axis)
+                continue
+            if is_wide:
+                point, axis = stage.split(axis, spans[at])
+                points.append(point)
+            if at == column:
+                block = nests.block_along_lanes(tile, part.accesses)
+                lanes = nests.vectors(stage, axis, tile, block)
+            else:
+                unrolled.append(axis)
+        return points, [*unrolled, *lanes[:-1]], lanes[-1:]
+
+    def _steps(self, stage: Stage, terms: list[Terms]) -> tuple[list[IterVar], list[IterVar]]:
+        """The reduce loops that stay loops, and those that are written out."""
+        tile, part = self._tile, self._part
+        loops, counts = [x.axis for x in terms], [x.count or math.inf for x in terms]
+        if part.is_optional or part.uneven:
+            return loops, []
+        if math.prod(counts) <= SHORT_SUM and not self._has_lanes:
+            return [], loops
+        if not loops:
+            return [], []
+        last, results = term_order(part, tile)[-1], tile.rows * ceil_div(tile.columns, tile.lanes)
+        forms = (form for each in part.accesses for form in each.forms)
+        if any({last, tile.row} <= form.slopes.keys() for form in forms):
+            # Written out, neighbouring taps share their loads, which need registers to wait in.
+            has_room = 2 * results <= tile.target.vector_registers and counts[-1] <= SHORT_SUM
+            return (loops[:-1], loops[-1:]) if has_room else (loops, [])
+        most = min(
+            self._decisions.choice(part.node, "unroll", self._unrollings(results)),
+            UNROLLED_UPDATES // results,
+            int(STAGE_OPERATIONS // (part.node.operations + 1)),
+        )
+        # Inside a window's short loops, one more of two trips is mostly steering.
+        is_pair = most > 2 and counts[-1] == 2 * most and counts[-1] * results <= UNROLLED_UPDATES
+        is_windowed = any(each.has_windows for each in part.accesses) and not part.is_optional
+        if counts[-1] <= most or (
+            is_pair and is_windowed and not tile.target.can("multiply_by_lane")
+        ):
+            return loops[:-1], loops[-1:]
+        if most <= 1:
+            return loops, []
+        steps, step = stage.split(loops[-1], most)
+        return [*loops[:-1], steps], [step]
+
+    def _unrollings(self, results: int) -> list[int]:
+        """LLVM starts later loads early, so a tile that fills the registers is not unrolled."""
+        target = self._tile.target
+        if target.can("multiply_by_lane"):
+            likely = 8 if steps_per_load(self._tile, self._part) >= 8 else 4
+            return list(dict.fromkeys([likely, 4, 8, 2, 1]))
+        if self._tile.dot is not None and not has_byte_dot_product(target):
+            # Each product waits in a register of its own until it is added.
+            return [2, 4, 1] if target.can("fused_multiply_add") and results <= 12 else [1, 2, 4]
+        return [4, 8, 2, 1] if target.can("fused_multiply_add") and results <= 24 else [1, 2, 4]

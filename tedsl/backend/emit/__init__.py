@@ -1,0 +1,1 @@
+"""Writes a lowered program as LLVM IR."""

@@ -1,0 +1,273 @@
+"""Emits a nest as a function, and each parallel loop in it as a task for the thread pool.
+
+Every buffer is a parameter of its own, so that LLVM can be told which do not overlap.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tedsl.backend.emit.expressions import Expressions, lane_positions
+from tedsl.backend.emit.preloading import preload
+from tedsl.backend.emit.structures import store_channels, stored_channels
+from tedsl.backend.emit.text import Code, Value, identifier
+from tedsl.ir import builder, index
+from tedsl.ir import expr as e
+from tedsl.ir import stmt as s
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Var, in_order
+from tedsl.ir.rewrite import bodies, buffers_read, buffers_written, free_variables, statements
+from tedsl.ir.stmt import Stmt
+from tedsl.support.limits import LLVM_UNROLLED_STORES, LLVM_UNROLLED_TRIPS
+from tedsl.target import Target
+
+LOOP_METADATA = '!0 = !{!"llvm.loop.unroll.disable"}'
+
+
+@dataclass
+class Functions:
+    """The functions of one module. Identical ones, such as a repeated layer's, are kept once."""
+
+    target: Target
+    homes: Mapping[Buffer, object]
+    definitions: dict[str, str] = field(default_factory=dict)
+    messages: list[str] = field(default_factory=list)
+
+    def define(self, name: str, signature_and_body: str) -> str:
+        unique = f"{identifier(name)}.{len(self.definitions)}"
+        return self.definitions.setdefault(signature_and_body, unique)
+
+    def failure(self, message: str) -> int:
+        """The status with which a kernel reports this message."""
+        if message not in self.messages:
+            self.messages.append(message)
+        return self.messages.index(message) + 1
+
+    def text(self) -> str:
+        """Each loop needs a metadata node of its own, so they are numbered only now."""
+        whole = "\n\n".join(
+            f"define internal i32 @{name}{rest}" for rest, name in self.definitions.items()
+        )
+        first, *rest = whole.split("!ROLLED")
+        numbered = "".join(f"!{at}{part}" for at, part in enumerate(rest, 1))
+        nodes = (f"!{at} = distinct !{{!{at}, !0}}" for at in range(1, len(rest) + 1))
+        return "\n".join([first + numbered, LOOP_METADATA, *nodes])
+
+
+@dataclass(frozen=True)
+class Callee:
+    """A function that takes these buffers, these variables, and then the `context_parameters`."""
+
+    name: str
+    buffers: list[Buffer]
+    variables: list[Var]
+
+
+def context_parameters(code: Code) -> list[Value]:
+    """Where failures are recorded, how many threads to use, and each one's bytes of scratch."""
+    return [Value("ptr", "%fault"), Value(code.index, "%threads"), Value(code.index, "%scratch")]
+
+
+def emit_function(
+    functions: Functions, name: str, body: Stmt, overlapping: Collection[Buffer]
+) -> Callee:
+    code = Code(functions.target)
+    local = {each.buffer for each in statements(body) if isinstance(each, s.Allocate)}
+    written = list(buffers_written(body))
+    used = dict.fromkeys([*written, *buffers_read(body)])
+    buffers = [each for each in used if each not in local or functions.homes[each] != "stack"]
+    variables = in_order(free_variables(body))
+    pointers = {each: Value("ptr", f"%b{at}") for at, each in enumerate(buffers)}
+    values = {
+        each: Value(code.type(each.dtype), f"%{identifier(each.name)}.v{at}")
+        for at, each in enumerate(variables)
+    }
+    parameters = [
+        f"ptr {'' if each in overlapping else 'noalias '}{pointers[each].name}" for each in buffers
+    ]
+    parameters += map(str, [*values.values(), *context_parameters(code)])
+    expressions = Expressions(code, pointers, values, functions.failure)
+    expressions.written = set(written)
+    _Statements(functions, name, expressions, overlapping).emit(body)
+    code.do("ret i32 0")
+    return Callee(
+        functions.define(name, f"({', '.join(parameters)}) noinline #0 {code.text()}"),
+        buffers,
+        variables,
+    )
+
+
+class _Statements:
+    def __init__(
+        self,
+        functions: Functions,
+        name: str,
+        expressions: Expressions,
+        overlapping: Collection[Buffer],
+    ) -> None:
+        self._functions, self._name, self._overlapping = functions, name, overlapping
+        self._expressions, self._code = expressions, expressions.code
+
+    def emit(self, statement: Stmt) -> None:
+        expressions = self._expressions
+        match statement:
+            case s.Store():
+                self._stores([statement])
+            case s.Together(stores):
+                self._stores(stores)
+            case s.Block(inner):
+                for each in inner:
+                    self.emit(each)
+            case s.For(kind="parallel"):
+                self._parallel(statement)
+            case s.For():
+                self._loop(statement)
+            case s.If():
+                self._branch(statement)
+            case s.Let(var, value, body):
+                with expressions.scope():
+                    expressions.bind(var, expressions.emit(value))
+                    self.emit(body)
+            case s.Allocate(buffer, body):
+                with expressions.scope():
+                    if self._functions.homes[buffer] == "stack":
+                        expressions.on_stack.add(buffer)
+                        kind = (
+                            f"[{buffer.elements} x {self._code.type(buffer.dtype, in_memory=True)}]"
+                        )
+                        expressions.pointers[buffer] = self._code.allocate(
+                            kind, self._code.target.vector_bytes
+                        )
+                    self.emit(body)
+            case s.Evaluate(value):
+                with expressions.scope():
+                    expressions.emit(value)
+
+    def _stores(self, stores: Sequence[s.Store]) -> None:
+        code, emit = self._code, self._expressions.emit
+        instructions = []
+        for store in (part for whole in stores for part in _contiguous(whole)):
+            position = store.index.base if isinstance(store.index, e.Ramp) else store.index
+            is_plain = store.mask is None and store.buffer not in self._expressions.on_stack
+            if is_plain and (channels := stored_channels(code, store.value)):
+                values, pointer = [*map(emit, channels)], emit(e.Address(store.buffer, position))
+                instructions += store_channels(code, channels[0].dtype, values, pointer)
+                continue
+            value = code.convert(
+                "zext", emit(store.value), code.type(store.value.dtype, in_memory=True)
+            )
+            pointer, alignment = emit(e.Address(store.buffer, position)), store.buffer.dtype.bytes
+            if store.mask is None:
+                instructions.append(f"store {value}, {pointer}, align {alignment}")
+            else:
+                operands = f"{value}, ptr align {alignment} {pointer.name}, {emit(store.mask)}"
+                instructions.append(f"call void @llvm.masked.store({operands})")
+        for instruction in instructions:
+            code.do(instruction)
+        for store in stores:
+            self._expressions.forget(store.buffer)
+
+    def _loop(self, loop: s.For) -> None:
+        code, expressions = self._code, self._expressions
+        start, stop = expressions.emit(loop.start), expressions.emit(loop.stop)
+        body, done = code.fresh(f"for.{loop.var.name}"), code.fresh("done")
+        before = code.block
+        if index.compare("lt", loop.start, loop.stop) is index.TRUE:
+            code.jump(body)
+        else:
+            code.branch(code.test("icmp slt", start, stop), body, done)
+        code.start(body)
+        phi, counter = code.reserve(), Value(code.index, f"%{code.fresh(loop.var.name)}")
+        expressions.forget()
+        with expressions.scope():
+            expressions.bind(loop.var, counter)
+            preload(expressions, loop.body)
+            self.emit(loop.body)
+        following = code.apply("add nsw", counter, Value(code.index, "1"))
+        incoming = f"[{start.name}, %{before}], [{following.name}, %{code.block}]"
+        code.fill(phi, f"{counter.name} = phi {code.index} {incoming}")
+        code.branch(
+            code.test("icmp slt", following, stop),
+            body,
+            done,
+            "" if _is_short(loop) else ", !llvm.loop !ROLLED",
+        )
+        code.start(done)
+
+    def _branch(self, branch: s.If) -> None:
+        code = self._code
+        then, otherwise, after = (code.fresh(name) for name in ("if", "else", "endif"))
+        code.branch(self._expressions.emit(branch.condition), then, otherwise)
+        for label, body in ((then, branch.then), (otherwise, branch.otherwise)):
+            code.start(label)
+            with self._expressions.scope():
+                self.emit(body)
+            code.jump(after)
+        code.start(after)
+
+    def _parallel(self, loop: s.For) -> None:
+        code, expressions, functions = self._code, self._expressions, self._functions
+        begin, end = Var("begin", loop.var.dtype, loop.var.bounds), Var("end")
+        chunk = s.For(loop.var, begin, end, "range", loop.body)
+        callee = emit_function(functions, f"{self._name}.{loop.var.name}", chunk, self._overlapping)
+        captured = [expressions.pointers[each] for each in callee.buffers]
+        captured += [
+            expressions.emit(each)
+            for each in callee.variables
+            if each is not begin and each is not end
+        ]
+        captured += context_parameters(code)
+        closure = code.allocate(f"[{len(captured)} x i64]", 8)
+        for at, value in enumerate(captured):
+            code.do(f"store {value}, {code.offset(closure, 'i64', Value('i32', str(at)))}")
+        task = self._task(callee, [value.type for value in captured])
+        bounds = expressions.emit(loop.start), expressions.emit(loop.stop)
+        code.return_unless_zero(
+            code.call(
+                "i32", "tedsl_parallel", f"ptr @{task}", closure, *bounds, f"{code.index} %threads"
+            )
+        )
+        expressions.forget()
+
+    def _task(self, callee: Callee, types: Sequence[str]) -> str:
+        """Unpacks a closure, moves scratch pointers to this worker's, and runs one chunk."""
+        code = Code(self._functions.target)
+        closure = Value("ptr", "%closure")
+        slots = (code.offset(closure, "i64", Value("i32", str(at))) for at in range(len(types)))
+        values = [
+            code.value(kind, f"load {kind}, {slot}")
+            for kind, slot in zip(types, slots, strict=True)
+        ]
+        own = code.apply("mul", values[-1], Value(code.index, "%worker"))
+        for at, buffer in enumerate(callee.buffers):
+            if self._functions.homes.get(buffer) == "worker":
+                values[at] = code.offset(values[at], "i8", own)
+        # `begin` and `end` are the newest variables, so they are the callee's last.
+        values[-3:-3] = Value(code.index, "%begin"), Value(code.index, "%end")
+        code.do(f"ret {code.call('i32', callee.name, *values)}")
+        parameters = f"ptr %closure, {code.index} %begin, {code.index} %end, {code.index} %worker"
+        return self._functions.define(f"{self._name}.task", f"({parameters}) #0 {code.text()}")
+
+
+def _is_short(loop: s.For) -> bool:
+    """Whether LLVM may unroll a loop. One with many statements has been unrolled enough."""
+    stores = (each for each in statements(loop.body) if isinstance(each, s.Store))
+    is_few = (loop.trips or math.inf) <= LLVM_UNROLLED_TRIPS
+    return is_few and sum(1 for _ in stores) <= 2 and _written_out(loop) <= LLVM_UNROLLED_STORES
+
+
+def _written_out(statement: Stmt) -> int:
+    """How many stores there would be, with every loop of a few trips unrolled."""
+    trips = statement.trips or 1 if isinstance(statement, s.For) else 1
+    inner = sum(map(_written_out, bodies(statement))) + isinstance(statement, s.Store)
+    return inner * (trips if trips <= LLVM_UNROLLED_TRIPS else 1)
+
+
+def _contiguous(store: s.Store) -> list[s.Store]:
+    if not isinstance(store.index, e.Ramp) or store.index.stride is index.ONE:
+        return [store]
+    positions = enumerate(lane_positions(store.index))
+    return [
+        s.Store(store.buffer, position, builder.shuffle([store.value], [at]))
+        for at, position in positions
+    ]

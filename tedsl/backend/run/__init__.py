@@ -1,0 +1,1 @@
+"""Runs machine code: by JIT on the thread pool, or in the emulator."""

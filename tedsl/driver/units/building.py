@@ -1,0 +1,139 @@
+"""`build`: from a schedule to a kernel, by way of the cache."""
+
+import gc
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tedsl.driver.artifact import Artifact
+from tedsl.driver.cache.storing import cached
+from tedsl.driver.units.built_kernel import BuiltKernel
+from tedsl.driver.units.compiling import make_artifact
+from tedsl.driver.units.describe import formula
+from tedsl.driver.units.progress import progress
+from tedsl.errors import warn
+from tedsl.ir.expr import Expr
+from tedsl.ir.promote import invalid
+from tedsl.lower import pipeline
+from tedsl.lower.interface import Interface, make_interface
+from tedsl.lower.program import Program
+from tedsl.lower.remarks import warn_of
+from tedsl.schedule.analysis.bounds import Precondition
+from tedsl.schedule.handles import Schedule, current_state
+from tedsl.schedule.state import State
+from tedsl.support.garbage import fewer_collections
+from tedsl.support.interrupts import interruptible
+from tedsl.target.target import Target, as_target
+
+
+class _Unnamed(str):
+    """The default name. A lowered program keeps its own name unless it is given another."""
+
+
+_DEFAULT_NAME = _Unnamed("default_function")
+_CONSTANT_BYTES_WORTH_A_COLLECTION = 2**23
+
+
+@interruptible()
+def build(
+    inputs: Schedule | Program,
+    args: Any = None,
+    target: str | Target | None = None,
+    target_host: str | Target | None = None,
+    *,
+    name: str = _DEFAULT_NAME,
+    binds: Any = None,
+    donate: Any = None,
+) -> BuiltKernel:
+    """Compiles a schedule, or what `lower` returned, to a kernel that takes `args`.
+
+    `donate={output: input}` promises that each call passes one array for both. With a lowered
+    program, any of `args`, `name`, `binds` and `donate` replaces what `lower` was given.
+    """
+    if not isinstance(name, str):
+        raise invalid(f"a kernel's name is a string, not {name!r}", 'write name="my_kernel"')
+    if not isinstance(inputs, Program):
+        state, machine = current_state(inputs), as_target(target)
+        _check_host(machine, target_host)
+        return _build_state(state, make_interface(state, args, donate, binds), str(name), machine)
+    if target is not None and Target(target) != inputs.target:
+        raise invalid(
+            f"the program was lowered for `{inputs.target}`, not `{target}`",
+            "pass the target to `lower` too",
+        )
+    _check_host(inputs.target, target_host)
+    program = inputs if name is _DEFAULT_NAME else replace(inputs, name=str(name))
+    if args is None and binds is None and donate is None:
+        _check_outputs(program.interface)
+        return BuiltKernel(cached(lambda: make_artifact(program), replace(program, state=None)))
+    old = program.interface
+    assert program.state is not None
+    new = make_interface(
+        program.state,
+        old.arguments if args is None else args,
+        old.donated if donate is None else donate,
+        binds,
+    )
+    interface = replace(new, strided=old.strided) if binds is None else new
+    return _build_state(program.state, interface, program.name, program.target)
+
+
+def build_with_conditions(
+    schedule: Schedule, args: Any, name: str, target: Target, conditions: Mapping[Expr, str]
+) -> BuiltKernel:
+    """For a front end: a call first checks those `conditions` that are on this kernel's sizes.
+
+    Each has its message. The artifact's `conditions` are then all that the kernel requires of its
+    sizes alone, as formulas of the signature's words.
+    """
+    state = current_state(schedule)
+    return _build_state(state, make_interface(state, args, None), name, target, conditions)
+
+
+def _build_state(
+    state: State,
+    interface: Interface,
+    name: str,
+    target: Target,
+    conditions: Mapping[Expr, str] | None = None,
+) -> BuiltKernel:
+    def make() -> Artifact:
+        with progress(name, len(pipeline.STEPS) + 1) as advance:
+            program = pipeline.lower_state(state, interface, name, target, advance)
+            _check_outputs(interface)
+            if conditions is None:
+                return make_artifact(program)
+            program, sizes = _with_conditions(program, conditions), interface.sizes
+            required = (each.condition for each in program.preconditions)
+            formulas = tuple(formula(each, sizes) for each in required if each.free <= {*sizes})
+            return replace(make_artifact(program), conditions=formulas)
+
+    with fewer_collections():
+        artifact = cached(make, state, interface, name, target, conditions)
+    if artifact.constants.size > _CONSTANT_BYTES_WORTH_A_COLLECTION:
+        # An earlier declaration's constants are held by cycles, and the collector ignores sizes.
+        gc.collect()
+    warn_of(artifact.remarks)
+    return BuiltKernel(artifact)
+
+
+def _with_conditions(program: Program, conditions: Mapping[Expr, str]) -> Program:
+    known = {*program.interface.sizes, *program.interface.scalars}
+    own = [
+        Precondition(each, message) for each, message in conditions.items() if each.free <= known
+    ]
+    others = [each for each in program.preconditions if each.condition not in conditions]
+    return replace(program, preconditions=(*own, *others))
+
+
+def _check_outputs(interface: Interface) -> None:
+    if not interface.outputs:
+        raise invalid("the arguments include no output", "list the tensors to compute, too")
+
+
+def _check_host(target: Target, target_host: str | Target | None) -> None:
+    """TVM's CPU code follows the host target. Here there is only one, so a second must agree."""
+    host = target.host if target_host is None else Target(target_host)
+    if host is not None and host.triple != target.triple:
+        why = f"the host target `{host}` has no effect: the kernel is built for `{target}`"
+        warn(UserWarning(why))

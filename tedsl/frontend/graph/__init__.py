@@ -1,0 +1,1 @@
+"""A network while it is being declared: its values, its conditions and its layers."""

@@ -1,0 +1,1 @@
+"""A compiled network: running, tuning and quantising it."""

@@ -1,0 +1,233 @@
+"""`compile_onnx`, and the model that it returns."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import onnx
+
+from tedsl.driver.units import BuiltKernel, reused
+from tedsl.errors import BoundsError, CallError, ModelError
+from tedsl.frontend.graph.phases import ContentsNeeded, is_setting
+from tedsl.frontend.graph.requirements import SizeNeeded
+from tedsl.frontend.model.compiled import CompiledNetwork
+from tedsl.frontend.model.named import check_names
+from tedsl.frontend.onnx.element_types import carrier
+from tedsl.frontend.onnx.inputs import GivenShapes, written
+from tedsl.frontend.onnx.network import Network, declare_network
+from tedsl.frontend.onnx.source import Source, read_source
+from tedsl.lower.memory.report import MemoryPlan
+from tedsl.ops.scheduling import schedule
+from tedsl.records.knobs import is_tuned, use_records
+from tedsl.support.garbage import fewer_collections
+from tedsl.support.interrupts import interruptible
+from tedsl.support.limits import KEPT_KERNELS
+from tedsl.target.target import Target, as_target
+from tedsl.visualize.trace import Trace, visualize_ir
+
+Path = str | os.PathLike[str]
+Result = TypeVar("Result")
+
+
+def declare(
+    source: Source, target: Target, records: Path | None, fixed: Mapping[str, np.ndarray]
+) -> Network:
+    """The network, with its schedules. Both declaring and scheduling consult the records."""
+    tuned = contextlib.nullcontext() if records is None else use_records(records)
+    with target, tuned, fewer_collections():
+        network = declare_network(source, fixed)
+        network.schedules = [schedule(each.outputs, target) for each in network.phases]
+    return network
+
+
+def visualize(network: Network, target: Target) -> Trace:
+    """The steps of the network's first kernel."""
+    return visualize_ir(network.schedules[0], network.phases[0].arguments, target)
+
+
+class Model:
+    """A compiled network. `input_shapes` and `output_names` are in the kernel's argument order.
+
+    A free dimension appears in `input_shapes` under its name. Some models have no one kernel: an
+    input's value decides a shape, as Reshape's second may, or an operator needs a free dimension to
+    be constant. `run` then compiles a kernel for each value or shape that it meets.
+    """
+
+    def __init__(self, source: Source, target: Target, records: Path | None) -> None:
+        self._source, self._records, self.target = source, records, target
+        self.input_shapes, self.output_names = dict(source.inputs), list(source.outputs)
+        self._deciding: Sequence[str] = ()
+        # Why each shape needs a kernel of its own, if it does.
+        self._needs_shapes = ""
+        self._kept: dict[object, CompiledNetwork] = {}
+        try:
+            self._compiled({}, {})
+        except (ContentsNeeded, SizeNeeded) as error:
+            self._specialise(error)
+
+    def _compiled(
+        self, shapes: Mapping[str, tuple[int, ...]], fixed: Mapping[str, np.ndarray]
+    ) -> CompiledNetwork:
+        key = (*shapes.items(), *((name, array.tobytes()) for name, array in fixed.items()))
+        compiled = self._kept.get(key)
+        if compiled is None:
+            source = replace(self._source, inputs=shapes or self._source.inputs)
+            with interruptible():
+                compiled = self._compile(source, fixed)
+        # A new dict, the latest use last, since other threads may be reading the old one.
+        others = [each for each in self._kept.items() if each[0] != key]
+        self._kept = dict([*others, (key, compiled)][-KEPT_KERNELS:])
+        return compiled
+
+    def _compile(self, source: Source, fixed: Mapping[str, np.ndarray]) -> CompiledNetwork:
+        def make() -> CompiledNetwork:
+            return CompiledNetwork(declare(source, self.target, self._records, fixed), self.target)
+
+        # With records, only the kernels are cached: by the schedules that those records give.
+        if self._records is not None or is_tuned():
+            return make()
+        return reused(make, source, fixed, self.target, onnx.__version__)
+
+    def _specialise(self, error: ContentsNeeded | SizeNeeded) -> None:
+        """Has later kernels compiled for what the error says is needed."""
+        if isinstance(error, SizeNeeded):
+            if self._needs_shapes or not self._has_free_dimensions:
+                raise error from None
+            self._needs_shapes = str(error)
+        elif all(is_setting(self.input_shapes[name]) for name in error.inputs):
+            self._deciding = [*self._deciding, *error.inputs]
+        else:
+            raise error from None
+
+    @property
+    def _has_free_dimensions(self) -> bool:
+        return any(isinstance(x, str) for shape in self._source.inputs.values() for x in shape)
+
+    @property
+    def _only(self) -> CompiledNetwork:
+        if self._deciding:
+            raise ModelError(
+                f"the model has a kernel for each value of its input `{self._deciding[0]}`",
+                "make that input an initialiser, or only `run` the model",
+            )
+        if self._needs_shapes:
+            raise ModelError("the model has a kernel for each shape", self._needs_shapes)
+        return self._compiled({}, {})
+
+    def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs, with those of narrow types in the types that carry them."""
+        check_names(inputs, self.input_shapes)
+        arrays = dict(inputs)
+        for name, shape in self.input_shapes.items():
+            dtype = self._source.types[name]
+            if dtype != carrier(dtype) or name in self._deciding or not shape:
+                array = np.asarray(inputs[name])
+                if array.dtype.name != dtype or not _fits(array.shape, shape, {}):
+                    raise CallError(
+                        f"the input `{name}` is {array.dtype}{list(array.shape)}",
+                        f"it must be {dtype}{written(shape)}",
+                    )
+                arrays[name] = array.astype(carrier(dtype))
+        return arrays
+
+    def _shapes_of(self, arrays: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        shapes = {name: tuple(np.shape(arrays[name])) for name in self.input_shapes}
+        named: dict[str, int] = {}
+        for name, shape in self.input_shapes.items():
+            if not _fits(shapes[name], shape, named):
+                raise CallError(
+                    f"the input `{name}` has the shape {written(shapes[name])}, "
+                    f"but needs {written(shape)}",
+                    ", ".join(f"{size} = {named[size]}" for size in shape if size in named),
+                )
+        return shapes
+
+    def _call(
+        self, inputs: Mapping[str, Any], action: Callable[[CompiledNetwork, dict[str, Any]], Result]
+    ) -> Result:
+        while True:
+            arrays = self._checked(inputs)
+            fixed = {name: arrays[name] for name in self._deciding}
+            try:
+                if self._needs_shapes:
+                    return action(self._for_shapes(arrays, fixed), arrays)
+                compiled = self._compiled({}, fixed)
+            except (ContentsNeeded, SizeNeeded) as error:
+                self._specialise(error)
+                continue
+            try:
+                return action(compiled, arrays)
+            except CallError:
+                # The one kernel makes assumptions that ONNX does not, such as that a free
+                # dimension is never broadcast. Where one fails, these sizes get their own kernel.
+                if not self._has_free_dimensions or compiled.accepts(self._shapes_of(arrays)):
+                    raise
+            return action(self._for_shapes(arrays, fixed), arrays)
+
+    def _for_shapes(self, arrays: Mapping[str, Any], fixed: Mapping[str, Any]) -> CompiledNetwork:
+        shapes = self._shapes_of(arrays)
+        try:
+            return self._compiled(shapes, fixed)
+        except ContentsNeeded:
+            raise
+        except (ModelError, BoundsError) as error:
+            given = ", ".join(f"`{name}` of {written(shape)}" for name, shape in shapes.items())
+            raise CallError(f"the model cannot take {given}", str(error)) from None
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The outputs by name, for arrays by name."""
+        return self._call(inputs, CompiledNetwork.run)
+
+    def profile(self, inputs: Mapping[str, Any], repeat: int = 10) -> dict[str, float]:
+        """Each layer's least time in seconds over `repeat` runs, with what is fused onto it."""
+        return self._call(inputs, lambda compiled, arrays: compiled.profile(arrays, repeat))
+
+    @property
+    def kernel(self) -> BuiltKernel:
+        """The network as an ordinary kernel, which takes the inputs and then the outputs."""
+        return self._only.kernel
+
+    @property
+    def memory(self) -> MemoryPlan:
+        """Where each activation lives, and how large the arena is."""
+        return self.kernel.memory
+
+    def get_source(self, fmt: str = "ll") -> str:
+        """The optimised LLVM IR (`ll`) or the assembly (`asm`)."""
+        return self.kernel.get_source(fmt)
+
+    def export_library(self, file_name: Path) -> None:
+        """Writes a shared library that holds the weights, and its C header beside it."""
+        self._only.export_library(file_name)
+
+    def visualize_ir(self) -> Trace:
+        """Every step from the declaration to the assembly, as `tedsl.visualize_ir` gives it."""
+        network = self._only.network or declare(self._source, self.target, self._records, {})
+        return visualize(network, self.target)
+
+
+def _fits(shape: Sequence[int], wanted: Sequence[int | str], named: dict[str, int]) -> bool:
+    """Whether a shape is an instance of one with names, which are added to `named`."""
+    return len(shape) == len(wanted) and all(
+        size == (named.setdefault(each, size) if isinstance(each, str) else each)
+        for size, each in zip(shape, wanted, strict=True)
+    )
+
+
+@interruptible()
+def compile_onnx(
+    path_or_proto: Any,
+    target: str | Target | None = None,
+    input_shapes: GivenShapes | None = None,
+    records: Path | None = None,
+) -> Model:
+    """Compiles an ONNX model to one kernel, which serves every size of its free dimensions.
+
+    `input_shapes` fixes or overrides inputs' shapes: each dimension is a size, or a name, -1 or `?`
+    for a free one. `records` is a file that `tedsl tune` wrote.
+    """
+    machine = as_target(target)
+    return Model(read_source(path_or_proto, input_shapes), machine, records)

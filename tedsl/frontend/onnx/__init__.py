@@ -1,0 +1,1 @@
+"""Decodes an ONNX file, and declares its nodes with `tedsl.ops`."""

@@ -1,0 +1,277 @@
+"""Operators that move elements to places that do not depend on data."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tedsl import te
+from tedsl.errors import ModelError
+from tedsl.frontend.graph.requirements import broadcast_shape, decide, equated, fixed, require
+from tedsl.frontend.graph.values import (
+    Operand,
+    Quantized,
+    Value,
+    as_tensor,
+    broadcast_read,
+    conformed,
+)
+from tedsl.frontend.onnx.node import Node
+from tedsl.frontend.onnx.operators.lifting import lazily_reshaped, on_levels
+from tedsl.ir import index
+from tedsl.ir.expr import Var
+from tedsl.ops import movement
+from tedsl.ops.axes import checked_axes, checked_axis, replaced, without
+from tedsl.ops.sizes import Size, as_index, larger, product, quotient, same, simplified, smaller
+from tedsl.te import Tensor
+
+# A free dimension is required to reach a slice's bound if that is no further in than this. The
+# alternative is exact but hides that `x[:, -1:]` has one column, which later nodes must know.
+_NEAR = 4
+_FAR = 2**31 - 1
+
+
+def reshape(node: Node) -> Operand:
+    old, given = node.shape(0), node.sizes(1) or []
+    is_literal = node.attributes.get("allowzero")
+    new = [old[at] if same(n, 0) and not is_literal else n for at, n in enumerate(given)]
+    open_ = [at for at, each in enumerate(new) if same(each, -1)]
+    problem = f"cannot reshape {list(old)} to {given}"
+    if len(open_) > 1 or any(decide(each, "lt", 0) for each in without(new, open_)):
+        raise ModelError(problem, "at most one size may be negative, and it must be -1")
+    for at in open_:
+        new[at] = quotient(product(old), product(without(new, open_)))
+    require(product(new), "eq", product(old), problem)
+    return lazily_reshaped(node.inputs[0], new)
+
+
+def flatten(node: Node) -> Operand:
+    shape, axis = node.shape(0), node.attributes["axis"]
+    if not -len(shape) <= axis <= len(shape):
+        raise ModelError(f"the axis is {axis}, and there are {len(shape)} dimensions")
+    return lazily_reshaped(node.inputs[0], [product(shape[:axis]), product(shape[axis:])])
+
+
+def squeeze(node: Node) -> Operand:
+    shape, given = node.shape(0), node.integers(1, "axes")
+    if given is None:
+        given = [at for at, size in enumerate(shape) if same(size, 1)]
+        for size in without(shape, given):
+            require(size, "ne", 1, "")
+    axes = checked_axes("Squeeze", given, len(shape))
+    ones = [1 if at in axes else size for at, size in enumerate(shape)]
+    if all(same(shape[at], 1) for at in axes):
+        return lazily_reshaped(node.inputs[0], without(shape, axes))
+    return lazily_reshaped(conformed(node.tensor(0), ones, "its input"), without(shape, axes))
+
+
+def unsqueeze(node: Node) -> Operand:
+    axes, sizes = node.integers(1, "axes") or [], list(node.shape(0))
+    for axis in sorted(checked_axes("Unsqueeze", axes, len(sizes) + len(axes))):
+        sizes.insert(axis, 1)
+    return lazily_reshaped(node.inputs[0], sizes)
+
+
+@on_levels
+def transpose(node: Node, x: Tensor) -> Tensor:
+    return movement.transpose(x, node.attributes.get("perm"))
+
+
+@on_levels
+def expand(node: Node, x: Tensor) -> Tensor:
+    sizes = broadcast_shape(x.shape, node.sizes(1) or [])
+    return te.compute(sizes, lambda *i: broadcast_read(x, i), "expand")
+
+
+@on_levels
+def tile(node: Node, x: Tensor) -> Tensor:
+    pairs = list(zip(x.shape, node.sizes(1) or [], strict=True))
+
+    def element(*i: Any) -> Any:
+        return x(*(at if same(n, 1) else at % size for at, (size, n) in zip(i, pairs, strict=True)))
+
+    return te.compute([product(each) for each in pairs], element, "tile")
+
+
+@on_levels
+def depth_to_space(node: Node, x: Tensor) -> Tensor:
+    (batch, depth, height, width), block = x.shape, node.attributes["blocksize"]
+    channels = fixed(depth, "the number of channels") // block**2
+    require(depth, "eq", channels * block**2, f"{block}**2 does not divide the channels")
+    is_depth_first = node.choice("mode", ("DCR", "CRD"), "DCR") == "DCR"
+
+    def element(n: Any, c: Any, h: Any, w: Any) -> Any:
+        within = h % block * block + w % block
+        source = within * channels + c if is_depth_first else c * block**2 + within
+        return x[n, source, h // block, w // block]
+
+    return te.compute((batch, channels, height * block, width * block), element, "to_space")
+
+
+@on_levels
+def space_to_depth(node: Node, x: Tensor) -> Tensor:
+    batch, block = x.shape[0], node.attributes["blocksize"]
+    channels = fixed(x.shape[1], "the number of channels")
+    height, width = (quotient(size, block) for size in x.shape[2:])
+    for size, count in zip(x.shape[2:], (height, width), strict=True):
+        require(size, "eq", count * block, f"{block} does not divide the height and the width")
+    is_depth_first = node.choice("mode", ("DCR", "CRD"), "DCR") == "DCR"
+
+    def element(n: Any, c: Any, h: Any, w: Any) -> Any:
+        within = c // channels if is_depth_first else c % block**2
+        source = c % channels if is_depth_first else c // block**2
+        return x[n, source, h * block + within // block, w * block + within % block]
+
+    return te.compute((batch, channels * block**2, height, width), element, "to_depth")
+
+
+class Pick(NamedTuple):
+    """`count` positions along an axis, from `start`."""
+
+    start: Size
+    count: Size
+    step: int = 1
+
+
+def picked(x: Tensor, picks: Mapping[int, Pick]) -> Tensor:
+    runs = [picks.get(axis, Pick(0, size)) for axis, size in enumerate(x.shape)]
+    pairs = zip(runs, x.shape, strict=True)
+    if all(same(run.start, 0) and same(run.count, size) and run.step == 1 for run, size in pairs):
+        return x
+
+    def element(*i: Any) -> Any:
+        steps = (0 if same(run.count, 1) else run.step for run in runs)
+        return x(*(run.start + at * step for run, at, step in zip(runs, i, steps, strict=True)))
+
+    return te.compute([simplified(each.count) for each in runs], element, "slice")
+
+
+@on_levels
+def slice_(node: Node, x: Tensor) -> Tensor:
+    starts, ends = node.sizes(1, "starts") or [], node.sizes(2, "ends") or []
+    axes = checked_axes("Slice", node.integers(3, "axes") or [*range(len(starts))], x.ndim)
+    bounds = zip(axes, starts, ends, node.integers(4) or [1] * len(starts), strict=True)
+    # A size that the data decide gets no kernel of its own, so nothing is assumed of it.
+    is_exact = node.scope.phases.number(x) > 0 or node.has_measured
+    return picked(x, {at: _pick(x.shape[at], a, b, step, is_exact) for at, a, b, step in bounds})
+
+
+def _pick(size: Size, start: Size, end: Size, step: int, is_exact: bool) -> Pick:
+    if all(isinstance(each, int) for each in (size, start, end)):
+        # Going backwards from before the first element, Python picks nothing and ONNX picks it.
+        run = range(size)[max(start, -size) : end : step]
+        return Pick(run.start if run else 0, len(run), run.step if len(run) > 1 else 1)
+    step = max(-_FAR, min(step, _FAR))
+    last = size if step > 0 else size - 1
+    first = _placed(start, size, 0, last, is_exact)
+    stop = _placed(end, size, 0 if step > 0 else -1, last, is_exact)
+    span = simplified(stop - first if step > 0 else first - stop)
+    count = quotient(span + (abs(step) - 1), abs(step))
+    is_plain = all(isinstance(atom, Var) for term in index.terms(as_index(span)) for atom in term)
+    if is_plain and not is_exact and decide(span, "ge", 0) is None:
+        require(span, "ge", 0, "")
+        return Pick(first, count, step)
+    return Pick(first, larger(count, 0), step)
+
+
+def _placed(bound: Size, size: Size, low: int, high: Size, is_exact: bool) -> Size:
+    """A slice's bound as a position from `low` to `high`. A negative one counts from the end."""
+    if isinstance(bound, int) and abs(bound) >= _FAR:
+        return simplified(high) if bound > 0 else low
+    is_negative = decide(bound, "lt", 0)
+    if is_negative is None:
+        is_negative = bool(decide(bound, "le", 0))
+        require(bound, "lt" if is_negative else "ge", 0, "")
+    position = simplified(bound + size if is_negative else bound)
+    if isinstance(bound, int) and abs(bound) <= _NEAR and not (is_exact or isinstance(size, int)):
+        require(position, "ge" if is_negative else "le", low if is_negative else high, "")
+        return position
+    return larger(position, low) if is_negative else smaller(position, high)
+
+
+def split(node: Node) -> tuple[Value, ...]:
+    x, count = node.value(0), len(node.proto.output)
+    axis = checked_axis("Split", node.attributes["axis"], x.ndim)
+    if node.attributes.get("num_outputs", count) != count:
+        raise ModelError(f"num_outputs is {node.attributes['num_outputs']}, and it has {count}")
+    share = quotient(x.shape[axis] + (count - 1), count)
+    sizes = node.sizes(1, "split") or [*[share] * (count - 1), x.shape[axis] - share * (count - 1)]
+    if len(sizes) != count:
+        raise ModelError(f"it has {len(sizes)} sizes for {count} outputs")
+    return tuple(parts_of(x, axis, sizes))
+
+
+def parts_of(x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
+    problem = f"cannot split {x.shape[axis]} into {list(sizes)}"
+    require(sum(sizes), "eq", x.shape[axis], problem)
+    for size in sizes:
+        require(size, "ge", 0, problem)
+    runs = map(Pick, [0, *itertools.accumulate(sizes)], sizes)
+    if isinstance(x, Quantized) and x.is_uniform:
+        return [x.with_levels(picked(x.levels, {axis: run})) for run in runs]
+    return [picked(as_tensor(x), {axis: run}) for run in runs]
+
+
+def pad(node: Node) -> Value:
+    """Negative widths crop, before anything is padded."""
+    x, pads = node.tensor(0), node.sizes(1, "pads") or []
+    mode = node.choice("mode", movement.PAD_MODES)
+    axes = checked_axes("Pad", node.integers(3) or [*range(x.ndim)], x.ndim)
+    if len(pads) != 2 * len(axes):
+        raise ModelError(f"it has {len(pads)} pads for {len(axes)} axes")
+    widths, kept = [(0, 0)] * x.ndim, {}
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        size = x.shape[axis]
+        crops = [-each if decide(each, "lt", 0) else 0 for each in (before, after)]
+        count, total = simplified(size - sum(crops)), simplified(size + before + after)
+        for each in (before + crops[0], after + crops[1], total):
+            require(each, "ge", 0, f"the pads {pads} crop more than there is")
+        if decide(count, "lt", 0):
+            leading = smaller(before + crops[0], total)
+            kept[axis], widths[axis] = Pick(0, 0), (leading, total - leading)
+        else:
+            require(count, "ge", 0, "")
+            kept[axis] = Pick(crops[0], count)
+            widths[axis] = simplified(before + crops[0]), simplified(after + crops[1])
+        if mode != "constant" and not same(sum(widths[axis]), 0):
+            require(count, "gt", 0, f"there is nothing to pad with in the mode {mode}")
+    given = node.optional(2)
+    fill = node.attributes.get("value", 0) if given is None else broadcast_read(given, [0])
+    return movement.padded(picked(x, kept), widths, mode, fill)
+
+
+def concat(node: Node) -> Value:
+    return joined(node.values(), node.attributes["axis"])
+
+
+def joined(parts: Sequence[Value], axis: int) -> Value:
+    axis = checked_axis("Concat", axis, parts[0].ndim)
+    # onnxruntime lets an empty input have any shape.
+    parts = [x for x in parts if not same(product(x.shape), 0)] or parts
+    shape = list(parts[0].shape)
+    problem = f"cannot join {', '.join(str(list(each.shape)) for each in parts)}"
+    for each in parts:
+        require(each.ndim, "eq", len(shape), problem)
+        for at in without(range(len(shape)), [axis]):
+            shape[at] = equated(shape[at], each.shape[at], problem)
+
+    def join(tensors: Sequence[Tensor]) -> Tensor:
+        alike = [conformed(x, replaced(shape, axis, x.shape[axis]), "an input") for x in tensors]
+        return movement.concatenate(alike, axis)
+
+    grids = [each for each in parts if isinstance(each, Quantized) and each.is_uniform]
+    distinct = {(each.levels.dtype, each.scale.item(), each.zero_point.item()) for each in grids}
+    if len(grids) == len(parts) and len(distinct) == 1:
+        return grids[0].with_levels(join([each.levels for each in grids]))
+    return join([as_tensor(each) for each in parts])
+
+
+def trilu(node: Node) -> Value:
+    x, k = node.value(0), node.optional(1)
+
+    def element(*i: Any) -> Any:
+        offset = 0 if k is None else broadcast_read(k, [0])
+        diagonal = i[-1] - i[-2]
+        is_kept = diagonal >= offset if node.attributes["upper"] else diagonal <= offset
+        return te.if_then_else(is_kept, x(*i), te.const(0, x.dtype))
+
+    return te.compute(x.shape, element, "triangle")

@@ -1,0 +1,283 @@
+"""Declares the nodes of a graph in order: the model's own, a subgraph's or a function's."""
+
+import math
+import os
+from collections import ChainMap, Counter
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx
+
+from tedsl.errors import DeclarationError, LimitError, ModelError, NotANumberError
+from tedsl.frontend.graph import requirements
+from tedsl.frontend.graph.folding import folded, reads_inputs
+from tedsl.frontend.graph.layers import Layers
+from tedsl.frontend.graph.phases import ContentsNeeded, Phases
+from tedsl.frontend.graph.requirements import SizeNeeded
+from tedsl.frontend.graph.values import Edge, Operand, Quantized, Reshaped
+from tedsl.frontend.onnx.element_types import element_type, type_code
+from tedsl.frontend.onnx.functions import (
+    FunctionKey,
+    Opsets,
+    body_for,
+    domain_of,
+    function_key,
+    kind_of,
+    opsets_of,
+    schema_of,
+    standard_function,
+)
+from tedsl.frontend.onnx.node import Node
+from tedsl.frontend.onnx.operators.table import BY_DEFINITION, OPERATORS
+from tedsl.frontend.onnx.ordering import names_read, needed_nodes, subgraphs
+from tedsl.frontend.onnx.source import constant_of, initialisers
+from tedsl.ir.expr import Expr
+from tedsl.te import Tensor
+
+# What a malformed node can raise, in NumPy or in a declaration.
+_MALFORMED = (
+    ModelError, DeclarationError, LimitError, ValueError, IndexError, KeyError, TypeError,
+    ArithmeticError, MemoryError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError,
+)  # fmt: skip
+
+
+class NodeError(ModelError):
+    """An error that names its node already."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A declared node's shapes: those of its first input and its first output."""
+
+    layer: str
+    kind: str
+    before: Sequence[Any]
+    after: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The values in sight. All but `edges`, `opsets` and `owner` is shared by the whole network.
+
+    `conditions` has what the sizes must satisfy, each with the layer that needs it. If `owner` is
+    set, the nodes define that layer, and their stages are named after it.
+    """
+
+    edges: MutableMapping[str, Edge]
+    opsets: Opsets
+    functions: Mapping[FunctionKey, onnx.FunctionProto]
+    layers: Layers
+    phases: Phases
+    conditions: dict[Expr, str] = field(default_factory=dict)
+    steps: list[Step] = field(default_factory=list)
+    owner: str | None = None
+
+    def declare(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Edge]:
+        """Declares nodes that are in order, and returns these values."""
+        readers = Counter([*outputs, *(name for each in nodes for name in names_read(each))])
+        makers: dict[str, Node] = {}
+        for proto in nodes:
+            first = proto.input[0] if proto.input else ""
+            wanted = {at for at, name in enumerate(proto.output) if name and readers[name]}
+            maker = makers.get(first) if readers[first] == 1 else None
+            makers[proto.output[0]] = self._declare_node(proto, wanted, maker)
+        return [self.edges[name] for name in outputs]
+
+    def subgraph(self, graph: onnx.GraphProto, arguments: Sequence[Edge]) -> list[Edge]:
+        """The outputs of a branch or a loop's body, which can read this scope's values."""
+        stored = {name: constant_of(each) for name, each in initialisers(graph).items()}
+        names = [each.name for each in graph.input if each.name not in stored]
+        if len(names) != len(arguments):
+            raise ModelError(f"its subgraph takes {len(names)} inputs, and gets {len(arguments)}")
+        own = {name: Edge(each.tensor, each.element_type) for name, each in stored.items()}
+        edges = ChainMap(own | dict(zip(names, arguments, strict=True)), self.edges)
+        outputs = [each.name for each in graph.output]
+        return replace(self, edges=edges).declare(needed_nodes(graph.node, edges, outputs), outputs)
+
+    def apply(
+        self, layer: str, kind: str, operands: Sequence[Operand | None], attributes: dict[str, Any]
+    ) -> Operand:
+        edges = {f"x{at}": edge_of(x) for at, x in enumerate(operands) if x is not None}
+        names = ["" if each is None else f"x{at}" for at, each in enumerate(operands)]
+        proto = onnx.helper.make_node(kind, names, ["y"], **attributes)
+        inner = replace(self, edges=edges, opsets={"": onnx.defs.onnx_opset_version()}, owner=layer)
+        return inner.declare([proto], ["y"])[0].operand
+
+    def _declare_node(self, proto: onnx.NodeProto, wanted: set[int], maker: Node | None) -> Node:
+        layer = self.owner or self.layers.unique(proto.name or f"{proto.op_type}:{proto.output[0]}")
+        edges = [self.edges[name] if name else None for name in proto.input]
+        schema = None if function_key(proto) in self.functions else schema_of(proto, self.opsets)
+        operands = [each.operand if each else None for each in edges]
+        types = [each.element_type if each else None for each in edges]
+        node = Node(layer, proto, schema, self, operands, types, [], wanted, maker)
+        try:
+            node.output_types = _output_types(node, edges)
+            with requirements.collecting() as conditions:
+                results = self._in_its_phase(node)
+            for at in sorted(wanted):
+                self._keep(node, at, results[at])
+        except (ContentsNeeded, NodeError) as error:
+            if self.owner is None or isinstance(error, ContentsNeeded):
+                raise
+            raise ModelError(str(error)) from None
+        except _MALFORMED as error:
+            raise self._named(node, error) from None
+        for condition in conditions:
+            self.conditions.setdefault(condition, layer)
+        before, after = operands[0] if operands else None, results[0] if results else None
+        if self.owner is None and before is not None and after is not None:
+            shapes = (getattr(each, "shape", ()) for each in (before, after))
+            self.steps.append(Step(layer, proto.op_type, *shapes))
+        return node
+
+    def _named(self, node: Node, error: Exception) -> ModelError:
+        reason = " ".join(str(error).split("\n\n")[0].splitlines()[:1] or [repr(error)])
+        details = [line.strip() for line in str(error).splitlines()[1:]]
+        needs_size = isinstance(error, SizeNeeded | NotANumberError)
+        if self.owner is not None:
+            return (SizeNeeded if needs_size else ModelError)(reason)
+        shapes = (str(list(x.shape)) for x in node.inputs if x is not None and hasattr(x, "shape"))
+        summary = f"cannot compile the {node.proto.op_type} node `{node.layer}`"
+        summary += f", on inputs {', '.join(shapes)}" if node.inputs else ""
+        if needs_size:
+            return SizeNeeded(summary, reason, "fix that dimension with input_shapes")
+        is_ours = isinstance(error, ModelError | DeclarationError | LimitError)
+        return NodeError(summary, reason, *(details if is_ours else ["export the model again"]))
+
+    def _in_its_phase(self, node: Node) -> Sequence[Any]:
+        """Declares a node. Inputs from an earlier phase than its own are carried into that."""
+        if self.phases.sources:
+            numbers = [self.phases.number(x) for each in node.inputs for x in _tensors(each)]
+            node.inputs = [self._carried(each, max(numbers, default=0)) for each in node.inputs]
+        results = self._results(node)
+        if not node.has_measured:
+            return results
+        number = max(self.phases.number(x) for each in results for x in _tensors(each))
+        node.inputs = [self._carried(each, number) for each in node.inputs]
+        return self._results(node)
+
+    def _carried(self, operand: Any, number: int) -> Any:
+        if isinstance(operand, Quantized):
+            return replace(operand, levels=self._carried(operand.levels, number))
+        if isinstance(operand, Reshaped):
+            return replace(operand, source=self._carried(operand.source, number))
+        is_early = isinstance(operand, Tensor) and self.phases.number(operand) < number
+        return self.phases.carried(operand) if is_early else operand
+
+    def _results(self, node: Node) -> Sequence[Any]:
+        kind, function = kind_of(node.proto), self.functions.get(function_key(node.proto))
+        if function is not None:
+            return self._called(node, function, self.owner)
+        if kind in OPERATORS:
+            result = OPERATORS[kind](node)
+            return result if isinstance(result, tuple) else (result,)
+        if kind not in BY_DEFINITION or node.schema is None:
+            raise ModelError(f"tedsl does not support {kind}", "export the model without it")
+        pairs = zip(node.inputs, node.input_types, strict=True)
+        types = [_type_proto(*each, has_shape=True) for each in pairs]
+        return self._called(node, standard_function(node.schema, node.proto, types), node.layer)
+
+    def _called(self, node: Node, function: onnx.FunctionProto, owner: str | None) -> list[Any]:
+        body = body_for(function, node.proto)
+        given = zip(function.input, node.inputs, node.input_types, strict=False)
+        edges = {name: Edge(x, kind) for name, x, kind in given if x is not None and kind}
+        outputs = [function.output[at] for at in sorted(node.wanted)]
+        inner = replace(
+            self, edges=edges, opsets={**self.opsets, **opsets_of(function)}, owner=owner
+        )
+        found = inner.declare(needed_nodes(body, edges, outputs), outputs)
+        results: list[Any] = [None] * len(node.proto.output)
+        for at, edge in zip(sorted(node.wanted), found, strict=True):
+            results[at], node.output_types[at] = edge.operand, edge.element_type
+        return results
+
+    def _keep(self, node: Node, position: int, operand: Any) -> None:
+        if isinstance(operand, Tensor):
+            operand = folded(operand)
+            _check_size(operand)
+        for tensor in (*_tensors(operand), *self.phases.sources.values()):
+            self.layers.claim(tensor, node.layer)
+        kind = node.output_types[position] or edge_of(operand).element_type
+        self.edges[node.proto.output[position]] = Edge(operand, kind)
+
+
+def edge_of(operand: Operand) -> Edge:
+    """An operand, with the element type in which it is held."""
+    value: Any = operand.source if isinstance(operand, Reshaped) else operand
+    if isinstance(value, list):
+        return Edge(operand, str(value[0].dtype) if value else "float32")
+    return Edge(operand, str(value.dtype))
+
+
+def _tensors(operand: Operand | None) -> list[Tensor]:
+    """The tensors that an operand is held in."""
+    if isinstance(operand, list):
+        return [tensor for each in operand for tensor in _tensors(each)]
+    if isinstance(operand, Reshaped):
+        return _tensors(operand.source)
+    return (
+        [] if operand is None else [operand.levels if isinstance(operand, Quantized) else operand]
+    )
+
+
+def _check_size(tensor: Tensor) -> None:
+    """A tensor that depends on constants alone is computed at build, so it must fit in memory."""
+    if all(isinstance(each, int) for each in tensor.shape):
+        size = math.prod(tensor.shape) * tensor.dtype.bytes
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if size > memory and not reads_inputs(tensor):
+            raise ModelError(
+                f"its result is a constant of {size:,} bytes, more than this machine's memory",
+                "check the shape that it is given",
+            )
+
+
+def _type_proto(operand: Any, kind: str | None, has_shape: bool = False) -> onnx.TypeProto:
+    if operand is None or kind is None:
+        return onnx.TypeProto()
+    if isinstance(operand, list):
+        return onnx.helper.make_sequence_type_proto(_type_proto((), kind))
+    shape = [x if isinstance(x, int) else None for x in operand.shape] if has_shape else None
+    return onnx.helper.make_tensor_type_proto(type_code(kind), shape)
+
+
+def _output_types(node: Node, edges: Sequence[Edge | None]) -> list[str | None]:
+    """Has ONNX check a node's attributes and types. It is shown no shapes: tedsl's own decide."""
+    proto, unknown = node.proto, [None] * len(node.proto.output)
+    if node.schema is None and not domain_of(proto) and kind_of(proto) in OPERATORS:
+        raise ModelError(f"opset {node.opset} has no such operator", "export the model again")
+    if node.schema is None or subgraphs(proto):
+        return list(unknown)
+    pairs = zip(proto.input, edges, strict=True)
+    # Some operators that are defined by others have no inference without shapes.
+    has_shapes = kind_of(proto) in BY_DEFINITION
+    types = {name: _type_proto(x.operand, x.element_type, has_shapes) for name, x in pairs if x}
+    found = onnx.shape_inference.infer_node_outputs(node.schema, _for_checking(proto), types)
+
+    def kind(name: str) -> str | None:
+        described = found.get(name, onnx.TypeProto())
+        if described.HasField("sequence_type"):
+            described = described.sequence_type.elem_type
+        code = described.tensor_type.elem_type
+        return element_type(code, f"`{name}`") if code else None
+
+    # Older versions of onnx take the result of LessOrEqual and its like to have the operands' type.
+    if [each.types for each in node.schema.outputs] == [{"tensor(bool)"}]:
+        return [element_type(onnx.TensorProto.BOOL, "its result")]
+    return [kind(name) for name in proto.output]
+
+
+def _for_checking(proto: onnx.NodeProto) -> onnx.NodeProto:
+    """Without empty strings as trailing inputs or as attributes, which onnxruntime accepts."""
+    inputs = list(proto.input)
+    while inputs and not inputs[-1]:
+        inputs.pop()
+    attributes = [each for each in proto.attribute if each.type != each.STRING or each.s]
+    return onnx.NodeProto(
+        op_type=proto.op_type,
+        domain=domain_of(proto),
+        input=inputs,
+        output=proto.output,
+        attribute=attributes,
+    )

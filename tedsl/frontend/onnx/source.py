@@ -1,0 +1,203 @@
+"""Reads an ONNX model, and checks what can be checked before its nodes are declared."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from tedsl import te
+from tedsl.compute.tensor import ConstantOp
+from tedsl.errors import ModelError
+from tedsl.frontend.onnx.element_types import as_array, dense_array, element_type
+from tedsl.frontend.onnx.functions import (
+    FunctionKey,
+    Opsets,
+    function_key,
+    kind_of,
+    opsets_of,
+    schema_of,
+)
+from tedsl.frontend.onnx.inputs import GivenShapes, Shape, declared_shapes, input_shapes
+from tedsl.frontend.onnx.operators.table import BY_DEFINITION, OPERATORS
+from tedsl.frontend.onnx.ordering import names_read, needed_nodes, subgraphs
+from tedsl.support.limits import MODEL_CALL_DEPTH, MODEL_NODES
+from tedsl.te import Tensor
+
+_OLDEST_OPSET = 7
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An initialiser, and the element type that the model gives it."""
+
+    tensor: Tensor
+    element_type: str
+
+    @staticmethod
+    def of(array: np.ndarray, name: str, element_type: str) -> "Constant":
+        return Constant(te.constant(array, name), element_type)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        assert isinstance(self.tensor.op, ConstantOp)
+        return Constant.of, (self.tensor.op.array, self.tensor.name, self.element_type)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A graph's needed nodes, in order.
+
+    `inputs` has the shapes to compile for, `declared` those in the file, and `types` the inputs'
+    element types.
+    """
+
+    nodes: Sequence[onnx.NodeProto]
+    opsets: Opsets
+    functions: Mapping[FunctionKey, onnx.FunctionProto]
+    inputs: Mapping[str, Shape]
+    declared: Mapping[str, Shape | None]
+    types: Mapping[str, str]
+    outputs: Sequence[str]
+    constants: Mapping[str, Constant]
+
+
+def read_source(path_or_proto: Any, shapes: GivenShapes | None) -> Source:
+    model = load_model(path_or_proto)
+    graph, opsets = model.graph, opsets_of(model)
+    if not opsets or not graph.output:
+        raise ModelError(
+            f"the model has no {'outputs' if opsets else 'opset'}, so it is empty or cut short",
+            "download or export it again",
+        )
+    outputs = list(dict.fromkeys(each.name for each in graph.output))
+    stored = initialisers(graph)
+    inputs = [each for each in graph.input if each.name not in stored]
+    nodes = needed_nodes(graph.node, {*stored, *(each.name for each in inputs)}, outputs)
+    functions = {function_key(each): _detached(each) for each in model.functions}
+    _check_opset(nodes, opsets)
+    _refuse_unsupported(nodes, functions)
+    read = {*outputs, *(name for node in nodes for name in names_read(node))}
+    declared = declared_shapes(inputs)
+    return Source(
+        [_detached(each) for each in nodes],
+        opsets,
+        functions,
+        input_shapes(declared, {} if shapes is None else shapes),
+        declared,
+        {x.name: element_type(x.type.tensor_type.elem_type, f"`{x.name}`") for x in inputs},
+        outputs,
+        {name: constant_of(each) for name, each in stored.items() if name in read},
+    )
+
+
+def initialisers(graph: onnx.GraphProto) -> dict[str, Any]:
+    sparse = {each.values.name: each for each in graph.sparse_initializer}
+    return {each.name: each for each in graph.initializer} | sparse
+
+
+def constant_of(stored: onnx.TensorProto | onnx.SparseTensorProto) -> Constant:
+    if isinstance(stored, onnx.TensorProto):
+        array, described = as_array(stored), stored
+    else:
+        array, described = dense_array(stored), stored.values
+    return Constant.of(array, described.name, element_type(described.data_type, described.name))
+
+
+def _detached(proto: Any) -> Any:
+    """A copy, which does not keep the whole model alive or change when the caller's does."""
+    copy = type(proto)()
+    copy.CopyFrom(proto)
+    return copy
+
+
+def load_model(path_or_proto: Any) -> onnx.ModelProto:
+    if isinstance(path_or_proto, onnx.ModelProto):
+        return path_or_proto
+    if not isinstance(path_or_proto, str | os.PathLike):
+        raise ModelError(
+            f"the model is a {type(path_or_proto).__name__}", "pass a path or an onnx.ModelProto"
+        )
+    path = os.fsdecode(path_or_proto)
+    try:
+        return onnx.load(path, format="protobuf")
+    except OSError as error:
+        raise ModelError(f"cannot read `{path}`: {error.strerror}", "check the path") from None
+    except DecodeError:
+        raise ModelError(
+            f"`{path}` is cut short, or is not an ONNX model", "download or export it again"
+        ) from None
+    except (onnx.checker.ValidationError, ValueError) as error:
+        raise ModelError(
+            f"cannot read the external data of `{path}`",
+            str(error),
+            "keep the whole data file in the model's folder, under the name that it was saved with",
+        ) from None
+
+
+def _refuse_unsupported(
+    nodes: Sequence[onnx.NodeProto], functions: Mapping[FunctionKey, onnx.FunctionProto]
+) -> None:
+    """Lists every unsupported operator at once, and refuses functions that expand without end.
+
+    A subgraph's operators are refused only when it is declared: a branch may never be taken.
+    """
+    missing = defaultdict(list)
+    counts: dict[FunctionKey, int] = {}
+
+    def count(body: Iterable[onnx.NodeProto], callers: list[FunctionKey], is_sure: bool) -> int:
+        total = 0
+        for node in body:
+            key = function_key(node)
+            total += 1 + sum(count(each.node, callers, False) for each in subgraphs(node))
+            if key in callers or len(callers) > MODEL_CALL_DEPTH:
+                raise ModelError(
+                    f"the function `{kind_of(node)}` calls itself, or is nested over "
+                    f"{MODEL_CALL_DEPTH} deep",
+                    "ONNX does not allow recursion: unroll it, and export the model again",
+                )
+            if key in functions:
+                if key not in counts:
+                    function = functions[key]
+                    inner = needed_nodes(function.node, function.input, function.output)
+                    counts[key] = count(inner, [*callers, key], is_sure)
+                total += counts[key]
+            elif is_sure and kind_of(node) not in OPERATORS and kind_of(node) not in BY_DEFINITION:
+                missing[kind_of(node)].append(node.name or ", ".join(node.output))
+        return total
+
+    if count(nodes, [], True) > MODEL_NODES:
+        raise ModelError(
+            f"with its functions expanded, the model has over {MODEL_NODES:,} nodes", "split it"
+        )
+    if missing:
+        raise ModelError(
+            "the model has operators that tedsl does not support",
+            *(
+                f"{kind}: `{names[0]}`" + (f" and {len(names) - 1} more" if names[1:] else "")
+                for kind, names in sorted(missing.items())
+            ),
+            "export it without them, or cut them off with onnx.utils.extract_model",
+        )
+
+
+def _check_opset(nodes: Sequence[onnx.NodeProto], opsets: Opsets) -> None:
+    """An older opset will do if none of the model's operators has changed since."""
+    version, newest = opsets.get(""), onnx.defs.onnx_opset_version()
+    standard = [each for each in nodes if kind_of(each) == each.op_type]
+    if version is None and standard:
+        raise ModelError(
+            "the model has no opset for ONNX's operators, so it is cut short",
+            "download or export it again",
+        )
+    if version is None or _OLDEST_OPSET <= version <= newest:
+        return
+    schemas = (schema_of(each, {"": _OLDEST_OPSET}) for each in standard)
+    if version > newest or any(each is None or each.since_version > version for each in schemas):
+        raise ModelError(
+            f"the model has opset {version}, and tedsl reads {_OLDEST_OPSET} to {newest}",
+            "upgrade onnx" if version > newest else "convert it with onnx.version_converter",
+        )

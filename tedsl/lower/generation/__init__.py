@@ -1,0 +1,1 @@
+"""Generates each nest's loops from its isl model."""

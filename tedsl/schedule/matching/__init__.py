@@ -1,0 +1,1 @@
+"""Matches a tile of loops against an intrinsic, for `tensorize`."""

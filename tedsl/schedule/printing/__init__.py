@@ -1,0 +1,1 @@
+"""Writes a schedule as loops, or as the Python that makes it."""

@@ -1,0 +1,1 @@
+"""The bridge to isl: expressions become sets, and sets become loops, conditions and boxes."""

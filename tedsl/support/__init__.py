@@ -1,0 +1,1 @@
+"""What every layer needs: limits, safe writes, and living in the user's process."""
