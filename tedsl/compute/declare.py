@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from tedsl.compute.axis import IterVar
+from tedsl.compute.checks import check_axes, check_values, element_type
 from tedsl.compute.reducers import Reduce, nested_reductions
 from tedsl.compute.shapes import as_extents, as_name, user_extent
 from tedsl.compute.tensor import TAG, ComputeOp, ConstantOp, PlaceholderOp, Tensor, indexed_tensors
 from tedsl.ir import builder, index
-from tedsl.ir.dtypes import INDEX, SCALAR_NAMES, DType, as_dtype
-from tedsl.ir.expr import Address, Expr, External, Load, in_order, postorder
+from tedsl.ir.dtypes import as_dtype
+from tedsl.ir.expr import Expr
 from tedsl.ir.promote import as_expr, invalid
 from tedsl.ir.widen import Widener
 from tedsl.support.limits import bounded_nesting
@@ -21,7 +22,7 @@ from tedsl.support.limits import bounded_nesting
 
 def placeholder(shape: Any, dtype: object = None, name: str = "placeholder") -> Tensor:
     """An input tensor; float32 unless told otherwise."""
-    kind = _element_type(as_dtype("float32" if dtype is None else dtype), name)
+    kind = element_type(as_dtype("float32" if dtype is None else dtype), name)
     op = PlaceholderOp(as_name(name), as_extents(shape, name), [kind])
     op.shape = _written_shape(shape, op.extents)
     return op.outputs[0]
@@ -141,37 +142,13 @@ def _operation(name: str, axes: list[IterVar], results: list[Any]) -> ComputeOp:
 
 
 def _check_definition(op: ComputeOp) -> None:
-    for value in op.expressions:
-        if value.dtype != INDEX:
-            _element_type(value.dtype, op.name)
-    nodes = postorder(*op.expressions)
-    if any(isinstance(x, Load | Address) or (isinstance(x, External) and x.token) for x in nodes):
-        raise invalid(
-            f"`{op.name}` uses a buffer or a call with side effects",
-            "those belong in the body of te.extern or te.decl_tensor_intrin",
-        )
+    check_values(op.name, op.expressions)
     known = {axis.index for axis in op.axis}
-    scopes = [(op.reduction.init if op.reduction else (), set(known))]
+    check_axes(op.name, op.reduction.init if op.reduction else (), known)
     for axis in op.reduce_axis:
-        scopes.append(((axis.start, axis.stop), set(known)))
+        check_axes(op.name, (axis.start, axis.stop), known)
         known.add(axis.index)
-    scopes.append(((*op.body, op.reduction.where) if op.reduction else op.body, known))
-    for expressions, allowed in scopes:
-        for variable in in_order({each for expression in expressions for each in expression.free}):
-            if not variable.is_parameter and variable not in allowed:
-                raise invalid(
-                    f"`{op.name}` uses the axis `{variable.name}` where it has no value",
-                    "list a reduce axis in the reducer's `axis=`, before any whose range uses it",
-                )
-
-
-def _element_type(dtype: DType, owner: str) -> DType:
-    if dtype not in SCALAR_NAMES:
-        raise invalid(
-            f"`{owner}` cannot have elements of type {dtype}",
-            "use a scalar type, and vectorize its loops with the schedule",
-        )
-    return dtype
+    check_axes(op.name, (*op.body, op.reduction.where) if op.reduction else op.body, known)
 
 
 def _written_shape(shape: Any, extents: Sequence[Expr]) -> tuple[Any, ...]:

@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from tedsl.compute.axis import IterVar
-from tedsl.compute.shapes import user_extent
+from tedsl.compute.checks import check_axes, check_values
+from tedsl.compute.shapes import as_extents, user_extent
+from tedsl.compute.whole_tensors import WholeTensor
 from tedsl.errors import LimitError, user_location
 from tedsl.ir import index
 from tedsl.ir.dtypes import INT32, DType
@@ -22,6 +24,7 @@ from tedsl.ir.expr import Const, Expr, Read, Var, postorder
 from tedsl.ir.operators import Operators
 from tedsl.ir.promote import as_expr, convert, invalid
 from tedsl.ir.rewrite import rewriter, substituter
+from tedsl.ir.widen import Widener
 from tedsl.support.limits import TENSOR_BYTES
 
 _SERIALS = itertools.count()
@@ -236,30 +239,10 @@ def ancestry(ops: Iterable[Operation], with_folded: bool = False) -> list[Operat
     return sorted(found, key=lambda op: op.serial)
 
 
-def _whole(method: str, name: str) -> Callable[..., Any]:
-    """An operator that makes a stage, unless all its operands are scalars."""
-
-    def apply(*operands: Any) -> Any:
-        from tedsl.compute.whole_tensors import elementwise
-
-        scalar = getattr(Operators, method)
-        if any(isinstance(each, Tensor) and each.ndim for each in operands):
-            return elementwise(name, scalar, *operands)
-        return scalar(*operands)
-
-    return apply
-
-
-class Tensor(Operators):
+class Tensor(WholeTensor):
     """One output of an operation. Index it as `A[i, j]`, `A[i][j]` or `A(i, j)`."""
 
     __iter__ = None
-    __add__, __radd__ = _whole("__add__", "add"), _whole("__radd__", "add")
-    __sub__, __rsub__ = _whole("__sub__", "subtract"), _whole("__rsub__", "subtract")
-    __mul__, __rmul__ = _whole("__mul__", "multiply"), _whole("__rmul__", "multiply")
-    __truediv__, __rtruediv__ = _whole("__truediv__", "divide"), _whole("__rtruediv__", "divide")
-    __floordiv__, __mod__ = _whole("__floordiv__", "floor_divide"), _whole("__mod__", "floor_mod")
-    __neg__, astype = _whole("__neg__", "negative"), _whole("astype", "cast")
 
     def __init__(self, op: Operation, value_index: int, dtype: DType) -> None:
         self.op, self.value_index, self.dtype = op, value_index, dtype
@@ -308,6 +291,17 @@ class Tensor(Operators):
 
     def asobject(self) -> Expr:
         return self()
+
+    def _stage(self, shape: Sequence[Any], element: Callable[..., Any], name: str) -> Tensor:
+        sides = enumerate(zip(as_extents(shape, name), shape, strict=True))
+        axes = [IterVar(f"i{at}", index.ZERO, n, written=[end]) for at, (n, end) in sides]
+        value = Widener().value(as_expr(element(*(axis.var for axis in axes))))
+        check_values(name, [value])
+        check_axes(name, [value], {axis.index for axis in axes})
+        op = ComputeOp(name, axes, [value])
+        op.shape = tuple(shape)
+        op.label("", None)
+        return op.outputs[0]
 
     def __bool__(self) -> bool:
         return self.ndim > 0 or super().__bool__()

@@ -1,19 +1,14 @@
-"""The record of a scheduling call: what was asked, from where, and why."""
+"""Where a scheduling call was made, and why."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
-from tedsl.compute.tensor import Operation
 from tedsl.errors import TedslError, user_location
-
-if TYPE_CHECKING:
-    from tedsl.schedule.state import State
 
 Error = TypeVar("Error", bound=TedslError)
 
@@ -71,46 +66,3 @@ def blamed_call(error: TedslError | None) -> str | None:
 def is_automatic(location: str | None) -> bool:
     """Whether a recorded location, such as a mark's, is that of a call that tedsl chose."""
     return isinstance(location, CallSite) and location.reason is not None
-
-
-@dataclass(frozen=True, eq=False)
-class Event:
-    """A call that succeeded, and the state after it.
-
-    `name` is a method of the stage `target`, or of the schedule if that is None.
-    """
-
-    name: str
-    target: Operation | None
-    arguments: tuple[Any, ...]
-    named: Mapping[str, Any]
-    result: Any
-    location: CallSite
-    state: State
-
-    @property
-    def subject(self) -> Operation:
-        """The stage that the call changed, or the one that it made."""
-        made = (
-            self.result[0]
-            if self.target is None and isinstance(self.result, list | tuple)
-            else self.result
-        )
-        return self.target or made.op
-
-    @property
-    def call(self) -> str:
-        """The call, shortened for a heading."""
-        words = [*map(_written, self.arguments)]
-        words += [f"{key}={_written(value)}" for key, value in self.named.items()]
-        owner = "s" if self.target is None else f"s[{self.target.name}]"
-        return f"{owner}.{self.name}({', '.join(words)})"
-
-
-def _written(argument: Any) -> str:
-    if isinstance(getattr(argument, "key", None), Operation):
-        return f"s[{argument.name}]"
-    if isinstance(argument, list | tuple):
-        return f"[{', '.join(map(_written, argument))}]"
-    text = getattr(argument, "name", None) or getattr(argument, "__name__", None) or repr(argument)
-    return text if len(text) < 60 else "..."

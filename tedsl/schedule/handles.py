@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import Operation, Tensor, ancestry
@@ -12,91 +12,34 @@ from tedsl.compute.tvm_names import absent
 from tedsl.errors import ScheduleError, user_location
 from tedsl.ir.expr import Var
 from tedsl.schedule.analysis.dependences import DependenceError
-from tedsl.schedule.analysis.legality import check_call
-from tedsl.schedule.calls import Event, calling
+from tedsl.schedule.events import Event
+from tedsl.schedule.journal import Journal
 from tedsl.schedule.primitives import cache, rfactor
 from tedsl.schedule.printing.script import script
 from tedsl.schedule.stage import Stage
-from tedsl.schedule.stage_map import differences
-from tedsl.schedule.state import StageState, State, initial_state
-
-Result = TypeVar("Result")
-
-
-def _first_tensor(given: Any) -> Tensor:
-    return given if isinstance(given, Tensor) else _first_tensor(given[0])
+from tedsl.schedule.state import State, initial_state
 
 
 class Schedule:
     """How to compute some operations. `s[T]` is the stage of the tensor or operation `T`."""
 
     def __init__(self, outputs: Sequence[Operation]) -> None:
-        self._declared = initial_state(ancestry(outputs, with_folded=True), outputs)
-        self._history: list[Event] = []
+        self._journal = Journal(initial_state(ancestry(outputs, with_folded=True), outputs))
         self._handles: dict[Operation, Stage] = {}
-        # The stage of every definition that a call has made, even if a later call replaced it.
-        self._keys: dict[Operation, Operation] = {}
-        self._reason: str | None = None
-        # The calls that would have broken a dependence, each with the state that it left alone.
-        self._refused: list[tuple[Event, DependenceError]] = []
-
-    @property
-    def _state(self) -> State:
-        return self._history[-1].state if self._history else self._declared
-
-    def _call(
-        self,
-        name: str,
-        target: Operation | None,
-        work: Callable[[State], tuple[State, Result]],
-        *arguments: Any,
-        **named: Any,
-    ) -> Result:
-        """Does the work of the method `name`, and records that it had these arguments."""
-        before = self._state
-        # A copy for a node belongs to that node, and not to the input that it copies.
-        readers = arguments[-1] if name == "cache_read" else ()
-        subject = target or _first_tensor([*readers, *arguments]).op
-        with calling(subject.origin or user_location(), self._reason) as site:
-            state, result = work(before)
-            changed = differences(before.stages, state.stages)
-            try:
-                check_call(before, state, changed, name)
-            except DependenceError as error:
-                refused = Event(name, target, arguments, named, result, site, before)
-                self._refused += [(refused, error)] if self._reason is None else []
-                raise
-        for key in changed:
-            self._keys[state[key].op] = key
-            if key not in before.stages:
-                key.origin = subject.origin
-        kept = list(result) if isinstance(result, list) else result
-        self._history.append(Event(name, target, arguments, named, kept, site, state))
-        return result
-
-    def _find(self, what: Any) -> StageState:
-        if isinstance(what, Stage):
-            return self._state.find(what._key if what._schedule is self else repr(what))
-        op = what.op if isinstance(what, Tensor) else what
-        return self._state.find(self._keys.get(op, what) if isinstance(op, Operation) else what)
-
-    def _tensor(self, what: Any) -> Tensor:
-        """A tensor as it was declared. A stage or an operation stands for its first."""
-        return self._find(what).key.outputs[getattr(what, "value_index", 0)]
 
     def __getitem__(self, what: Tensor | Operation) -> Stage:
-        key = self._find(what).key
-        return self._handles.setdefault(key, Stage(self, key))
+        key = self._journal.find(what).key
+        return self._handles.setdefault(key, Stage(self._journal, key))
 
     @property
     def stages(self) -> list[Stage]:
         """Every stage that the outputs need, inputs included, producers first."""
-        return [self[key] for key in self._state.needed_by(self.outputs).stages]
+        return [self[key] for key in self._journal.state.needed_by(self.outputs).stages]
 
     @property
     def outputs(self) -> list[Operation]:
         """The operations that the schedule was created for."""
-        return list(self._state.outputs)
+        return list(self._journal.state.outputs)
 
     def normalize(self) -> Schedule:
         """Returns the schedule itself: lowering needs no normal form. TVM's scripts call this."""
@@ -105,14 +48,14 @@ class Schedule:
     @property
     def variables(self) -> list[Var]:
         """The `te.var` sizes and scalars that the declaration uses, oldest first."""
-        return self._declared.variables
+        return self._journal.declared.variables
 
     def script(self) -> str:
         """Python source that defines `schedule(*outputs)`, which makes this schedule's calls again.
 
         Give that function the outputs of the same declaration, made afresh.
         """
-        return script(self._declared, self._history)
+        return script(self._journal.declared, self._journal.history)
 
     def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
         """A stage that copies `tensor`, and that `readers` now read. `scope` ends its name.
@@ -125,9 +68,11 @@ class Schedule:
                                         B[i] = f(A.local[i])
         """
         given = readers if isinstance(readers, list | tuple) else [readers]
-        stages, source = [*map(self._find, given)], self._tensor(tensor)
+        stages, source = [*map(self._journal.find, given)], self._journal.tensor(tensor)
         work = lambda state: cache.cache_read(state, source, scope, stages)
-        return self._call("cache_read", None, work, source, scope, [*map(self._tensor, given)])
+        return self._journal.call(
+            "cache_read", None, work, source, scope, [*map(self._journal.tensor, given)]
+        )
 
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
         """A stage that now does the work of `tensor`, which becomes a copy of it.
@@ -141,19 +86,21 @@ class Schedule:
         """
         several = isinstance(tensor, list | tuple)
         given: list[Any] = list(tensor) if isinstance(tensor, list | tuple) else [tensor]
-        stage = self._find(given[0] if given else tensor)
-        if any(self._find(each) is not stage for each in given):
+        stage = self._journal.find(given[0] if given else tensor)
+        if any(self._journal.find(each) is not stage for each in given):
             raise stage.refusal(
                 "cache", "the tensors belong to several stages", "cache each in turn"
             )
-        tensors = [*map(self._tensor, given)]
+        tensors = [*map(self._journal.tensor, given)]
 
         def work(state: State) -> tuple[State, Any]:
             state, outputs = cache.cache_write(state, stage, scope)
             chosen = [outputs[each.value_index] for each in tensors]
             return state, chosen if several else chosen[0]
 
-        return self._call("cache_write", None, work, tensors if several else tensors[0], scope)
+        return self._journal.call(
+            "cache_write", None, work, tensors if several else tensors[0], scope
+        )
 
     def rfactor(self, tensor: Tensor, axis: IterVar, factor_axis: int = 0) -> Any:
         """A stage of partial results, with the reduce loop `axis` as dimension `factor_axis`.
@@ -166,13 +113,15 @@ class Schedule:
                     S += A[ko*4 + ki]              S.rf[ko] += A[ko*4 + ki]
                                            S = S.rf[0] + S.rf[1]
         """
-        stage = self._find(tensor)
+        stage = self._journal.find(tensor)
 
         def work(state: State) -> tuple[State, Any]:
             state, outputs = rfactor.rfactor(state, stage, axis, factor_axis)
             return state, outputs if len(outputs) > 1 else outputs[0]
 
-        return self._call("rfactor", None, work, self._tensor(tensor), axis, factor_axis)
+        return self._journal.call(
+            "rfactor", None, work, self._journal.tensor(tensor), axis, factor_axis
+        )
 
     if not TYPE_CHECKING:
 
@@ -198,11 +147,11 @@ def create_schedule(ops: Any) -> Schedule:
 @contextmanager
 def because(schedule: Schedule, reason: str) -> Iterator[None]:
     """Marks the calls inside the block as automatic, made for this one-line reason."""
-    outer, schedule._reason = schedule._reason, reason
+    outer, schedule._journal.reason = schedule._journal.reason, reason
     try:
         yield
     finally:
-        schedule._reason = outer
+        schedule._journal.reason = outer
 
 
 def current_state(schedule: Any) -> State:
@@ -211,15 +160,15 @@ def current_state(schedule: Any) -> State:
             f"{schedule!r} is not a schedule ({user_location()})",
             "make one with te.create_schedule(tensor.op)",
         )
-    return schedule._state
+    return schedule._journal.state
 
 
 def history(schedule: Schedule) -> tuple[State, list[Event]]:
     """The state before any call, and every call since."""
     current_state(schedule)
-    return schedule._declared, list(schedule._history)
+    return schedule._journal.declared, list(schedule._journal.history)
 
 
 def refused_calls(schedule: Schedule) -> list[tuple[Event, DependenceError]]:
     """The calls that were refused because they broke a dependence."""
-    return list(schedule._refused)
+    return list(schedule._journal.refused)

@@ -10,6 +10,7 @@ from tedsl.compute.tensor import Operation, Tensor
 from tedsl.compute.tvm_names import absent
 from tedsl.errors import ScheduleError, user_location
 from tedsl.schedule.analysis.groups import twin_calls
+from tedsl.schedule.journal import Handle
 from tedsl.schedule.primitives import (
     annotate,
     attach,
@@ -21,23 +22,17 @@ from tedsl.schedule.primitives import (
 )
 from tedsl.schedule.state import StageState, State
 
-if TYPE_CHECKING:
-    from tedsl.schedule.handles import Schedule
-
 Result = TypeVar("Result")
 # On shared loops, these apply to every stage that shares them.
 _ARRANGING = (split.split, split.tile, fuse.fuse, reorder.reorder, skew.skew)
 
 
-class Stage:
+class Stage(Handle):
     """The loops of one operation. A call that is refused changes nothing."""
-
-    def __init__(self, schedule: Schedule, key: Operation) -> None:
-        self._schedule, self._key = schedule, key
 
     @property
     def _current(self) -> StageState:
-        return self._schedule._state[self._key]
+        return self._journal.state[self._key]
 
     def _apply(
         self, primitive: Callable[..., tuple[State, Result]], *arguments: Any, **named: Any
@@ -54,11 +49,11 @@ class Stage:
                 state, _ = primitive(state, state[other], *given, **named)
             return state, result
 
-        return self._schedule._call(primitive.__name__, key, work, *arguments, **named)
+        return self._journal.call(primitive.__name__, key, work, *arguments, **named)
 
     def _owner(self, arguments: Sequence[Any]) -> Operation:
         """A call on a recurrence that names the loops of one of its reductions goes to that."""
-        stages = self._schedule._state.stages
+        stages = self._journal.state.stages
         axes = {each for each in arguments if isinstance(each, IterVar)}
         is_own = not axes or any(isinstance(each, StageState) for each in arguments)
         for each in () if is_own else self._key.reductions:
@@ -191,7 +186,7 @@ class Stage:
                 body(A[i])              prefetch(A[i + offset])
                                         body(A[i])
         """
-        self._apply(annotate.prefetch, self._schedule._tensor(tensor), var, offset)
+        self._apply(annotate.prefetch, self._journal.tensor(tensor), var, offset)
 
     def pragma(self, var: IterVar, pragma_type: str, pragma_value: Any = None) -> None:
         """`import_llvm` links LLVM IR for `call_extern`. TVM's tuning hints have no effect."""
@@ -207,7 +202,7 @@ class Stage:
             for i in range(8):                      P[x] = f(i + x)
                 C[i] = P[i] + P[i + 1]          C[i] = P[0] + P[1]
         """
-        self._apply(attach.compute_at, self._schedule._find(parent), scope)
+        self._apply(attach.compute_at, self._journal.find(parent), scope)
 
     def compute_with(self, other: Stage, axis: IterVar) -> None:
         """Shares the loops of `other` down to its loop `axis`. Producers run first inside them.
@@ -219,7 +214,7 @@ class Stage:
             for i in range(8):          C[i] = g(i)
                 C[i] = g(i)
         """
-        self._apply(attach.compute_with, self._schedule._find(other), axis)
+        self._apply(attach.compute_with, self._journal.find(other), axis)
 
     def compute_inline(self) -> None:
         """Substitutes the definition into every reader, so that nothing is stored.

@@ -13,7 +13,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from tedsl.ir import index
 from tedsl.ir import stmt as s
@@ -21,6 +20,7 @@ from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import substitute_in, substituter
 from tedsl.ir.stmt import NOTHING, Stmt
 from tedsl.lower.generation.scopes import Guests, Scope, allocating
+from tedsl.lower.generation.stage_loops import Generator
 from tedsl.lower.generation.tiles import TileTest
 from tedsl.schedule.analysis.groups import classes, producers_first
 from tedsl.schedule.analysis.loop_map import Loop
@@ -28,9 +28,6 @@ from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.sets import ast_build
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
-
-if TYPE_CHECKING:
-    from tedsl.lower.generation.generate import Generator
 
 
 class Partners:

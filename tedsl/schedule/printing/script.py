@@ -16,7 +16,7 @@ from tedsl.compute.tensor import Operation, Tensor
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.operators import Operators
 from tedsl.ir.printer import INDENT
-from tedsl.schedule.calls import Event
+from tedsl.schedule.events import Event
 from tedsl.schedule.printing.source import Names, expression, intrinsic_source, listed, variable_key
 from tedsl.schedule.state import StageState, State
 
