@@ -7,11 +7,13 @@ from tedsl import te
 
 
 def better(x, y):
-    """Of two (position, value) pairs the larger, and on a tie the earlier.
+    """Of two (position, value) pairs the larger, and on a tie the earlier. NaN is the largest.
 
-    Breaking ties makes the result independent of the order in which a schedule combines pairs.
+    A schedule may combine pairs in any order, so every two must have a winner. A comparison with
+    NaN is always false, and so NaN needs a rule of its own.
     """
-    wins = te.any(x[1] > y[1], te.all(x[1] == y[1], x[0] < y[0]))
+    above = lambda a, b: te.any(a > b, te.all(te.isnan(a), ~te.isnan(b)))
+    wins = te.any(above(x[1], y[1]), te.all(~above(y[1], x[1]), x[0] < y[0]))
     return te.if_then_else(wins, x[0], y[0]), te.if_then_else(wins, x[1], y[1])
 
 
@@ -34,8 +36,9 @@ s[position].vectorize(k)
 print(tedsl.lower(s, [scores, position, value]))
 vectorized = tedsl.build(s, [scores, position, value])
 
-# Whole numbers, so that there are ties.
+# Whole numbers, so that there are ties, and a few NaNs.
 data = np.random.default_rng(0).integers(0, 200, (256, 1001)).astype("float32")
+data[::3, [77, 500]] = np.nan
 for name, kernel in (("plain", plain), ("vectorized", vectorized)):
     positions, values = kernel(data)
     np.testing.assert_array_equal(positions, data.argmax(axis=1))

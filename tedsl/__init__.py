@@ -22,7 +22,7 @@ from tedsl.errors import (
 from tedsl.support import forks
 
 if TYPE_CHECKING:
-    from tedsl import contrib, nd, ops, runtime, target, te, testing, tir, topi
+    from tedsl import contrib, error, nd, ops, runtime, target, te, testing, tir, topi
     from tedsl.backend.run.threads import get_num_threads, set_num_threads
     from tedsl.driver.library import load_module
     from tedsl.driver.units import build
@@ -46,9 +46,9 @@ __version__ = "0.2.0"
 __all__ = [
     "BoundsError", "CallError", "DeclarationError", "IntrinsicError", "LimitError", "ModelError",
     "ScheduleError", "ScheduleWarning", "TVMError", "Target", "TargetError", "TedslError",
-    "autotune", "build", "compile_onnx", "contrib", "cpu", "device", "get_num_threads",
-    "load_module", "lower", "nd", "ops", "quantize_onnx", "runtime", "set_num_threads", "target",
-    "te", "testing", "tir", "topi", "use_records", "visualize_ir",
+    "autotune", "build", "compile_onnx", "contrib", "cpu", "device", "error",
+    "get_num_threads", "load_module", "lower", "nd", "ops", "quantize_onnx", "runtime",
+    "set_num_threads", "target", "te", "testing", "tir", "topi", "use_records", "visualize_ir",
 ]  # fmt: skip
 
 _HOMES = {

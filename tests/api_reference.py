@@ -18,6 +18,7 @@ PACKAGE = Path(tedsl.__file__).parent
 # Classes that users receive instances of, and those of their members that only tedsl may use.
 RECEIVED = [te.Schedule, te.Stage, tir.Buffer, nd.NDArray, BodyBuilder, BuiltKernel, Model]
 RECEIVED += [TensorIntrin, Timings, Trace]
+_CALLED = (tedsl.Target, tir.IntImm, tir.FloatImm, tir.Var, tir.SizeVar)
 INTERNAL = {"variables", "refusal", "scalar_values"}
 # A name that several modules have is described in the first of these.
 _LEADING = ["tedsl", "tedsl.te", "tedsl.ops", "tedsl.tir"]
@@ -41,7 +42,7 @@ def members(kind):
 
 
 def described(name, value):
-    if not callable(value) or (inspect.isclass(value) and value is not tedsl.Target):
+    if not callable(value) or (inspect.isclass(value) and value not in _CALLED):
         return name
     parameters = inspect.signature(value).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
@@ -51,7 +52,9 @@ def described(name, value):
 def _text(value):
     """A docstring, with each literal block as a Markdown one."""
     fenced = lambda match: f"```text\n{inspect.cleandoc(chr(10) + match[1])}\n```\n"
-    return re.sub(r"::\n\n((?:    .*\n?|\n)+)", fenced, inspect.getdoc(value) or "").strip()
+    return re.sub(
+        r"::\n\n((?:    .*\n?|\n)+)", fenced, (value and inspect.getdoc(value)) or ""
+    ).strip()
 
 
 def _entry(name, value):
@@ -78,7 +81,9 @@ def _module(module, homes):
 
 def _class(kind):
     yield f"## Members of `{kind.__name__}`\n\n{_text(kind)}\n"
-    found = {name: getattr(kind, name) for name in members(kind)}
+    # A field's default value has the docstring of its type, which is not ours.
+    own = lambda value: value if callable(value) or hasattr(value, "__get__") else None
+    found = {name: own(getattr(kind, name)) for name in members(kind)}
     yield from (_entry(name, value) for name, value in found.items() if _text(value))
     if plain := [f"`{name}`" for name, value in found.items() if not _text(value)]:
         yield f"It also has {', '.join(plain)}.\n"

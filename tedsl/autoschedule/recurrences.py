@@ -21,13 +21,13 @@ from tedsl.autoschedule.cells import schedule_scatter, schedule_sum
 from tedsl.autoschedule.indices import Sizes, ceil_div
 from tedsl.compute.recurrence import cell_of
 from tedsl.compute.tensor import ComputeOp, Operation
-from tedsl.errors import LimitError, ScheduleError
+from tedsl.errors import ScheduleError
 from tedsl.ir.expr import Binary, Call, Read, postorder
 from tedsl.schedule.analysis.distances import Distances
 from tedsl.schedule.analysis.scatter import scatter_keys
 from tedsl.schedule.handles import because
 from tedsl.schedule.sets import polyhedra as poly
-from tedsl.support.limits import STAGE_OPERATIONS
+from tedsl.support.limits import SOUGHT_SKEW, STAGE_OPERATIONS
 from tedsl.target import Target
 from tedsl.te import Schedule
 
@@ -83,7 +83,7 @@ class _Recurrence:
         if kept or not is_stencil:
             made = self._with_cell(kept)
         elif self._axes:
-            with suppress(LimitError), poly.session(), poly.budget(f"`{self._op.name}`"):
+            with poly.session(), poly.optional():
                 readers = [x for x in ops if self._op.outputs[0] in set(x.input_tensors)]
                 self._stencil(Distances(self._op), readers)
         return {*self._members, *cell, *inlined, *made}
@@ -189,9 +189,21 @@ class _Recurrence:
         elif (
             last > 0 and not free and 2 * plane > self._target.cache_bytes(2) and self._shape[0] > 2
         ):
-            factor = distances.skew(0, 1)
+            factor = self._time_skew(distances)
             lanes = lanes if factor is None else self._in_time_tiles(factor, plane)
         self._try("no dependence crosses this loop, so it gets the lanes", stage.vectorize, lanes)
+
+    def _time_skew(self, distances: Distances) -> int | None:
+        """The skew of rows against time that allows tiles, if they need no more memory than none.
+
+        Untiled, only the last few steps are stored. Tiles keep that if no row is overwritten before
+        its readers have run, so the skew must cover how far they read on both sides.
+        """
+        factor = distances.skew(0, 1)
+        if factor is None or self._op in self._s.outputs:
+            return factor
+        reach = max(map(abs, distances.extremes({1: 1})))
+        return max(factor, int(reach)) if reach <= SOUGHT_SKEW else None
 
     def _in_time_tiles(self, factor: int, plane: int) -> Any:
         """Runs several steps on a few rows while they are in cache. Returns the innermost loop."""

@@ -19,6 +19,11 @@ ENTRY = "tedsl_entry"
 TRAILER = ("constants", "workspace", "threads", "tick", "status", "index")
 
 
+def scoped(scope: str, name: str = ENTRY) -> str:
+    """What a function is called once its module is part of a larger one."""
+    return f"tedsl.{scope}.{name}"
+
+
 @dataclass
 class Frame:
     """One call, checked and ready: every array is contiguous and aligned to its elements."""

@@ -128,11 +128,6 @@ def shuffle(vectors: Sequence[Any], indices: Sequence[Any]) -> Expr:
     return builder.shuffle(sources, picks)
 
 
-def immediate(dtype: object, value: Any) -> Expr:
-    """A constant, with its type first."""
-    return functions.const(value, dtype)
-
-
 def cast(dtype: object, value: Any) -> Expr:
     """Converts `value`, as `.astype` does."""
     return convert(value, dtype)

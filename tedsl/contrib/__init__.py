@@ -1,9 +1,9 @@
-"""The two parts of TVM's `contrib` that scripts use to write an intrinsic in C."""
+"""The parts of TVM's `contrib` that scripts use to write an intrinsic in C, and to link."""
 
 from tedsl.compute.tvm_names import absent
-from tedsl.contrib import clang, utils
+from tedsl.contrib import cc, clang, utils
 
-__all__ = ["clang", "utils"]
+__all__ = ["cc", "clang", "utils"]
 
 
 def __getattr__(name: str) -> object:

@@ -16,16 +16,25 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Setup:
+    """LLVM IR for the target, which computes the stages that depend on constants alone.
+
+    Each of its `pointers` says whether it is into the sources or the block, and at what offset.
+    """
+
+    text: str
+    pointers: Sequence[tuple[bool, int]]
+
+
+@dataclass(frozen=True)
 class Expansion:
     """How a library computes its block of constants from the smaller, declared ones: the sources.
 
-    `setup` is LLVM IR for the target. Each of its `pointers` says whether it is into the sources or
-    the block, and at what offset. `copies` go from the sources to the block: two offsets and a
-    size. The sources are the artifact's constants from `sources_start` on.
+    `copies` go from the sources to the block: two offsets and a size. The sources are the
+    artifact's constants from `sources_start` on.
     """
 
-    setup: str
-    pointers: Sequence[tuple[bool, int]]
+    setups: Sequence[Setup]
     copies: Sequence[tuple[int, int, int]]
     sources_start: int
     block_bytes: int

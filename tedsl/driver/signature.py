@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -94,6 +95,16 @@ class Signature:
     def workspace_bytes(self, words: Sequence[Any], threads: int) -> int:
         arena, worker = (max(0, evaluate(each, words)) for each in (self.arena, self.worker))
         return arena + -arena % CACHE_LINE + threads * worker if worker else arena
+
+    @functools.cached_property
+    def written(self) -> tuple[list[int], list[int]]:
+        """The places of the arguments that a call writes: among them all, and among the inputs."""
+        donors = {each.donor for each in self.parameters}
+        inputs = [at for at, each in enumerate(self.parameters) if each.role != "output"]
+        return (
+            [at for at in range(len(self.parameters)) if at in donors or at not in inputs],
+            [place for place, at in enumerate(inputs) if at in donors],
+        )
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

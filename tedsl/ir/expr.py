@@ -28,17 +28,29 @@ UNBOUNDED: Interval = (-math.inf, math.inf)
 class _Entry(weakref.ref["Expr"]):
     """A node's place in `_NODES`. A WeakValueDictionary does the same in twice the time."""
 
-    __slots__ = ("key",)
-    key: tuple[object, ...]
+    __slots__ = ("bucket",)
+    bucket: int
 
 
 def _forget(entry: _Entry) -> None:
     with _NODES_LOCK:
-        if _NODES.get(entry.key) is entry:
-            del _NODES[entry.key]
+        others = tuple(each for each in _NODES.get(entry.bucket, ()) if each is not entry)
+        if others:
+            _NODES[entry.bucket] = others
+        else:
+            _NODES.pop(entry.bucket, None)
 
 
-_NODES: dict[tuple[object, ...], _Entry] = {}
+def _find(key: tuple[object, ...], bucket: int) -> Expr | None:
+    for entry in _NODES.get(bucket, ()):
+        if (node := entry()) is not None and node.key == key:
+            return node
+    return None
+
+
+# By the hash of each node's key. The key itself would keep the node's operands alive, and a
+# collection would then free only the last stage of a dropped graph.
+_NODES: dict[int, tuple[_Entry, ...]] = {}
 _NODES_LOCK = threading.RLock()
 _SERIALS = itertools.count()
 _NO_VARS: frozenset[Var] = frozenset()
@@ -62,20 +74,20 @@ class _Interned(type):
         if cls is Const and fields[1].kind == "float":
             # By repr, since 0.0 == -0.0 and nan != nan.
             key = (cls, repr(fields[0]), fields[1])
-        entry = _NODES.get(key)
-        if entry is not None and (node := entry()) is not None:
+        bucket = hash(key)
+        if (node := _find(key, bucket)) is not None:
             return node
         # Lowering spends much of its time here, and a frozen dataclass's __init__ is slow.
         node = object.__new__(cast("type[Expr]", cls))
-        node.__dict__.update(zip(cls.__match_args__, fields, strict=False))
+        node.__dict__.update(zip(cls.__match_args__, fields, strict=False), key=key)
         entry = _Entry(_completed(node), _forget)
-        entry.key = key
+        entry.bucket = bucket
         with _NODES_LOCK:
             # Another thread may have made the same node meanwhile.
-            first = _NODES.setdefault(key, entry)()
-            if first is None:
-                _NODES[key] = entry
-        return node if first is None else first
+            if bucket in _NODES and (first := _find(key, bucket)) is not None:
+                return first
+            _NODES[bucket] = (*_NODES.get(bucket, ()), entry)
+        return node
 
 
 def _completed(node: Expr) -> Expr:
@@ -101,6 +113,8 @@ class _Facts:
     # Whether evaluating it can fault, so that it may not move out from under its condition.
     reads_memory: bool
     serial: int
+    # Its class and fields, by which it is interned.
+    key: tuple[object, ...]
 
 
 class Expr(Operators, _Facts, metaclass=_Interned):

@@ -75,6 +75,7 @@ def infer_regions(draft: Draft) -> Program:
     for each in model.models.values():
         report_idle_calls(each, model.storage[each.stage.key], arguments)
     storage = {each.op: declared_storage(each.op) for each in interface.tensors} | model.storage
+    preconditions = [*demand.preconditions, *demand.narrow_axes]
     return ListedProgram(
         draft.name,
         draft.target,
@@ -85,6 +86,6 @@ def infer_regions(draft: Draft) -> Program:
         constants={
             storage[op].buffers[0]: op.array for op in storage if isinstance(op, ConstantOp)
         },
-        preconditions=tuple({each.condition: each for each in demand.preconditions}.values()),
+        preconditions=tuple({each.condition: each for each in preconditions}.values()),
         imports=tuple(dict.fromkeys(text for stage in draft.state for text in stage.imports)),
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 from tedsl.compute.intrinsic import describes
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, PlaceholderOp, Tensor, ancestry
+from tedsl.errors import warn
 from tedsl.ir import index
 from tedsl.ir.buffer import row_major
 from tedsl.ir.expr import Expr, Var, in_order
@@ -120,7 +121,12 @@ def _strided(arguments: Sequence[Tensor | Var], binds: Any) -> tuple[Tensor, ...
                 "bind an argument to a tir.decl_buffer of its own shape and dtype",
             )
         pairs = zip(buffer.storage.strides, row_major(tensor.op.extents), strict=True)
-        found += [tensor] if any(given is not plain for given, plain in pairs) else []
+        if any(given is not plain for given, plain in pairs):
+            found.append(tensor)
+            why = "a call copies an array that is not dense, whatever its strides; leave them out"
+            warn(
+                UserWarning(f"the strides that `binds` gives `{tensor.name}` have no effect: {why}")
+            )
     return tuple(found)
 
 

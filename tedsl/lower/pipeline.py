@@ -36,6 +36,7 @@ from tedsl.lower.remarks import collecting, warn_of
 from tedsl.schedule.handles import Schedule, current_state
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import State
+from tedsl.support.floats import default_float_mode
 from tedsl.support.limits import bounded_nesting
 from tedsl.target.target import Target, as_target
 
@@ -85,7 +86,7 @@ def lower_state(
 ) -> Program:
     check_sizes(state)
     draft = Draft(name, target, interface, state)
-    with poly.session(), bounded_nesting(), collecting() as outcomes:
+    with poly.session(), bounded_nesting(), default_float_mode(), collecting() as outcomes:
         for rewrite in STAGE_PASSES:
             draft = rewrite(draft)
             observe(rewrite.__name__, draft.state)

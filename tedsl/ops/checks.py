@@ -3,9 +3,12 @@
 import numbers
 from typing import Any
 
+import numpy as np
+
 from tedsl.compute.shapes import as_bound
-from tedsl.compute.tensor import PlaceholderOp, ancestry
+from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp, ancestry
 from tedsl.errors import DeclarationError, user_location
+from tedsl.ir.expr import Cast, Read
 from tedsl.te import Tensor
 
 
@@ -58,3 +61,21 @@ def integers(operator: str, name: str, value: Any, count: int, least: int) -> tu
 def is_constant(tensor: Tensor) -> bool:
     """Whether a tensor depends on constants alone, so that packing it costs a call nothing."""
     return not any(isinstance(op, PlaceholderOp) for op in ancestry([tensor.op]))
+
+
+def known_contents(tensor: Tensor) -> np.ndarray | None:
+    """What a `te.constant` holds, or a stage that only widens one."""
+    op = tensor.op
+    if isinstance(op, ConstantOp):
+        return op.array
+    match op.body if isinstance(op, ComputeOp) and op.reduction is None else None:
+        case [Cast(dtype, Read(Tensor(op=ConstantOp() as source), indices))]:
+            pairs = zip(
+                (*indices, *source.extents),
+                (*(x.index for x in op.axis), *op.extents),
+                strict=False,
+            )
+            is_whole = len(indices) == tensor.ndim and all(a is b for a, b in pairs)
+            if is_whole and np.can_cast(source.array.dtype, str(dtype)):
+                return source.array.astype(str(dtype))
+    return None

@@ -119,6 +119,8 @@ FUSED_CHOICES = 4
 ISL_TEXT = 20_000
 ISL_ALTERNATIVES = 16
 ISL_NESTED_DIVISIONS = 4
+# The operations after which a view, a proof in place or an automatic choice is done without.
+ISL_OPTIONAL_OPERATIONS = 100_000
 # Convex pieces of a set. isl repeats its work, and a loop its body, for each.
 ISL_PIECES = 4
 # How far apart a stencil's reads may be, for a vectorised producer to compute the box around them.

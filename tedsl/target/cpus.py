@@ -33,8 +33,14 @@ class Architecture:
     capabilities: Mapping[str, str]
     # The LLVM call that tells a core that it is only waiting.
     spin_hint: str
+    # LLVM IR for `i32 @tedsl.float_mode()` and `void @tedsl.set_float_mode(i32)`: the register
+    # that says how this thread rounds, and whether it flushes subnormals to zero.
+    float_mode: str
+    default_float_mode: int = 0
     # Whether its code can run in the emulator.
     has_emulator: bool = False
+    # Accepted in -mattr with a warning, since no code is generated for them.
+    unused_features: tuple[str, ...] = ()
     # LLVM features that only steer code generation.
     tuning: tuple[str, ...] = ()
     # CPUs that run instructions in order, for which loads are grouped.
@@ -64,6 +70,13 @@ class Architecture:
 
 def _by_name(groups: Mapping[str, str]) -> dict[str, str]:
     return {name: features for names, features in groups.items() for name in names.split()}
+
+
+def _float_mode(read: str, write: str) -> str:
+    return (
+        f"define internal i32 @tedsl.float_mode() #0 {{ {read} ret i32 %mode }}\n"
+        f"define internal void @tedsl.set_float_mode(i32 %mode) #0 {{ {write} ret void }}\n"
+    )
 
 
 _V2 = "sse4.2 popcnt"
@@ -97,29 +110,32 @@ X86_64 = Architecture(
     },
     cpus=_by_name(
         {
-            "generic x86-64 k8 opteron athlon64": "",
-            "nocona amdfam10 barcelona": "sse3",
-            "core2 atom bonnell btver1": "ssse3",
-            "penryn": "sse4.1",
-            "x86-64-v2 nehalem corei7 westmere silvermont slm goldmont goldmont-plus tremont": _V2,
-            "sandybridge corei7-avx bdver1 btver2": f"{_V2} avx",
-            "ivybridge core-avx-i": f"{_V2} f16c",
+            "generic x86-64 k8 opteron athlon64 athlon-fx": "",
+            "nocona amdfam10 barcelona k8-sse3 opteron-sse3 athlon64-sse3": "sse3",
+            "core2 core_2_duo_ssse3 atom bonnell btver1": "ssse3",
+            "penryn core_2_duo_sse4_1": "sse4.1",
+            "x86-64-v2 nehalem corei7 core_i7_sse4_2 westmere core_aes_pclmulqdq silvermont slm "
+            "atom_sse4_2 atom_sse4_2_movbe goldmont goldmont-plus goldmont_plus tremont": _V2,
+            "sandybridge corei7-avx core_2nd_gen_avx bdver1 btver2": f"{_V2} avx",
+            "ivybridge core-avx-i core_3rd_gen_avx": f"{_V2} f16c",
             "bdver2 bdver3": f"{_V2} f16c fma",
-            "x86-64-v3 haswell core-avx2 broadwell skylake bdver4 znver1 znver2 znver3": _V3,
-            "knl knm": f"{_V3} avx512cd",
+            "x86-64-v3 haswell core-avx2 core_4th_gen_avx core_4th_gen_avx_tsx broadwell "
+            "core_5th_gen_avx core_5th_gen_avx_tsx skylake bdver4 znver1 znver2 znver3": _V3,
+            "knl knm mic_avx512": f"{_V3} avx512cd",
             "alderlake raptorlake meteorlake gracemont": f"{_V3} avxvnni gfni",
-            "arrowlake arrowlake-s lunarlake pantherlake sierraforest grandridge "
-            "clearwaterforest": f"{_V3} avxvnni avxvnniint8 gfni",
-            "x86-64-v4 skylake-avx512 skx": _V4,
+            "arrowlake arrowlake-s arrowlake_s lunarlake pantherlake wildcatlake sierraforest "
+            "grandridge clearwaterforest": f"{_V3} avxvnni avxvnniint8 gfni",
+            "x86-64-v4 skylake-avx512 skylake_avx512 skx": _V4,
             "cannonlake": f"{_V4} avx512vbmi",
             "cascadelake cooperlake": f"{_V4} avx512vnni",
-            "icelake-client icelake-server tigerlake rocketlake znver4": _ICELAKE,
-            "sapphirerapids emeraldrapids graniterapids diamondrapids znver5": (
-                f"{_ICELAKE} avxvnni"
-            ),
+            "icelake-client icelake_client icelake-server icelake_server tigerlake rocketlake "
+            "znver4": _ICELAKE,
+            "sapphirerapids emeraldrapids graniterapids graniterapids-d graniterapids_d "
+            "diamondrapids novalake znver5": f"{_ICELAKE} avxvnni",
         }
     ),
-    inert_features=("64bit", "adx", "cmov", "cx16", "mmx", "sse", "sse4a", "avx512fp16", "vaes"),
+    inert_features=("64bit", "adx", "cmov", "cx16", "mmx", "sse", "sse4a", "vaes"),
+    unused_features=("avx512fp16", "amx-tile", "amx-int8", "amx-bf16"),
     register_files=(("avx512f", 64, 32), ("avx", 32, 16), ("sse2", 16, 16)),
     capabilities={
         "fused_multiply_add": "fma",
@@ -134,6 +150,11 @@ X86_64 = Architecture(
         "multiply_by_lane": "",
     },
     spin_hint="@llvm.x86.sse2.pause()",
+    float_mode=_float_mode(
+        "%at = alloca i32 call void @llvm.x86.sse.stmxcsr(ptr %at) %mode = load i32, ptr %at",
+        "%at = alloca i32 store i32 %mode, ptr %at call void @llvm.x86.sse.ldmxcsr(ptr %at)",
+    ),
+    default_float_mode=0x1F80,
     # That pass aborts the process on some masked loads, whose size it takes to be known.
     llvm_options=("-x86-disable-avoid-SFB",),
     loses_byte_signs=True,
@@ -148,26 +169,38 @@ AARCH64 = Architecture(
     intrinsic_prefix="llvm.aarch64.",
     baseline="neon",
     baseline_cpu="generic",
-    features=_by_name({"neon crc": "", "dotprod i8mm rdm bf16 fullfp16 aes sha2": "neon"}),
+    features=_by_name({"neon crc lse": "", "dotprod i8mm rdm bf16 fullfp16 aes sha2": "neon"}),
     cpus=_by_name(
         {
-            "generic cortex-a34 cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73 a64fx "
-            "carmel cyclone exynos-m3 falkor kryo thunderx thunderx2t99": "",
-            "cortex-a55 cortex-a65 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-a78ae "
-            "cortex-a78c cortex-x1 cortex-x1c neoverse-e1 neoverse-n1 apple-a13 apple-a14 "
-            "apple-m1 exynos-m4 exynos-m5 tsv110": "dotprod rdm",
-            "cortex-a510 cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-a725 cortex-x2 "
-            "cortex-x3 cortex-x4 cortex-x925 neoverse-n2 neoverse-n3 neoverse-v1 neoverse-v2 "
-            "neoverse-v3 grace cobalt-100 ampere1 ampere1a oryon-1 apple-a15 apple-a16 apple-a17 "
-            "apple-m2 apple-m3 apple-m4": "dotprod i8mm rdm",
+            "generic cortex-a34 cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73 cyclone "
+            "apple-a7 apple-a8 apple-a9 exynos-m3 kryo thunderx thunderxt81 thunderxt83 "
+            "thunderxt88": "",
+            "apple-a10 falkor": "rdm",
+            "thunderx2t99 thunderx3t110": "lse rdm",
+            "saphira": "dotprod lse rdm",
+            "a64fx apple-a11 apple-a12 apple-s4 apple-s5 carmel": "fullfp16 lse rdm",
+            "cortex-a55 cortex-a65 cortex-a65ae cortex-a75 cortex-a76 cortex-a76ae cortex-a77 "
+            "cortex-a78 cortex-a78ae cortex-a78c cortex-r82 cortex-r82ae cortex-x1 cortex-x1c "
+            "neoverse-e1 neoverse-n1 apple-a13 apple-a14 apple-m1 apple-s6 apple-s7 apple-s8 "
+            "exynos-m4 exynos-m5 tsv110": "dotprod fullfp16 lse rdm",
+            "oryon-1": "bf16 dotprod i8mm lse rdm",
+            "cortex-a320 cortex-a510 cortex-a520 cortex-a520ae cortex-a710 cortex-a715 cortex-a720 "
+            "cortex-a720ae cortex-a725 cortex-x2 cortex-x3 cortex-x4 cortex-x925 c1-nano c1-pro "
+            "c1-premium c1-ultra neoverse-512tvb neoverse-n2 neoverse-n3 neoverse-v1 neoverse-v2 "
+            "neoverse-v3 neoverse-v3ae grace gb10 olympus cobalt-100 ampere1 ampere1a ampere1b "
+            "ampere1c fujitsu-monaka apple-a15 apple-a16 apple-a17 apple-a18 apple-a19 apple-s9 "
+            "apple-s10 apple-m2 apple-m3 apple-m4 apple-m5": "bf16 dotprod fullfp16 i8mm lse rdm",
         }
     ),
-    inert_features=("v8a", "fp-armv8", "crypto", "fp16fml", "lse", "sve", "sve2", "sme"),
+    inert_features=("v8a", "fp-armv8", "crypto", "fp16fml"),
+    unused_features=("sve", "sve2", "sme", "sme2"),
     versions=_by_name(
         {
-            "v8.1a v8.2a v8.3a": "rdm",
-            "v8.4a v8.5a v9a": "dotprod rdm",
-            "v8.6a v8.7a v9.2a": "dotprod i8mm rdm",
+            "v8.1a v8.2a v8.3a": "lse rdm",
+            "v8.4a v8.5a v9a v8r": "dotprod lse rdm",
+            "v8.6a v8.7a v8.8a v8.9a v9.1a v9.2a v9.3a v9.4a v9.5a v9.6a v9.7a": (
+                "bf16 dotprod i8mm lse rdm"
+            ),
         }
     ),
     register_files=(("neon", 16, 32),),
@@ -180,7 +213,14 @@ AARCH64 = Architecture(
         "masked_memory": "",
     },
     spin_hint="@llvm.aarch64.isb(i32 15)",
-    in_order_cpus=("cortex-a34", "cortex-a35", "cortex-a53", "cortex-a55"),
+    float_mode=_float_mode(
+        "%all = call i64 @llvm.aarch64.get.fpcr() %mode = trunc i64 %all to i32",
+        "%all = zext i32 %mode to i64 call void @llvm.aarch64.set.fpcr(i64 %all)",
+    ),
+    in_order_cpus=(
+        *("cortex-a34", "cortex-a35", "cortex-a53", "cortex-a55", "cortex-a320", "cortex-a510"),
+        *("cortex-a520", "cortex-a520ae", "c1-nano", "cortex-r82", "cortex-r82ae"),
+    ),
     has_emulator=True,
 )
 
@@ -197,9 +237,10 @@ ARMV7 = Architecture(
             "generic cortex-a8 cortex-a9": "",
             "cortex-a5": "vfp4",
             "cortex-a7 cortex-a12 cortex-a15 cortex-a17 cortex-a32 cortex-a35 cortex-a53 "
-            "cortex-a55 cortex-a57 cortex-a72 cortex-a73 cortex-a75 cortex-a76 krait": (
-                "vfp4 hwdiv-arm"
-            ),
+            "cortex-a55 cortex-a57 cortex-a72 cortex-a73 cortex-a75 cortex-a76 cortex-a76ae "
+            "cortex-a77 cortex-a78 cortex-a78ae cortex-a78c cortex-a510 cortex-a710 cortex-r52 "
+            "cortex-r52plus cortex-x1 cortex-x1c cyclone exynos-m3 exynos-m4 exynos-m5 krait kryo "
+            "neoverse-n1 neoverse-n2 neoverse-v1 swift": "vfp4 hwdiv-arm",
         }
     ),
     inert_features=("vfp3", "d32", "thumb2", "fp16", "hwdiv", "v7", "crc", "crypto", "fp-armv8"),
@@ -213,6 +254,9 @@ ARMV7 = Architecture(
         "masked_bytes": "",
     },
     spin_hint="@llvm.arm.hint(i32 1)",
+    float_mode=_float_mode(
+        "%mode = call i32 @llvm.arm.get.fpscr()", "call void @llvm.arm.set.fpscr(i32 %mode)"
+    ),
     has_emulator=True,
     # Without this, code is scheduled with little regard for registers, and full tiles spill.
     tuning=("use-misched",),

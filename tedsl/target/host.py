@@ -16,6 +16,8 @@ from tedsl.target import probes
 from tedsl.target.cpus import AARCH64, ARCHITECTURES, X86_64, Architecture
 from tedsl.target.systems import MACOS, SYSTEMS, System
 
+_CPUS = "sys/devices/system/cpu"
+
 
 @dataclass(frozen=True)
 class Host:
@@ -60,7 +62,39 @@ def usable_cpus() -> int:
     """How many threads can run at full speed in this process."""
     if host().system is MACOS:
         return next(filter(None, map(_sysctl_number, probes.CORE_SYSCTLS)), os.cpu_count() or 1)
-    return min([len(os.sched_getaffinity(0)), *cpu_quotas(Path("/"))])
+    return min(
+        [len(fast_cpus(Path("/"), frozenset(os.sched_getaffinity(0)))), *cpu_quotas(Path("/"))]
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def fast_cpus(root: Path, allowed: frozenset[int]) -> frozenset[int]:
+    """Of these CPUs on Linux, the performance cores of a hybrid processor; else all of them."""
+    hybrid = _listed(root / "sys/devices/cpu_core/cpus")
+
+    def is_fast(cpu: int) -> bool:
+        capacity = _text(root / _CPUS / f"cpu{cpu}/cpu_capacity")
+        return cpu in hybrid if hybrid else int(capacity or 0) >= probes.FAST_CAPACITY
+
+    return frozenset(filter(is_fast, allowed)) or allowed
+
+
+def core_caches(root: Path, cpu: int) -> dict[int, int]:
+    """One core's share of each data cache on Linux, whose `size` is for all that share it."""
+    home, caches = root / _CPUS / f"cpu{cpu}", {}
+    siblings = max(1, len(_listed(home / "topology/thread_siblings_list")))
+    for folder in home.glob("cache/index*"):
+        size = _text(folder / "size").removesuffix("K")
+        if size.isdecimal() and int(size) and _text(folder / "type") != "Instruction":
+            cores = max(1, len(_listed(folder / "shared_cpu_list")) // siblings)
+            caches[int(_text(folder / "level"))] = int(size) * 1024 // cores
+    return caches
+
+
+def _listed(path: Path) -> set[int]:
+    """The CPUs in a file that holds a list such as `0-3,8`."""
+    runs = re.findall(r"(\d+)(?:-(\d+))?", _text(path))
+    return {cpu for first, last in runs for cpu in range(int(first), int(last or first) + 1)}
 
 
 def cpu_quotas(root: Path) -> Iterator[int]:
@@ -100,12 +134,8 @@ def _describe_linux() -> tuple[list[str], dict[int, int]]:
     lines = (line.partition(":") for line in _text(Path("/proc/cpuinfo")).splitlines())
     keys = ("model name", "CPU implementer", "CPU part")
     names = dict.fromkeys(value.strip() for key, _, value in lines if key.strip() in keys)
-    caches = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        size = _text(folder / "size").removesuffix("K")
-        if size.isdecimal() and int(size) and _text(folder / "type") != "Instruction":
-            caches[int(_text(folder / "level"))] = int(size) * 1024
-    return list(names), caches
+    core = min(fast_cpus(Path("/"), frozenset(os.sched_getaffinity(0))))
+    return list(names), core_caches(Path("/"), core)
 
 
 def _describe_mac() -> tuple[list[str], dict[int, int]]:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tedsl.errors import TargetError, suggestion
+from tedsl.errors import TargetError, suggestion, warn
 from tedsl.target.cpus import AARCH64, ARCHITECTURES, Architecture
 from tedsl.target.host import host
 from tedsl.target.systems import LINUX, MACOS, SYSTEMS, System
@@ -103,7 +103,13 @@ def _changed(architecture: Architecture, features: frozenset[str], change: str) 
     name = change[1:] if change.startswith(("+", "-")) else change
     if name in architecture.versions and not change.startswith("-"):
         return features | architecture.closure(architecture.versions[name].split())
-    if name in architecture.inert_features or name in architecture.versions:
+    if name in architecture.unused_features and not change.startswith("-"):
+        warn(UserWarning(f"`{change}` has no effect: tedsl generates no code for it, so drop it"))
+    if name in (
+        *architecture.inert_features,
+        *architecture.unused_features,
+        *architecture.versions,
+    ):
         return features
     if name not in architecture.features:
         owner = next((each for each in ARCHITECTURES if name in each.features), None)

@@ -10,6 +10,7 @@ HWCAPS = {
         "aes": (_AT_HWCAP, 3),
         "sha2": (_AT_HWCAP, 6),
         "crc": (_AT_HWCAP, 7),
+        "lse": (_AT_HWCAP, 8),
         "fullfp16": (_AT_HWCAP, 10),
         "rdm": (_AT_HWCAP, 12),
         "dotprod": (_AT_HWCAP, 20),
@@ -20,11 +21,14 @@ HWCAPS = {
 }
 
 # Every Apple Silicon Mac has these. macOS 11 has no sysctl for most of them.
-APPLE_SILICON = frozenset({"neon", "aes", "sha2", "crc", "fullfp16", "rdm", "dotprod"})
+APPLE_SILICON = frozenset({"neon", "aes", "sha2", "crc", "lse", "fullfp16", "rdm", "dotprod"})
 # What later ones add: the argument of `sysctlbyname`.
 SYSCTLS = {"i8mm": "hw.optional.arm.FEAT_I8MM", "bf16": "hw.optional.arm.FEAT_BF16"}
 # The fast cores, else all cores. An efficiency core would keep the others waiting after each loop.
 CORE_SYSCTLS = ("hw.perflevel0.logicalcpu", "hw.logicalcpu")
+
+# Linux gives its fastest core a `cpu_capacity` of 1024. One with under two thirds of that is slow.
+FAST_CAPACITY = 683
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 # x86: the leaf and subleaf of `cpuid` and a register of its result, with each feature's bit there.

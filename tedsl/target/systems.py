@@ -20,6 +20,9 @@ class System:
     symbol_prefix: str
     # RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE, with which `dlopen` keeps a library loaded for good.
     pinning_mode: int
+    # Whether a thread that spins should call `sched_yield`. On macOS that drops it to the lowest
+    # priority for a time slice, and the next loop would wait for it.
+    yields_while_spinning: bool
 
 
 LINUX = System(
@@ -36,6 +39,7 @@ LINUX = System(
     library_suffix=".so",
     symbol_prefix="",
     pinning_mode=0x1 | 0x4 | 0x1000,
+    yields_while_spinning=True,
 )
 
 MACOS = System(
@@ -48,6 +52,7 @@ MACOS = System(
     library_suffix=".dylib",
     symbol_prefix="_",
     pinning_mode=0x1 | 0x10 | 0x80,
+    yields_while_spinning=False,
 )
 
 SYSTEMS = (LINUX, MACOS)

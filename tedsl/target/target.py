@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from tedsl.errors import TargetError
 from tedsl.target.cpus import typical_caches
 from tedsl.target.host import host as this_host
-from tedsl.target.parse import parse_options, resolve
+from tedsl.target.parse import Machine, parse_options, resolve
 from tedsl.target.systems import System
 
 _ENTERED: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
@@ -32,7 +32,9 @@ class Target:
         self._options: dict[str, str] = (
             parse_options(str(target)) if isinstance(target, str) else target._options
         )
-        self._machine = resolve(self._options)
+        self._machine: Machine = (
+            resolve(self._options) if isinstance(target, str) else target._machine
+        )
         self._text: str = " ".join(str(target).lstrip("\ufeff").split())
         self.host = None if host is None else Target(host)
         self.architecture = self._machine.architecture

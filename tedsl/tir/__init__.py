@@ -11,13 +11,13 @@ from tedsl.compute.instructions import (
     call_llvm_intrin,
     call_llvm_pure_intrin,
     call_pure_extern,
-    immediate,
     reinterpret,
 )
 from tedsl.compute.instructions import cast as Cast
 from tedsl.compute.instructions import ramp as Ramp
 from tedsl.compute.instructions import shuffle as Shuffle
-from tedsl.compute.shapes import size_var, var
+from tedsl.compute.tvm_classes import FloatImm, IntImm, SizeVar
+from tedsl.compute.tvm_classes import Variable as Var
 from tedsl.compute.tvm_names import absent
 from tedsl.te import (
     abs,
@@ -57,9 +57,6 @@ from tedsl.te import (
     truncmod,
 )
 from tedsl.tir import ir_builder
-
-IntImm = FloatImm = immediate
-Var, SizeVar = var, size_var
 
 __all__ = [
     "Broadcast",

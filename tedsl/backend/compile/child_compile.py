@@ -20,7 +20,7 @@ _REJECTED = 3
 
 @functools.lru_cache(maxsize=256)
 def try_in_child(trials: tuple[tuple[str, str], ...], target: Target) -> None:
-    """Raises unless each compiles. A trial is a module's text, and the call that it makes."""
+    """Raises unless each compiles. A trial is a module's text, and what to call it in an error."""
     command = [sys.executable, "-c", _TRIAL, str(Path(__file__).parents[3]), target.canonical]
     texts = json.dumps([text for text, _ in trials])
     child = subprocess.run(command, input=texts, capture_output=True, text=True, check=False)
@@ -30,12 +30,12 @@ def try_in_child(trials: tuple[tuple[str, str], ...], target: Target) -> None:
     reason = "; ".join(child.stderr.strip().splitlines()[:2])[:300] or "it crashed"
     if child.returncode == _REJECTED:
         raise IntrinsicError(
-            f"LLVM does not accept the call `{call}`",
+            f"LLVM does not accept the call {call}",
             reason,
             "check its name and types against LLVM's table of intrinsics",
         )
     raise TargetError(
-        f"LLVM cannot generate `{call}` for the target `{target}`",
+        f"LLVM cannot generate {call} for the target `{target}`",
         reason,
         "enable the instruction's feature with -mattr, and check its operand types",
     )

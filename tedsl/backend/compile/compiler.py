@@ -1,13 +1,16 @@
 """Turns LLVM IR into optimised modules, objects and assembly, on all the cores."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
+from tedsl.backend.abi import ENTRY, scoped
 from tedsl.backend.compile.background import in_background
 from tedsl.backend.compile.imports import parse_with_imports
 from tedsl.backend.compile.llvm import emit, optimise, parse, target_machine
@@ -43,6 +46,20 @@ class Compiled:
         for each in others:
             whole.link_in(each)
         return whole
+
+    def within(self, scope: str) -> Compiled:
+        """A copy that can be linked beside others: each function that its parts share, and its
+        entry, is now named `scoped(scope, name)`.
+        """
+
+        def renamed(part: bytes) -> bytes:
+            module = self._parse(part, llvm.create_context())
+            for each in module.functions:
+                if each.name == ENTRY or each.visibility == llvm.Visibility.hidden:
+                    each.name = scoped(scope, each.name)
+            return bytes(module.as_bitcode())
+
+        return replace(self, parts=tuple(map(renamed, self.parts)))
 
     def source(self) -> str:
         return str(self.module())

@@ -17,7 +17,7 @@ def parse_with_imports(
 ) -> llvm.ModuleRef:
     """Functions that `imports` define become private to the module."""
     context = llvm.create_context()
-    imported = [_parse_import(each, context) for each in imports]
+    imported = [parse_import(each, context) for each in imports]
     _merge_repeats(imported)
     defined = {
         each.name: each
@@ -40,9 +40,9 @@ def parse_with_imports(
     return module
 
 
-def _parse_import(text: str, context: llvm.ContextRef) -> llvm.ModuleRef:
+def parse_import(text: str, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
     try:
-        module = parse(text, context)
+        module = parse(text, context or llvm.create_context())
         module.verify()
     except RuntimeError as error:
         raise IntrinsicError(

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tedsl.backend.compile.child_compile import try_in_child
+from tedsl.backend.compile.imports import parse_import
 from tedsl.backend.emit.expressions import Expressions
 from tedsl.backend.emit.text import Code, Value
 from tedsl.errors import TargetError
@@ -72,13 +73,17 @@ _INSTRUCTIONS = [
 ]
 
 
-def check_instructions(calls: Iterable[External], target: Target) -> None:
-    """Refuses any call of an LLVM intrinsic that cannot be compiled for the target."""
+def check_instructions(calls: Iterable[External], imports: Iterable[str], target: Target) -> None:
+    """Refuses any call of an LLVM intrinsic, or imported IR, that the target cannot compile."""
     trials = {}
+    for text in imports:
+        # Text that is not LLVM IR at all gets an error of its own.
+        parse_import(text)
+        trials[text] = "the text given to `import_llvm`"
     for call in calls:
         if call.name.startswith("llvm.") and not _is_listed(call, target):
             operands = ", ".join(each.dtype for each in call.args)
-            trials[_alone(call, target)] = f"{call.name}({operands}) -> {call.dtype}"
+            trials[_alone(call, target)] = f"`{call.name}({operands}) -> {call.dtype}`"
     if trials:
         try_in_child(tuple(trials.items()), target)
 

@@ -25,7 +25,7 @@ class Value(NamedTuple):
 def identifier(name: str) -> str:
     """A user's name, reduced to characters that mean nothing to LLVM or an assembler."""
     safe = _NOT_IN_A_NAME.sub("_", name)[:80]
-    return safe if safe[:1].isalpha() and not safe.startswith("llvm.") else f"_{safe}"
+    return safe if safe[:1].isalpha() and not safe.startswith(("llvm.", "tedsl.")) else f"_{safe}"
 
 
 def vector_of(element: str, lanes: int) -> str:

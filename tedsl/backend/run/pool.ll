@@ -1,4 +1,5 @@
-; The thread pool. WORD is the pointer-wide integer and PAUSE the target's spin hint.
+; The thread pool. WORD is the pointer-wide integer, PAUSE the target's spin hint, and YIELDS whether
+; a thread that spins should give way.
 ;
 ; tedsl_parallel deals a loop out in equal ranges, one for each thread, so that a thread tends to
 ; meet the data that it wrote in the stage before. A thread that finishes its own range takes chunks
@@ -19,6 +20,7 @@
 @closure = internal global ptr null
 @team = internal global WORD 0
 @chunk = internal global WORD 0
+@mode = internal global i32 0                ; how the caller rounds, so that every thread does alike
 @status = internal global i32 0
 @ranges = internal global [256 x %range] zeroinitializer, align 128
 
@@ -37,7 +39,8 @@ declare i32 @pthread_cond_broadcast(ptr)
 define internal void @relax(i32 %turn) #0 {
   PAUSE
   %phase = and i32 %turn, 255
-  %due = icmp eq i32 %phase, 255
+  %last = icmp eq i32 %phase, 255
+  %due = and i1 %last, YIELDS
   br i1 %due, label %yield, label %done
 yield:
   call i32 @sched_yield()
@@ -138,6 +141,8 @@ report:
   %wanted = icmp ult WORD %id, %team
   br i1 %wanted, label %help, label %leave
 help:
+  %mode = load i32, ptr @mode
+  call void @tedsl.set_float_mode(i32 %mode)
   call void @work(WORD %id)
   br label %leave
 leave:
@@ -208,6 +213,8 @@ prepare:
   store ptr %closure, ptr @closure
   store WORD %team, ptr @team
   store WORD %chunk, ptr @chunk
+  %mode = call i32 @tedsl.float_mode()
+  store i32 %mode, ptr @mode
   store atomic i32 0, ptr @status monotonic, align 4
   br label %deal
 deal:

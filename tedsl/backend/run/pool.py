@@ -14,9 +14,9 @@ _ADDRESSES: dict[str, int] = {}
 def pool_source(target: Target) -> str:
     """LLVM IR that defines `tedsl_parallel`, and needs only libc and pthreads."""
     template = resources.files(__package__).joinpath("pool.ll").read_text()
-    return for_target(
-        template.replace("PAUSE", f"call void {target.architecture.spin_hint}"), target
-    )
+    text = template.replace("PAUSE", f"call void {target.architecture.spin_hint}")
+    text = text.replace("YIELDS", str(target.system.yields_while_spinning).lower())
+    return for_target(text + target.architecture.float_mode, target)
 
 
 def process_pool() -> int:

@@ -43,7 +43,8 @@ def machine_source(target: Target) -> str:
         fast, every = (f"@{each}" for each in probes.CORE_SYSCTLS)
         parts.append(template("macos.ll").replace("FAST_CORES", fast).replace("ALL_CORES", every))
     else:
-        parts = [template("linux.ll"), "declare WORD @getauxval(WORD)"]
+        counting = template("linux.ll").replace("FAST", str(probes.FAST_CAPACITY))
+        parts = [counting, "declare WORD @getauxval(WORD)"]
     parts += [template("x86.ll")] if target.architecture is X86_64 else []
     code, has_all = Code(target), Value("i1", "true")
     for answer, bits in _questions(code, target):

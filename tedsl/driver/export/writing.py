@@ -26,12 +26,12 @@ from tedsl.driver.export.entry import (
 )
 from tedsl.driver.export.expansion import (
     CONSTANTS,
-    constants_sources,
+    constants_modules,
     scratch_bytes,
     stored_constants,
 )
 from tedsl.driver.export.header import BANNER, check_name, header
-from tedsl.driver.library.manifest import checksum, notes
+from tedsl.driver.library.manifest import NO_CHECKSUM, checksum, notes
 from tedsl.errors import CallError, DeclarationError
 from tedsl.support.files import as_path, check_writable, staging
 from tedsl.target import Target
@@ -54,10 +54,10 @@ def export_library(
             _write_object(file, whole, stored_constants(artifact))
 
         def link(manifest: bytes) -> None:
-            objects: list[bytes | Path] = [kernel, _notes_object(manifest, target)]
+            objects: list[bytes | Path] = [kernel, object_from(_notes(manifest, target), target)]
             link_library(library.parent, objects, imports, path.name, target).replace(library)
 
-        link(notes(signature, extra or {}, scratch_bytes(artifact)))
+        link(notes(signature, extra or {}, scratch_bytes(artifact), NO_CHECKSUM))
         with library.open("r+b") as linked:
             digest, place = checksum(linked)
             linked.seek(place.offset)
@@ -139,18 +139,23 @@ def _with_entry_points(
     module = compiled.module(context)
     called = {each.name for each in module.functions if each.is_declaration}
     check_name(signature.name, {*libc, *called})
-    sources = [entry_source(signature, target), *constants_sources(artifact)]
-    # A module of its own, so that the optimiser never sees the zeros or how few there are.
-    sources += [_stand_in(artifact)] if as_object else []
-    if PARALLEL in called or any(f"@{PARALLEL}(" in each for each in sources):
-        name = signature.name
-        sources.append(library_pool_source(name, target) if is_shared else pool_source(target))
     # What imported IR leaves public could clash with the names that are about to be added.
     for each in module.global_variables:
         _make_private(each)
-    for text in sources:
-        part = compile_text(text, target, effort=Effort.SUPPORT)
+
+    def add(text: str) -> None:
+        module.link_in(compile_text(text, target, effort=Effort.SUPPORT).module(context))
+
+    add(entry_source(signature, target))
+    for part in constants_modules(artifact):
         module.link_in(part.module(context))
+    if as_object:
+        # A module of its own, so that the optimiser never sees the zeros or how few there are.
+        add(_stand_in(artifact))
+    if as_object and not is_shared:
+        add(_notes(notes(signature, {}, scratch_bytes(artifact), None), target))
+    if any(each.name == PARALLEL for each in module.functions):
+        add(library_pool_source(signature.name, target) if is_shared else pool_source(target))
     public = public_names(signature.name)
     for each in (*module.functions, *module.global_variables):
         if each.name not in public:
@@ -165,7 +170,7 @@ def _make_private(value: llvm.ValueRef) -> None:
         value.linkage = llvm.Linkage.internal
 
 
-def _notes_object(contents: bytes, target: Target) -> bytes:
+def _notes(contents: bytes, target: Target) -> str:
     section = _FORMATS[target.system.object_format].NOTES_SECTION
     escaped = "\\" + contents.hex("\\")
     value = f'[{len(contents)} x i8] c"{escaped}"'
@@ -175,7 +180,7 @@ def _notes_object(contents: bytes, target: Target) -> bytes:
         text += (
             '@llvm.used = appending global [1 x ptr] [ptr @tedsl.notes], section "llvm.metadata"\n'
         )
-    return object_from(text, target)
+    return text
 
 
 def _write_object(file: BinaryIO, whole: Compiled, constants: np.ndarray) -> None:

@@ -30,6 +30,7 @@ class Call:
     """`values` has an array or a number for each parameter, with None for an output to allocate."""
 
     signature: Signature
+    given: Sequence[Any]
     values: list[Any]
     numbers: list[Any]
     # Pairs of an output that could not be written directly and the array that stands in for it.
@@ -54,7 +55,7 @@ def read_arguments(signature: Signature, given: Sequence[Any]) -> Call:
     """Checks the count, types and shapes, and solves for the sizes. It writes nothing."""
     parameters = signature.parameters
     inputs = [each for each in parameters if each.role != "output"]
-    call = Call(signature, [], [None] * len(signature.words))
+    call = Call(signature, given, [], [None] * len(signature.words))
     if len(given) not in (len(parameters), len(inputs)):
         raise call.error(
             f"it was given {len(given)} arguments",
@@ -132,6 +133,20 @@ def from_foreign(tensor: Any, is_written: bool) -> np.ndarray:
     if not isinstance(tensor, torch_tensor):
         return np.from_dlpack(tensor)
     return (tensor if is_written or not tensor.is_neg() else tensor.resolve_neg()).numpy()
+
+
+def mark_written(signature: Signature, given: Sequence[Any], workspace: Any = None) -> None:
+    """Tells PyTorch which of its tensors a call has written, as its own `out=` does.
+
+    Autograd then refuses a backward pass that would use what one of them held before.
+    """
+    if (torch := sys.modules.get("torch")) is None or not hasattr(torch, "Tensor"):
+        return
+    complete, allocating = signature.written
+    written = complete if len(given) == len(signature.parameters) else allocating
+    for value in (*(given[at] for at in written), workspace):
+        if isinstance(value, torch.Tensor):
+            torch.autograd.graph.increment_version(value)
 
 
 def _array(call: Call, parameter: Parameter, value: Any, is_written: bool = False) -> np.ndarray:

@@ -17,7 +17,7 @@ from tedsl.driver.kernel.arguments import Call
 from tedsl.driver.kernel.fast_call import DECLINED, FastCall, decline, make_fast_call
 from tedsl.driver.kernel.timing import Timings, check_counts, measure
 from tedsl.driver.signature import Signature
-from tedsl.errors import CallError, PreconditionError, TargetError
+from tedsl.errors import BoundsError, CallError, PreconditionError, TargetError
 from tedsl.support.limits import THREADS
 from tedsl.target import Target
 
@@ -64,7 +64,13 @@ class Kernel:
         result = self._fast_call(args, workspace)
         if result is DECLINED and self._fast_call is not decline:
             plain = arguments.as_plain
-            result = self._fast_call(tuple(map(plain, args)), plain(workspace))
+            try:
+                result = self._fast_call(tuple(map(plain, args)), plain(workspace))
+            except BoundsError:
+                arguments.mark_written(self._signature, args, workspace)
+                raise
+            if result is not DECLINED:
+                arguments.mark_written(self._signature, args, workspace)
         return self._checked_call(args, workspace) if result is DECLINED else result
 
     def _checked_call(self, args: Sequence[Any], workspace: Any) -> Any:
@@ -87,6 +93,7 @@ class Kernel:
         given = None if workspace is None else arguments.caller_workspace(call, workspace, needed)
         arrays = arguments.machine_arrays(call, given)
         block = self._borrow(call, needed) if given is None else given
+        arguments.mark_written(self._signature, call.given, workspace)
         yield Frame(arrays, call.words, block[:needed], threads)
         if given is None:
             self._spare.append(block)

@@ -66,7 +66,7 @@ class _Library:
 
 # By checksum, so that loading a file again takes no more memory.
 _LOADED: weakref.WeakValueDictionary[bytes, _Library] = weakref.WeakValueDictionary()
-# A library of format 1 runs threads of its own, which never end, so it cannot be unloaded.
+# Those that run threads of their own, which never end, so that they cannot be unloaded.
 _KEPT: set[_Library] = set()
 
 
@@ -141,7 +141,7 @@ def _load_copy(copy: Path, may_emulate: bool) -> LoadedKernel:
             f"load it on a machine like `{target}`, or export a kernel built for this one",
         )
     library = _LOADED[checksum] = _LOADED.get(checksum) or _Library(copy, manifest)
-    if manifest.format == 1:
+    if manifest.is_foreign_link:
         _KEPT.add(library)
     machine = NativeMachine(library.entry, library.constants, library)
     return LoadedKernel(manifest, machine, library.file)

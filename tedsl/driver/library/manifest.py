@@ -18,7 +18,7 @@ ENTRY_SUFFIX, CONSTANTS_SUFFIX, POOL_SUFFIX = "_tedsl_entry", "_tedsl_constants"
 # The function that computes the constants in a given workspace. Only the emulator needs to call it.
 EXPAND_SUFFIX = "_tedsl_expand"
 _MANIFEST, _CHECKSUM = (b"tedsl", 1), (b"tedsl", 2)
-_NO_CHECKSUM = bytes(32)
+NO_CHECKSUM = bytes(32)
 
 
 class Unreadable(Exception):
@@ -30,20 +30,25 @@ class Manifest:
     """`extra` is whatever was exported beside the kernel.
 
     `scratch` is the bytes of workspace that computing its constants takes, or 0 if it holds them.
+    A library that `is_foreign_link` has no checksum, and runs threads of its own that never end:
+    it has format 1, or another tool linked it from a saved object.
     """
 
     format: int
     signature: Signature
     extra: dict[str, Any]
     scratch: int
+    is_foreign_link: bool
 
 
 def notes(
-    signature: Signature, extra: Mapping[str, Any], scratch: int, checksum: bytes = _NO_CHECKSUM
+    signature: Signature, extra: Mapping[str, Any], scratch: int, checksum: bytes | None
 ) -> bytes:
+    """`checksum` is None for an object, since nothing can know what it will be linked into."""
     fields = {"format": FORMAT, "signature": signature.to_json(), "extra": dict(extra)}
-    text = json.dumps({**fields, "scratch": scratch}, separators=(",", ":"))
-    return note(*_MANIFEST, text.encode()) + note(*_CHECKSUM, checksum)
+    fields |= {"scratch": scratch, "is_object": checksum is None}
+    manifest = note(*_MANIFEST, json.dumps(fields, separators=(",", ":")).encode())
+    return manifest if checksum is None else manifest + note(*_CHECKSUM, checksum)
 
 
 def read_manifest(file: BinaryIO) -> Manifest:
@@ -58,7 +63,9 @@ def read_manifest(file: BinaryIO) -> Manifest:
                 "upgrade tedsl, or export the kernel again with this version",
             )
         signature = Signature.from_json(fields["signature"])
-        return Manifest(fields["format"], signature, fields["extra"], fields.get("scratch", 0))
+        is_foreign_link = fields["format"] == 1 or fields.get("is_object", False)
+        scratch = fields.get("scratch", 0)
+        return Manifest(fields["format"], signature, fields["extra"], scratch, is_foreign_link)
     except (ValueError, KeyError, TypeError):
         raise Unreadable("its manifest is damaged", "export it again") from None
 
@@ -72,7 +79,7 @@ def checksum(file: BinaryIO) -> tuple[bytes, Span]:
 
 def verified_checksum(file: BinaryIO, manifest: Manifest) -> bytes:
     digest, place = checksum(file)
-    if (manifest.format > 1 or place.size) and Reader(file).read(*place) != digest:
+    if (not manifest.is_foreign_link or place.size) and Reader(file).read(*place) != digest:
         raise Unreadable("it is damaged: its checksum is wrong", "copy or export it again")
     return digest
 

@@ -21,6 +21,7 @@ from tedsl.lower.remarks import warn_of
 from tedsl.schedule.analysis.bounds import Precondition
 from tedsl.schedule.handles import Schedule, current_state
 from tedsl.schedule.state import State
+from tedsl.support.floats import default_float_mode
 from tedsl.support.garbage import fewer_collections
 from tedsl.support.interrupts import interruptible
 from tedsl.target.target import Target, as_target
@@ -65,7 +66,8 @@ def build(
     program = inputs if name is _DEFAULT_NAME else replace(inputs, name=str(name))
     if args is None and binds is None and donate is None:
         _check_outputs(program.interface)
-        return BuiltKernel(cached(lambda: make_artifact(program), replace(program, state=None)))
+        with default_float_mode():
+            return BuiltKernel(cached(lambda: make_artifact(program), replace(program, state=None)))
     old = program.interface
     assert program.state is not None
     new = make_interface(
@@ -108,7 +110,7 @@ def _build_state(
             formulas = tuple(formula(each, sizes) for each in required if each.free <= {*sizes})
             return replace(make_artifact(program), conditions=formulas)
 
-    with fewer_collections():
+    with fewer_collections(), default_float_mode():
         artifact = cached(make, state, interface, name, target, conditions)
     if artifact.constants.size > _CONSTANT_BYTES_WORTH_A_COLLECTION:
         # An earlier declaration's constants are held by cycles, and the collector ignores sizes.

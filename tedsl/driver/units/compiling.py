@@ -15,7 +15,7 @@ from tedsl.support.limits import bounded_nesting
 def compile_program(program: Program) -> tuple[Module, Compiled]:
     """The program as LLVM IR, before and after optimisation."""
     calls = [node for node in program.kernel_nodes if isinstance(node, External)]
-    check_instructions(calls, program.target)
+    check_instructions(calls, program.imports, program.target)
     with bounded_nesting():
         module = emit_module(
             program, list(program.arguments.values()), constant_offsets(program)[0]

@@ -10,7 +10,7 @@ from tedsl.backend.compile.compiler import Effort, compile_text
 from tedsl.backend.emit.module import Module, emit_module
 from tedsl.backend.run.native import load_by_jit
 from tedsl.backend.run.threads import get_num_threads
-from tedsl.driver.artifact import Expansion
+from tedsl.driver.artifact import Expansion, Setup
 from tedsl.errors import BoundsError, LimitError
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
@@ -65,9 +65,9 @@ def constant_block(program: Program) -> tuple[np.ndarray, Expansion | None]:
         setup = _Setup(program, list(arrays), program.target)
     spare, end = _laid_out(unread, size)
     places = offsets | spare
+    pointers = [(True, sources[x] - size) if x in sources else (False, places[x]) for x in arrays]
     return block, Expansion(
-        setup.module.text,
-        [(True, sources[x] - size) if x in sources else (False, places[x]) for x in arrays],
+        [Setup(setup.module.text, pointers)],
         [
             (sources[each] - size, start, typical_size(aligned(each.bytes)))
             for each, start in offsets.items()

@@ -2,6 +2,7 @@
 
 An update runs in place if every other reader of the input can go first and the update itself
 reads nothing that it has overwritten. Otherwise it is computed aside, and copied in afterwards.
+What an extern does not write keeps the input's values either way.
 """
 
 import graphlib
@@ -13,7 +14,7 @@ from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Load
 from tedsl.ir.rewrite import loop
 from tedsl.lower.memory.in_place import can_overwrite
-from tedsl.lower.memory.liveness import predecessors, shared_arrays
+from tedsl.lower.memory.liveness import partly_written, predecessors, shared_arrays
 from tedsl.lower.program import Nest, Program
 
 
@@ -34,7 +35,7 @@ def honour_donations(program: Program) -> Program:
         ):
             direct[output] = source
         else:
-            program = _computed_aside(program, output)
+            program = _computed_aside(program, output, source)
     return program
 
 
@@ -46,7 +47,7 @@ def _is_acyclic(before: list[set[int]]) -> bool:
     return True
 
 
-def _computed_aside(program: Program, output: Buffer) -> Program:
+def _computed_aside(program: Program, output: Buffer, source: Buffer) -> Program:
     aside = replace(output, name=f"{output.name}.aside")
     storage = {}
     for op, each in program.storage.items():
@@ -55,11 +56,10 @@ def _computed_aside(program: Program, output: Buffer) -> Program:
             window = replace(window, base=aside)
         buffers = tuple(aside if buffer is output else buffer for buffer in each.buffers)
         storage[op] = replace(each, buffers=buffers, window=window)
-    copy = loop(
-        "i",
-        index.ZERO,
-        output.elements,
-        "vectorized",
-        lambda at: s.Store(output, at, Load(aside, at, None)),
-    )
-    return replace(program, storage=storage, nests=(*program.nests, Nest(output.name, None, copy)))
+
+    def copy(to: Buffer, origin: Buffer) -> Nest:
+        store = lambda at: s.Store(to, at, Load(origin, at, None))
+        return Nest(to.name, None, loop("i", index.ZERO, output.elements, "vectorized", store))
+
+    first = [copy(aside, source)] if output in partly_written(program) else []
+    return replace(program, storage=storage, nests=(*first, *program.nests, copy(output, aside)))

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from tedsl.errors import LimitError
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
@@ -53,12 +52,9 @@ def can_overwrite(program: Program, nest: Nest, written: Buffer, source: Buffer)
     output = next(at for at in range(len(own.buffers)) if own.home(at).base is written)
     tensors = ((use, use.access.read.tensor) for inner in model.family() for use in inner.uses)
     uses = [use for use, t in tensors if program.storage[t.op].home(t.value_index).base is source]
-    try:
-        with poly.budget(f"`{nest.name}`"):
-            return not any(_may_conflict(program, model, output, use) for use in uses)
-    except LimitError:
-        # What is too hard to prove costs memory, and is no reason to refuse the program.
-        return False
+    with poly.optional():
+        return not any(_may_conflict(program, model, output, use) for use in uses)
+    return False
 
 
 def _may_conflict(program: Program, model: StageModel, output: int, use: Use) -> bool:

@@ -23,6 +23,11 @@ def shared_arrays(program: Program) -> dict[Buffer, Buffer]:
     }
 
 
+def partly_written(program: Program) -> set[Buffer]:
+    """The donated outputs of externs. Any element of one may be left as the input had it."""
+    return {program.arguments[each] for each in program.interface.donated if each.op.is_opaque}
+
+
 def predecessors(footprints: Sequence[Footprint], shared: dict[Buffer, Buffer]) -> list[set[int]]:
     """The positions that each must follow: those that it shares a buffer with, where one writes.
 

@@ -12,7 +12,7 @@ from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import bodies, free_buffers
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.memory.check import check_plan
-from tedsl.lower.memory.liveness import lifetimes, shared_arrays
+from tedsl.lower.memory.liveness import lifetimes, partly_written, shared_arrays
 from tedsl.lower.memory.packing import (
     Block,
     Chain,
@@ -116,9 +116,9 @@ def place_temporaries(
     homes = {each: Home(each.bytes, each.dtype.bytes) for each in outputs}
     for output in outputs:
         if output in shared:
-            homes[output].admit(
-                [Block(output, output.bytes, -1, live.get(shared[output], (0, -1))[1])], 0
-            )
+            last = live.get(shared[output], (0, -1))[1]
+            last = max(last, live[output][0] - 1) if output in partly_written(program) else last
+            homes[output].admit([Block(output, output.bytes, -1, last)], 0)
         blocks[output] = Block(output, output.bytes, live[output][0], end)
 
     placements: list[Placement] = []

@@ -1,11 +1,9 @@
 """Removes copies: a stage's buffer becomes a window on the buffer that it was copied from or to."""
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 from tedsl.compute.tensor import Operation
-from tedsl.errors import LimitError
 from tedsl.ir import builder, index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr, IfThenElse, Read
@@ -97,8 +95,7 @@ def write_into_consumers(program: Program) -> Program:
     for nest in reversed(program.nests):
         model = nest.model
         if model is not None and _is_simple(model):
-            # What is too hard to prove costs a copy, and is no reason to refuse the program.
-            with suppress(LimitError), poly.budget(f"`{nest.name}`"):
+            with poly.optional():
                 model, moved = absorbing(model)
                 storage |= moved
         if model is nest.model or model is not None:
@@ -157,7 +154,7 @@ def copies_to_views(program: Program) -> Program:
         model = nest.model
         if model is not None and _is_simple(model):
             key, window = model.stage.key, None
-            with suppress(LimitError), poly.budget(f"`{nest.name}`"):
+            with poly.optional():
                 window = _window_on(model, storage, pinned)
             if window is not None and (key not in rigid or _keeps_offsets(window, storage[key])):
                 storage[key] = replace(storage[key], window=window)

@@ -7,6 +7,7 @@ from tedsl.errors import suggestion
 from tedsl.ops.checks import integers, is_constant, refusal
 from tedsl.ops.conv import winograd
 from tedsl.ops.conv.direct import direct
+from tedsl.ops.conv.outliers import mostly_trips
 from tedsl.ops.conv.problem import Convolution, checked_convolution
 from tedsl.ops.conv.spatial_pack import spatial_pack
 from tedsl.ops.int8.conv import integer_convolution
@@ -106,4 +107,5 @@ def _candidates(conv: Convolution) -> list[str]:
         return names
     # Transforming weights costs as much as many tiles, unless it is done once, at build.
     pays = min(winograd.cost(conv, each) for each in (2, 4)) < winograd.cost(conv, None)
-    return ["winograd", *names] if pays and is_constant(conv.weight) else [*names, "winograd"]
+    pays = pays and is_constant(conv.weight) and not mostly_trips(conv.weight)
+    return ["winograd", *names] if pays else [*names, "winograd"]

@@ -4,6 +4,10 @@ The transforms mix all the data under a tile, so its rounding error grows with t
 value, and a NaN spreads over it. A tile is summed directly if that value is not finite, or dwarfs
 the largest in one of its windows. A window of zeros gives exactly zero, so it needs no direct sum.
 
+A value counts by its channel's weights. An outlier is measured by the filter that heeds its channel
+most, and a window by the filter that heeds each channel least. So a loud channel cannot hide an
+outlier from a filter that has no weights for that channel.
+
 Magnitudes are compared as integers: a float's bits are in the order of its size, with NaN last.
 """
 
@@ -14,11 +18,17 @@ from typing import Any
 import numpy as np
 
 from tedsl import te, tir
+from tedsl.ops.axes import reduce_along
+from tedsl.ops.checks import known_contents
 from tedsl.ops.conv.problem import Convolution
 from tedsl.te import Tensor
 
 # A tile's largest value may be 2**7 times a window's: the error is then about 5e-4 of the latter.
 _RANGE_BITS = 7
+# A channel counts in a window as at most this many times its weakest link to any filter.
+_SLACK = 16
+# With links this uneven, ordinary data uses up the range above.
+_UNEVEN = 256
 # Each channel counts by its largest weight, or by this. Below `_HUGE` no transform then overflows.
 _LEAST_WEIGHT, _HUGE = 2.0**-30, 2.0**80
 
@@ -27,8 +37,11 @@ def guarded(
     conv: Convolution, data: Tensor, m: int, fast: Callable[..., Any]
 ) -> Callable[..., Any]:
     """The result at `n, c, h, w`: `fast`'s, unless that would be spoilt. `data` is padded."""
-    window = _window_magnitudes(conv, data)
-    is_unsafe = _unsafe_tiles(window, m, np.dtype(str(data.dtype)))
+    strongest, weakest = _channel_weights(conv.weight)
+    window = _window_magnitudes(data, strongest)
+    is_even = (links := link_ratios(conv.weight)) is not None and links.max() <= _SLACK
+    least = window if is_even else _window_magnitudes(data, weakest)
+    is_unsafe = _unsafe_tiles(window, least, m, np.dtype(str(data.dtype)))
     axes = conv.reduce_axes()
 
     def total(n: Any, c: Any, h: Any, w: Any) -> Any:
@@ -45,19 +58,47 @@ def guarded(
     return element
 
 
-def _window_magnitudes(conv: Convolution, data: Tensor) -> Tensor:
+def link_ratios(weight: Tensor) -> np.ndarray | None:
+    """For each channel, how many times more one filter heeds it than another, if that is known."""
+    if (array := known_contents(weight)) is None:
+        return None
+    links = np.abs(array).max((2, 3)).astype("float64")
+    links = links[links.any(1)]
+    with np.errstate(all="ignore"):
+        links /= links.max(1, keepdims=True)
+        return np.nan_to_num(links.max(0, initial=0) / links.min(0, initial=1), nan=1)
+
+
+def mostly_trips(weight: Tensor) -> bool:
+    """Whether most channels are all but unused by some filter, so that few tiles would be safe."""
+    links = link_ratios(weight)
+    return links is not None and bool(np.median(links) > _UNEVEN)
+
+
+def _channel_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """What each channel counts by: in an outlier, and in a window."""
+    (filters, depth, *_), magnitude = weight.shape, lambda *i: te.abs(weight(*i))
+    links = reduce_along(te.max, magnitude, weight.shape, [2, 3], "weight_max")
+    rows = reduce_along(te.max, links, (filters, depth), [1], "filter_max")
+    f, other = (te.reduce_axis((0, filters), "filter") for _ in range(2))
+    top = te.compute((), lambda: te.max(rows[other], other), "largest_weight")
+
+    def over_filters(reducer: Callable[..., Any], name: str) -> Tensor:
+        share = lambda c: reducer(links[f, c] / rows[f], f, where=rows[f] != 0)
+        return te.compute((depth,), share, name)
+
+    most, fewest = over_filters(te.max, "strongest_link"), over_filters(te.min, "weakest_link")
+    strongest = te.compute(
+        (depth,), lambda c: te.max(te.max(most[c], 0) * top(), _LEAST_WEIGHT), "weight_scale"
+    )
+    weakest = lambda c: te.min(strongest[c], te.min(fewest[c], 1) * top() * _SLACK)
+    return strongest, te.compute((depth,), weakest, "least_scale")
+
+
+def _window_magnitudes(data: Tensor, scale: Tensor) -> Tensor:
     """For each output, the bits of the largest weighted value in its window."""
     batch, depth, height, width = data.shape
-    weight, bits = conv.weight, f"int{data.dtype.bits}"
-    magnitude = lambda value: tir.reinterpret(bits, te.abs(value))
-    axes = [te.reduce_axis((0, each), "r") for each in (weight.shape[0], 3, 3)]
-    largest = te.compute(
-        (depth,), lambda c: te.max(magnitude(weight(axes[0], c, *axes[1:])), axes), "weight_max"
-    )
-    least = magnitude(te.const(_LEAST_WEIGHT, data.dtype))
-    scale = te.compute(
-        (depth,), lambda c: tir.reinterpret(data.dtype, te.max(largest[c], least)), "weight_scale"
-    )
+    magnitude = lambda value: tir.reinterpret(f"int{data.dtype.bits}", te.abs(value))
     c = te.reduce_axis((0, depth), "c")
     pixel = te.compute(
         (batch, height, width),
@@ -72,16 +113,18 @@ def _window_magnitudes(conv: Convolution, data: Tensor) -> Tensor:
     )
 
 
-def _unsafe_tiles(window: Tensor, m: int, dtype: np.dtype) -> Tensor:
+def _unsafe_tiles(window: Tensor, least: Tensor, m: int, dtype: np.dtype) -> Tensor:
     """All ones for a tile that needs a direct sum, else zero."""
     batch, height, width = window.shape
     huge = int(np.array(_HUGE, dtype).view(str(window.dtype)))
     reach = _RANGE_BITS << np.finfo(dtype).nmant
 
     def element(n: Any, th: Any, tw: Any) -> Any:
-        values = [window[n, th * m + y, tw * m + x] for y in range(m) for x in range(m)]
-        loud = functools.reduce(te.max, values)
-        quiet = functools.reduce(te.min, (tir.Select(each == 0, loud, each) for each in values))
+        places = [(n, th * m + y, tw * m + x) for y in range(m) for x in range(m)]
+        loud = functools.reduce(te.max, (window[at] for at in places))
+        quiet = functools.reduce(
+            te.min, (tir.Select(window[at] == 0, loud, least[at]) for at in places)
+        )
         return -te.any(loud >= huge, loud - quiet > reach).astype(window.dtype)
 
     return te.compute((batch, height // m, width // m), element, "unsafe_tiles")

@@ -3,13 +3,14 @@
 This depends on the definitions alone, so no arrangement of loops can change its verdict.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation
 from tedsl.errors import BoundsError
 from tedsl.ir import builder, index
-from tedsl.ir.expr import Expr, Read, Var, in_order
+from tedsl.ir.dtypes import INT32
+from tedsl.ir.expr import Cast, Expr, Read, Var, in_order, postorder
 from tedsl.ir.printer import show
 from tedsl.ir.rewrite import folder, rebuild, substitute
 from tedsl.schedule.analysis.accesses import Access, definition_accesses
@@ -40,6 +41,29 @@ class Demand:
     sets: dict[Operation, Set] = field(default_factory=dict)
     preconditions: list[Precondition] = field(default_factory=list)
     is_exact: bool = True
+
+    @property
+    def narrow_axes(self) -> Iterator[Precondition]:
+        """That each axis which is kept as an int32 fits one.
+
+        A call's own check of its sizes covers an extent that is one size, but not `rows * columns`.
+        """
+        for op in (self.state[key].op for key in self.sets):
+            long = [x for x in (*op.axis, *op.reduce_axis) if _may_outgrow(x.stop)]
+            nodes = postorder(*op.expressions) if long else ()
+            kept = {x.value for x in nodes if isinstance(x, Cast) and x.dtype == INT32}
+            for axis in (each for each in long if each.index in kept):
+                fits = index.compare("le", axis.stop, 2**31)
+                what = f"`{op.name}` uses its axis `{axis.name}` as an int32 ({op.location})"
+                yield Precondition(fits, f"{what}, so it needs {fits}; or use int64 sizes")
+
+
+def _may_outgrow(extent: Expr) -> bool:
+    """Whether an extent grows faster than its sizes, as a product, a sum or a multiple does."""
+    if not extent.free or isinstance(extent, Var) or not poly.is_size(extent):
+        return False
+    half = dict.fromkeys(extent.free, index.lift(2**30))
+    return (index.constant(substitute(extent, half)) or 0) >= 2**31
 
 
 def declared_set(op: Operation) -> Set:
@@ -188,12 +212,21 @@ def _representatives(found: list[Access]) -> list[Access]:
 
 def _merged(demand: Demand, requests: list[Set], declared: Set, may_relax: bool) -> Set:
     needed = poly.union(requests) & declared
-    if may_relax and (poly.existentials(needed) > 1 or needed.n_basic_set() > 4):
+    is_intricate = poly.existentials(needed) > 1 or needed.n_basic_set() > 4
+    if is_intricate and (may_relax or not _has_a_test(needed)):
         demand.is_exact = False
         needed = poly.hull(needed.remove_divs()) & declared
     # Solving for existentials can take seconds, and the superset without them often settles it.
     is_whole = declared.is_subset(needed.remove_divs()) and declared.is_subset(needed)
     return declared if is_whole else needed.remove_redundancies()
+
+
+def _has_a_test(points: Set) -> bool:
+    """Whether isl can spell out a set's divisions, as it must to write loops over exactly that."""
+    with poly.optional():
+        points.compute_divs()
+        return True
+    return False
 
 
 def _prove(

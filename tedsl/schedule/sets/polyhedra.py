@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -26,6 +26,7 @@ from tedsl.support.limits import (
     ISL_ALTERNATIVES,
     ISL_NESTED_DIVISIONS,
     ISL_OPERATIONS,
+    ISL_OPTIONAL_OPERATIONS,
     ISL_PIECES,
     ISL_TEXT,
 )
@@ -93,6 +94,18 @@ def budget(subject: str) -> Iterator[None]:
         ) from error
     finally:
         context().reset_operations()
+
+
+@contextmanager
+def optional() -> Iterator[None]:
+    """For work that only saves time or memory. If isl soon finds no answer, the block is left."""
+    before = context().get_max_operations()
+    context().set_max_operations(ISL_OPTIONAL_OPERATIONS)
+    try:
+        with suppress(LimitError), budget("an optional step"):
+            yield
+    finally:
+        context().set_max_operations(before)
 
 
 def _is_exhausted() -> bool:
