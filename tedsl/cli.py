@@ -169,10 +169,11 @@ def _progress(steps: int) -> Iterator[Callable[[str], None]]:
 
 def _network(options: Any, target: "tedsl.Target", records: Path | None) -> "Network":
     from tedsl.frontend.model.running import declare
+    from tedsl.frontend.onnx.network import Known
     from tedsl.frontend.onnx.source import read_source
 
     _check_output(options.output, *_model_files(options), records)
-    return declare(read_source(options.model, options.input_shapes), target, records, {})
+    return declare(read_source(options.model, options.input_shapes), target, records, Known())
 
 
 def _compile(options: Any) -> None:

@@ -50,7 +50,13 @@ class LimitError(TedslError):
 
 
 class PreconditionError(CallError, BoundsError):
-    """Sizes for which the kernel would read out of bounds, refused before it starts."""
+    """Sizes for which the kernel would read out of bounds, refused before it starts.
+
+    A model's kernel refuses a size that its data decide when it gets there. `status` is what the C
+    function would return, and `index` the size that a model's kernel holds to blame, if any.
+    """
+
+    status = index = 0
 
 
 class NotANumberError(DeclarationError, TypeError):

@@ -93,7 +93,7 @@ def run_c(source, folder, target, *inputs, env=None, cpu=None):
 def run_under_qemu(kernel, *args):
     """Like `kernel(*args)`, through its library and a C program. Always returns the outputs."""
     signature = kernel._signature
-    call = arguments.read_arguments(signature, args)
+    call = arguments.read_arguments(signature, args, {})
     arguments.allocate_outputs(call)
     pairs = enumerate(zip(signature.parameters, call.values, strict=True))
     tensors = {at: pair for at, pair in pairs if pair[0].role != "scalar"}

@@ -16,7 +16,11 @@ from tedsl.target.cpus import CACHE_LINE
 ENTRY = "tedsl_entry"
 # `tick`, unless null, is a `void(i32)` called after each stage. A failed run-time check writes
 # its status to `status`, which must start as zero, and the offending index to `index`.
-TRAILER = ("constants", "workspace", "threads", "tick", "status", "index")
+# A host graph also calls `tick` before each unit, with the complement of the position of its first
+# stage, and allocates from `heap` unless that is null: see `driver/graph/host.ll`.
+TRAILER = ("constants", "workspace", "threads", "tick", "status", "index", "heap")
+# The slot of the offending index, counted from the end.
+INDEX_SLOT = TRAILER.index("index") - len(TRAILER)
 
 
 def scoped(scope: str, name: str = ENTRY) -> str:

@@ -57,6 +57,8 @@ class Operation:
     # Tensors that the user's function indexed and whose reads then folded away, as under a
     # condition that is always false. They stay in a schedule, so that calls on them are accepted.
     folded: Sequence[Tensor] = ()
+    # Conditions on the sizes that each call must meet, with their messages.
+    requires: Sequence[tuple[Expr, str]] = ()
     carry: Carry | None = None
     # The stages that a recurrence's reductions have become.
     reductions: Sequence[Tensor] = ()

@@ -1,7 +1,7 @@
 """What a build produces. It is the same whether it is then run, emulated, exported or cached."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -47,7 +47,8 @@ class Artifact:
 
     `objects` is the machine code, unless it is for another machine than the one that built it.
     `strided` names the arguments that `binds` gave strides. `conditions` are for a front end: see
-    `build_with_conditions`. `key` finds it in the cache.
+    `build_with_conditions`. So are `suspects`: for a status of a host graph's check, the name of
+    the variable whose value is given as the index. `key` finds it in the cache.
     """
 
     compiled: Compiled
@@ -59,4 +60,5 @@ class Artifact:
     memory: "MemoryPlan"
     remarks: "tuple[Remark, ...]"
     conditions: tuple[Formula, ...] = ()
+    suspects: Mapping[int, str] = field(default_factory=dict)
     key: "Key | None" = None

@@ -92,7 +92,7 @@ class Numbers:
         rest = code.apply("sub", a, code.apply("mul", quotient, divisor))
         return code.select(is_zero, i64(0), quotient if operator.endswith("div") else rest)
 
-    def _addressable(self, count: Value) -> Value:
+    def addressable(self, count: Value) -> Value:
         code = self._code
         self.refuse(code.test("icmp uge", count, i64(2 ** (int(code.index[1:]) - 1))))
         return code.convert("trunc", count, code.index)
@@ -102,7 +102,7 @@ class Numbers:
         extents = [self.evaluate(each) for each in parameter.shape]
         for extent in extents:
             self.refuse(self._code.test("icmp slt", extent, i64(0)))
-        return self._addressable(self.evaluate(["mul", as_dtype(parameter.dtype).bytes, *extents]))
+        return self.addressable(self.evaluate(["mul", as_dtype(parameter.dtype).bytes, *extents]))
 
     def workspace_bytes(self, threads: Value) -> Value:
         """What `Signature.workspace_bytes` gives."""
@@ -110,7 +110,7 @@ class Numbers:
         arena, worker = (self.evaluate(["max", 0, each]) for each in rules)
         rounded = ["and", ["add", arena, CACHE_LINE - 1], -CACHE_LINE]
         whole = ["add", rounded, ["mul", threads, worker]]
-        return self._addressable(self.evaluate(["select", worker, whole, arena]))
+        return self.addressable(self.evaluate(["select", worker, whole, arena]))
 
 
 def bad_pointers(

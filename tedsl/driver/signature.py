@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 from tedsl.ir import scalars
@@ -14,6 +15,16 @@ from tedsl.target.cpus import CACHE_LINE
 
 # An int; ["word", position]; ["select", condition, a, b]; or [operator, a, b].
 Formula = Any
+
+
+class Refusal(IntEnum):
+    """The statuses that any kernel may return. Those of its own checks are positive."""
+
+    BAD_NUMBER = -1
+    BAD_POINTER = -2
+    NO_MEMORY = -3
+    WRONG_CPU = -4
+    NO_ROOM = -5
 
 
 def evaluate(rule: Formula, words: Sequence[Any]) -> int:
@@ -40,7 +51,8 @@ class Parameter:
     """An argument. `role` is `input`, `output` or `scalar`.
 
     `written` is the shape as the user wrote it. A scalar's value goes in the word `word`. A donated
-    output has the position of its input in `donor`.
+    output has the position of its input in `donor`. An output whose shape the data decide is flat,
+    and its one extent is a word of its own; its shape is written to the output at `shape_at`.
     """
 
     name: str
@@ -50,6 +62,7 @@ class Parameter:
     written: str = ""
     word: int = -1
     donor: int | None = None
+    shape_at: int | None = None
 
 
 @dataclass(frozen=True)
@@ -105,6 +118,18 @@ class Signature:
             [at for at in range(len(self.parameters)) if at in donors or at not in inputs],
             [place for place, at in enumerate(inputs) if at in donors],
         )
+
+    @functools.cached_property
+    def sized_by_data(self) -> dict[int, int]:
+        """The position of each output whose shape the data decide, with that of its shape."""
+        numbered = enumerate(self.parameters)
+        return {at: each.shape_at for at, each in numbered if each.shape_at is not None}
+
+    @property
+    def results(self) -> list[int]:
+        """The positions of the outputs that a call with inputs alone returns."""
+        outputs = (at for at, each in enumerate(self.parameters) if each.role == "output")
+        return [at for at in outputs if at not in self.sized_by_data.values()]
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

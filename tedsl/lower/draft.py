@@ -1,15 +1,17 @@
 """A schedule on its way to a program, and the first steps, which find what it must compute."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tedsl.compute.tensor import ConstantOp, Operation
+from tedsl.ir.expr import Expr
 from tedsl.ir.stmt import Origin
 from tedsl.lower.idle_calls import report_idle_calls
 from tedsl.lower.interface import Interface
 from tedsl.lower.listing import ListedProgram
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import dropped, remark
-from tedsl.schedule.analysis.bounds import Demand, find_demand
+from tedsl.schedule.analysis.bounds import Demand, Precondition, find_demand
 from tedsl.schedule.analysis.regions import model_schedule
 from tedsl.schedule.analysis.scatter import obstacle, scatter_keys, scattering
 from tedsl.schedule.analysis.storage import declared_storage
@@ -66,6 +68,14 @@ def _with_scatters(state: State) -> State:
     return state
 
 
+def _distinct(preconditions: Iterable[Precondition]) -> Iterable[Precondition]:
+    """The first for each condition."""
+    found: dict[Expr, Precondition] = {}
+    for each in preconditions:
+        found.setdefault(each.condition, each)
+    return found.values()
+
+
 def infer_regions(draft: Draft) -> Program:
     """Cuts each stage's loops and storage down to what its readers demand."""
     interface, demand = draft.interface, draft.demand
@@ -75,7 +85,9 @@ def infer_regions(draft: Draft) -> Program:
     for each in model.models.values():
         report_idle_calls(each, model.storage[each.stage.key], arguments)
     storage = {each.op: declared_storage(each.op) for each in interface.tensors} | model.storage
-    preconditions = [*demand.preconditions, *demand.narrow_axes]
+    known = {*interface.sizes, *interface.scalars}
+    required = (Precondition(*x) for key in demand.sets for x in key.requires if x[0].free <= known)
+    preconditions = [*required, *demand.preconditions, *demand.narrow_axes]
     return ListedProgram(
         draft.name,
         draft.target,
@@ -86,6 +98,6 @@ def infer_regions(draft: Draft) -> Program:
         constants={
             storage[op].buffers[0]: op.array for op in storage if isinstance(op, ConstantOp)
         },
-        preconditions=tuple({each.condition: each for each in preconditions}.values()),
+        preconditions=tuple(_distinct(preconditions)),
         imports=tuple(dict.fromkeys(text for stage in draft.state for text in stage.imports)),
     )

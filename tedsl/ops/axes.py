@@ -7,7 +7,7 @@ from typing import Any
 
 from tedsl import te
 from tedsl.ops.checks import refusal
-from tedsl.ops.sizes import product
+from tedsl.ops.sizes import Size, product
 from tedsl.te import Tensor
 
 
@@ -53,6 +53,20 @@ def reduce_along(
         return reducer(element(*indices), axis=list(reduced.values()))
 
     return te.compute(without(shape, axes), combine, name)
+
+
+def reduced(
+    shape: Sequence[Size], axes: Sequence[int], keeps: bool, element: Callable[..., Any]
+) -> Tensor:
+    """A reduction's result. With `keeps`, it has a dimension of one in the place of each axis."""
+    if not keeps:
+        return te.compute(without(shape, axes), element, "result")
+    sizes = [1 if at in axes else size for at, size in enumerate(shape)]
+    return te.compute(sizes, lambda *i: element(*without(i, axes)), "result")
+
+
+def is_inside(place: Sequence[Any], sizes: Sequence[Size]) -> Any:
+    return te.all(*(te.all(at >= 0, at < size) for at, size in zip(place, sizes, strict=True)))
 
 
 def mean_along(

@@ -1,13 +1,14 @@
 """Checks that operators make of their arguments."""
 
 import numbers
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from tedsl.compute.shapes import as_bound
 from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp, ancestry
-from tedsl.errors import DeclarationError, user_location
+from tedsl.errors import DeclarationError, suggestion, user_location
 from tedsl.ir.expr import Cast, Read
 from tedsl.te import Tensor
 
@@ -79,3 +80,31 @@ def known_contents(tensor: Tensor) -> np.ndarray | None:
             if is_whole and np.can_cast(source.array.dtype, str(dtype)):
                 return source.array.astype(str(dtype))
     return None
+
+
+def check_floats(operator: str, data: Any, role: str = "data") -> None:
+    check_tensor(operator, role, data)
+    if not data.dtype.is_float:
+        raise refusal(operator, f"the {role} is {data.dtype}", "convert it to a float type first")
+
+
+def check_integers(operator: str, role: str, value: Any) -> None:
+    check_tensor(operator, role, value)
+    if not value.dtype.is_integer:
+        raise refusal(operator, f"the {role} are {value.dtype}", "give a tensor of integers")
+
+
+def check_rank(operator: str, role: str, value: Any, least: int) -> None:
+    check_tensor(operator, role, value)
+    if value.ndim < least:
+        raise refusal(
+            operator,
+            f"the {role} has the shape {value.shape}",
+            f"it needs {least} dimensions or more",
+        )
+
+
+def one_of(operator: str, name: str, value: Any, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise refusal(operator, f"unknown {name} {value!r}", suggestion(value, options))
+    return value

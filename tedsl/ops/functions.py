@@ -7,18 +7,13 @@ and not to overflow before their result does.
 import math
 from typing import Any
 
+import numpy as np
+
 from tedsl import te
 from tedsl.ir.expr import Const
 
 # From here on, `sqrt(x*x + 1)` is `x` to float64's precision, and `x*x` still fits float32.
 _LARGE = 2.0**28
-
-
-def log1p(x: Any) -> Any:
-    """`log(1 + x)`, scaled to make up for the rounding of the sum."""
-    rounded = 1 + x
-    is_own = te.any(rounded.equal(1), x.equal(math.inf))
-    return te.if_then_else(is_own, x, te.log(rounded) * (x / (rounded - 1)))
 
 
 def expm1(x: Any) -> Any:
@@ -28,13 +23,13 @@ def expm1(x: Any) -> Any:
 
 
 def softplus(x: Any) -> Any:
-    return te.max(x, 0) + log1p(te.exp(-te.abs(x)))
+    return te.max(x, 0) + te.log1p(te.exp(-te.abs(x)))
 
 
 def tanh_of_softplus(x: Any) -> Any:
     """For `e = exp(x)`, that is `1 - 2 / ((1 + e)**2 + 1)`."""
-    power = te.exp(te.min(x, 20))
-    grown = power * (power + 2)
+    raised = te.exp(te.min(x, 20))
+    grown = raised * (raised + 2)
     return grown / (grown + 2)
 
 
@@ -59,41 +54,25 @@ def cosh(x: Any) -> Any:
 
 def asinh(x: Any) -> Any:
     size = te.abs(x)
-    moderate = log1p(size + size * size / (1 + te.sqrt(size * size + 1)))
+    moderate = te.log1p(size + size * size / (1 + te.sqrt(size * size + 1)))
     return _with_sign_of(x, te.if_then_else(size < _LARGE, moderate, te.log(size) + math.log(2)))
 
 
 def acosh(x: Any) -> Any:
-    moderate = log1p((x - 1) + te.sqrt(x - 1) * te.sqrt(x + 1))
+    moderate = te.log1p((x - 1) + te.sqrt(x - 1) * te.sqrt(x + 1))
     return te.if_then_else(x < _LARGE, moderate, te.log(x) + math.log(2))
 
 
 def atanh(x: Any) -> Any:
-    return _with_sign_of(x, log1p(2 * te.abs(x) / (1 - te.abs(x))) / 2)
-
-
-def atan(x: Any) -> Any:
-    """Halves the angle twice, which leaves a tangent under 0.2, and sums its Taylor series."""
-    is_steep = te.abs(x) > 1
-    tangent = te.if_then_else(is_steep, 1 / te.abs(x), te.abs(x))
-    # Four times the halved tangent, so that a subnormal one keeps its bits.
-    scaled = tangent
-    for _ in range(2):
-        shrinkage = 1 + te.sqrt(1 + tangent * tangent)
-        tangent, scaled = tangent / shrinkage, scaled * 2 / shrinkage
-    series: Any = 0
-    for power in reversed(range(11 if x.dtype.bits == 64 else 5)):
-        series = series * (tangent * tangent) + te.const((-1) ** power / (2 * power + 1), x.dtype)
-    angle = scaled * series
-    return _with_sign_of(x, te.if_then_else(is_steep, math.pi / 2 - angle, angle))
+    return _with_sign_of(x, te.log1p(2 * te.abs(x) / (1 - te.abs(x))) / 2)
 
 
 def asin(x: Any) -> Any:
-    return atan(x / te.sqrt((1 - x) * (1 + x)))
+    return te.atan(x / te.sqrt((1 - x) * (1 + x)))
 
 
 def acos(x: Any) -> Any:
-    return 2 * atan(te.sqrt((1 - x) / (1 + x)))
+    return 2 * te.atan(te.sqrt((1 - x) / (1 + x)))
 
 
 def integer_power(base: Any, exponent: Any) -> Any:
@@ -113,3 +92,44 @@ def integer_power(base: Any, exponent: Any) -> Any:
     reciprocal = te.if_then_else((exponent & 1).equal(1), base, one)
     is_unit = te.abs(base).equal(1)
     return te.if_then_else(exponent < 0, te.if_then_else(is_unit, reciprocal, zero), result)
+
+
+def sign(x: Any) -> Any:
+    return te.if_then_else(
+        x > 0, te.const(1, x.dtype), te.if_then_else(x < 0, te.const(-1, x.dtype), x)
+    )
+
+
+def shrink(x: Any, bias: float, lambd: float) -> Any:
+    if not x.dtype.is_float:
+        # A whole bias keeps integers exact. The threshold is compared as an integer too.
+        bias, lambd = int(bias) if bias.is_integer() else np.float64(bias), math.floor(lambd)
+        x = x if x.dtype.bits == 64 else x.astype("int64")
+    is_low = x < -lambd if x.dtype.kind != "uint" else False
+    return te.if_then_else(is_low, x + bias, te.if_then_else(x > lambd, x - bias, 0))
+
+
+def _float_power(x: Any, y: Any) -> Any:
+    if y.dtype.is_float:
+        return te.power(x, y)
+    # A large exponent loses its parity as a float, and a small base needs all its other bits.
+    is_short = not y.free and not y.reads_memory and abs(int(y)) < 2**24
+    if is_short:
+        return te.power(x, y.astype(x.dtype))
+    is_odd = (y & 1).equal(1)
+    magnitude = te.power(te.abs(x).astype("float64"), y.astype("float64"))
+    return te.if_then_else(te.all(is_odd, te.any(x < 0, 1 / x < 0)), -magnitude, magnitude)
+
+
+def _whole_power(x: Any, y: Any) -> Any:
+    if not y.dtype.is_float:
+        return integer_power(x, y)
+    # A root that is a whole number may come out a hair under it, and then be truncated.
+    root = (te.power(x.astype("float64"), y.astype("float64")) * (1 + 2**-50)).astype(x.dtype)
+    whole = integer_power(x, y.astype("int8"))
+    return te.if_then_else(te.all(y.equal(te.floor(y)), te.abs(y) < 128), whole, root)
+
+
+def power(x: Any, y: Any) -> Any:
+    """`x ** y` for any two types, in that of `x`."""
+    return (_float_power if x.dtype.is_float else _whole_power)(x, y).astype(x.dtype)

@@ -34,6 +34,11 @@ def reshape(data: Tensor, shape: Any) -> Tensor:
     return regrouped(data, new)
 
 
+def reshaped(data: Tensor, shape: Sequence[Any]) -> Tensor:
+    """`regrouped`, or the tensor itself if it has that shape."""
+    return data if same_shape(data.shape, shape) else regrouped(data, shape)
+
+
 def regrouped(data: Tensor, shape: Sequence[Any]) -> Tensor:
     """`reshape`, for a caller that has made sure that both shapes hold as many elements."""
     if same(product(shape), 0):

@@ -2,45 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.checks import check_tensor, integers, refusal
+from tedsl.ops.checks import check_rank, check_tensor, refusal
 from tedsl.ops.operands import padded
+from tedsl.ops.requirements import operator
+from tedsl.ops.windows import Window, checked_windows
 from tedsl.te import Tensor
-
-
-@dataclass(frozen=True)
-class Window:
-    """How a window slides along one dimension, with `before` and `after` elements of padding."""
-
-    kernel: int
-    stride: int = 1
-    before: int = 0
-    after: int = 0
-    dilation: int = 1
-    ceil_mode: bool = False
-
-    @property
-    def span(self) -> int:
-        return (self.kernel - 1) * self.dilation + 1
-
-    def count(self, size: Any) -> Any:
-        """How many windows there are. Rounding up adds one only if it starts inside the data."""
-        slack = self.before + self.after - self.span
-        if self.ceil_mode:
-            slack = max(slack, min(slack + self.stride - 1, self.before - 1))
-        return (size + (slack + self.stride)) // self.stride
-
-    def position(self, window: Any, offset: Any) -> Any:
-        return window * self.stride + offset * self.dilation - self.before
-
-    def overlap(self, window: Any, start: Any, stop: Any) -> Any:
-        """How many of a window's elements lie in `range(start, stop)`."""
-        origin = self.position(window, 0)
-        first, last = ((end - origin + self.dilation - 1) // self.dilation for end in (start, stop))
-        return te.max(te.min(last, self.kernel) - te.max(first, 0), 0)
 
 
 def max_pool2d(
@@ -55,8 +24,8 @@ def max_pool2d(
 
     `padding` is one number, (vertical, horizontal), or (top, left, bottom, right).
     """
-    windows = _windows("max_pool2d", data, kernel_size, stride, padding, dilation, ceil_mode)
-    return max_pool(data, windows, "max_pool2d")
+    windows = _planar("max_pool2d", data, kernel_size, stride, padding, dilation, ceil_mode)
+    return greatest_in(data, windows, "max_pool2d")
 
 
 def avg_pool2d(
@@ -68,32 +37,55 @@ def avg_pool2d(
     count_include_pad: bool = True,
 ) -> Tensor:
     """The mean of each window of NCHW data. That of integers is rounded, with halves going up."""
-    windows = _windows("avg_pool2d", data, kernel_size, stride, padding, 1, ceil_mode)
-    return avg_pool(data, windows, count_include_pad, data.dtype, "avg_pool2d")
+    windows = _planar("avg_pool2d", data, kernel_size, stride, padding, 1, ceil_mode)
+    return mean_in(data, windows, count_include_pad, data.dtype, "avg_pool2d")
 
 
-def _windows(
-    name: str, data: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> list[Window]:
+@operator
+def max_pool(
+    data: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """`max_pool2d` along every dimension after the batch and the channels."""
+    check_rank("max_pool", "data", data, 3)
+    options = kernel_size, stride, padding, dilation, ceil_mode
+    return greatest_in(data, checked_windows("max_pool", data.ndim - 2, *options), "max_pool")
+
+
+@operator
+def avg_pool(
+    data: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """`avg_pool2d` along every dimension after the batch and the channels."""
+    check_rank("avg_pool", "data", data, 3)
+    windows = checked_windows("avg_pool", data.ndim - 2, kernel_size, stride, padding, 1, ceil_mode)
+    return mean_in(data, windows, count_include_pad, data.dtype, "avg_pool")
+
+
+def _planar(name: str, data: Tensor, *options: Any) -> list[Window]:
     check_tensor(name, "data", data, "NCHW")
-    kernel = integers(name, "kernel_size", kernel, 2, 1)
-    stride = kernel if stride is None else integers(name, "stride", stride, 2, 1)
-    padding = integers(name, "padding", padding, 4, 0)
-    dilation = integers(name, "dilation", dilation, 2, 1)
-    sides = zip(kernel, stride, padding[:2], padding[2:], dilation, strict=True)
-    return [Window(*side, ceil_mode=bool(ceil_mode)) for side in sides]
+    return checked_windows(name, 2, *options)
 
 
-def max_pool(data: Tensor, windows: Sequence[Window], name: str) -> Tensor:
+def greatest_in(data: Tensor, windows: Sequence[Window], name: str) -> Tensor:
     """Pools data of any rank: it has a batch, channels, and a dimension for each window."""
     lowest = te.const(-math.inf, data.dtype) if data.dtype.is_float else te.min_value(data.dtype)
     return _pool(name, data, windows, te.max, lowest, lambda greatest, _: greatest)
 
 
-def avg_pool(
+def mean_in(
     data: Tensor, windows: Sequence[Window], counts_padding: bool, dtype: str, name: str
 ) -> Tensor:
-    """Like `max_pool`. The means have the type `dtype`, which may be a float's for integer data."""
+    """Like `greatest_in`. The means have the type `dtype`, which may be a float for integers."""
     if data.dtype.is_float:
         wide = "float64" if data.dtype.bits == 64 else "float32"
     else:

@@ -1,7 +1,7 @@
 """Arithmetic on extents, each of which is an integer or an expression of size variables."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tedsl import te
@@ -94,3 +94,18 @@ def exact_quotient(dividend: Expr, divisor: Expr) -> Expr | None:
         step = index.mul(count // factor, *rest)
         result, dividend = index.add(result, step), index.sub(dividend, index.mul(step, divisor))
     return result
+
+
+def position_type(size: Size) -> str:
+    """The narrowest type for positions along an extent. Kernels hold one size alone to an int32."""
+    extent = as_index(size)
+    fits = isinstance(extent, e.Var) or index.interval(extent)[1] < 2**31
+    return "int32" if fits and getattr(size, "dtype", "int32") == "int32" else "int64"
+
+
+def flat_position(place: Sequence[Any], sizes: Sequence[Size]) -> Any:
+    """How far into a row-major array of these sizes an element lies, in a type that holds that."""
+    dtype = position_type(product(sizes))
+    strides = (product(sizes[at + 1 :]) for at in range(len(sizes)))
+    terms = (te.const(at, dtype) * te.const(n, dtype) for at, n in zip(place, strides, strict=True))
+    return sum(terms, te.const(0, dtype))

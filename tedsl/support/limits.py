@@ -24,8 +24,11 @@ THREADS = 256
 INPUT_DIMENSION = 2**31 - 1
 # The nodes to which calls of its functions may expand, and how deep those may nest.
 MODEL_NODES, MODEL_CALL_DEPTH = 1_000_000, 40
-# Loop and Scan are unrolled, Det has a few stages for each row, and a DFT is a matrix product.
-UNROLLED_STEPS = 1024
+# A Loop or a Scan may have to be unrolled, and with it those around it.
+UNROLLED_STEPS, UNROLLED_IN_ALL = 1024, 4096
+# The measured sizes for which one call may have a model compiled again.
+PINNED_SIZES = 16
+# Det has a few stages for each row, and a DFT is a matrix product.
 DETERMINANT_ROWS = 64
 FOURIER_POINTS = 8192
 

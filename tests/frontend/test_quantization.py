@@ -8,7 +8,7 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 import tedsl
 from tedsl.frontend.model.quantize import agreement, quantize_onnx
-from tedsl.frontend.onnx.network import declare_network
+from tedsl.frontend.onnx.network import Known, declare_network
 from tests.frontend.graphs import Graph, check, reference
 from tests.support import AARCH64
 
@@ -44,7 +44,7 @@ class Samples(quantization.CalibrationDataReader):
 
 def float_products(model):
     """The stages that multiply and add floats in a reduction."""
-    ops = tedsl.te.create_schedule(declare_network(model._source, {}).outputs).stages
+    ops = tedsl.te.create_schedule(declare_network(model._source, Known()).outputs).stages
     sums = (each.op for each in ops if each.op.reduce_axis and each.op.outputs[0].dtype.is_float)
     return [op.name for op in sums if len(op.input_tensors) > 1]
 

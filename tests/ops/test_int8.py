@@ -5,7 +5,7 @@ import pytest
 
 import tedsl
 from tedsl import ops, te
-from tedsl.ops.conv.choose import int8_conv2d
+from tedsl.ops.convolution.choose import int8_conv2d
 from tedsl.ops.matmul import dense_around
 from tedsl.records.knobs import Knobs, knobs_from
 from tedsl.testing import count_instructions, inner_loops

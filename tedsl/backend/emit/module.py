@@ -107,7 +107,7 @@ def emit_module(
             *context,
         ]
         code.return_unless_zero(code.call("i32", callee.name, *arguments))
-        _tick(code, tick, position)
+        code.tick(tick, position)
     code.do("ret i32 0")
     name, word = f"{identifier(program.name)}.kernel", code.index
     body = functions.text()
@@ -128,15 +128,6 @@ def emit_module(
         attributes(target),
     ]
     return Module("\n\n".join(parts) + "\n", tuple(functions.messages))
-
-
-def _tick(code: Code, tick: Value, position: int) -> None:
-    wanted, after = code.fresh("tick"), code.fresh("next")
-    code.branch(code.test("icmp ne", tick, Value("ptr", "null")), wanted, after)
-    code.start(wanted)
-    code.do(f"call void {tick.name}(i32 {position})")
-    code.jump(after)
-    code.start(after)
 
 
 def _overlapping(program: Program, nest: Nest) -> set[Buffer]:

@@ -143,6 +143,15 @@ class Code:
         self.do(f"ret {status}")
         self.start(passed)
 
+    def tick(self, callback: Value, position: int) -> None:
+        """Calls a profiler's callback, unless it is null."""
+        wanted, after = self.fresh("tick"), self.fresh("next")
+        self.branch(self.test("icmp ne", callback, Value("ptr", "null")), wanted, after)
+        self.start(wanted)
+        self.do(f"call void {callback.name}(i32 {position})")
+        self.jump(after)
+        self.start(after)
+
     def text(self) -> str:
         return "\n".join(["{", "entry:", *self._allocations, *self._lines, "}"])
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tedsl.backend.abi import ENTRY, Frame
+from tedsl.backend.abi import ENTRY, INDEX_SLOT, Frame
 from tedsl.backend.run.jit import address_of, load_objects
 from tedsl.backend.run.pool import PARALLEL, process_pool
 from tedsl.errors import IntrinsicError
@@ -23,14 +23,14 @@ class NativeMachine:
 
     def slots(self, frame: Frame, tick: int = 0) -> "ctypes.Array[ctypes.c_uint64]":
         pointers = [each.ctypes.data for each in frame.arrays]
-        trailer = [self.constants, frame.workspace.ctypes.data, frame.threads, tick, 0, 0]
+        trailer = [self.constants, frame.workspace.ctypes.data, frame.threads, tick, 0, 0, 0]
         words = [*pointers, *frame.words, *trailer]
         return (ctypes.c_uint64 * len(words))(*words)
 
     def run(self, frame: Frame) -> tuple[int, int]:
         tick = frame.tick and _Tick(frame.tick)
         slots = self.slots(frame, address_of(tick) if tick else 0)
-        return self.entry(slots), ctypes.c_int64(slots[-1]).value
+        return self.entry(slots), ctypes.c_int64(slots[INDEX_SLOT]).value
 
 
 def load_by_jit(objects: Sequence[bytes], constants: np.ndarray) -> NativeMachine:

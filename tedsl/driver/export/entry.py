@@ -1,7 +1,6 @@
 """Writes the functions that C calls, as LLVM IR. They check their arguments and fill the slots."""
 
 from collections.abc import Iterator, Sequence
-from enum import IntEnum
 
 from tedsl.backend.abi import ENTRY, TRAILER
 from tedsl.backend.emit.text import Code, Value, attributes
@@ -10,19 +9,10 @@ from tedsl.driver.checks import Numbers, bad_pointers, i64, is_null, overlap_sou
 from tedsl.driver.export.expansion import READY
 from tedsl.driver.export.machine import machine_source, template
 from tedsl.driver.library.manifest import CONSTANTS_SUFFIX, ENTRY_SUFFIX, EXPAND_SUFFIX, POOL_SUFFIX
-from tedsl.driver.signature import Formula, Signature
+from tedsl.driver.signature import Formula, Refusal, Signature
 from tedsl.ir.dtypes import as_dtype
 from tedsl.support.limits import THREADS
 from tedsl.target import Target
-
-
-class Refusal(IntEnum):
-    """The statuses of calls that never reach the kernel. Its own are positive."""
-
-    BAD_NUMBER = -1
-    BAD_POINTER = -2
-    NO_MEMORY = -3
-    WRONG_CPU = -4
 
 
 def public_names(name: str) -> list[str]:

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Sequence
 
 from tedsl.driver.checks import WORKSPACE_ALIGNMENT
-from tedsl.driver.export.entry import Refusal, size_positions
+from tedsl.driver.export.entry import size_positions
 from tedsl.driver.library.manifest import FORMAT
-from tedsl.driver.signature import Parameter, Signature, Word
+from tedsl.driver.signature import Parameter, Refusal, Signature, Word
 from tedsl.errors import DeclarationError
 
 # How every header that tedsl has written begins.
@@ -36,6 +36,7 @@ _REFUSALS = {
     Refusal.BAD_POINTER: "a pointer is null or misaligned, or memory that is written overlaps",
     Refusal.NO_MEMORY: "memory cannot be allocated",
     Refusal.WRONG_CPU: "this processor lacks a feature of the target above",
+    Refusal.NO_ROOM: "an output is too small for the shape that has been written beside it",
 }
 
 
@@ -61,7 +62,8 @@ def header(signature: Signature) -> str:
     name, words = signature.name, signature.words
     tensors = [_tensor(signature, each) for each in signature.parameters if each.role != "scalar"]
     workspace = ("void *", f"workspace, aligned to {WORKSPACE_ALIGNMENT} bytes; NULL allocates one")
-    statuses = [*_REFUSALS.items(), *enumerate(signature.messages, 1)]
+    refusals = [x for x in _REFUSALS.items() if x[0] != Refusal.NO_ROOM or signature.sized_by_data]
+    statuses = [*refusals, *enumerate(signature.messages, 1)]
     lines = [
         f"{BANNER} {FORMAT}, for",
         f"// {signature.target}",
@@ -103,6 +105,8 @@ def c_type(dtype: str) -> str:
 
 def _tensor(signature: Signature, parameter: Parameter) -> tuple[str, str]:
     meaning = f"{parameter.name}: {parameter.role}, {parameter.dtype} {parameter.written}"
+    if parameter.shape_at is not None:
+        meaning += f", filled densely in the shape {signature.parameters[parameter.shape_at].name}"
     if parameter.donor is not None:
         meaning += f", the same pointer as {signature.parameters[parameter.donor].name}"
     return f"{'const ' if parameter.role == 'input' else ''}{c_type(parameter.dtype)} *", meaning

@@ -8,7 +8,7 @@ import itertools
 import math
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,11 +51,14 @@ class Call:
         ]
 
 
-def read_arguments(signature: Signature, given: Sequence[Any]) -> Call:
-    """Checks the count, types and shapes, and solves for the sizes. It writes nothing."""
+def read_arguments(signature: Signature, given: Sequence[Any], rooms: Mapping[int, int]) -> Call:
+    """Checks the count, types and shapes, and solves for the sizes. It writes nothing.
+
+    `rooms` has values for the words that only say how large an output is to be allocated.
+    """
     parameters = signature.parameters
     inputs = [each for each in parameters if each.role != "output"]
-    call = Call(signature, given, [], [None] * len(signature.words))
+    call = Call(signature, given, [], [rooms.get(at) for at in range(len(signature.words))])
     if len(given) not in (len(parameters), len(inputs)):
         raise call.error(
             f"it was given {len(given)} arguments",

@@ -12,12 +12,13 @@ import numpy as np
 from tedsl.backend.abi import Frame, Machine
 from tedsl.backend.run.native import NativeMachine
 from tedsl.backend.run.threads import get_num_threads
-from tedsl.driver.kernel import arguments
+from tedsl.driver.kernel import arguments, rooms
 from tedsl.driver.kernel.arguments import Call
 from tedsl.driver.kernel.fast_call import DECLINED, FastCall, decline, make_fast_call
-from tedsl.driver.kernel.timing import Timings, check_counts, measure
-from tedsl.driver.signature import Signature
-from tedsl.errors import BoundsError, CallError, PreconditionError, TargetError
+from tedsl.driver.kernel.timing import StageClock, Timings, check_counts, measure
+from tedsl.driver.signature import Refusal, Signature
+from tedsl.errors import BoundsError, CallError, LimitError, PreconditionError, TargetError
+from tedsl.support.interrupts import interruptible
 from tedsl.support.limits import THREADS
 from tedsl.target import Target
 
@@ -41,6 +42,7 @@ class Kernel:
         self._classes: set[type] = set()
         # A call takes the last one's arena if it is free: a fresh one would fault in every page.
         self._spare: deque[np.ndarray] = deque(maxlen=1)
+        self._rooms = rooms.guessed_rooms(signature)
         self.entry_name = signature.name
         self.target = Target(signature.target)
         # Whether calls run in an emulator, because the code is for an ARM CPU unlike this one.
@@ -74,17 +76,30 @@ class Kernel:
         return self._checked_call(args, workspace) if result is DECLINED else result
 
     def _checked_call(self, args: Sequence[Any], workspace: Any) -> Any:
-        call = arguments.read_arguments(self._signature, args)
-        arguments.allocate_outputs(call)
-        with self._frame(call, workspace) as frame:
-            start = time.perf_counter()
-            self._run(call, frame)
-        self._speed_up(args, time.perf_counter() - start)
-        if len(args) == len(call.values):
-            return None
-        pairs = zip(self._signature.parameters, call.values, strict=True)
-        outputs = tuple(value for parameter, value in pairs if parameter.role == "output")
-        return outputs if len(outputs) > 1 else outputs[0]
+        call, seconds = self._completed(args, workspace)
+        self._speed_up(args, seconds)
+        return None if len(args) == len(call.values) else rooms.results_of(call)
+
+    def _completed(self, args: Sequence[Any], workspace: Any = None) -> tuple[Call, float]:
+        """A call that has run, with room for all its results, and the seconds that it took."""
+        guess = self._rooms
+        while True:
+            call = arguments.read_arguments(self._signature, args, guess)
+            arguments.allocate_outputs(call)
+            with self._frame(call, workspace) as frame:
+                start = time.perf_counter()
+                has_room = self._run(call, frame)
+                seconds = time.perf_counter() - start
+            guess = self._rooms = rooms.guessed_rooms(self._signature, call)
+            if has_room:
+                return call, seconds
+            if len(args) == len(call.values):
+                shapes, parameters = rooms.shapes_found(call), self._signature.parameters
+                raise LimitError(
+                    f"the results of `{self.entry_name}` do not fit the outputs that it was given",
+                    *(f"`{parameters[at].name}` has the shape {x}" for at, x in shapes.items()),
+                    "pass larger ones, or pass the inputs alone",
+                )
 
     @contextmanager
     def _frame(self, call: Call, workspace: Any = None) -> Iterator[Frame]:
@@ -107,18 +122,27 @@ class Kernel:
                 return block
         return arguments.allocate(call, needed, "the workspace")
 
-    def _run(self, call: Call, frame: Frame) -> None:
-        machine = self._ready_machine()
-        status, position = machine.run(frame)
-        if status > self._signature.preconditions:
-            raise arguments.out_of_bounds(self._signature, status, position)
-        if status:
-            pairs = zip(self._signature.words, call.numbers, strict=True)
-            sizes = ", ".join(f"{word.name} = {number}" for word, number in pairs)
-            raise PreconditionError(
-                f"cannot call `{self.entry_name}` with {sizes}",
-                self._signature.messages[status - 1],
+    def _run(self, call: Call, frame: Frame) -> bool:
+        """Returns whether the outputs had room for the results."""
+        signature = self._signature
+        status, position = self._ready_machine().run(frame)
+        if status > signature.preconditions:
+            raise arguments.out_of_bounds(signature, status, position)
+        if status == Refusal.NO_MEMORY:
+            raise LimitError(
+                f"`{self.entry_name}` cannot allocate the arrays whose sizes its data decide",
+                "use smaller inputs, or free some memory",
             )
+        if status > 0:
+            pairs = enumerate(zip(signature.words, call.numbers, strict=True))
+            sizes = ", ".join(f"{x.name} = {n}" for at, (x, n) in pairs if at not in self._rooms)
+            error = PreconditionError(
+                f"cannot call `{self.entry_name}` with {sizes or 'these inputs'}",
+                signature.messages[status - 1],
+            )
+            error.status, error.index = status, position
+            raise error
+        return status != Refusal.NO_ROOM
 
     def _speed_up(self, args: Sequence[Any], seconds: float) -> None:
         """Compiles the fast call once it is worth it, and again for a new subclass of ndarray."""
@@ -134,8 +158,9 @@ class Kernel:
     def workspace_size(self, *inputs: Any) -> int:
         """The bytes that `workspace=` needs for these arguments and the present thread count."""
         signature = self._signature
+        is_read = inputs or len(signature.words) > len(self._rooms)
         numbers = (
-            arguments.read_arguments(signature, inputs).numbers if inputs or signature.words else []
+            arguments.read_arguments(signature, inputs, self._rooms).numbers if is_read else []
         )
         return signature.workspace_bytes(numbers, self._threads())
 
@@ -167,10 +192,8 @@ class Kernel:
         check_counts(number, repeat, min_repeat_ms)
 
         def timer(*args: Any) -> Timings:
-            call = arguments.read_arguments(self._signature, args)
-            arguments.allocate_outputs(call)
+            call, _ = self._completed(args)
             with self._frame(call) as frame:
-                self._run(call, frame)
                 machine = self._ready_machine()
                 assert isinstance(machine, NativeMachine)
                 run = functools.partial(machine.entry, machine.slots(frame))
@@ -179,20 +202,19 @@ class Kernel:
         return timer
 
     def profile(self, *args: Any, repeat: int = 10) -> Sequence[tuple[str, float]]:
-        """Each root stage's name and its least time in seconds over `repeat` calls, in order."""
+        """Each root stage's name and its least time in seconds over `repeat` calls, in order.
+
+        A stage in a model's loop has the time of all its steps.
+        """
         self._refuse_if_emulated()
         check_counts(1, repeat, 0)
-        call = arguments.read_arguments(self._signature, args)
-        arguments.allocate_outputs(call)
+        call, _ = self._completed(args)
         times = []
-        with self._frame(call) as frame:
-            for _ in range(repeat + 1):
-                marks: list[float] = []
-                # Built-ins alone: Ctrl-C would be lost if it struck a callback's bytecode.
-                frame.tick = functools.partial(next, map(marks.append, iter(time.perf_counter, 0)))
-                marks.append(time.perf_counter())
+        with interruptible(), self._frame(call) as frame:
+            for _ in range(repeat):
+                frame.tick = clock = StageClock()
                 self._run(call, frame)
-                times.append(np.diff(marks))
+                times.append(clock.seconds(len(self._signature.stages)))
         return list(zip(self._signature.stages, np.min(times, axis=0).tolist(), strict=True))
 
     def __repr__(self) -> str:

@@ -7,24 +7,34 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tedsl.backend.abi import ENTRY, TRAILER, Frame
+from tedsl.backend.abi import ENTRY, INDEX_SLOT, TRAILER, Frame
 from tedsl.backend.compile.linker import link_executable, object_from
 from tedsl.backend.objects import elf
 from tedsl.backend.objects.image import Reader
 from tedsl.backend.run.emulator import Executable, Region, UnknownInstruction
 from tedsl.driver.artifact import Artifact
-from tedsl.driver.signature import Signature
+from tedsl.driver.signature import Refusal, Signature
 from tedsl.errors import TargetError
 from tedsl.support.files import scratch
 from tedsl.target import Target
 from tedsl.target.systems import LINUX
 
-_SERIAL_POOL = """
+_RUN_TIME = """
 define i32 @tedsl_parallel(ptr %task, ptr %closure, WORD %begin, WORD %end, WORD %threads) #0 {
   %status = call i32 %task(ptr %closure, WORD %begin, WORD %end, WORD 0)
   ret i32 %status
 }
+
+; Never called, since a kernel that is lent a heap allocates from that.
+define weak i32 @posix_memalign(ptr %place, WORD %alignment, WORD %bytes) #0 {
+  ret i32 12
+}
+define weak void @free(ptr %memory) #0 {
+  ret void
+}
 """
+# The heaps that a call is tried with, until one is large enough.
+_HEAP_BYTES = (2**12, 2**22, 2**26, 2**30)
 # The instructions of i8mm and bf16, which are newer than Unicorn's processor.
 _TOO_NEW = re.compile(r"^\s+((?:s|u|us)mmla|usdot|sudot|bf(?:dot|mmla|mlal[bt]|cvtn?2?))\s", re.M)
 
@@ -33,7 +43,7 @@ def emulate(artifact: Artifact, on_block: Callable[[int], None] | None = None) -
     """`on_block` is told the length of each block of instructions that runs."""
     # The linker makes executables only for Linux, so a Mac's code is generated again from its IR.
     compiled = replace(artifact.compiled, target=artifact.compiled.target.on(LINUX))
-    objects = [*compiled.objects(), object_from(_SERIAL_POOL, compiled.target)]
+    objects = [*compiled.objects(), object_from(_RUN_TIME, compiled.target)]
     with scratch() as folder:
         reader = Reader(io.BytesIO(link_executable(folder, objects, ENTRY, compiled.target)))
     header = elf.read_header(reader)
@@ -54,6 +64,13 @@ class EmulatedMachine:
     on_block: Callable[[int], None] | None = None
 
     def run(self, frame: Frame) -> tuple[int, int]:
+        for size in _HEAP_BYTES:
+            status, position = self._run(frame, np.empty(size, np.uint8))
+            if status != Refusal.NO_MEMORY:
+                break
+        return status, position
+
+    def _run(self, frame: Frame, heap: np.ndarray) -> tuple[int, int]:
         parameters = self.signature.parameters
         tensors = [at for at, each in enumerate(parameters) if each.role != "scalar"]
         # A donated input is its output's memory.
@@ -73,18 +90,21 @@ class EmulatedMachine:
             *arguments.values(),
             Region("the constants", block, False),
             Region("the workspace", _padded(frame.workspace), True),
+            Region("the heap", heap, True),
             Region("the list of arguments", slots.view(np.uint8), True),
         ]
-        *starts, constants, workspace, _ = self.executable.addresses(regions)
+        *starts, constants, workspace, lent, _ = self.executable.addresses(regions)
         constants = self.constants if isinstance(self.constants, int) else constants
         addresses = dict(zip(arguments, starts, strict=True))
         pointers = [addresses[owners.get(at, at)] for at in tensors]
-        slots[:] = [*pointers, *frame.words, constants, workspace, 1, 0, 0, 0]
+        slots[:] = [*pointers, *frame.words, constants, workspace, 1, 0, 0, 0, lent]
+        word = f"u{Target(self.signature.target).architecture.pointer_bits // 8}"
+        heap.view(word)[:2] = lent + 16, lent + heap.size
         try:
-            status = self.executable.run(self.entry, regions, self.on_block) % 2**32
+            status = self.executable.run(self.entry, regions, self.on_block)
         except UnknownInstruction as encoding:
             raise self._lacks(str(encoding)) from None
-        return status, int(slots.view(np.int64)[-1])
+        return (status + 2**31) % 2**32 - 2**31, int(slots.view(np.int64)[INDEX_SLOT])
 
     def _lacks(self, encoding: str) -> TargetError:
         names = sorted(set(_TOO_NEW.findall(self.assembly())))

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tedsl.backend.abi import TRAILER, aligned_array
+from tedsl.backend.abi import INDEX_SLOT, TRAILER, aligned_array
 from tedsl.backend.compile.compiler import Effort, compile_text
 from tedsl.backend.emit.text import Code, Value, for_target
 from tedsl.backend.run import threads
@@ -275,11 +275,11 @@ class _Writer:
         self._invoke(self._spare.append, [arena])
         code.jump(after)
         code.start(after)
-        # A precondition fails before anything is written, so the checked call can explain it.
-        has_strayed = code.test("icmp ugt", status, Value("i32", str(signature.preconditions)))
+        # After any other failure the inputs are as they were, so the checked call can explain it.
+        has_strayed = code.test("icmp sgt", status, Value("i32", str(signature.preconditions)))
         code.branch(has_strayed, stray, fine)
         code.start(stray)
-        last = code.offset(slots, "i64", self._word(len(values) - 1))
+        last = code.offset(slots, "i64", self._word(len(values) + INDEX_SLOT))
         facts = code.convert("zext", status, "i64"), code.value("i64", f"load i64, {last}")
         integers = [code.call("ptr", "PyLong_FromLongLong", each) for each in facts]
         self._invoke(functools.partial(_fail, signature), integers)

@@ -1,5 +1,6 @@
 """Timing a kernel's machine code, with its checks and allocations done beforehand."""
 
+import itertools
 import math
 import numbers
 import statistics
@@ -64,3 +65,22 @@ def measure(run: Callable[[], object], number: int, repeat: int, min_repeat_ms: 
         else:
             number = max(number + 1, int(1.2 * number * min_repeat_ms / max(elapsed * 1e3, 1e-6)))
     return Timings(tuple(results))
+
+
+class StageClock:
+    """A frame's `tick`, which notes when each stage ends. It starts when it is made."""
+
+    def __init__(self) -> None:
+        self._marks = [(~0, time.perf_counter())]
+
+    def __call__(self, position: int) -> None:
+        self._marks.append((position, time.perf_counter()))
+
+    def seconds(self, count: int) -> list[float]:
+        totals, first = [0.0] * count, 0
+        for (_, before), (position, now) in itertools.pairwise(self._marks):
+            if position < 0:
+                first = ~position
+            else:
+                totals[first + position] += now - before
+        return totals

@@ -10,8 +10,9 @@ from tedsl.backend.objects.image import Image, Reader, Span, note
 from tedsl.driver.signature import Signature
 
 # Raise it whenever an older tedsl would misread the manifest or the slots of `backend/abi.py`.
-# Format 2 added the checksum, `POOL_SUFFIX` and `EXPAND_SUFFIX`.
-FORMAT = 2
+# Format 2 added the checksum, `POOL_SUFFIX` and `EXPAND_SUFFIX`; format 3 added `shape_at` and the
+# slot `heap`.
+FORMAT = 3
 # After a kernel's name: the function that takes slots, the one that finds its constants, and the
 # one that makes it use another thread pool than its own.
 ENTRY_SUFFIX, CONSTANTS_SUFFIX, POOL_SUFFIX = "_tedsl_entry", "_tedsl_constants", "_tedsl_pool"

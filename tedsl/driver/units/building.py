@@ -1,7 +1,7 @@
 """`build`: from a schedule to a kernel, by way of the cache."""
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -110,8 +110,13 @@ def _build_state(
             formulas = tuple(formula(each, sizes) for each in required if each.free <= {*sizes})
             return replace(make_artifact(program), conditions=formulas)
 
+    return built(make, state, interface, name, target, conditions)
+
+
+def built(make: Callable[[], Artifact], *inputs: object) -> BuiltKernel:
+    """The kernel of the artifact that `make` returns, which must depend only on `inputs`."""
     with fewer_collections(), default_float_mode():
-        artifact = cached(make, state, interface, name, target, conditions)
+        artifact = cached(make, *inputs)
     if artifact.constants.size > _CONSTANT_BYTES_WORTH_A_COLLECTION:
         # An earlier declaration's constants are held by cycles, and the collector ignores sizes.
         gc.collect()

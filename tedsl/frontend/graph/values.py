@@ -2,22 +2,20 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tedsl import te
-from tedsl.compute.tensor import ConstantOp
 from tedsl.errors import ModelError
-from tedsl.frontend.graph.requirements import broadcast_shape, require_shape
 from tedsl.ir.dtypes import FLOAT32
+from tedsl.ops.broadcasting import broadcast_read, elementwise
 from tedsl.ops.elementwise import from_level
+from tedsl.ops.folding import folded
 from tedsl.ops.movement import regrouped
-from tedsl.ops.sizes import Size, same, same_shape
+from tedsl.ops.sizes import Size, same_shape
 from tedsl.te import Tensor
-
-_ROUNDED = "rounded"
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,29 +108,8 @@ def reshaped(x: Value, shape: Sequence[Size]) -> Value:
     return regrouped(as_tensor(x), shape)
 
 
-def conformed(x: Tensor, shape: Sequence[Size], what: str) -> Tensor:
-    """`x`, which is required to have this shape, with its extents written the same way."""
-    require_shape(x.shape, shape, what)
-    return x if same_shape(x.shape, shape) else te.compute(shape, lambda *i: x(*i), "checked")
-
-
 def as_tensor(value: Value) -> Tensor:
     return value.floats if isinstance(value, Quantized) else value
-
-
-def broadcast_read(value: Value, indices: Sequence[Any]) -> Any:
-    """The element that NumPy's broadcasting would put at these indices."""
-    if isinstance(value, Tensor) and isinstance(value.op, ConstantOp) and value.op.array.size == 1:
-        return te.const(value.op.array.item(), value.dtype)
-    own = zip(indices[len(indices) - value.ndim :], value.shape, strict=True)
-    return value(*(0 if same(extent, 1) else position for position, extent in own))
-
-
-def elementwise(function: Callable[..., Any], *operands: Value) -> Tensor:
-    """`function` of an element of each operand, after broadcasting."""
-    shape = broadcast_shape(*(each.shape for each in operands))
-    element = lambda *i: function(*(broadcast_read(each, i) for each in operands))
-    return te.compute(shape, element, "result")
 
 
 def cast(value: Value, dtype: str) -> Tensor:
@@ -141,19 +118,32 @@ def cast(value: Value, dtype: str) -> Tensor:
     )
 
 
-def rounded(wide: Tensor, dtype: str) -> Tensor:
-    """A float32 result as float16, whose readers can have it unrounded from `widened_tensor`."""
-    if wide.dtype == dtype:
-        return wide
-    return te.compute(wide.shape, lambda *i: wide(*i).astype(dtype), "rounded", tag=_ROUNDED)
+def tensors_of(operand: Operand | None) -> list[Tensor]:
+    """The tensors that an operand is held in."""
+    if isinstance(operand, list):
+        return [tensor for each in operand for tensor in tensors_of(each)]
+    if isinstance(operand, Reshaped):
+        return tensors_of(operand.source)
+    if operand is None:
+        return []
+    return [operand.levels if isinstance(operand, Quantized) else operand]
 
 
-def is_rounded(value: Value) -> bool:
-    return isinstance(value, Tensor) and value.op.tag == _ROUNDED
+def map_tensors(operand: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """An operand, or None, that is held in other tensors."""
+    if isinstance(operand, list):
+        return [map_tensors(each, function) for each in operand]
+    if isinstance(operand, Quantized):
+        levels = function(operand.levels)
+        return operand if levels is operand.levels else replace(operand, levels=levels)
+    if isinstance(operand, Reshaped):
+        source = map_tensors(operand.source, function)
+        return operand if source is operand.source else replace(operand, source=source)
+    return None if operand is None else function(operand)
 
 
-def widened_tensor(value: Value) -> Tensor:
-    """float16 as float32, in which a long sum keeps its precision."""
-    if is_rounded(value):
-        return as_tensor(value).op.input_tensors[0]
-    return cast(value, "float32" if value.dtype == "float16" else value.dtype)
+def widened(tensor: Tensor) -> Tensor:
+    """float16 as float32, in which it passes between nodes."""
+    if tensor.dtype != "float16":
+        return tensor
+    return folded(te.compute(tensor.shape, lambda *i: tensor(*i).astype("float32"), "widened"))

@@ -31,7 +31,8 @@ def check_names(given: object, names: Collection[str]) -> None:
 class NamedKernel:
     """`layers` names the node that each of the kernel's stages works for.
 
-    `lengths` has each output that is padded, with the axis and the output that holds its length.
+    A library of format 2 may pad outputs. `lengths` has each, with the axis and the output that
+    holds its length.
     """
 
     kernel: Kernel
@@ -47,7 +48,7 @@ class NamedKernel:
     @property
     def extra(self) -> dict[str, Any]:
         """What to export beside the kernel, for `load` to find."""
-        return {"layers": self.layers, "lengths": self.lengths}
+        return {"layers": self.layers}
 
     @functools.cached_property
     def input_names(self) -> list[str]:
@@ -55,7 +56,8 @@ class NamedKernel:
 
     @functools.cached_property
     def output_names(self) -> list[str]:
-        return [x.name for x in signature_of(self.kernel).parameters if x.role == "output"]
+        signature = signature_of(self.kernel)
+        return [signature.parameters[at].name for at in signature.results]
 
     def arguments(self, inputs: Mapping[str, Any]) -> list[Any]:
         check_names(inputs, self.input_names)

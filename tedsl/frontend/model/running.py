@@ -1,6 +1,7 @@
 """`compile_onnx`, and the model that it returns."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,51 +10,64 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx
 
+from tedsl import te
+from tedsl.driver.graph.steps import Run
 from tedsl.driver.units import BuiltKernel, reused
 from tedsl.errors import BoundsError, CallError, ModelError
-from tedsl.frontend.graph.phases import ContentsNeeded, is_setting
-from tedsl.frontend.graph.requirements import SizeNeeded
+from tedsl.frontend.graph.needs import ContentsNeeded, SizeNeeded, is_setting
 from tedsl.frontend.model.compiled import CompiledNetwork
 from tedsl.frontend.model.named import check_names
-from tedsl.frontend.onnx.element_types import carrier
+from tedsl.frontend.onnx.element_types import stored
 from tedsl.frontend.onnx.inputs import GivenShapes, written
-from tedsl.frontend.onnx.network import Network, declare_network
+from tedsl.frontend.onnx.network import Known, Network, declare_network
 from tedsl.frontend.onnx.source import Source, read_source
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.ops.scheduling import schedule
 from tedsl.records.knobs import is_tuned, use_records
+from tedsl.support.floats import default_float_mode
 from tedsl.support.garbage import fewer_collections
 from tedsl.support.interrupts import interruptible
-from tedsl.support.limits import KEPT_KERNELS
+from tedsl.support.limits import KEPT_KERNELS, PINNED_SIZES
 from tedsl.target.target import Target, as_target
 from tedsl.visualize.trace import Trace, visualize_ir
 
 Path = str | os.PathLike[str]
 Result = TypeVar("Result")
+Action = Callable[[CompiledNetwork, dict[str, Any]], Result]
 
 
-def declare(
-    source: Source, target: Target, records: Path | None, fixed: Mapping[str, np.ndarray]
-) -> Network:
+def declare(source: Source, target: Target, records: Path | None, known: Known) -> Network:
     """The network, with its schedules. Both declaring and scheduling consult the records."""
+
+    def scheduled(unit: Run) -> te.Schedule:
+        try:
+            return schedule(list(unit.outputs), target)
+        except BoundsError:
+            # Building says the same, and knows whether every call would get there.
+            return te.create_schedule([each.op for each in unit.outputs])
+
     tuned = contextlib.nullcontext() if records is None else use_records(records)
-    with target, tuned, fewer_collections():
-        network = declare_network(source, fixed)
-        network.schedules = [schedule(each.outputs, target) for each in network.phases]
+    with target, tuned, fewer_collections(), default_float_mode():
+        network = declare_network(source, known)
+        network.schedules = {each: scheduled(each) for each in network.graph.units}
     return network
 
 
 def visualize(network: Network, target: Target) -> Trace:
-    """The steps of the network's first kernel."""
-    return visualize_ir(network.schedules[0], network.phases[0].arguments, target)
+    """The steps of the unit that has the most stages."""
+    if not network.schedules:
+        raise ModelError("the model only copies arrays, so it has no loops to show")
+    unit, chosen = max(network.schedules.items(), key=lambda pair: len(pair[1].stages))
+    return visualize_ir(chosen, unit.arguments, target)
 
 
 class Model:
     """A compiled network. `input_shapes` and `output_names` are in the kernel's argument order.
 
-    A free dimension appears in `input_shapes` under its name. Some models have no one kernel: an
-    input's value decides a shape, as Reshape's second may, or an operator needs a free dimension to
-    be constant. `run` then compiles a kernel for each value or shape that it meets.
+    A free dimension appears in `input_shapes` under its name, and an unknown rank as None. Some
+    models have no one kernel: an input's value decides a shape, as Reshape's second may, or an
+    operator needs a free dimension to be constant. `run` then compiles a kernel for each value or
+    shape that it meets.
     """
 
     def __init__(self, source: Source, target: Target, records: Path | None) -> None:
@@ -62,34 +76,38 @@ class Model:
         self._deciding: Sequence[str] = ()
         # Why each shape needs a kernel of its own, if it does.
         self._needs_shapes = ""
-        self._kept: dict[object, CompiledNetwork] = {}
+        self._kept: dict[object, Any] = {}
         try:
-            self._compiled({}, {})
+            if None not in self.input_shapes.values():
+                self._compiled({}, Known())
         except (ContentsNeeded, SizeNeeded) as error:
             self._specialise(error)
 
-    def _compiled(
-        self, shapes: Mapping[str, tuple[int, ...]], fixed: Mapping[str, np.ndarray]
-    ) -> CompiledNetwork:
-        key = (*shapes.items(), *((name, array.tobytes()) for name, array in fixed.items()))
-        compiled = self._kept.get(key)
-        if compiled is None:
-            source = replace(self._source, inputs=shapes or self._source.inputs)
+    def _remembered(self, key: object, make: Callable[[], Result]) -> Result:
+        result: Result | None = self._kept.get(key)
+        if result is None:
             with interruptible():
-                compiled = self._compile(source, fixed)
+                result = make()
         # A new dict, the latest use last, since other threads may be reading the old one.
         others = [each for each in self._kept.items() if each[0] != key]
-        self._kept = dict([*others, (key, compiled)][-KEPT_KERNELS:])
-        return compiled
+        self._kept = dict([*others, (key, result)][-KEPT_KERNELS:])
+        return result
 
-    def _compile(self, source: Source, fixed: Mapping[str, np.ndarray]) -> CompiledNetwork:
+    def _compiled(self, shapes: Mapping[str, tuple[int, ...]], known: Known) -> CompiledNetwork:
+        contents = ((name, array.tobytes()) for name, array in known.contents.items())
+        key = (*shapes.items(), *contents, *known.pins.items())
+        return self._remembered(key, lambda: self._compile(shapes, known))
+
+    def _compile(self, shapes: Mapping[str, tuple[int, ...]], known: Known) -> CompiledNetwork:
+        source = replace(self._source, inputs=shapes or self._source.inputs)
+
         def make() -> CompiledNetwork:
-            return CompiledNetwork(declare(source, self.target, self._records, fixed), self.target)
+            return CompiledNetwork(declare(source, self.target, self._records, known), self.target)
 
         # With records, only the kernels are cached: by the schedules that those records give.
         if self._records is not None or is_tuned():
             return make()
-        return reused(make, source, fixed, self.target, onnx.__version__)
+        return reused(make, source, known, self.target, onnx.__version__)
 
     def _specialise(self, error: ContentsNeeded | SizeNeeded) -> None:
         """Has later kernels compiled for what the error says is needed."""
@@ -97,14 +115,14 @@ class Model:
             if self._needs_shapes or not self._has_free_dimensions:
                 raise error from None
             self._needs_shapes = str(error)
-        elif all(is_setting(self.input_shapes[name]) for name in error.inputs):
+        elif error.inputs and all(is_setting(self._source.shapes[x]) for x in error.inputs):
             self._deciding = [*self._deciding, *error.inputs]
         else:
             raise error from None
 
     @property
     def _has_free_dimensions(self) -> bool:
-        return any(isinstance(x, str) for shape in self._source.inputs.values() for x in shape)
+        return any(isinstance(x, str) for shape in self._source.shapes.values() for x in shape)
 
     @property
     def _only(self) -> CompiledNetwork:
@@ -115,28 +133,28 @@ class Model:
             )
         if self._needs_shapes:
             raise ModelError("the model has a kernel for each shape", self._needs_shapes)
-        return self._compiled({}, {})
+        return self._compiled({}, Known())
 
     def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The inputs, with those of narrow types in the types that carry them."""
+        """The inputs, with those of narrow types in the types that store them."""
         check_names(inputs, self.input_shapes)
         arrays = dict(inputs)
-        for name, shape in self.input_shapes.items():
+        for name, shape in self._source.shapes.items():
             dtype = self._source.types[name]
-            if dtype != carrier(dtype) or name in self._deciding or not shape:
+            if dtype != stored(dtype) or name in self._deciding or not shape:
                 array = np.asarray(inputs[name])
                 if array.dtype.name != dtype or not _fits(array.shape, shape, {}):
                     raise CallError(
                         f"the input `{name}` is {array.dtype}{list(array.shape)}",
                         f"it must be {dtype}{written(shape)}",
                     )
-                arrays[name] = array.astype(carrier(dtype))
+                arrays[name] = array.astype(stored(dtype))
         return arrays
 
     def _shapes_of(self, arrays: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
         shapes = {name: tuple(np.shape(arrays[name])) for name in self.input_shapes}
         named: dict[str, int] = {}
-        for name, shape in self.input_shapes.items():
+        for name, shape in self._source.shapes.items():
             if not _fits(shapes[name], shape, named):
                 raise CallError(
                     f"the input `{name}` has the shape {written(shapes[name])}, "
@@ -145,32 +163,68 @@ class Model:
                 )
         return shapes
 
-    def _call(
-        self, inputs: Mapping[str, Any], action: Callable[[CompiledNetwork, dict[str, Any]], Result]
-    ) -> Result:
+    def _call(self, inputs: Mapping[str, Any], action: Action[Result]) -> Result:
+        if ranks := self._open_ranks(inputs):
+            other = lambda: Model(self._source.taking(ranks), self.target, self._records)
+            return self._remembered(("ranks", *sorted(ranks.items())), other)._call(inputs, action)
         while True:
             arrays = self._checked(inputs)
-            fixed = {name: arrays[name] for name in self._deciding}
+            known = Known({name: arrays[name] for name in self._deciding})
             try:
                 if self._needs_shapes:
-                    return action(self._for_shapes(arrays, fixed), arrays)
-                compiled = self._compiled({}, fixed)
+                    compiled = self._for_shapes(arrays, known)
+                else:
+                    compiled = self._compiled({}, known)
+                return self._attempted(compiled, arrays, known, action)
             except (ContentsNeeded, SizeNeeded) as error:
                 self._specialise(error)
-                continue
+
+    def _open_ranks(self, inputs: Mapping[str, Any]) -> dict[str, int]:
+        """Those of the arrays whose ranks the model leaves open, or that override initialisers."""
+        declared, shapes = self._source.declared, self.input_shapes
+        if not isinstance(inputs, Mapping):
+            return {}
+        opened = [name for name in inputs if name in declared and shapes.get(name) is None]
+        if opened or None in shapes.values():
+            check_names(inputs, [*shapes, *opened])
+        return {name: np.ndim(inputs[name]) for name in opened}
+
+    def _attempted(
+        self,
+        compiled: CompiledNetwork,
+        arrays: dict[str, Any],
+        known: Known,
+        action: Action[Result],
+    ) -> Result:
+        """A kernel makes assumptions that ONNX does not, such as that a size is never broadcast.
+
+        Where one fails, the inputs' shapes or the size that was measured get a kernel of their own.
+        """
+        is_for_shapes = bool(self._needs_shapes) or not self._has_free_dimensions
+        for tries in itertools.count():
             try:
                 return action(compiled, arrays)
-            except CallError:
-                # The one kernel makes assumptions that ONNX does not, such as that a free
-                # dimension is never broadcast. Where one fails, these sizes get their own kernel.
-                if not self._has_free_dimensions or compiled.accepts(self._shapes_of(arrays)):
-                    raise
-            return action(self._for_shapes(arrays, fixed), arrays)
+            except CallError as error:
+                failure, pins = error, {**known.pins, **compiled.suspect(error)}
+            if not is_for_shapes and not compiled.accepts(self._shapes_of(arrays)):
+                compiled, is_for_shapes = self._for_shapes(arrays, known), True
+                continue
+            if pins == known.pins or tries > PINNED_SIZES:
+                break
+            known = replace(known, pins=pins)
+            options: list[dict[str, tuple[int, ...]]] = [{}, self._shapes_of(arrays)]
+            for shapes in options[is_for_shapes:]:
+                with contextlib.suppress(ModelError, BoundsError):
+                    compiled, is_for_shapes = self._compiled(shapes, known), bool(shapes)
+                    break
+            else:
+                break
+        raise failure
 
-    def _for_shapes(self, arrays: Mapping[str, Any], fixed: Mapping[str, Any]) -> CompiledNetwork:
+    def _for_shapes(self, arrays: Mapping[str, Any], known: Known) -> CompiledNetwork:
         shapes = self._shapes_of(arrays)
         try:
-            return self._compiled(shapes, fixed)
+            return self._compiled(shapes, known)
         except ContentsNeeded:
             raise
         except (ModelError, BoundsError) as error:
@@ -205,7 +259,7 @@ class Model:
 
     def visualize_ir(self) -> Trace:
         """Every step from the declaration to the assembly, as `tedsl.visualize_ir` gives it."""
-        network = self._only.network or declare(self._source, self.target, self._records, {})
+        network = self._only.network or declare(self._source, self.target, self._records, Known())
         return visualize(network, self.target)
 
 
@@ -230,4 +284,6 @@ def compile_onnx(
     for a free one. `records` is a file that `tedsl tune` wrote.
     """
     machine = as_target(target)
-    return Model(read_source(path_or_proto, input_shapes), machine, records)
+    with default_float_mode():
+        source = read_source(path_or_proto, input_shapes)
+    return Model(source, machine, records)

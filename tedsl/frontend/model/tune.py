@@ -9,12 +9,12 @@ import numpy as np
 
 from tedsl import te
 from tedsl.errors import ModelError
-from tedsl.frontend.graph.folding import contents
 from tedsl.frontend.model.compiled import CompiledNetwork
 from tedsl.frontend.onnx.inputs import written
-from tedsl.frontend.onnx.node import TunableCall
 from tedsl.ops.checks import is_constant
+from tedsl.ops.folding import contents
 from tedsl.ops.scheduling import schedule
+from tedsl.ops.tunable import TunableCall
 from tedsl.te import Schedule, Tensor
 
 

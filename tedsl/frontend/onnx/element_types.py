@@ -2,6 +2,8 @@
 
 A bfloat16, 8-bit, 6-bit or 4-bit float is carried as the float32 of the same value, and a 4-bit or
 2-bit integer as a byte. So only a conversion to such a type has anything to do: it rounds.
+
+float16 is carried as float32 too, but it is *stored* as itself: in arguments and in constants.
 """
 
 import math
@@ -31,6 +33,7 @@ _CARRIERS = {
     **{name: name for name in SCALAR_NAMES},
     **_NARROW_INTEGERS,
     **dict.fromkeys(_OVERFLOWS, "float32"),
+    "float16": "float32",
 }
 
 
@@ -55,8 +58,12 @@ def carrier(name: str) -> str:
     return _CARRIERS[name]
 
 
+def stored(name: str) -> str:
+    return name if name in SCALAR_NAMES else carrier(name)
+
+
 def as_array(tensor: onnx.TensorProto) -> np.ndarray:
-    """A tensor's contents, in the type that carries them."""
+    """A tensor's contents, in the type that stores them."""
     name = element_type(tensor.data_type, f"the tensor `{tensor.name}`")
     if onnx.external_data_helper.uses_external_data(tensor):
         raise ModelError(
@@ -64,7 +71,7 @@ def as_array(tensor: onnx.TensorProto) -> np.ndarray:
             "pass the model's path instead",
         )
     try:
-        return onnx.numpy_helper.to_array(tensor).astype(carrier(name), copy=False)
+        return onnx.numpy_helper.to_array(tensor).astype(stored(name), copy=False)
     except ValueError as error:
         raise ModelError(
             f"the data of the tensor `{tensor.name}` does not fit its shape: {error}",

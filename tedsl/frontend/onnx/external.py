@@ -1,5 +1,6 @@
-"""Finds the files beside a model that hold its weights, so that no output is written over them."""
+"""The files beside a model that hold its weights."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,49 @@ from typing import Any
 import onnx
 from google.protobuf.message import Message
 
+from tedsl.errors import ModelError
+
+
+def load_external_data(model: onnx.ModelProto, path: Path) -> None:
+    """Reads each tensor's bytes into the model, which is the one at `path`.
+
+    A file must really be under the model's folder or, if the model is a link, under the folder that
+    it is really in. That is how Hugging Face's cache is laid out. Anywhere else, a model from a
+    stranger could put any of the user's files into a library.
+    """
+    homes = path.parent.resolve(), path.resolve().parent
+    for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors(model)):
+        entries = {each.key: each.value for each in tensor.external_data}
+        location = entries.get("location", "")
+        try:
+            real = Path(os.path.realpath(path.parent / location, strict=True))
+            if not any(map(real.is_relative_to, homes)):
+                raise ValueError(f"it is really `{real}`, which is outside the model's folder")
+            tensor.raw_data = _read(real, int(entries.get("offset") or 0), entries.get("length"))
+        except (OSError, ValueError) as error:
+            raise ModelError(
+                f"cannot read the external data of `{path}`",
+                f"`{tensor.name}` is in `{location}`: {getattr(error, 'strerror', None) or error}",
+                "copy the whole data file into the model's folder, under that name",
+            ) from None
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
+
+
+def _read(path: Path, offset: int, length: str | None) -> bytes:
+    if not path.is_file():
+        raise ValueError("that is not a file")
+    size = path.stat().st_size
+    count = int(length) if length else size - offset
+    if min(offset, count) < 0 or offset + count > size:
+        raise ValueError(f"it has {size:,} bytes, and the tensor has {count:,} from {offset:,}")
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(count)
+
 
 def external_files(path: Path) -> set[Path]:
-    """There are none for a file that is no model: reading it properly says what is wrong."""
+    """Those that no output may be written over. A file that is no model has none."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except Exception:

@@ -1,6 +1,7 @@
 """The shapes of a model's inputs, from what it declares and what the caller gives."""
 
 import numbers
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from tedsl.support.limits import INPUT_DIMENSION
 # Each dimension is a size, or the name of a free one.
 Shape = tuple[int | str, ...]
 GivenShapes = Mapping[str, Sequence[int | str | None]]
+# What exporters and people write for a size that they do not know. It ties no two dimensions.
+_UNKNOWN = {"", "?", "*", "-1", "none", "null", "unk", "unknown", "dynamic"}
 
 
 def declared_shapes(inputs: Sequence[onnx.ValueInfoProto]) -> dict[str, Shape | None]:
@@ -27,7 +30,13 @@ def declared_shapes(inputs: Sequence[onnx.ValueInfoProto]) -> dict[str, Shape | 
     return shapes
 
 
-def input_shapes(declared: Mapping[str, Shape | None], given: GivenShapes) -> dict[str, Shape]:
+def free_shape(owner: str, rank: int) -> Shape:
+    return tuple(_named(None, owner, axis) for axis in range(rank))
+
+
+def input_shapes(
+    declared: Mapping[str, Shape | None], given: GivenShapes
+) -> dict[str, Shape | None]:
     """What is given for a named dimension of one input holds for the other inputs too."""
     if not isinstance(given, Mapping):
         raise ModelError(f"input_shapes is {given!r}", 'give a dict, such as {"x": [1, 3, 8, 8]}')
@@ -37,19 +46,19 @@ def input_shapes(declared: Mapping[str, Shape | None], given: GivenShapes) -> di
         if name not in declared:
             raise ModelError(f"the model has no input `{name}`", suggestion(name, declared))
         shapes[name] = _given_shape(name, shape, declared[name])
-        pairs = zip(declared[name] or (), shapes[name], strict=False)
-        named.update((old, new) for old, new in pairs if isinstance(old, str) and old != new)
-    result = {}
+        pairs = {*zip(declared[name] or (), shapes[name], strict=False)}
+        # A name that is given two sizes was not meant to tie them.
+        counts = Counter(old for old, _ in pairs)
+        renamed = ((old, new) for old, new in pairs if isinstance(old, str) and old != new)
+        named.update((old, new) for old, new in renamed if counts[old] == 1)
+    result: dict[str, Shape | None] = {}
     for name, own in declared.items():
         if own is None and name not in shapes:
-            raise ModelError(
-                f"the model does not say how many dimensions the input `{name}` has",
-                f"give its shape, as in input_shapes={{{name!r}: [1, 3, 224, 224]}} "
-                f'or --input-shapes "{name}:[1,3,224,224]"',
-            )
+            result[name] = None
+            continue
         sizes = shapes.get(name, own or ())
-        result[name] = tuple(named.get(each, each) for each in sizes)
-        if any(isinstance(each, int) and each > INPUT_DIMENSION for each in result[name]):
+        result[name] = found = tuple(named.get(each, each) for each in sizes)
+        if any(isinstance(each, int) and each > INPUT_DIMENSION for each in found):
             raise ModelError(
                 f"the input `{name}` has the shape {written(sizes)}",
                 f"a dimension can be at most {INPUT_DIMENSION}",
@@ -72,14 +81,15 @@ def _given_shape(name: str, shape: Any, declared: Shape | None) -> Shape:
 
     def size(at: int) -> int | str:
         new = _named(shape[at], name, at)
-        keeps_name = new == _named(None, name, at) and declared and isinstance(declared[at], str)
-        return declared[at] if declared and keeps_name else new
+        old = declared[at] if declared else 0
+        is_own = declared is not None and isinstance(old, str) and declared.count(old) == 1
+        return old if is_own and new == _named(None, name, at) else new
 
     return tuple(map(size, range(len(shape))))
 
 
 def _named(size: Any, owner: str, axis: int) -> int | str:
-    if size in (None, "", "?", -1, "-1"):
+    if str(size).strip().lower() in _UNKNOWN:
         return f"{owner}[{axis}]"
     return int(size) if not isinstance(size, str) or size.isdecimal() else size
 

@@ -1,17 +1,18 @@
 """Declares a whole model as tensor expressions."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tedsl import te
-from tedsl.compute.tensor import ComputeOp
+from tedsl.driver.graph.steps import Graph, Run
 from tedsl.errors import ModelError
+from tedsl.frontend.graph.host import Host
 from tedsl.frontend.graph.layers import Layers
-from tedsl.frontend.graph.phases import Phases
-from tedsl.frontend.graph.values import Edge, as_tensor, as_value, elementwise
-from tedsl.frontend.onnx.element_types import carrier
+from tedsl.frontend.graph.regions import Region, as_output
+from tedsl.frontend.graph.values import Edge, as_tensor, as_value, cast, widened
+from tedsl.frontend.onnx.element_types import stored
 from tedsl.frontend.onnx.inputs import Shape
 from tedsl.frontend.onnx.overrides import check_overrides
 from tedsl.frontend.onnx.scope import Scope
@@ -21,80 +22,74 @@ from tedsl.ir.expr import Compare, Expr, Var
 from tedsl.te import Schedule, Tensor
 
 
+@dataclass(frozen=True)
+class Known:
+    """What a kernel may take for granted: some inputs' contents, and some measured sizes."""
+
+    contents: Mapping[str, np.ndarray] = field(default_factory=dict)
+    pins: Mapping[str, int] = field(default_factory=dict)
+
+
 class Network:
-    """A model as tensor expressions, for the current target.
+    """A model as a host graph of tensor expressions, for the current target.
 
-    Inputs in `fixed` are taken to hold those arrays. `conditions` has what the free dimensions must
-    satisfy, each with the layer that needs it, and `types` the outputs' element types.
-
-    With `padding`, from another declaration's `Phases.lengths`, the network is padded. `lengths`
-    then lists each output and axis that is to be cut, with the output that holds its length.
+    `conditions` has what its sizes must satisfy, and `types` the outputs' element types.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        fixed: Mapping[str, np.ndarray],
-        padding: Mapping[tuple[str, int], int] | None = None,
-    ) -> None:
-        self.shapes = source.inputs
-        names = {size for shape in source.inputs.values() for size in shape}
+    def __init__(self, source: Source, known: Known) -> None:
+        self.shapes = source.shapes
+        names = {size for shape in self.shapes.values() for size in shape}
         sizes = {name: te.size_var(name) for name in sorted(x for x in names if isinstance(x, str))}
         self.inputs = [
-            te.placeholder([sizes.get(x, x) for x in shape], carrier(source.types[name]), name)  # type: ignore[arg-type]
-            for name, shape in source.inputs.items()
+            te.placeholder([sizes.get(x, x) for x in shape], stored(source.types[name]), name)  # type: ignore[arg-type]
+            for name, shape in self.shapes.items()
         ]
-        edges = {name: Edge(x.tensor, x.element_type) for name, x in source.constants.items()}
+        edges = {name: each.edge() for name, each in source.constants.items()}
         for each in self.inputs:
-            tensor = te.constant(fixed[each.name], each.name) if each.name in fixed else each
-            edges[each.name] = Edge(tensor, source.types[each.name])
+            array = known.contents.get(each.name)
+            tensor = each if array is None else te.constant(array, each.name)
+            edges[each.name] = Edge(widened(tensor), source.types[each.name])
         self.layers = Layers([*source.inputs, *source.outputs])
-        phases = Phases(self.inputs, padding is not None)
-        scope = Scope(edges, source.opsets, source.functions, self.layers, phases)
+        host = Host(self.inputs, self.layers, known.pins)
+        scope = Scope(edges, source.opsets, source.functions, Region(host))
         results = dict(
             zip(source.outputs, scope.declare(source.nodes, source.outputs), strict=True)
         )
         self.types = {name: edge.element_type for name, edge in results.items()}
         self.outputs: list[Tensor] = []
         for name, edge in results.items():
-            self.outputs.append(self._output(edge, name))
-        counts = {}
-        for at in sorted(set((padding or {}).values())):
-            counts[at] = self.layers.unique("count")
-            self.outputs.append(self._output(Edge(phases.counts[at], "int64"), counts[at]))
-        self.lengths = [(*place, counts[at]) for place, at in (padding or {}).items()]
-        is_free = not any(phases.number_of_sizes(each) for each in scope.conditions)
-        self.padding = phases.lengths(self.outputs) if is_free else None
-        self.phases = phases.cut(self.outputs)
-        self.schedules: list[Schedule] = []
-        self.conditions, self.steps = scope.conditions, scope.steps
+            self.outputs.append(self._output(edge, name, host))
+        pairs = zip(results, self.outputs, strict=True)
+        writes = {host.array(x.shape, x.dtype, name): x for name, x in pairs}
+        self.graph = Graph(self.inputs, scope.region.cut(writes), list(writes))
+        self.schedules: dict[Run, Schedule] = {}
+        self.conditions, self.steps = scope.region.conditions, scope.steps
 
-    def _output(self, edge: Edge, name: str) -> Tensor:
-        """A kernel's outputs are computed, distinct, and known to it by their names."""
+    def _output(self, edge: Edge, name: str, host: Host) -> Tensor:
+        """A kernel of one unit knows its outputs by the names of their stages."""
         if isinstance(edge.operand, list):
             raise ModelError(f"the output `{name}` is not a tensor", "make it a plain tensor")
         tensor = as_tensor(as_value(edge.operand))
-        is_plain = type(tensor.op) is ComputeOp and tensor.op.num_outputs == 1
-        if not is_plain or any(tensor is each for each in self.outputs):
-            tensor = elementwise(lambda x: x, tensor)
+        tensor = cast(tensor, "float16") if edge.element_type == "float16" else tensor
+        if host.is_array(tensor) and tensor not in set(self.inputs):
+            return tensor
+        tensor = as_output(tensor, self.outputs)
         self.layers.claim(tensor, name)
         tensor.op.name = name
         return tensor
 
 
-def declare_network(source: Source, fixed: Mapping[str, np.ndarray]) -> Network:
+def declare_network(source: Source, known: Known) -> Network:
     """The network, with one variable for the free dimensions that it needs to be equal."""
-    network = Network(source, fixed)
-    if (merged := _merged(source.inputs, network.conditions)) != source.inputs:
-        network = Network(replace(source, inputs=merged), fixed)
-    if network.padding is not None:
-        network = Network(replace(source, inputs=merged), fixed, network.padding)
-    exported = {name: _as_exported(source.declared[name], x) for name, x in source.inputs.items()}
-    if exported != source.inputs:
-        firsts = [(exported[name][:1], shape[:1]) for name, shape in source.inputs.items()]
+    network, shapes = Network(source, known), source.shapes
+    if (merged := _merged(shapes, network.conditions)) != shapes:
+        network = Network(replace(source, inputs=merged), known)
+    exported = {name: _as_exported(source.declared[name], x) for name, x in shapes.items()}
+    if exported != shapes:
+        firsts = [(exported[name][:1], shape[:1]) for name, shape in shapes.items()]
         batches = [old[0] for old, new in firsts if old != new and isinstance(old[0], int)]
         try:
-            original = Network(replace(source, inputs=exported), fixed)
+            original = Network(replace(source, inputs=exported), known)
         except ModelError:
             # The shapes in the file are not the ones that the graph was made for.
             return network

@@ -1,38 +1,71 @@
 """One node of a graph, as the function that declares its operator sees it."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
 
 from tedsl.errors import ModelError, suggestion
-from tedsl.frontend.graph.folding import contents, elements, reads_inputs, whole_number
-from tedsl.frontend.graph.requirements import SizeNeeded, fixed
-from tedsl.frontend.graph.values import Operand, Reshaped, Value, as_tensor, as_value
-from tedsl.ops.sizes import Size, from_index
+from tedsl.frontend.graph.needs import SizeNeeded
+from tedsl.frontend.graph.regions import Region
+from tedsl.frontend.graph.values import (
+    Edge,
+    Operand,
+    Reshaped,
+    Value,
+    as_tensor,
+    as_value,
+    map_tensors,
+    tensors_of,
+)
+from tedsl.frontend.onnx.ordering import names_read
+from tedsl.ir.expr import Expr
+from tedsl.ops.folding import contents, elements, reads_inputs, whole_number
+from tedsl.ops.requirements import fixed, require
+from tedsl.ops.sizes import Size, as_index, from_index, product
 from tedsl.te import Tensor
 
-if TYPE_CHECKING:
-    from tedsl.frontend.onnx.scope import Scope
 
-
-@dataclass(frozen=True, eq=False)
-class TunableCall:
-    """A call of an operator that has knobs, kept so that it can be repeated alone, and tuned."""
-
-    operator: Callable[..., Tensor]
-    operands: Sequence[Tensor | None]
-    options: Mapping[str, Any]
+class Surroundings(Protocol):
+    """What a node can ask of the scope that it is declared in."""
 
     @property
-    def kind(self) -> str:
-        """Equal for calls that tuning cannot tell apart."""
-        operands = [each and (each.dtype, each.shape) for each in self.operands[:2]]
-        options = {name: value for name, value in self.options.items() if name != "zero_point"}
-        return f"{self.operator.__name__}{operands}{options}"
+    def edges(self) -> Mapping[str, Edge]: ...
+
+    @property
+    def opsets(self) -> Mapping[str, int]: ...
+
+    @property
+    def region(self) -> Region: ...
+
+    @property
+    def owner(self) -> str | None: ...
+
+    @property
+    def copies(self) -> int: ...
+
+    def copied(self, count: int) -> "Surroundings": ...
+
+    def within(self, region: Region, edges: Mapping[str, Edge]) -> "Surroundings": ...
+
+    def subgraph(self, graph: onnx.GraphProto, arguments: Sequence[Edge]) -> list[Edge]: ...
+
+    def apply(
+        self, layer: str, kind: str, operands: Sequence[Operand | None], attributes: dict[str, Any]
+    ) -> Operand: ...
+
+
+@dataclass(frozen=True)
+class Captured:
+    """All that a node and its subgraphs read, as arrays, and the level at which those are ready."""
+
+    edges: Mapping[str, Edge]
+    tensors: Sequence[Tensor]
+    level: int
 
 
 @dataclass(eq=False)
@@ -47,7 +80,7 @@ class Node:
     layer: str
     proto: onnx.NodeProto
     schema: onnx.defs.OpSchema | None
-    scope: "Scope"
+    scope: Surroundings
     inputs: Sequence[Operand | None]
     input_types: Sequence[str | None]
     output_types: list[str | None]
@@ -104,6 +137,12 @@ class Node:
     def tensor(self, position: int) -> Tensor:
         return as_tensor(self.value(position))
 
+    def optional_tensor(self, position: int) -> Tensor | None:
+        return None if self.optional(position) is None else self.tensor(position)
+
+    def tensors(self) -> list[Tensor]:
+        return [as_tensor(each) for each in self.values()]
+
     def shape(self, position: int) -> tuple[Size, ...]:
         operand = self.inputs[position]
         return operand.shape if isinstance(operand, Reshaped) else self.value(position).shape
@@ -122,7 +161,7 @@ class Node:
         if array is not None:
             return array
         if reads_inputs(tensor):
-            raise self.scope.phases.contents_needed(tensor, self.proto.input[position])
+            raise self.scope.region.host.contents_needed(tensor, self.proto.input[position])
         raise SizeNeeded(f"`{self.proto.input[position]}` must not depend on a free dimension")
 
     def sizes(self, position: int, attribute: str = "") -> list[Size] | None:
@@ -136,7 +175,17 @@ class Node:
         if (array := self.known(position)) is not None:
             return [int(each) for each in array.flat]
         self.has_measured = True
-        return self.scope.phases.measured(tensor, self.proto.input[position])
+        return self._measured(tensor, self.proto.input[position])
+
+    def _measured(self, tensor: Tensor, name: str) -> list[Size]:
+        region = self.scope.region
+        is_set = region.host.is_from_settings(tensor) and region.loop is None
+        if is_set and all(each.dtype != "bool" for each in region.host.inputs_behind(tensor)):
+            raise region.host.contents_needed(tensor, name)
+        if tensor.ndim > 1:
+            raise ModelError(f"`{name}` must be a list, and has the shape {tensor.shape}")
+        count = math.prod(fixed(each, f"the length of `{name}`") for each in tensor.shape)
+        return [region.measured(tensor, at, name) for at in range(count)]
 
     def size(self, position: int) -> Size:
         sizes = self.sizes(position)
@@ -156,8 +205,39 @@ class Node:
         """The first output of another operator, as the newest opset defines it."""
         return self.scope.apply(self.layer, kind, operands, attributes)
 
-    def tunable(
-        self, operator: Callable[..., Tensor], *operands: Tensor | None, **options: Any
-    ) -> Tensor:
-        self.scope.layers.calls[self.layer] = TunableCall(operator, operands, options)
-        return operator(*operands, **options)
+    def carried(self, tensor: Tensor) -> Tensor:
+        """What stands for a tensor once the host has measured something."""
+        self.scope.region.host.layers.claim(tensor, self.layer)
+        return self.scope.region.carried(tensor)
+
+    def counted(self, count: Tensor, name: str = "") -> Size:
+        """A size from a tensor of one integer that is never negative."""
+        self.scope.region.host.layers.claim(count, self.layer)
+        return self.scope.region.measured(count, 0, name or f"{self.layer}.found", is_count=True)
+
+    def test(self, condition: Tensor) -> Expr:
+        """A tensor of one bool, as a condition that the host can evaluate."""
+        require(product(condition.shape), "eq", 1, "its condition must be one bool")
+        return self.scope.region.test(condition, f"{self.layer}.test")
+
+    def require(self, conditions: Iterable[Expr]) -> None:
+        for each in conditions:
+            self.scope.region.require(each, f"the node `{self.layer}` needs {each}")
+
+    def captured(self) -> Captured:
+        region, edges = self.scope.region, {x: self.scope.edges[x] for x in names_read(self.proto)}
+        for name, edge in edges.items():
+            edges[name] = Edge(map_tensors(edge.operand, self.carried), edge.element_type)
+        tensors = [x for each in edges.values() for x in tensors_of(each.operand)]
+        lazy = (x.operand for x in edges.values() if isinstance(x.operand, Reshaped))
+        sizes = (size for each in lazy for extent in each.shape for size in as_index(extent).free)
+        return Captured(edges, tensors, max([region.level_of(sizes), *map(region.level, tensors)]))
+
+    def results(self, edges: Sequence[Edge]) -> tuple[Operand, ...]:
+        """The node's outputs, which are those of a subgraph."""
+        if len(edges) != len(self.proto.output):
+            raise ModelError(
+                f"its subgraph gives {len(edges)} values for {len(self.proto.output)} outputs"
+            )
+        self.output_types = [each.element_type for each in edges]
+        return tuple(each.operand for each in edges)

@@ -10,12 +10,9 @@ from typing import Any
 import onnx
 
 from tedsl.errors import DeclarationError, LimitError, ModelError, NotANumberError
-from tedsl.frontend.graph import requirements
-from tedsl.frontend.graph.folding import folded, reads_inputs
-from tedsl.frontend.graph.layers import Layers
-from tedsl.frontend.graph.phases import ContentsNeeded, Phases
-from tedsl.frontend.graph.requirements import SizeNeeded
-from tedsl.frontend.graph.values import Edge, Operand, Quantized, Reshaped
+from tedsl.frontend.graph.needs import ContentsNeeded, NodeError, NodeMisfit, SizeNeeded
+from tedsl.frontend.graph.regions import Region
+from tedsl.frontend.graph.values import Edge, Operand, Reshaped, map_tensors, tensors_of, widened
 from tedsl.frontend.onnx.element_types import element_type, type_code
 from tedsl.frontend.onnx.functions import (
     FunctionKey,
@@ -32,7 +29,10 @@ from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.table import BY_DEFINITION, OPERATORS
 from tedsl.frontend.onnx.ordering import names_read, needed_nodes, subgraphs
 from tedsl.frontend.onnx.source import constant_of, initialisers
-from tedsl.ir.expr import Expr
+from tedsl.ops import requirements
+from tedsl.ops.folding import folded, reads_inputs
+from tedsl.ops.requirements import Misfit, NotFixed
+from tedsl.ops.tunable import noting_calls
 from tedsl.te import Tensor
 
 # What a malformed node can raise, in NumPy or in a declaration.
@@ -40,10 +40,6 @@ _MALFORMED = (
     ModelError, DeclarationError, LimitError, ValueError, IndexError, KeyError, TypeError,
     ArithmeticError, MemoryError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError,
 )  # fmt: skip
-
-
-class NodeError(ModelError):
-    """An error that names its node already."""
 
 
 @dataclass(frozen=True)
@@ -58,20 +54,25 @@ class Step:
 
 @dataclass(frozen=True)
 class Scope:
-    """The values in sight. All but `edges`, `opsets` and `owner` is shared by the whole network.
+    """The values in sight. `functions` and `steps` are shared by the whole network.
 
-    `conditions` has what the sizes must satisfy, each with the layer that needs it. If `owner` is
-    set, the nodes define that layer, and their stages are named after it.
+    If `owner` is set, the nodes define that layer, and their stages are named after it. `copies` is
+    how many times the loops around them are unrolled.
     """
 
     edges: MutableMapping[str, Edge]
     opsets: Opsets
     functions: Mapping[FunctionKey, onnx.FunctionProto]
-    layers: Layers
-    phases: Phases
-    conditions: dict[Expr, str] = field(default_factory=dict)
+    region: Region
     steps: list[Step] = field(default_factory=list)
     owner: str | None = None
+    copies: int = 1
+
+    def copied(self, count: int) -> "Scope":
+        return replace(self, copies=self.copies * count)
+
+    def within(self, region: Region, edges: Mapping[str, Edge]) -> "Scope":
+        return replace(self, region=region, edges=dict(edges))
 
     def declare(self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[Edge]:
         """Declares nodes that are in order, and returns these values."""
@@ -90,7 +91,7 @@ class Scope:
         names = [each.name for each in graph.input if each.name not in stored]
         if len(names) != len(arguments):
             raise ModelError(f"its subgraph takes {len(names)} inputs, and gets {len(arguments)}")
-        own = {name: Edge(each.tensor, each.element_type) for name, each in stored.items()}
+        own = {name: each.edge() for name, each in stored.items()}
         edges = ChainMap(own | dict(zip(names, arguments, strict=True)), self.edges)
         outputs = [each.name for each in graph.output]
         return replace(self, edges=edges).declare(needed_nodes(graph.node, edges, outputs), outputs)
@@ -105,7 +106,9 @@ class Scope:
         return inner.declare([proto], ["y"])[0].operand
 
     def _declare_node(self, proto: onnx.NodeProto, wanted: set[int], maker: Node | None) -> Node:
-        layer = self.owner or self.layers.unique(proto.name or f"{proto.op_type}:{proto.output[0]}")
+        layer = self.owner or self.region.host.layers.unique(
+            proto.name or f"{proto.op_type}:{proto.output[0]}"
+        )
         edges = [self.edges[name] if name else None for name in proto.input]
         schema = None if function_key(proto) in self.functions else schema_of(proto, self.opsets)
         operands = [each.operand if each else None for each in edges]
@@ -113,57 +116,57 @@ class Scope:
         node = Node(layer, proto, schema, self, operands, types, [], wanted, maker)
         try:
             node.output_types = _output_types(node, edges)
-            with requirements.collecting() as conditions:
-                results = self._in_its_phase(node)
+            with requirements.collecting() as conditions, noting_calls() as calls:
+                results = self._at_its_level(node)
             for at in sorted(wanted):
                 self._keep(node, at, results[at])
         except (ContentsNeeded, NodeError) as error:
             if self.owner is None or isinstance(error, ContentsNeeded):
                 raise
-            raise ModelError(str(error)) from None
+            raise (Misfit if isinstance(error, NodeMisfit) else ModelError)(str(error)) from None
         except _MALFORMED as error:
             raise self._named(node, error) from None
-        for condition in conditions:
-            self.conditions.setdefault(condition, layer)
+        node.require(conditions)
+        if calls:
+            self.region.host.layers.calls[layer] = calls[-1]
         before, after = operands[0] if operands else None, results[0] if results else None
         if self.owner is None and before is not None and after is not None:
             shapes = (getattr(each, "shape", ()) for each in (before, after))
             self.steps.append(Step(layer, proto.op_type, *shapes))
         return node
 
-    def _named(self, node: Node, error: Exception) -> ModelError:
+    def _named(self, node: Node, error: Exception) -> Exception:
         reason = " ".join(str(error).split("\n\n")[0].splitlines()[:1] or [repr(error)])
         details = [line.strip() for line in str(error).splitlines()[1:]]
-        needs_size = isinstance(error, SizeNeeded | NotANumberError)
+        needs_size = isinstance(error, SizeNeeded | NotFixed | NotANumberError)
+        is_misfit = isinstance(error, DeclarationError)
         if self.owner is not None:
-            return (SizeNeeded if needs_size else ModelError)(reason)
+            return (SizeNeeded if needs_size else Misfit if is_misfit else ModelError)(reason)
         shapes = (str(list(x.shape)) for x in node.inputs if x is not None and hasattr(x, "shape"))
         summary = f"cannot compile the {node.proto.op_type} node `{node.layer}`"
         summary += f", on inputs {', '.join(shapes)}" if node.inputs else ""
         if needs_size:
             return SizeNeeded(summary, reason, "fix that dimension with input_shapes")
         is_ours = isinstance(error, ModelError | DeclarationError | LimitError)
-        return NodeError(summary, reason, *(details if is_ours else ["export the model again"]))
+        kind = NodeMisfit if is_misfit else NodeError
+        return kind(summary, reason, *(details if is_ours else ["export the model again"]))
 
-    def _in_its_phase(self, node: Node) -> Sequence[Any]:
-        """Declares a node. Inputs from an earlier phase than its own are carried into that."""
-        if self.phases.sources:
-            numbers = [self.phases.number(x) for each in node.inputs for x in _tensors(each)]
-            node.inputs = [self._carried(each, max(numbers, default=0)) for each in node.inputs]
+    def _at_its_level(self, node: Node) -> Sequence[Any]:
+        """Declares a node. Inputs from an earlier level than its own are carried into that."""
+        region = self.region
+
+        def carry_to(operands: Sequence[Any]) -> None:
+            level = max(map(region.level, tensors_of(list(operands))), default=0)
+            carried = lambda x: region.carried(x) if region.level(x) < level else x
+            node.inputs = [map_tensors(each, carried) for each in node.inputs]
+
+        if region.is_cut:
+            carry_to(node.inputs)
         results = self._results(node)
         if not node.has_measured:
             return results
-        number = max(self.phases.number(x) for each in results for x in _tensors(each))
-        node.inputs = [self._carried(each, number) for each in node.inputs]
+        carry_to(results)
         return self._results(node)
-
-    def _carried(self, operand: Any, number: int) -> Any:
-        if isinstance(operand, Quantized):
-            return replace(operand, levels=self._carried(operand.levels, number))
-        if isinstance(operand, Reshaped):
-            return replace(operand, source=self._carried(operand.source, number))
-        is_early = isinstance(operand, Tensor) and self.phases.number(operand) < number
-        return self.phases.carried(operand) if is_early else operand
 
     def _results(self, node: Node) -> Sequence[Any]:
         kind, function = kind_of(node.proto), self.functions.get(function_key(node.proto))
@@ -193,12 +196,13 @@ class Scope:
         return results
 
     def _keep(self, node: Node, position: int, operand: Any) -> None:
+        kind = node.output_types[position] or edge_of(operand).element_type
+        operand = map_tensors(operand, widened)
         if isinstance(operand, Tensor):
             operand = folded(operand)
             _check_size(operand)
-        for tensor in (*_tensors(operand), *self.phases.sources.values()):
-            self.layers.claim(tensor, node.layer)
-        kind = node.output_types[position] or edge_of(operand).element_type
+        for tensor in tensors_of(operand):
+            self.region.host.layers.claim(tensor, node.layer)
         self.edges[node.proto.output[position]] = Edge(operand, kind)
 
 
@@ -208,17 +212,6 @@ def edge_of(operand: Operand) -> Edge:
     if isinstance(value, list):
         return Edge(operand, str(value[0].dtype) if value else "float32")
     return Edge(operand, str(value.dtype))
-
-
-def _tensors(operand: Operand | None) -> list[Tensor]:
-    """The tensors that an operand is held in."""
-    if isinstance(operand, list):
-        return [tensor for each in operand for tensor in _tensors(each)]
-    if isinstance(operand, Reshaped):
-        return _tensors(operand.source)
-    return (
-        [] if operand is None else [operand.levels if isinstance(operand, Quantized) else operand]
-    )
 
 
 def _check_size(tensor: Tensor) -> None:

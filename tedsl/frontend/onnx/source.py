@@ -3,7 +3,8 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from google.protobuf.message import DecodeError
 from tedsl import te
 from tedsl.compute.tensor import ConstantOp
 from tedsl.errors import ModelError
+from tedsl.frontend.graph.values import Edge, widened
 from tedsl.frontend.onnx.element_types import as_array, dense_array, element_type
+from tedsl.frontend.onnx.external import load_external_data
 from tedsl.frontend.onnx.functions import (
     FunctionKey,
     Opsets,
@@ -22,7 +25,7 @@ from tedsl.frontend.onnx.functions import (
     opsets_of,
     schema_of,
 )
-from tedsl.frontend.onnx.inputs import GivenShapes, Shape, declared_shapes, input_shapes
+from tedsl.frontend.onnx.inputs import GivenShapes, Shape, declared_shapes, free_shape, input_shapes
 from tedsl.frontend.onnx.operators.table import BY_DEFINITION, OPERATORS
 from tedsl.frontend.onnx.ordering import names_read, needed_nodes, subgraphs
 from tedsl.support.limits import MODEL_CALL_DEPTH, MODEL_NODES
@@ -42,6 +45,9 @@ class Constant:
     def of(array: np.ndarray, name: str, element_type: str) -> "Constant":
         return Constant(te.constant(array, name), element_type)
 
+    def edge(self) -> Edge:
+        return Edge(widened(self.tensor), self.element_type)
+
     def __reduce__(self) -> tuple[Any, ...]:
         assert isinstance(self.tensor.op, ConstantOp)
         return Constant.of, (self.tensor.op.array, self.tensor.name, self.element_type)
@@ -51,18 +57,35 @@ class Constant:
 class Source:
     """A graph's needed nodes, in order.
 
-    `inputs` has the shapes to compile for, `declared` those in the file, and `types` the inputs'
-    element types.
+    `inputs` has the shapes to compile for, with None for a rank that is unknown. `declared` has
+    those in the file, and `types` the element types, also for initialisers that may be overridden.
     """
 
     nodes: Sequence[onnx.NodeProto]
     opsets: Opsets
     functions: Mapping[FunctionKey, onnx.FunctionProto]
-    inputs: Mapping[str, Shape]
+    inputs: Mapping[str, Shape | None]
     declared: Mapping[str, Shape | None]
     types: Mapping[str, str]
     outputs: Sequence[str]
     constants: Mapping[str, Constant]
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """`inputs`, which must all be known."""
+        for name in (name for name, shape in self.inputs.items() if shape is None):
+            raise ModelError(
+                f"the model does not say how many dimensions the input `{name}` has",
+                f"give its shape, as in input_shapes={{{name!r}: [1, 3, 224, 224]}} "
+                f'or --input-shapes "{name}:[1,3,224,224]"',
+            )
+        return {name: shape or () for name, shape in self.inputs.items()}
+
+    def taking(self, ranks: Mapping[str, int]) -> "Source":
+        """With these as inputs, each of this rank if the file does not say."""
+        shapes = {name: self.declared[name] or free_shape(name, x) for name, x in ranks.items()}
+        kept = {name: each for name, each in self.constants.items() if name not in ranks}
+        return replace(self, inputs={**self.inputs, **shapes}, constants=kept)
 
 
 def read_source(path_or_proto: Any, shapes: GivenShapes | None) -> Source:
@@ -75,22 +98,29 @@ def read_source(path_or_proto: Any, shapes: GivenShapes | None) -> Source:
         )
     outputs = list(dict.fromkeys(each.name for each in graph.output))
     stored = initialisers(graph)
-    inputs = [each for each in graph.input if each.name not in stored]
+    inputs = [x for x in graph.input if x.name not in stored or x.type.HasField("tensor_type")]
     nodes = needed_nodes(graph.node, {*stored, *(each.name for each in inputs)}, outputs)
     functions = {function_key(each): _detached(each) for each in model.functions}
     _check_opset(nodes, opsets)
     _refuse_unsupported(nodes, functions)
     read = {*outputs, *(name for node in nodes for name in names_read(node))}
     declared = declared_shapes(inputs)
+    given = input_shapes(declared, {} if shapes is None else shapes)
+    # An initialiser that is listed as an input is one only if it is given a shape.
+    defaults = stored.keys() - (shapes or ())
     return Source(
         [_detached(each) for each in nodes],
         opsets,
         functions,
-        input_shapes(declared, {} if shapes is None else shapes),
+        {name: shape for name, shape in given.items() if name not in defaults},
         declared,
         {x.name: element_type(x.type.tensor_type.elem_type, f"`{x.name}`") for x in inputs},
         outputs,
-        {name: constant_of(each) for name, each in stored.items() if name in read},
+        {
+            name: constant_of(each)
+            for name, each in stored.items()
+            if name in read and name in defaults
+        },
     )
 
 
@@ -123,19 +153,15 @@ def load_model(path_or_proto: Any) -> onnx.ModelProto:
         )
     path = os.fsdecode(path_or_proto)
     try:
-        return onnx.load(path, format="protobuf")
+        model = onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
         raise ModelError(f"cannot read `{path}`: {error.strerror}", "check the path") from None
     except DecodeError:
         raise ModelError(
             f"`{path}` is cut short, or is not an ONNX model", "download or export it again"
         ) from None
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise ModelError(
-            f"cannot read the external data of `{path}`",
-            str(error),
-            "keep the whole data file in the model's folder, under the name that it was saved with",
-        ) from None
+    load_external_data(model, Path(path))
+    return model
 
 
 def _refuse_unsupported(

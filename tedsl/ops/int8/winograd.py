@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tedsl import te
-from tedsl.ops.conv.cook_toom import Transforms, transforms
-from tedsl.ops.conv.problem import Convolution
-from tedsl.ops.conv.winograd import Tiles, applies
+from tedsl.ops.convolution.cook_toom import Transforms, transforms
+from tedsl.ops.convolution.problem import Convolution
+from tedsl.ops.convolution.winograd import Tiles, applies
 from tedsl.ops.int8.operands import Operands, extreme_products
 from tedsl.ops.operands import ceil_div, estimate, padded, round_up
 from tedsl.te import Tensor

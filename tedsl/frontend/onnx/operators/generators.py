@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tedsl import te
+from tedsl import ops, te
 from tedsl.errors import ModelError
-from tedsl.frontend.graph.requirements import require
-from tedsl.frontend.graph.values import Value, broadcast_read
+from tedsl.frontend.graph.values import Value
 from tedsl.frontend.onnx.element_types import as_array, carrier, converted, dense_array
 from tedsl.frontend.onnx.node import Node
-from tedsl.ops.axes import checked_axis, without
+from tedsl.ops.requirements import require
 from tedsl.ops.sizes import Size, larger, product, quotient
 from tedsl.te import Tensor
 
@@ -80,16 +79,10 @@ def eye_like(node: Node) -> Value:
 
 
 def one_hot(node: Node) -> Value:
-    indices, values = node.value(0), node.value(2)
+    values = node.value(2)
     depth = int(node.array(1).item()) if node.value(1).dtype.is_float else node.size(1)
     require(product(values.shape), "eq", 2, "its values must be two, for off and on")
-    axis = checked_axis("OneHot", node.attributes["axis"], indices.ndim + 1)
-
-    def element(*i: Any) -> Any:
-        hot = broadcast_read(indices, without(i, [axis])).astype("int64")
-        is_hot = hot.equal(i[axis])
-        if node.opset >= 11:
-            is_hot = te.any(is_hot, (hot + depth).equal(i[axis]))
-        return te.if_then_else(is_hot, values(1), values(0))
-
-    return te.compute([*indices.shape[:axis], depth, *indices.shape[axis:]], element, "one_hot")
+    on_and_off = values(1), values(0)
+    return ops.one_hot(
+        node.tensor(0), depth, node.attributes["axis"], *on_and_off, node.opset >= 11
+    )

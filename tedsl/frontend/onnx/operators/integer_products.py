@@ -13,19 +13,14 @@ from typing import Any
 import numpy as np
 
 from tedsl import te
-from tedsl.frontend.graph.folding import contents
-from tedsl.frontend.graph.requirements import decide, require
-from tedsl.frontend.graph.values import (
-    Quantized,
-    Value,
-    as_tensor,
-    broadcast_read,
-    elementwise,
-    reshaped,
-)
+from tedsl.frontend.graph.values import Quantized, Value, as_tensor, reshaped
 from tedsl.frontend.onnx.node import Node
 from tedsl.ops.axes import reduce_along
+from tedsl.ops.broadcasting import broadcast_read, elementwise
+from tedsl.ops.folding import contents
 from tedsl.ops.matmul import dense_around, matmul
+from tedsl.ops.requirements import decide, require
+from tedsl.ops.tunable import tunable
 from tedsl.te import Tensor
 
 BYTES = ("uint8", "int8")
@@ -44,11 +39,11 @@ class Layer:
     groups: int = 1
 
 
-def dense_layer(node: Node) -> Layer:
-    def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, zero_point: int) -> Tensor:
-        return node.tunable(dense_around, x, weight, bias, zero_point=zero_point)
+def _dense(x: Tensor, weight: Tensor, bias: Tensor | None, zero_point: int) -> Tensor:
+    return tunable(dense_around, x, weight, bias, zero_point=zero_point)
 
-    return Layer(multiply, -1)
+
+DENSE = Layer(_dense, -1)
 
 
 def exact_sums(

@@ -1,26 +1,20 @@
 """Operators that move elements to places that do not depend on data."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
-from tedsl import te
+from tedsl import ops
 from tedsl.errors import ModelError
-from tedsl.frontend.graph.requirements import broadcast_shape, decide, equated, fixed, require
-from tedsl.frontend.graph.values import (
-    Operand,
-    Quantized,
-    Value,
-    as_tensor,
-    broadcast_read,
-    conformed,
-)
+from tedsl.frontend.graph.values import Operand, Quantized, Value, as_tensor
 from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.lifting import lazily_reshaped, on_levels
 from tedsl.ir import index
 from tedsl.ir.expr import Var
 from tedsl.ops import movement
 from tedsl.ops.axes import checked_axes, checked_axis, replaced, without
+from tedsl.ops.broadcasting import broadcast_read, broadcast_shape, conformed
+from tedsl.ops.rearranging import Pick, picked
+from tedsl.ops.requirements import Misfit, decide, equated, require
 from tedsl.ops.sizes import Size, as_index, larger, product, quotient, same, simplified, smaller
 from tedsl.te import Tensor
 
@@ -37,7 +31,7 @@ def reshape(node: Node) -> Operand:
     open_ = [at for at, each in enumerate(new) if same(each, -1)]
     problem = f"cannot reshape {list(old)} to {given}"
     if len(open_) > 1 or any(decide(each, "lt", 0) for each in without(new, open_)):
-        raise ModelError(problem, "at most one size may be negative, and it must be -1")
+        raise Misfit(problem, "at most one size may be negative, and it must be -1")
     for at in open_:
         new[at] = quotient(product(old), product(without(new, open_)))
     require(product(new), "eq", product(old), problem)
@@ -47,7 +41,7 @@ def reshape(node: Node) -> Operand:
 def flatten(node: Node) -> Operand:
     shape, axis = node.shape(0), node.attributes["axis"]
     if not -len(shape) <= axis <= len(shape):
-        raise ModelError(f"the axis is {axis}, and there are {len(shape)} dimensions")
+        raise Misfit(f"the axis is {axis}, and there are {len(shape)} dimensions")
     return lazily_reshaped(node.inputs[0], [product(shape[:axis]), product(shape[axis:])])
 
 
@@ -78,71 +72,22 @@ def transpose(node: Node, x: Tensor) -> Tensor:
 
 @on_levels
 def expand(node: Node, x: Tensor) -> Tensor:
-    sizes = broadcast_shape(x.shape, node.sizes(1) or [])
-    return te.compute(sizes, lambda *i: broadcast_read(x, i), "expand")
+    return ops.broadcast_to(x, broadcast_shape(x.shape, node.sizes(1) or []))
 
 
 @on_levels
 def tile(node: Node, x: Tensor) -> Tensor:
-    pairs = list(zip(x.shape, node.sizes(1) or [], strict=True))
-
-    def element(*i: Any) -> Any:
-        return x(*(at if same(n, 1) else at % size for at, (size, n) in zip(i, pairs, strict=True)))
-
-    return te.compute([product(each) for each in pairs], element, "tile")
+    return ops.tile(x, node.sizes(1) or [])
 
 
 @on_levels
 def depth_to_space(node: Node, x: Tensor) -> Tensor:
-    (batch, depth, height, width), block = x.shape, node.attributes["blocksize"]
-    channels = fixed(depth, "the number of channels") // block**2
-    require(depth, "eq", channels * block**2, f"{block}**2 does not divide the channels")
-    is_depth_first = node.choice("mode", ("DCR", "CRD"), "DCR") == "DCR"
-
-    def element(n: Any, c: Any, h: Any, w: Any) -> Any:
-        within = h % block * block + w % block
-        source = within * channels + c if is_depth_first else c * block**2 + within
-        return x[n, source, h // block, w // block]
-
-    return te.compute((batch, channels, height * block, width * block), element, "to_space")
+    return ops.depth_to_space(x, node.attributes["blocksize"], node.attributes.get("mode", "DCR"))
 
 
 @on_levels
 def space_to_depth(node: Node, x: Tensor) -> Tensor:
-    batch, block = x.shape[0], node.attributes["blocksize"]
-    channels = fixed(x.shape[1], "the number of channels")
-    height, width = (quotient(size, block) for size in x.shape[2:])
-    for size, count in zip(x.shape[2:], (height, width), strict=True):
-        require(size, "eq", count * block, f"{block} does not divide the height and the width")
-    is_depth_first = node.choice("mode", ("DCR", "CRD"), "DCR") == "DCR"
-
-    def element(n: Any, c: Any, h: Any, w: Any) -> Any:
-        within = c // channels if is_depth_first else c % block**2
-        source = c % channels if is_depth_first else c // block**2
-        return x[n, source, h * block + within // block, w * block + within % block]
-
-    return te.compute((batch, channels * block**2, height, width), element, "to_depth")
-
-
-class Pick(NamedTuple):
-    """`count` positions along an axis, from `start`."""
-
-    start: Size
-    count: Size
-    step: int = 1
-
-
-def picked(x: Tensor, picks: Mapping[int, Pick]) -> Tensor:
-    runs = [picks.get(axis, Pick(0, size)) for axis, size in enumerate(x.shape)]
-    pairs = zip(runs, x.shape, strict=True)
-    if all(same(run.start, 0) and same(run.count, size) and run.step == 1 for run, size in pairs):
-        return x
-
-    def element(*i: Any) -> Any:
-        steps = (0 if same(run.count, 1) else run.step for run in runs)
-        return x(*(run.start + at * step for run, at, step in zip(runs, i, steps, strict=True)))
-
-    return te.compute([simplified(each.count) for each in runs], element, "slice")
+    return ops.space_to_depth(x, node.attributes["blocksize"], node.attributes.get("mode", "DCR"))
 
 
 @on_levels
@@ -151,7 +96,9 @@ def slice_(node: Node, x: Tensor) -> Tensor:
     axes = checked_axes("Slice", node.integers(3, "axes") or [*range(len(starts))], x.ndim)
     bounds = zip(axes, starts, ends, node.integers(4) or [1] * len(starts), strict=True)
     # A size that the data decide gets no kernel of its own, so nothing is assumed of it.
-    is_exact = node.scope.phases.number(x) > 0 or node.has_measured
+    is_exact = node.scope.region.host.is_computed(
+        [*x.shape, *(b for b in (*starts, *ends) if not isinstance(b, int))]
+    )
     return picked(x, {at: _pick(x.shape[at], a, b, step, is_exact) for at, a, b, step in bounds})
 
 
@@ -185,7 +132,9 @@ def _placed(bound: Size, size: Size, low: int, high: Size, is_exact: bool) -> Si
     if isinstance(bound, int) and abs(bound) <= _NEAR and not (is_exact or isinstance(size, int)):
         require(position, "ge" if is_negative else "le", low if is_negative else high, "")
         return position
-    return larger(position, low) if is_negative else smaller(position, high)
+    if is_negative:
+        return larger(position, low)
+    return position if decide(position, "le", high) else smaller(position, high)
 
 
 def split(node: Node) -> tuple[Value, ...]:
@@ -266,12 +215,6 @@ def joined(parts: Sequence[Value], axis: int) -> Value:
 
 
 def trilu(node: Node) -> Value:
-    x, k = node.value(0), node.optional(1)
-
-    def element(*i: Any) -> Any:
-        offset = 0 if k is None else broadcast_read(k, [0])
-        diagonal = i[-1] - i[-2]
-        is_kept = diagonal >= offset if node.attributes["upper"] else diagonal <= offset
-        return te.if_then_else(is_kept, x(*i), te.const(0, x.dtype))
-
-    return te.compute(x.shape, element, "triangle")
+    k = node.optional(1)
+    triangle = ops.triu if node.attributes["upper"] else ops.tril
+    return triangle(node.tensor(0), 0 if k is None else broadcast_read(k, [0]))

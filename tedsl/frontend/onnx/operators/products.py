@@ -1,45 +1,32 @@
-"""Matrix products and Einsum, of floats, integers and quantised values."""
+"""Matrix products, of floats, integers and quantised values."""
 
 import functools
 import operator
-import re
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
 from tedsl import te
 from tedsl.errors import ModelError
-from tedsl.frontend.graph.folding import contents
-from tedsl.frontend.graph.requirements import broadcast_shape, equated, fixed, require_shape
-from tedsl.frontend.graph.values import (
-    Quantized,
-    Value,
-    as_tensor,
-    broadcast_read,
-    cast,
-    conformed,
-    elementwise,
-    reshaped,
-    widened_tensor,
-)
+from tedsl.frontend.graph.values import Quantized, Value, as_tensor, cast, reshaped
 from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.integer_products import (
+    DENSE,
     batched_in_integers,
     batched_sums,
-    dense_layer,
     exact_sums,
     in_integers,
     zero_point_of,
 )
 from tedsl.frontend.onnx.operators.lifting import by_rows
-from tedsl.frontend.onnx.operators.reductions import extreme_position
 from tedsl.ops.axes import replaced
+from tedsl.ops.broadcasting import broadcast_shape, conformed, elementwise
+from tedsl.ops.folding import contents
 from tedsl.ops.matmul import dense, matmul
 from tedsl.ops.movement import transpose
+from tedsl.ops.requirements import equated, require_shape
 from tedsl.ops.sizes import Size, product, same
-from tedsl.support.limits import DETERMINANT_ROWS
-from tedsl.te import Tensor
+from tedsl.ops.tunable import tunable
 
 
 def _shaped(x: Value, shape: Sequence[Size]) -> Value:
@@ -60,12 +47,12 @@ def _linear(node: Node, x: Value, weight: Value, axis: int, bias: Value | None) 
         _shaped(x, (*x.shape[:-1], depth)),
         _shaped(weight, replaced(weight.shape, 1 - axis, depth)),
     )
-    result = in_integers(dense_layer(node), x, weight, axis, bias)
+    result = in_integers(DENSE, x, weight, axis, bias)
     if result is not None:
         return result
     result = batched_in_integers(x, weight) if axis else None
     if result is None:
-        result = node.tunable(matmul if axis else dense, widened_tensor(x), widened_tensor(weight))
+        result = tunable(matmul if axis else dense, as_tensor(x), as_tensor(weight))
     return result if bias is None else elementwise(operator.add, result, bias)
 
 
@@ -142,7 +129,7 @@ def mat_mul(node: Node) -> Value:
         if b.ndim == 2:
             return _linear(node, a, b, 1, None)
         exact = batched_in_integers(a, b)
-        return exact or node.tunable(matmul, widened_tensor(a), widened_tensor(b))
+        return exact or tunable(matmul, as_tensor(a), as_tensor(b))
 
     return _as_type(_as_matrices(multiply, *node.values()), node.value(0).dtype)
 
@@ -157,7 +144,7 @@ def mat_mul_integer(node: Node) -> Value:
         if is_fixed and same(product(a_zero.shape), 1) and b_zero.ndim <= 1:
             known = contents(right)
             weight = transpose(right) if known is None else te.constant(known.T)
-            return exact_sums(dense_layer(node), left, a_zero, weight, b_zero)
+            return exact_sums(DENSE, left, a_zero, weight, b_zero)
         rows = reshaped(a_zero, (*a_zero.shape, 1)) if a_zero.ndim == 1 else a_zero
         return batched_sums(left, right, rows, b_zero)
 
@@ -166,86 +153,3 @@ def mat_mul_integer(node: Node) -> Value:
 
 def _as_type(value: Value, dtype: str) -> Value:
     return value if value.dtype == dtype else cast(value, dtype)
-
-
-def einsum(node: Node) -> Value:
-    """Multiplies the operands from left to right, summing each letter once nothing else has it."""
-    operands = [widened_tensor(each) for each in node.values()]
-    terms, result = _subscripts(node.attributes["equation"], [each.ndim for each in operands])
-    sizes: dict[str, Size] = {}
-    for term, operand in zip(terms, operands, strict=True):
-        for letter, size in zip(term, operand.shape, strict=True):
-            (sizes[letter],) = broadcast_shape([sizes.get(letter, 1)], [size])
-    factors = list(zip(terms, operands, strict=True))
-    while len(factors) > 2:
-        later = {*result, *(letter for term, _ in factors[2:] for letter in term)}
-        kept = [x for x in dict.fromkeys([*factors[0][0], *factors[1][0]]) if x in later]
-        factors[:2] = [(kept, _contracted(factors[:2], kept, sizes))]
-    return cast(_contracted(factors, result, sizes), node.value(0).dtype)
-
-
-def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
-    """Each operand's letters and the result's. An ellipsis becomes numbers that count down."""
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    written = [re.findall(r"\.\.\.|.", each) for each in left.split(",")]
-    if len(written) != len(ranks):
-        raise ModelError(f"the equation {equation!r} is not for {len(ranks)} operands")
-
-    def expanded(term: Sequence[str], count: int) -> list[str]:
-        numbers = [str(at) for at in range(count, 0, -1)]
-        return [each for letter in term for each in (numbers if letter == "..." else [letter])]
-
-    counts = [
-        rank - len(term) + 1 if "..." in term else 0
-        for term, rank in zip(written, ranks, strict=True)
-    ]
-    terms = list(map(expanded, written, counts))
-    uses = Counter(letter for term in written for letter in term if letter != "...")
-    implied = ["...", *sorted(letter for letter, count in uses.items() if count == 1)]
-    result = expanded(re.findall(r"\.\.\.|.", right) if arrow else implied, max(counts))
-    is_known = {*result} <= {letter for term in terms for letter in term} and len({*result}) == len(
-        result
-    )
-    if not is_known or [*map(len, terms)] != [*ranks] or not all(map(str.isalpha, uses)):
-        raise ModelError(f"the equation {equation!r} does not fit operands of the ranks {ranks}")
-    return terms, result
-
-
-def _contracted(
-    factors: Sequence[tuple[Sequence[str], Tensor]], kept: Sequence[str], sizes: Mapping[str, Size]
-) -> Tensor:
-    summed = dict.fromkeys(letter for term, _ in factors for letter in term if letter not in kept)
-    axes = {letter: te.reduce_axis((0, sizes[letter]), f"k{letter}") for letter in summed}
-
-    def element(*i: Any) -> Any:
-        at = axes | dict(zip(kept, i, strict=True))
-        reads = (broadcast_read(operand, [at[x] for x in term]) for term, operand in factors)
-        value = functools.reduce(operator.mul, reads)
-        return te.sum(value, axis=list(axes.values())) if axes else value
-
-    return te.compute([sizes[letter] for letter in kept], element, "einsum")
-
-
-def determinant(node: Node) -> Value:
-    """Gaussian elimination with row pivoting, in float64. Each step leaves a smaller matrix."""
-    x = cast(node.value(0), "float64")
-    batch, size = x.shape[:-2], fixed(x.shape[-1], "the size of its matrices")
-    require_shape(x.shape[-2:], [size, size], "a matrix")
-    if size > DETERMINANT_ROWS:
-        raise ModelError(f"its matrices may have at most {DETERMINANT_ROWS} rows")
-    result = te.compute(batch, lambda *_: te.const(1, "float64"), "determinant")
-    for rows in range(size, 0, -1):
-        column = te.compute((*batch, rows), lambda *i: te.abs(x(*i, 0)), "column")
-        pivot = extreme_position(column, [len(batch)], te.max, is_last=False)
-        head = lambda *i: x(*i, pivot(*i), 0)
-        sign = lambda *i: te.if_then_else(pivot(*i).equal(0), 1, -1)
-        result = te.compute(batch, lambda *i: result(*i) * head(*i) * sign(*i), "determinant")
-
-        def eliminated(*i: Any) -> Any:
-            *own, row, at = i
-            source = te.if_then_else(pivot(*own).equal(row + 1), 0, row + 1)
-            ratio = te.if_then_else(head(*own).equal(0), 0, x(*own, source, 0) / head(*own))
-            return x(*own, source, at + 1) - ratio * x(*own, pivot(*own), at + 1)
-
-        x = te.compute((*batch, rows - 1, rows - 1), eliminated, "eliminated")
-    return cast(result, node.value(0).dtype)

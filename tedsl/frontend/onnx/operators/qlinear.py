@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tedsl import te
-from tedsl.frontend.graph.values import Value, broadcast_read, elementwise
+from tedsl.frontend.graph.values import Value
 from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.convolutions import convolution
 from tedsl.frontend.onnx.operators.lifting import Declare, by_rows
 from tedsl.frontend.onnx.operators.quantization import dequantize, dynamically_quantized, quantize
+from tedsl.ops.broadcasting import broadcast_read, elementwise
 from tedsl.ops.elementwise import from_level
 
 

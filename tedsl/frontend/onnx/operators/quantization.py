@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from tedsl import te
-from tedsl.frontend.graph.folding import contents
-from tedsl.frontend.graph.requirements import require_shape
-from tedsl.frontend.graph.values import Quantized, Value, as_tensor, broadcast_read
-from tedsl.frontend.onnx.element_types import carrier, element_type, quantized
+from tedsl.frontend.graph.values import Quantized, Value, as_tensor
+from tedsl.frontend.onnx.element_types import carrier, element_type, quantized, stored
 from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.lifting import pointwise
 from tedsl.ops.axes import checked_axis, reduce_along, replaced
+from tedsl.ops.broadcasting import broadcast_read
 from tedsl.ops.elementwise import from_level, to_level
+from tedsl.ops.folding import contents
+from tedsl.ops.requirements import require_shape
 from tedsl.ops.sizes import quotient, same
 
 
@@ -32,7 +33,7 @@ def dequantize_linear(node: Node) -> Value:
 def quantize_linear(node: Node) -> Value:
     get = node.attributes.get
     code = get("precision")
-    precision = carrier(element_type(code, "its precision")) if code else None
+    precision = stored(element_type(code, "its precision")) if code else None
     operands = node.value(0), node.value(1), node.optional(2)
     grid = get("axis", 1), get("block_size", 0)
     # onnxruntime's own QuantizeLinear has no schema here to give its type.

@@ -6,12 +6,12 @@ import numpy as np
 
 from tedsl import te
 from tedsl.errors import ModelError
-from tedsl.frontend.graph.requirements import fixed
 from tedsl.frontend.graph.values import Value, reshaped
 from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.lifting import Declare
 from tedsl.frontend.onnx.operators.movement import joined, parts_of
 from tedsl.ops.axes import checked_axis, without
+from tedsl.ops.requirements import fixed
 
 
 def _items(node: Node) -> list[Value]:

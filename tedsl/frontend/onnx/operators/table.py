@@ -4,14 +4,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tedsl import te
+from tedsl import ops, te
 from tedsl.frontend.onnx.operators import (
     arithmetic,
-    control,
+    branching,
     convolutions,
     fourier,
     generators,
     indexing,
+    looping,
     movement,
     normalization,
     products,
@@ -23,11 +24,10 @@ from tedsl.frontend.onnx.operators import (
     sampling,
     selection,
     sequences,
-    suppression,
     windows,
 )
 from tedsl.frontend.onnx.operators.lifting import Declare, by_rows
-from tedsl.ops.normalization import log_softmax, softmax
+from tedsl.ops.softmax import hardmax, log_softmax, softmax
 
 # Operators that ONNX defines by other operators, and that are declared by that definition.
 BY_DEFINITION = frozenset({
@@ -41,8 +41,8 @@ OPERATORS: Mapping[str, Declare] = {
     **{name: arithmetic.formula(each) for name, each in arithmetic.FORMULAS.items()},
     **{name: reductions.reduction(each) for name, each in reductions.REDUCTIONS.items()},
     **sequences.OPERATORS,
-    "ArgMax": reductions.arg_extreme(te.max),
-    "ArgMin": reductions.arg_extreme(te.min),
+    "ArgMax": reductions.arg_extreme(ops.argmax),
+    "ArgMin": reductions.arg_extreme(ops.argmin),
     "AveragePool": windows.average_pool,
     "BatchNormalization": normalization.batch_normalization,
     "BitCast": arithmetic.bit_cast,
@@ -57,16 +57,16 @@ OPERATORS: Mapping[str, Declare] = {
     "Conv": convolutions.conv,
     "ConvInteger": convolutions.conv_integer,
     "ConvTranspose": convolutions.conv_transpose,
-    "CumProd": reductions.cumulative(reductions.product_of),
-    "CumSum": reductions.cumulative(te.sum),
+    "CumProd": reductions.cumulative(ops.cumprod),
+    "CumSum": reductions.cumulative(ops.cumsum),
     "DFT": fourier.dft,
     "DeformConv": sampling.deform_conv,
     "DepthToSpace": movement.depth_to_space,
     "DequantizeLinear": quantization.dequantize_linear,
-    "Det": products.determinant,
+    "Det": lambda node: ops.det(node.tensor(0)),
     "Dropout": arithmetic.dropout,
     "DynamicQuantizeLinear": quantization.dynamic_quantize_linear,
-    "Einsum": products.einsum,
+    "Einsum": lambda node: ops.einsum(node.attributes["equation"], *node.tensors()),
     "Expand": movement.expand,
     "EyeLike": generators.eye_like,
     "Flatten": movement.flatten,
@@ -80,15 +80,15 @@ OPERATORS: Mapping[str, Declare] = {
     "GlobalMaxPool": windows.global_max_pool,
     "GridSample": sampling.grid_sample,
     "GroupNormalization": normalization.group_normalization,
-    "Hardmax": normalization.hardmax,
+    "Hardmax": normalization.softmax_of(hardmax),
     "Identity": lambda node: node.inputs[0],
-    "If": control.if_,
+    "If": branching.if_,
     "InstanceNormalization": normalization.instance_normalization,
     "LRN": normalization.local_response_normalization,
     "LSTM": recurrent.lstm,
     "LayerNormalization": by_rows(normalization.layer_normalization, 1),
     "LogSoftmax": normalization.softmax_of(log_softmax),
-    "Loop": control.loop,
+    "Loop": looping.loop,
     "LpNormalization": normalization.lp_normalization,
     "LpPool": windows.lp_pool,
     "MatMul": products.mat_mul,
@@ -96,7 +96,7 @@ OPERATORS: Mapping[str, Declare] = {
     "MaxPool": windows.maximum_pool,
     "MaxUnpool": indexing.max_unpool,
     "MeanVarianceNormalization": normalization.mean_variance_normalization,
-    "NonMaxSuppression": suppression.non_max_suppression,
+    "NonMaxSuppression": selection.non_max_suppression,
     "NonZero": selection.non_zero,
     "OneHot": generators.one_hot,
     "OptionalGetElement": lambda node: node.value(0),
@@ -115,7 +115,7 @@ OPERATORS: Mapping[str, Declare] = {
     "ReverseSequence": indexing.reverse_sequence,
     "RoiAlign": sampling.roi_align,
     "STFT": fourier.stft,
-    "Scan": control.scan,
+    "Scan": looping.scan,
     "Scatter": indexing.scatter_elements,
     "ScatterElements": indexing.scatter_elements,
     "ScatterND": indexing.scatter_nd,

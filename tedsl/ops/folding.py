@@ -25,6 +25,7 @@ from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import rebuild
 from tedsl.ir.widen import Widener
+from tedsl.ops.checks import known_contents
 from tedsl.ops.sizes import exact_quotient
 from tedsl.te import Tensor
 
@@ -91,8 +92,8 @@ def folded(tensor: Tensor) -> Tensor:
 def contents(tensor: Tensor) -> np.ndarray | None:
     """What a tensor that depends on constants alone holds. If it is large, it is compiled."""
     tensor = folded(tensor)
-    if isinstance(tensor.op, ConstantOp):
-        return tensor.op.array
+    if (known := known_contents(tensor)) is not None:
+        return known
     if reads_inputs(tensor) or sizes_in(tensor):
         return None
     return np.asarray(build(te.create_schedule(tensor.op), [tensor], "llvm")())

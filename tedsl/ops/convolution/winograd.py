@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from tedsl import te
-from tedsl.ops.conv.cook_toom import Matrix, Transforms, apply_row, transforms
-from tedsl.ops.conv.outliers import guarded
-from tedsl.ops.conv.problem import Convolution
+from tedsl.ops.convolution.cook_toom import Matrix, Transforms, apply_row, transforms
+from tedsl.ops.convolution.outliers import guarded
+from tedsl.ops.convolution.problem import Convolution
 from tedsl.ops.operands import BYTES, ceil_div, estimate
 from tedsl.te import Tensor
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.conv.problem import Convolution
+from tedsl.ops.convolution.problem import Convolution
 from tedsl.ops.operands import BYTES, ceil_div, estimate
 from tedsl.te import Tensor
 

@@ -1,0 +1,1 @@
+"""Operators that order or pick elements by their values. They are written as statements."""
