@@ -13,8 +13,12 @@ from tedsl.ir.expr import Cast, Read
 from tedsl.te import Tensor
 
 
-def refusal(operator: str, summary: str, remedy: str) -> DeclarationError:
-    return DeclarationError(f"{operator}: {summary} ({user_location()})", remedy)
+class Refused(DeclarationError):
+    """Operands or options that an operator cannot take."""
+
+
+def refusal(operator: str, summary: str, remedy: str) -> Refused:
+    return Refused(f"{operator}: {summary} ({user_location()})", remedy)
 
 
 def check_tensor(operator: str, role: str, value: Any, layout: str | None = None) -> None:

@@ -13,7 +13,7 @@ from tedsl import te
 from tedsl.errors import DeclarationError, user_location
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Expr, postorder
-from tedsl.ops.checks import refusal
+from tedsl.ops.checks import Refused, refusal
 from tedsl.ops.sizes import Size, as_index, same, simplified
 from tedsl.te import Tensor
 
@@ -24,8 +24,8 @@ _FOUND: ContextVar[list[Expr] | None] = ContextVar("requirements", default=None)
 _FACTS: ContextVar[frozenset[Expr]] = ContextVar("facts", default=frozenset())
 
 
-class Misfit(DeclarationError):
-    """Shapes that an operator cannot take."""
+class Misfit(Refused):
+    """Shapes that an operator cannot take. The message does not yet say which operator."""
 
 
 class NotFixed(DeclarationError):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import tedsl
-from tedsl.frontend.model.named import NamedKernel
 from tests.frontend.graphs import Graph, assert_same, check, reference
 
 F, I = np.float32, np.int64  # noqa: E741
@@ -140,33 +139,41 @@ def test_an_operator_that_needs_a_constant_size_gets_a_kernel_for_each(rng, tmp_
         compiled.export_library(tmp_path / "model.so")
 
 
-def test_sizes_that_the_data_decide(rng):
+def test_an_input_of_unknown_rank_runs_at_any_but_a_library_needs_its_shape(rng, tmp_path):
     g = Graph()
-    x = g.input("x", ["n", 3])
-    rows = g.Squeeze(g.NonZero(g.Greater(g.ReduceMax(x, axes=[1], keepdims=0), F(1))), [0])
-    kept = g.Gather(g.Exp(x), rows)
-    best, _ = g.TopK(kept, g.Min(g.Shape(rows), [2]), axis=0, outputs=2)
-    samples = [{"x": rng.standard_normal((n, 3), F) * scale} for n, scale in [(40, 1), (5, 0)]]
-    compiled = check(g, [g.ReduceSum(kept, [0]), best], *samples)
-    assert any("NonZero" in layer for layer in compiled.profile(samples[0], repeat=1))
-
-
-def test_rows_that_are_only_transformed_need_one_kernel_and_can_be_exported(rng, tmp_path):
-    g = Graph()
-    x = g.input("x", [9, 3])
-    kept = g.Compress(x, g.Greater(g.ReduceMax(x, axes=[1], keepdims=0), F(1)), axis=0)
-    outputs = [g.Transpose(g.Exp(kept)), g.Slice(kept, [0], [7]), g.Neg(x)]
-    samples = [{"x": rng.standard_normal((9, 3), F) + shift} for shift in (0, 9, -9)]
-    check(g, outputs, *samples).export_library(tmp_path / "model.so")
-    library = NamedKernel.load(tmp_path / "model.so")
-    for inputs in samples:
-        assert_same(library.run(inputs), reference(g.model(*outputs), inputs))
-
-
-def test_an_input_of_unknown_rank_needs_its_shape(rng):
-    g = Graph()
-    model, inputs = g.model(g.Neg(g.input("x", None))), {"x": rng.random((2, 3), F)}
+    model = g.model(g.Neg(g.input("x", None)))
+    compiled = tedsl.compile_onnx(model)
+    for shape in [(2, 3), (), (5, 1), (4,)]:
+        inputs = {"x": np.asarray(rng.random(shape, F))}
+        assert_same(compiled.run(inputs), reference(model, inputs))
+    with pytest.raises(tedsl.CallError, match="`x` is missing"):
+        compiled.run({})
     with pytest.raises(tedsl.ModelError, match="--input-shapes"):
-        tedsl.compile_onnx(model)
-    compiled = tedsl.compile_onnx(model, input_shapes={"x": ["n", 3]})
-    assert_same(compiled.run(inputs), reference(model, inputs))
+        compiled.export_library(tmp_path / "model.so")
+    kernel = tedsl.compile_onnx(model, input_shapes={"x": ["n", 3]}).kernel
+    assert kernel(np.ones((1, 3), F)).tolist() == [[-1] * 3]
+
+
+@pytest.mark.parametrize("name", ["None", "unk", "*", "?", "UNKNOWN"])
+def test_a_name_that_means_unknown_ties_no_dimensions(name, rng):
+    g = Graph()
+    compiled = check(g, g.Neg(g.input("x", [name, name])), {"x": rng.random((2, 3), F)})
+    assert compiled.kernel(np.ones((4, 1), F)).shape == (4, 1)
+
+
+def test_input_shapes_can_untie_dimensions():
+    g = Graph()
+    model = g.model(g.Neg(g.input("x", ["n", "n"])))
+    kernel = tedsl.compile_onnx(model, input_shapes={"x": [-1, -1]}).kernel
+    assert kernel(np.ones((2, 3), F)).shape == (2, 3)
+
+
+def test_an_initialiser_that_is_listed_as_an_input_is_a_default(rng):
+    g = Graph()
+    x, weight = g.input("x", ["n", 3]), g.input(g._operand(g.weight(3, 2)), [3, "m"])
+    data = {"x": rng.random((4, 3), F)}
+    given = data | {weight: rng.random((3, 5), F)}
+    compiled = check(g, y := g.MatMul(x, weight), data, given, data)
+    assert list(compiled.input_shapes) == ["x"]
+    opened = tedsl.compile_onnx(g.model(y), input_shapes={weight: [3, 5]})
+    np.testing.assert_allclose(opened.kernel(*given.values()), given["x"] @ given[weight], 1e-5)

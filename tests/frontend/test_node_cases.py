@@ -25,6 +25,9 @@ REASONS = (
 # Cases whose stored answer is not what their graph computes. ONNX's own reference implementation
 # gives 0 for the first, as tedsl does. The second has NumPy's rounding error where the answer is 0.
 MISSTATED = r"logsoftmax_small_log_probability.*_expanded|dft_inverse"
+# ONNX's own test runner allows bfloat16 this much. The stored float16 answers were rounded after
+# every node, which neither tedsl nor onnxruntime does.
+LEAST_TOLERANCES = {"bfloat16": 2**-6, "float16": 2**-8}
 
 
 def is_numeric(described):
@@ -55,20 +58,22 @@ def check(case):
         for name, expected in by_name(graph.output, outputs).items():
             assert results[name].dtype == expected.dtype, case.name
             pair = (np.asarray(each).astype("float64") for each in (results[name], expected))
-            # ONNX's own test runner allows bfloat16 this much.
-            rtol = max(case.rtol, 2**-6) if expected.dtype.name == "bfloat16" else case.rtol
+            rtol = max(case.rtol, LEAST_TOLERANCES.get(expected.dtype.name, 0))
             atol = 1e-4 if re.search(MISSTATED, case.name) else case.atol
             np.testing.assert_allclose(*pair, rtol, atol, err_msg=case.name, strict=True)
 
 
 def test_no_case_is_wrong_and_nine_in_ten_are_accepted(cases):
     assert len([name for name in (*OPERATORS, *BY_DEFINITION) if "." not in name]) >= 160
-    declined = {}
+    declined, wrong = {}, {}
     for case in cases:
         try:
             check(case)
         except tedsl.ModelError as error:
             declined[case.name] = str(error)
+        except (AssertionError, tedsl.TedslError) as error:
+            wrong[case.name] = str(error)
+    assert wrong == {}
     unexplained = {
         name: why for name, why in declined.items() if not any(reason in why for reason in REASONS)
     }

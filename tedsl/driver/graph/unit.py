@@ -14,9 +14,9 @@ from tedsl.driver.units.compiling import compile_program
 from tedsl.driver.units.constants import constant_block
 from tedsl.driver.units.describe import describe
 from tedsl.ir.expr import Expr, Var
+from tedsl.lower import pipeline
 from tedsl.lower.interface import make_interface
 from tedsl.lower.memory.report import MemoryPlan
-from tedsl.lower.pipeline import lower_state
 from tedsl.lower.remarks import Remark
 from tedsl.schedule.state import State
 from tedsl.target import Target
@@ -43,7 +43,7 @@ class Unit:
 
 def compile_unit(run: Run, state: State, name: str, target: Target) -> Unit:
     interface = make_interface(state, run.arguments, None)
-    program = lower_state(state, interface, name, target)
+    program = pipeline.lower_state(state, interface, name, target)
     module, compiled = compile_program(program)
     return Unit(
         scoped(name),

@@ -11,6 +11,7 @@ written to an array, which stands in for it. What is read without being carried 
 which costs time and never the answer.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -20,7 +21,7 @@ from tedsl.driver.graph.steps import Assign, Check, Copy, Measure, Run, Step, ar
 from tedsl.frontend.graph.host import Host
 from tedsl.ir import builder, index
 from tedsl.ir.dtypes import BOOL, INDEX
-from tedsl.ir.expr import Expr, Var, in_order, postorder
+from tedsl.ir.expr import UNBOUNDED, Expr, Var, in_order, postorder
 from tedsl.ops.folding import elements, reads_inputs
 from tedsl.ops.sizes import Size, as_index, from_index
 from tedsl.support.limits import INPUT_DIMENSION
@@ -106,17 +107,24 @@ class Region:
             self.write(self._carried[tensor], tensor)
         return self._carried[tensor]
 
-    def measured(self, tensor: Tensor, position: int, name: str, is_count: bool = False) -> Size:
-        """An element of a tensor, as a size. Only a count is sure to be in range."""
+    def measured(self, tensor: Tensor, position: int, name: str, most: float | None = None) -> Size:
+        """An element of a tensor, as a size. It is checked, unless it is sure to be 0 to `most`."""
         if tensor.dtype.is_float:
             whole = lambda *i: tensor(*i).astype("int64")
             self._wholes.setdefault(tensor, te.compute(tensor.shape, whole, f"{tensor.name}.whole"))
         array = self._stored(self._wholes.get(tensor, tensor))
         if (array, position) not in self._measured:
             name = self.host.layers.unique(name)
-            size, pin = self.host.variable(name), self.host.pins.get(name)
+            size, pin = (
+                self.host.variable(name, math.inf if most is None else most),
+                self.host.pins.get(name),
+            )
             # Conditions on a size would be simplified with the very bounds that they check.
-            raw = size if is_count and pin is None else Var(name, INDEX, is_parameter=True)
+            raw = (
+                size
+                if most is not None and pin is None
+                else Var(name, INDEX, UNBOUNDED, None, True)
+            )
             self._pinnable |= {raw, size} if self.loop is None else set()
             self.add(self.level(array), [Measure(raw, array, position)], [raw, size])
             if pin is not None and self.loop is None:
@@ -134,7 +142,7 @@ class Region:
         found = elements(tensor)
         if found and all(each.dtype in (INDEX, BOOL) for each in postorder(found[0])):
             return found[0]
-        return index.compare("ne", as_index(self.measured(tensor, 0, name, is_count=True)), 0)
+        return index.compare("ne", as_index(self.measured(tensor, 0, name, 1)), 0)
 
     def cut(self, results: Mapping[Tensor, Tensor], closing: Sequence[Step] = ()) -> list[Step]:
         """Steps that fill each of these arrays with its tensor, followed by `closing`."""

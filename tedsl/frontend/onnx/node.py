@@ -23,6 +23,7 @@ from tedsl.frontend.graph.values import (
     tensors_of,
 )
 from tedsl.frontend.onnx.ordering import names_read
+from tedsl.ir import index
 from tedsl.ir.expr import Expr
 from tedsl.ops.folding import contents, elements, reads_inputs, whole_number
 from tedsl.ops.requirements import fixed, require
@@ -210,10 +211,11 @@ class Node:
         self.scope.region.host.layers.claim(tensor, self.layer)
         return self.scope.region.carried(tensor)
 
-    def counted(self, count: Tensor, name: str = "") -> Size:
-        """A size from a tensor of one integer that is never negative."""
+    def counted(self, count: Tensor, most: Size, name: str = "") -> Size:
+        """A size from a tensor of one integer, which is from 0 to `most`."""
         self.scope.region.host.layers.claim(count, self.layer)
-        return self.scope.region.measured(count, 0, name or f"{self.layer}.found", is_count=True)
+        bound = index.interval(as_index(most))[1]
+        return self.scope.region.measured(count, 0, name or f"{self.layer}.found", bound)
 
     def test(self, condition: Tensor) -> Expr:
         """A tensor of one bool, as a condition that the host can evaluate."""

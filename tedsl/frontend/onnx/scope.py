@@ -30,6 +30,7 @@ from tedsl.frontend.onnx.operators.table import BY_DEFINITION, OPERATORS
 from tedsl.frontend.onnx.ordering import names_read, needed_nodes, subgraphs
 from tedsl.frontend.onnx.source import constant_of, initialisers
 from tedsl.ops import requirements
+from tedsl.ops.checks import Refused
 from tedsl.ops.folding import folded, reads_inputs
 from tedsl.ops.requirements import Misfit, NotFixed
 from tedsl.ops.tunable import noting_calls
@@ -139,7 +140,7 @@ class Scope:
         reason = " ".join(str(error).split("\n\n")[0].splitlines()[:1] or [repr(error)])
         details = [line.strip() for line in str(error).splitlines()[1:]]
         needs_size = isinstance(error, SizeNeeded | NotFixed | NotANumberError)
-        is_misfit = isinstance(error, DeclarationError)
+        is_misfit = isinstance(error, Refused)
         if self.owner is not None:
             return (SizeNeeded if needs_size else Misfit if is_misfit else ModelError)(reason)
         shapes = (str(list(x.shape)) for x in node.inputs if x is not None and hasattr(x, "shape"))

@@ -5,15 +5,23 @@ from collections import Counter
 
 import numpy as np
 import onnx
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, InvalidGraph
+from onnxruntime.capi.onnxruntime_pybind11_state import (
+    Fail,
+    InvalidArgument,
+    InvalidGraph,
+    RuntimeException,
+)
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as Unimplemented
 
 import tedsl
 from tests.frontend.fuzz.moves import MOVES
 from tests.frontend.fuzz.program import LONG, Program, widened
+from tests.frontend.fuzz.steering import STEERED
 from tests.frontend.graphs import reference
 
 TYPES = ("float32",) * 8 + (
+    "float16",
+    "float16",
     "float16",
     "float16",
     "float64",
@@ -35,8 +43,10 @@ def random_program(seed):
         axis = p.pick(*range(len(shape)))
         shape = [p.pick(*LONG) if at == axis else min(size, 2) for at, size in enumerate(shape)]
     x, made, count = p.input(shape, p.pick(*TYPES)), [], p.pick(1, 2, 2, 3, 4)
-    while len(made) < count and (not made or math.prod(x.shape) <= MOST_ELEMENTS):
-        if (result := p.pick(*MOVES)(p, x)) is not None:
+    while (
+        len(made) < count and not p.is_closed and (not made or math.prod(x.shape) <= MOST_ELEMENTS)
+    ):
+        if (result := p.pick(*MOVES, *STEERED)(p, x)) is not None:
             x = result
             made.append(x)
     return p, list(dict.fromkeys([x, p.pick(x, x, *made)]))
@@ -62,7 +72,17 @@ def check(seed, target=None, samples=3):
     model = p.graph.model(*(each.name for each in outputs))
     compiled, counts = tedsl.compile_onnx(model, target), Counter(graphs=1)
     for number, inputs in enumerate(p.samples(samples)):
-        exact, noisy = p.evaluate(inputs), []
+        try:
+            exact, noisy = p.evaluate(inputs), []
+        except IndexError:
+            try:
+                compiled.run(inputs)
+            except tedsl.BoundsError:
+                pass
+            else:
+                raise AssertionError(f"sample {number} has no such row") from None
+            counts["reads of a row that was not found"] += 1
+            continue
 
         def wrong_in(name, result):
             """Tries more noise, one evaluation after another, while any element is unexplained."""
@@ -75,7 +95,7 @@ def check(seed, target=None, samples=3):
 
         try:
             peer = reference(model, inputs)
-        except (Fail, InvalidArgument, InvalidGraph, Unimplemented):
+        except (Fail, InvalidArgument, InvalidGraph, RuntimeException, Unimplemented):
             peer = {}
         for name, actual in compiled.run(inputs).items():
             assert (actual.shape, actual.dtype) == (exact[name].shape, exact[name].dtype), name

@@ -87,9 +87,17 @@ def cast(p, x):
         [] if x.is_float else ["int8", "uint8", "int32", "int64"]
     )
     dtype = np.dtype(p.pick(*names))
-    return p.add(
-        "Cast", [x], lambda a: a.astype(dtype), dtype=dtype, to=np_dtype_to_tensor_dtype(dtype)
-    )
+    return p.add("Cast", [x], np.asarray, dtype=dtype, to=np_dtype_to_tensor_dtype(dtype))
+
+
+def large_halves(p, x):
+    """Values that float16 cannot hold, from which later nodes return to its range."""
+    if x.dtype != "float16":
+        return None
+    large = p.add("Mul", [x, p.constant(np.float16(p.pick(300, 60_000)))], np.multiply, True)
+    squares = p.add("Mul", [large, large], np.multiply, True)
+    middle = p.pick(reduction, movement, running_sum, product)(p, squares) or squares
+    return p.add("Sqrt", [middle], np.sqrt, True) if p.pick(True, False) else unary(p, middle)
 
 
 def _axes(p, x):
@@ -318,5 +326,5 @@ def quantized_product(p, x):
 MOVES = (
     unary, unary, binary, binary, integer_division, where, cast, reduction, reduction, running_sum,
     ordering, softmax, norm, product, convolution, pool, movement, movement, movement,
-    quantized_product, quantized_product,
+    quantized_product, quantized_product, large_halves, large_halves, large_halves,
 )  # fmt: skip

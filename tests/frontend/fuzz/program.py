@@ -1,7 +1,8 @@
 """A random graph under construction, with its meaning in NumPy.
 
-Floats are computed in float64 and rounded to their type after each node. To learn how far a right
-answer may stray, the graph is also evaluated with each rounding error made several times larger.
+Floats are computed in float64 and rounded to their type after each node, but to float16 only by a
+Cast and at an output. To learn how far a right answer may stray, the graph is also evaluated with
+each rounding error made several times larger.
 """
 
 from dataclasses import dataclass
@@ -39,6 +40,10 @@ class Program:
         self.rng, self.graph = np.random.default_rng(seed), Graph(21)
         self.inputs, self.values, self.steps, self.arrays = [], [], [], {}
         self.is_free = self.rng.random() < 0.25
+        # What to feed the inputs that steer the graph, in one sample after another.
+        self.scripts = {}
+        # Whether the last value's shape depends on the data, so that no move can follow.
+        self.is_closed = False
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -97,6 +102,13 @@ class Program:
         self.arrays[value.name] = self.ordinary(value.shape, value.dtype)
         return value
 
+    def steering(self, *arrays):
+        """An input that holds each of these in turn."""
+        value = self.input(arrays[0].shape, arrays[0].dtype)
+        self.values.remove(value)
+        self.arrays[value.name], self.scripts[value.name] = arrays[0], arrays
+        return value
+
     def constant(self, array):
         array = np.asarray(array)
         name = self.graph._operand(array)
@@ -115,44 +127,61 @@ class Program:
             else self.constant(self.ordinary(shape, dtype))
         )
 
-    def add(self, kind, operands, meaning, terms=None, settings=(), dtype=None, **attributes):
-        """Adds a node. `settings` are further inputs, which `meaning` is not given.
+    def add(
+        self, kind, operands, meaning, terms=None, settings=(), dtype=None, reads=(), **attributes
+    ):
+        """Adds a node. `settings` are further inputs, which `meaning` is not given. `reads` are
+        values that its subgraphs use, which it is.
 
         `terms` gives the size of what is rounded: None if nothing is, and True for the result's.
         """
         name = getattr(self.graph, kind)(*(each.name for each in operands), *settings, **attributes)
         dtype = np.dtype(dtype or operands[0].dtype)
-        self.steps.append((name, [each.name for each in operands], meaning, terms, dtype))
+        names = [each.name for each in (*operands, *reads)]
+        self.steps.append((name, names, meaning, terms, dtype, kind == "Cast"))
         self._step(self.arrays, self.steps[-1], None)
         self.values.append(Value(name, self.arrays[name].shape, dtype))
         return self.values[-1]
 
     def samples(self, count):
         draws = [self.ordinary, *[self.extreme] * (count - 1)]
-        return [{x.name: draw(x.shape, x.dtype) for x in self.inputs} for draw in draws]
+        return [
+            {x.name: draw(x.shape, x.dtype) for x in self.inputs}
+            | {name: arrays[at % len(arrays)] for name, arrays in self.scripts.items()}
+            for at, draw in enumerate(draws)
+        ]
 
     def evaluate(self, inputs, noise=None):
         """Every value. `noise(shape)` is -1 or 1. What may overflow is made unlike itself."""
         arrays = self.arrays | inputs
         for step in self.steps:
             self._step(arrays, step, noise)
-        return arrays
+        halves = (each.name for each in self.values if each.dtype == "float16")
+        return arrays | {name: _as_half(arrays[name], noise) for name in halves}
 
     def _step(self, arrays, step, noise):
-        name, operands, meaning, terms, dtype = step
+        name, operands, meaning, terms, dtype, is_cast = step
         given = [widened(arrays[each]) for each in operands]
         with np.errstate(all="ignore"):
             result = np.asarray(meaning(*given))
             if noise and terms and dtype.kind == "f":
                 size = np.abs(result if terms is True else terms(*given))
-                # float16 is computed in float32, and rounded once.
-                inner, own = np.finfo(np.promote_types(dtype, "float32")), np.finfo(dtype)
+                inner = np.finfo(np.promote_types(dtype, "float32"))
                 error = NOISE * (size * float(inner.eps) + float(inner.tiny))
-                error = (
-                    error + (np.abs(result) * float(own.eps) + float(own.smallest_subnormal)) / 2
-                )
+                error = error + np.abs(result) * float(inner.eps) / 2
                 noisy = np.where(np.isfinite(error), result + error * noise(result.shape), result)
                 finite = [np.where(np.isfinite(each), each, 0) for each in given]
                 may_overflow = terms is not True and ~(terms(*finite) <= inner.max)
                 result = np.where(may_overflow, np.where(np.isnan(result), np.inf, np.nan), noisy)
-            arrays[name] = result.astype(dtype)
+            if dtype == "float16":
+                result = _as_half(result, noise) if is_cast else result.astype("float32")
+            arrays[name] = result if dtype == "float16" else result.astype(dtype)
+
+
+def _as_half(array, noise):
+    limits, array = np.finfo("float16"), np.asarray(array, "float64")
+    with np.errstate(all="ignore"):
+        if noise:
+            step = np.abs(array) * float(limits.eps) + float(limits.smallest_subnormal)
+            array = np.where(np.isfinite(array), array + step * noise(array.shape), array)
+        return np.asarray(array).astype("float16")

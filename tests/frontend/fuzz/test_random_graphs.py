@@ -6,7 +6,7 @@ import pytest
 from tests.frontend.fuzz.compare import check, mismatches
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_random_graph_matches_the_reference(seed):
     assert check(seed)["results"] > 0
 

@@ -100,21 +100,16 @@ def _goes_on(loop: Repetition, number: int) -> bool | None:
 def _not_unrolled(
     node: Node, loop: Repetition, error: Exception | None, goes_on: bool | None, most: int
 ) -> Exception:
-    host = node.scope.region.host
+    """Why a loop is refused. `error` is why the host cannot run it."""
+    host, going = node.scope.region.host, _tensor(loop.going)
+    is_measured = loop.count is not None and host.is_computed([loop.count])
     if goes_on is None:
-        for each in (
-            _tensor(loop.going),
-            *(
-                [node.tensor(0)]
-                if node.proto.op_type == "Loop" and node.optional(0) is not None
-                else []
-            ),
-        ):
-            if reads_inputs(each) and (error is None or host.is_from_settings(each)):
-                return host.contents_needed(each, f"the end of {node.layer}")
-        if not reads_inputs(_tensor(loop.going)) and not host.is_computed([loop.count or 0]):
+        deciding = [*([node.tensor(0)] if is_measured else []), *filter(reads_inputs, [going])]
+        if not deciding:
             return SizeNeeded("it must be unrolled, so its steps cannot depend on a free dimension")
-    if isinstance(error, BoundsError | SizeNeeded) or (error is not None and goes_on is False):
+        if host.is_from_settings(deciding[0]):
+            return host.contents_needed(deciding[0], f"the end of {node.layer}")
+    if error is not None and (goes_on is False or isinstance(error, BoundsError | SizeNeeded)):
         return error
     return ModelError(
         f"it would have to be unrolled, which takes a known number of steps, up to {most}",
@@ -155,8 +150,10 @@ class _Body:
         self._current = [self._like(at, "state") for at in range(len(state))]
         edges = [Edge(x, edge.element_type) for x, edge in zip(self._current, state, strict=True)]
         scope = node.scope.within(self._region, self._captured.edges)
-        tests = () if count is None else ("lt", "le")
-        with given([index.compare(each, self._number, count or 0) for each in tests]):
+        facts = (
+            [] if count is None else [index.compare(x, self._number, count) for x in ("lt", "le")]
+        )
+        with given(facts):
             going, *self._results = self._loop.step(scope, from_index(self._number), edges)
         if len(self._results) != len(node.proto.output):
             raise ModelError(f"its body gives {len(self._results)} values for its outputs")
