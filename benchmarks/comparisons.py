@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benchmarks import declarations, families, jobs
+from benchmarks import declarations, families, jobs, ordering
 from benchmarks.harness import Bench, Result
 from benchmarks.networks import Family, Network
 from benchmarks.report import table
@@ -23,6 +23,7 @@ COMPARISONS: dict[str, Sequence[Any]] = {
     "networks": [Network("resnet18"), Network("resnet50")],
     "families": [*map(Family, families.FAMILIES)],
     "quantised": [Family(each, quantised=True) for each in families.INT8],
+    "ordering": [*map(ordering.SmallModel, ordering.MODELS)],
 }
 
 # A section's results, by the number of threads.

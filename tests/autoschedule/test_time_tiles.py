@@ -29,3 +29,19 @@ def test_every_tile_has_rows_without_border_tests(rng):
     for _ in range(30):
         expected[1:-1, 1:-1] = (expected[:-2, 2:] + expected[2:, :-2]) / np.float32(2)
     assert_array_equal(tedsl.build(program)(given), expected)
+
+
+def test_a_right_looking_factorisation_keeps_few_of_its_steps():
+    n = 2800
+    a = te.placeholder((n, n), "float64")
+
+    def cell(steps, k, i, j):
+        old = lambda row, column: steps[k - 1, row, column]
+        new = old(i, j) - old(i, k - 1) * old(k - 1, j) / old(k - 1, k - 1)
+        return te.if_then_else(
+            k == 0, a[i, j], te.if_then_else(te.all(i >= k, j >= k), new, old(i, j))
+        )
+
+    steps = te.recurrence((n, n, n), cell, "float64")
+    last = te.compute((n, n), lambda i, j: steps[n - 1, i, j])
+    assert tedsl.lower(ops.schedule(last), [a, last]).memory.workspace_bytes <= 2.1 * n * n * 8

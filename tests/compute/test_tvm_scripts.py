@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tedsl as tvm
 from tedsl import te, tir
-from tedsl.contrib import clang, utils
+from tedsl.contrib import cc, clang, utils
 from tests.intrinsics import gemv
 from tests.support import build_default
 
@@ -142,3 +142,20 @@ def test_a_name_that_is_absent_says_what_to_use(name, instead):
     s = te.create_schedule(te.compute((1,), lambda i: 0))
     with pytest.raises(AttributeError, match=instead):
         eval(name, {"tvm": tvm, "te": te, "tir": tir, "s": s})
+
+
+def test_tvm_s_classes_answer_isinstance():
+    n, three = te.var("n"), tir.IntImm("int32", 3)
+    assert [isinstance(x, tir.IntImm) for x in (three, n, te.const(0.5))] == [True, False, False]
+    assert isinstance(n, tir.Var) and isinstance(te.const(0.5), tir.FloatImm)
+    with pytest.raises(tvm.error.TVMError):
+        te.placeholder((-1,))
+
+
+@pytest.mark.needs("cc")
+def test_a_saved_object_links_into_a_library_that_loads(tmp_path):
+    a = te.placeholder((4,))
+    b = te.compute((4,), lambda i: a[i] + 1)
+    tvm.build(te.create_schedule(b.op), [a, b], name="more").save(tmp_path / "more.o")
+    cc.create_shared(tmp_path / "more.so", [tmp_path / "more.o"])
+    assert tvm.runtime.load_module(tmp_path / "more.so")(np.zeros(4, "float32")).tolist() == [1] * 4

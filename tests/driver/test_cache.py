@@ -179,3 +179,21 @@ def test_a_holder_of_kernels_is_reused_for_as_long_as_they_are_cached(folder):
     reused(make, "a")
     reused(make, "b")
     assert len(made) == 3
+
+
+@pytest.mark.slow
+def test_a_build_is_the_same_when_subnormals_are_flushed(builds):
+    torch = pytest.importorskip("torch")
+
+    def tiny():
+        x, small = te.placeholder((4,)), te.constant(np.full(4, 1e-20, "float32"))
+        squares = te.compute((4,), lambda i: small[i] * small[i])
+        return build_default(x, te.compute((4,), lambda i: x[i] + squares[i]))
+
+    assert torch.set_flush_denormal(True)
+    try:
+        tiny()
+    finally:
+        torch.set_flush_denormal(False)
+    assert tiny()(np.zeros(4, "float32"))[0] == np.float32(1e-20) ** 2 > 0
+    assert len(builds) == 1

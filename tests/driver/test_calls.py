@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tedsl
-from tedsl import te
+from tedsl import ops, te
 from tests.support import build_default, fenced
 
 
@@ -306,3 +306,31 @@ def test_code_for_a_newer_cpu_is_refused_and_not_run():
         pytest.skip("this CPU has every feature")
     with pytest.raises(tedsl.TargetError, match="this CPU cannot run"):
         f(np.ones((2, 2), "float32"))
+
+
+@pytest.mark.slow
+def test_autograd_hears_of_every_tensor_that_a_call_writes(stencil):
+    torch = pytest.importorskip("torch")
+    # The later calls take the fast path.
+    for _ in range(3):
+        weight, read, written = torch.ones(6, 6, requires_grad=True), *torch.ones(2, 6, 6)
+        read, written = read.clone(), written.clone()
+        fine, stale = (weight * read).sum(), (weight * written).sum()
+        stencil(read, written)
+        fine.backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            stale.backward()
+
+
+@pytest.mark.slow
+def test_a_position_past_int32_is_refused_and_an_argmax_has_room_for_it():
+    x = te.placeholder((te.var("a"), te.var("b")), "uint8")
+    y = ops.argmax(ops.reshape(x, [-1]))
+    # Pages that are only read are never allocated.
+    data = np.zeros((2, 2**30 + 2048), "uint8")
+    data[1, -5] = 1
+    assert tedsl.build(ops.schedule(y), [x, y])(data) == data.size - 5
+    k = te.reduce_axis((0, x.shape[0] * x.shape[1]))
+    last = te.compute((), lambda: te.max(k, k, x[k // x.shape[1], k % x.shape[1]] > 0))
+    with pytest.raises(tedsl.CallError, match="int32"):
+        build_default(x, last)(data)

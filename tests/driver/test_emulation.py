@@ -227,3 +227,13 @@ def test_counting_and_timing_are_refused_where_they_mean_nothing():
         count_instructions(weighted_sums("llvm -mtriple=x86_64"), np.ones((1, 8), "float32"), 1.0)
     with pytest.raises(tedsl.TargetError, match="emulator"):
         weighted_sums(ARMV7).time_evaluator()
+
+
+def test_imported_ir_that_llvm_would_abort_on_is_an_error():
+    body = (
+        "%p = call <vscale x 4 x i1> @llvm.aarch64.sve.ptrue.nxv4i1(i32 31)\n"
+        "%x = call <vscale x 4 x i32> @llvm.aarch64.sve.ld1.nxv4i32(<vscale x 4 x i1> %p, ptr %a)\n"
+        "store <vscale x 4 x i32> %x, ptr %b"
+    )
+    with pytest.warns(UserWarning, match="sve"), pytest.raises(tedsl.TargetError, match="import"):
+        with_function("llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-v2 -mattr=+sve", body)

@@ -281,7 +281,8 @@ def test_only_a_header_that_tedsl_wrote_is_replaced(tmp_path):
 def test_arguments_bound_with_strides_can_be_called_but_not_exported(tmp_path):
     A = te.placeholder((4, 4), name="A")
     binds = {A: tedsl.tir.decl_buffer(A.shape, strides=[8, 1])}
-    f = build_default(A, te.compute((4, 4), lambda i, j: A[i, j]), binds=binds)
+    with pytest.warns(UserWarning, match="strides"):
+        f = build_default(A, te.compute((4, 4), lambda i, j: A[i, j]), binds=binds)
     a = np.arange(32, dtype="float32").reshape(4, 8)[:, :4]
     np.testing.assert_array_equal(f(a), a)
     for write, name in ((f.export_library, "k.so"), (f.save, "k.o")):

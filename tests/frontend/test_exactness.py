@@ -132,3 +132,29 @@ def test_float16_is_summed_in_float32():
 
     for result in run(declare, x):
         assert result.flat[-1] == np.float16(5000 * float(x.flat[0]))
+
+
+@pytest.mark.parametrize(("old", "new"), [(20, 6), (10, 3), (14, 6), (6, 20)])
+def test_given_sizes_resize_by_exact_ratios(old, new):
+    g = Graph()
+    y = g.Resize(g.input("x", [old]), "", "", [new], nearest_mode="round_prefer_ceil")
+    actual = tedsl.compile_onnx(g.model(y)).kernel(np.arange(old, dtype="float32"))
+    assert actual.tolist() == [(2 * at + 1) * old // (2 * new) for at in range(new)]
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+def test_a_grid_at_infinity_samples_the_border(mode):
+    g = Graph(20)
+    operands = g.input("x", [1, 1, 2, 3]), g.input("grid", [1, 1, 2, 2])
+    kernel = tedsl.compile_onnx(
+        g.model(g.GridSample(*operands, mode=mode, padding_mode="border"))
+    ).kernel
+    grid = np.float32([[[[np.inf, -np.inf], [-np.inf, np.inf]]]])
+    assert kernel(np.float32([[[[1, 2, 3], [4, 5, 6]]]]), grid).ravel().tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("kind", ["ThresholdedRelu", "Shrink"])
+def test_nan_passes_no_threshold(kind):
+    g = Graph()
+    kernel = tedsl.compile_onnx(g.model(getattr(g, kind)(g.input("x", [2])))).kernel
+    assert kernel(np.float32([np.nan, 0.25])).tolist() == [0, 0]

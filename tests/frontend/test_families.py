@@ -1,12 +1,17 @@
-"""Whole models from PyTorch's newer exporter. `make bench` checks those from the older one."""
+"""Whole models from PyTorch's newer exporter. And the benchmarks' models, as libraries."""
 
 import numpy as np
 import pytest
 
 import tedsl
+from tedsl.cli import main
+from tedsl.frontend.model.named import NamedKernel
 from tests.frontend.graphs import reference
 
 pytestmark = pytest.mark.slow
+
+# The benchmarked models are dealt among this many tests.
+SHARES = 10
 
 
 def exported(name):
@@ -37,3 +42,21 @@ def test_one_kernel_of_a_transformer_serves_every_batch_and_length(name, rng):
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
         assert model.kernel(*feed.values()).shape[:2] == shape
         assert_agrees(model, path, feed)
+
+
+def benchmarked():
+    from benchmarks.comparisons import COMPARISONS
+
+    return [job for name in ("networks", "families", "quantised") for job in COMPARISONS[name]]
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_benchmarked_model_is_exported_and_runs_from_its_library(share, tmp_path):
+    for job in benchmarked()[share::SHARES]:
+        path, feed = job.in_onnx()
+        shapes = " ".join(
+            f"{name}:{[*array.shape]}".replace(" ", "") for name, array in feed.items()
+        )
+        library = tmp_path / "model.so"
+        assert not main(["compile", path, "--output", str(library), "--input-shapes", shapes])
+        job.check("tedsl", next(iter(NamedKernel.load(library).run(feed).values())))

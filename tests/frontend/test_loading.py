@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 import tedsl
 from tedsl import frontend
 from tedsl.frontend.onnx.operators.table import OPERATORS
-from tedsl.ops import activations
+from tedsl.ops import activations, functions
 from tests.frontend.graphs import Graph, assert_same, check, reference
 
 F = np.float32
@@ -127,7 +127,10 @@ def test_a_malformed_node_is_named(declare, message):
 
 
 def test_every_attribute_of_every_operator_is_heeded_or_said_to_have_no_effect():
-    files = [*Path(frontend.__path__[0]).rglob("*.py"), Path(activations.__file__)]
+    files = [
+        *Path(frontend.__path__[0]).rglob("*.py"),
+        *(Path(x.__file__) for x in (activations, functions)),
+    ]
     source = "".join(path.read_text() for path in files)
     words = set(re.findall(r"\w+", source))
     unread = {

@@ -1,5 +1,6 @@
 """Models as people have them, and what is said of those that cannot be compiled."""
 
+import gc
 import re
 from pathlib import Path
 
@@ -175,3 +176,18 @@ def test_a_model_from_the_cache_is_not_declared_again(inputs, tmp_path, monkeypa
     tedsl.compile_onnx(linear())
     monkeypatch.delattr("tedsl.frontend.model.running.declare_network")
     assert_same(tedsl.compile_onnx(linear()).run(inputs), reference(linear(), inputs))
+
+
+def test_one_collection_frees_a_model_that_is_dropped():
+    g = Graph()
+    x = g.input("x", [1, 8])
+    for _ in range(12):
+        x = g.Tanh(g.MatMul(x, g.weight(8, 8)))
+    stages = lambda: sum(isinstance(each, tedsl.te.ComputeOp) for each in gc.get_objects())
+    while gc.collect():
+        pass
+    before, model = stages(), tedsl.compile_onnx(g.model(x))
+    assert stages() > before + 12
+    del model
+    gc.collect()
+    assert stages() <= before

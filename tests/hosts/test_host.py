@@ -10,7 +10,7 @@ import tedsl
 from tedsl import Target, ops, te
 from tedsl.target import probes
 from tedsl.target.cpus import ARCHITECTURES
-from tedsl.target.host import cpu_quotas, host, usable_cpus
+from tedsl.target.host import core_caches, cpu_quotas, fast_cpus, host, usable_cpus
 from tedsl.target.systems import LINUX, MACOS
 from tedsl.testing import count_instructions, inner_loops
 from tests.driver.test_emulation import expected_sums, weighted_sums
@@ -154,3 +154,33 @@ def test_code_for_another_architecture_says_so():
     f = build_default(x, te.compute((4,), lambda i: x[i]), target="llvm -mtriple=x86_64")
     with pytest.raises(tedsl.TargetError, match="it is for x86_64"):
         f(np.zeros(4, "float32"))
+
+
+def write_all(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+def test_a_shared_cache_is_divided_among_its_cores(tmp_path):
+    caches = [(1, "Data", "32K", "0,8"), (1, "Instruction", "64K", "0,8")]
+    caches += [(2, "Unified", "4096K", "0-3,8-11")]
+    files = {"topology/thread_siblings_list": "0,8"}
+    for at, row in enumerate(caches):
+        names = (f"cache/index{at}/{x}" for x in ("level", "type", "size", "shared_cpu_list"))
+        files |= dict(zip(names, row, strict=True))
+    write_all(tmp_path / "sys/devices/system/cpu/cpu0", files)
+    assert core_caches(tmp_path, 0) == {1: 2**15, 2: 2**20}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"cpu_core/cpus": "2-3"},
+        {f"system/cpu/cpu{at}/cpu_capacity": x for at, x in enumerate((400, 400, 870, 1024))},
+    ],
+)
+def test_only_the_fast_cores_of_a_hybrid_processor_count(files, tmp_path):
+    write_all(tmp_path / "sys/devices", files)
+    assert fast_cpus(tmp_path, frozenset(range(4))) == {2, 3}
+    assert fast_cpus(tmp_path, frozenset({0, 1})) == {0, 1}

@@ -86,3 +86,17 @@ def test_runs_of_zeros_keep_the_fast_path(rng):
     sparse[:, :, 4:11, :9] = 0
     counts = [count_instructions(kernel, each) for each in (dense, sparse, dense * np.nan)]
     assert counts[1] < 1.01 * counts[0] < counts[2] / 2
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "winograd"])
+def test_loud_channels_hide_no_outlier_from_filters_that_ignore_them(algorithm, rng):
+    weight = np.zeros((64, 64, 3, 3), "float32")
+    weight[:32, :32], weight[32:, 32:] = rng.standard_normal((2, 32, 32, 3, 3))
+    x = te.placeholder((1, 64, 28, 28))
+    y = ops.conv2d(x, te.constant(weight), padding=1, algorithm=algorithm)
+    data = rng.standard_normal((1, 64, 28, 28), "float32")
+    data[:, 32:] *= 1e6
+    data[0, 3, 10, 10] = 1e8
+    errors = tedsl.build(ops.schedule(y), [x, y])(data) - convolve(data, weight, padding=SAME)
+    errors[..., 9:12, 9:12] = 0
+    assert np.abs(errors[:, :32]).max() < 0.02

@@ -1,6 +1,9 @@
 """Any text is either a target that LLVM accepts, or a TargetError."""
 
 import pickle
+import re
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +13,10 @@ import tedsl
 from tedsl import Target, TargetError, te
 from tedsl.target.cpus import ARCHITECTURES
 from tests.support import AARCH64, ARMV7
+
+ONLY_32_BITS = (
+    r"athlon(-4|-mp|-tbird|-xp)?$|c3|geode|i\d86|k6|lakemont|pentium|prescott|winchip|yonah"
+)
 
 
 @st.composite
@@ -82,3 +89,27 @@ def test_every_accepted_target_compiles_with_no_complaint_from_llvm(capfd, text)
 def test_a_wrong_target_says_what_to_write(text, message):
     with pytest.raises(TargetError, match=message):
         Target(text)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES[:2], ids=lambda each: each.name)
+def test_every_processor_that_llvm_knows_is_a_target(architecture):
+    ask = "import llvmlite.binding as b; b.initialize_all_targets(); b.initialize_all_asmprinters()"
+    ask += f"; b.Target.from_triple({architecture.triple!r}).create_target_machine('help')"
+    listing = subprocess.run([sys.executable, "-c", ask], capture_output=True, text=True).stderr
+    names = set(re.findall(r"^  (\S+) +- Select the", listing, re.M))
+    assert len(names) > 50
+    assert [x for x in names - set(architecture.cpus) if not re.match(ONLY_32_BITS, x)] == []
+
+
+def test_cores_have_the_features_and_the_order_that_llvm_gives_them():
+    arm = lambda options: Target(f"llvm -mtriple=aarch64-linux-gnu {options}")
+    assert {"fullfp16", "bf16", "lse"} <= arm("-mcpu=apple-m5").features
+    assert {"bf16", "i8mm"} <= arm("-mattr=+v8.8a").features
+    in_order = [arm(f"-mcpu=cortex-{each}").is_in_order for each in ("a510", "a520", "a710")]
+    assert in_order == [True, True, False]
+
+
+@pytest.mark.parametrize("feature", ["sve", "sme"])
+def test_a_feature_that_no_kernel_uses_is_warned_of(feature):
+    with pytest.warns(UserWarning, match=feature):
+        Target(f"{AARCH64} -mattr=+{feature}")

@@ -9,7 +9,7 @@ from tedsl.compute.tensor import Tensor
 from tedsl.driver.checks import Numbers, i64, stack_array
 from tedsl.driver.graph import steps as s
 from tedsl.driver.graph.constants import block_starts
-from tedsl.driver.graph.memory import Layout, buffer_of
+from tedsl.driver.graph.memory import Layout
 from tedsl.driver.graph.statuses import Statuses
 from tedsl.driver.graph.unit import Unit
 from tedsl.driver.signature import Refusal, Signature
@@ -108,8 +108,8 @@ class _Writer:
                 self._run(step, self._units[step])
             case s.Run():
                 self._leave_if(Value("i1", "true"), self._statuses.of(step)[0])
-            case s.Copy(target, source, row):
-                size, counts = buffer_of(source).bytes, (row, 1, index.add(row, 1))
+            case s.Copy(target, source, elements, row):
+                size, counts = index.mul(elements, source.dtype.bytes), (row, 1, index.add(row, 1))
                 start, count, end = map(self._bytes, (index.mul(size, x) for x in counts))
                 self._make_room(target, end, start)
                 place = code.offset(self._pointer(target), "i8", start)

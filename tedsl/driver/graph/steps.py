@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tedsl.compute.tensor import Tensor
+from tedsl.ir import index
 from tedsl.ir.expr import Expr, Var
 
 
@@ -34,11 +35,15 @@ class Run:
 
 @dataclass(frozen=True, eq=False)
 class Copy:
-    """Copies the whole of `source`, to the row `row` of `target`. The rows before it are kept."""
+    """Copies the first `count` elements of `source`, to after `row` times as many in `target`.
+
+    Those before are kept.
+    """
 
     target: Tensor
     source: Tensor
-    row: Expr
+    count: Expr
+    row: Expr = index.ZERO
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,6 @@ written to an array, which stands in for it. What is read without being carried 
 which costs time and never the answer.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -107,8 +106,8 @@ class Region:
             self.write(self._carried[tensor], tensor)
         return self._carried[tensor]
 
-    def measured(self, tensor: Tensor, position: int, name: str, most: float | None = None) -> Size:
-        """An element of a tensor, as a size. It is checked, unless it is sure to be 0 to `most`."""
+    def measured(self, tensor: Tensor, position: int, name: str, is_count: bool = False) -> Size:
+        """An element of a tensor, as a size. Only a count is sure to be in range."""
         if tensor.dtype.is_float:
             whole = lambda *i: tensor(*i).astype("int64")
             self._wholes.setdefault(tensor, te.compute(tensor.shape, whole, f"{tensor.name}.whole"))
@@ -116,15 +115,11 @@ class Region:
         if (array, position) not in self._measured:
             name = self.host.layers.unique(name)
             size, pin = (
-                self.host.variable(name, math.inf if most is None else most),
+                self.host.variable(name),
                 self.host.pins.get(name),
             )
             # Conditions on a size would be simplified with the very bounds that they check.
-            raw = (
-                size
-                if most is not None and pin is None
-                else Var(name, INDEX, UNBOUNDED, None, True)
-            )
+            raw = size if is_count and pin is None else Var(name, INDEX, UNBOUNDED, None, True)
             self._pinnable |= {raw, size} if self.loop is None else set()
             self.add(self.level(array), [Measure(raw, array, position)], [raw, size])
             if pin is not None and self.loop is None:
@@ -137,12 +132,20 @@ class Region:
             self._measured[array, position] = size
         return from_index(self._measured[array, position])
 
+    def first(self, tensor: Tensor, count: Size) -> Tensor:
+        """The first elements of a list, as an array that has only those."""
+        source, length = self._stored(tensor), as_index(count)
+        array = self.host.array([count], tensor.dtype, tensor.name, tensor)
+        level = max(self.level(source), self.level_of(length.free))
+        self.add(level, [Copy(array, source, length)], [array])
+        return array
+
     def test(self, tensor: Tensor, name: str) -> Expr:
         """A tensor of one bool, as a condition that the host can evaluate."""
         found = elements(tensor)
         if found and all(each.dtype in (INDEX, BOOL) for each in postorder(found[0])):
             return found[0]
-        return index.compare("ne", as_index(self.measured(tensor, 0, name, 1)), 0)
+        return index.compare("ne", as_index(self.measured(tensor, 0, name, is_count=True)), 0)
 
     def cut(self, results: Mapping[Tensor, Tensor], closing: Sequence[Step] = ()) -> list[Step]:
         """Steps that fill each of these arrays with its tensor, followed by `closing`."""
@@ -161,7 +164,7 @@ class Region:
         outputs: dict[Tensor, Tensor] = {}
         for array, tensor in writes.items():
             if self.host.is_array(tensor):
-                steps.append(Copy(array, tensor, index.ZERO))
+                steps.append(Copy(array, tensor, index.mul(*tensor.op.extents)))
             else:
                 outputs[as_output(tensor, outputs)] = array
         if not outputs:

@@ -23,7 +23,6 @@ from tedsl.frontend.graph.values import (
     tensors_of,
 )
 from tedsl.frontend.onnx.ordering import names_read
-from tedsl.ir import index
 from tedsl.ir.expr import Expr
 from tedsl.ops.folding import contents, elements, reads_inputs, whole_number
 from tedsl.ops.requirements import fixed, require
@@ -211,11 +210,10 @@ class Node:
         self.scope.region.host.layers.claim(tensor, self.layer)
         return self.scope.region.carried(tensor)
 
-    def counted(self, count: Tensor, most: Size, name: str = "") -> Size:
-        """A size from a tensor of one integer, which is from 0 to `most`."""
+    def counted(self, count: Tensor, name: str = "") -> Size:
+        """A size from a tensor of one integer that is never negative."""
         self.scope.region.host.layers.claim(count, self.layer)
-        bound = index.interval(as_index(most))[1]
-        return self.scope.region.measured(count, 0, name or f"{self.layer}.found", bound)
+        return self.scope.region.measured(count, 0, name or f"{self.layer}.found", is_count=True)
 
     def test(self, condition: Tensor) -> Expr:
         """A tensor of one bool, as a condition that the host can evaluate."""

@@ -51,7 +51,7 @@ def _samples(sizes: list[Var]) -> Iterator[dict[Var, Expr]]:
     count = len(_SAMPLE_SIZES)
     for start, step in itertools.product(range(count), (0, 1)) if sizes else [(0, 0)]:
         yield {
-            each: index.lift(_SAMPLE_SIZES[(start + step * at) % count])
+            each: index.lift(int(min(_SAMPLE_SIZES[(start + step * at) % count], each.bounds[1])))
             for at, each in enumerate(sizes)
         }
 

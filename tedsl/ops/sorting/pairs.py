@@ -60,6 +60,8 @@ class Pairs:
         bound = body.allocate(kind, (1,), "bound")
         bound[0], length[0] = te.max_value(kind) if last is None else last, 0
         blocks = (self._size + (BLOCK - 1)) // BLOCK
+        with body.if_scope(te.all(count > 0, count <= blocks)):
+            self._tighten(bound, minimum, blocks, count)
         with body.if_scope(count > 0), body.for_range(0, blocks, "block", self._type) as block:
             start, stop = block * BLOCK, te.min(block * BLOCK + BLOCK, self._size)
             with (
@@ -74,6 +76,22 @@ class Pairs:
                 with body.if_scope(length[0] >= count):
                     # A later key that only equals this one loses. Zero has nothing below it.
                     length[0], bound[0] = count, te.max(self.key(count - 1), 1) - 1
+
+    def _tighten(self, bound: Any, minimum: Callable[[Any], Any], blocks: Size, count: Any) -> None:
+        """Deals the blocks into `count` piles. Each has a key that is at most the greatest of their
+        least ones, so no key above that is wanted."""
+        body, keys = self._body, self._keys
+        piles = lambda kind: body.for_range(0, count, "pile", self._type, kind)
+        with piles("vectorize") as pile:
+            keys[0, pile] = minimum(pile)
+        with (
+            body.for_range(1, blocks // count, "deal", self._type) as deal,
+            piles("serial") as pile,
+        ):
+            keys[0, pile] = te.min(keys[0, pile], minimum(deal * count + pile))
+        with piles("serial") as pile:
+            keys[0, 0] = te.max(keys[0, 0], keys[0, pile])
+        bound[0] = te.min(bound[0], keys[0, 0])
 
     def sort(self) -> None:
         body, keys, positions = self._body, self._keys, self._positions

@@ -110,11 +110,20 @@ def find_demand(state: State, wanted: Collection[Operation]) -> Demand:
         if demand.is_exact or (demand.state is state and not demand.preconditions):
             return demand
     demand = Demand(state)
-    _propagate(demand, wanted, may_relax=False)
+    try:
+        _propagate(demand, wanted, may_relax=False)
+    except BoundsError:
+        if demand.is_exact:
+            raise
+        # A set that was too slow to spell out cannot be replaced by its hull after all.
+        demand = Demand(state)
+        _propagate(demand, wanted, may_relax=False, is_patient=True)
     return demand
 
 
-def _propagate(demand: Demand, wanted: Collection[Operation], may_relax: bool) -> None:
+def _propagate(
+    demand: Demand, wanted: Collection[Operation], may_relax: bool, is_patient: bool = False
+) -> None:
     state = demand.state
     requests: dict[Operation, list[Set]] = {}
     checked, constant, whole = {}, _constant_stages(state), set(wanted)
@@ -126,7 +135,8 @@ def _propagate(demand: Demand, wanted: Collection[Operation], may_relax: bool) -
         with poly.budget(f"`{op.name}` ({op.location})"):
             needed = declared = declared_set(op)
             if not is_whole:
-                needed = _merged(demand, requests.pop(stage.key), declared, may_relax)
+                needed = poly.union(requests.pop(stage.key)) & declared
+                needed = _tidied(demand, needed, declared, may_relax, is_patient)
                 needed = with_history(stage, needed)
                 needed = _for_all_sizes(needed) if stage.key in constant else needed
             demand.sets[stage.key] = needed
@@ -210,10 +220,9 @@ def _representatives(found: list[Access]) -> list[Access]:
     return kept
 
 
-def _merged(demand: Demand, requests: list[Set], declared: Set, may_relax: bool) -> Set:
-    needed = poly.union(requests) & declared
+def _tidied(demand: Demand, needed: Set, declared: Set, may_relax: bool, is_patient: bool) -> Set:
     is_intricate = poly.existentials(needed) > 1 or needed.n_basic_set() > 4
-    if is_intricate and (may_relax or not _has_a_test(needed)):
+    if is_intricate and (may_relax or not (is_patient or _has_a_test(needed))):
         demand.is_exact = False
         needed = poly.hull(needed.remove_divs()) & declared
     # Solving for existentials can take seconds, and the superset without them often settles it.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tedsl
-from tedsl import te
+from tedsl import te, tir
 from tests.support import build_default
 
 N = 40
@@ -61,3 +61,21 @@ def test_a_donated_pair_is_one_array_and_another_input_may_be_that_array_too(rng
         expected = view + view[::-1]
         f(view, view, view)
         np.testing.assert_array_equal(view, expected)
+
+
+def test_what_an_extern_does_not_write_keeps_the_donated_values(rng):
+    x, row = te.placeholder((5, 4)), te.placeholder((4,))
+    twice = te.compute((4,), lambda j: row[j] * 2)
+
+    def write_one_row(ins, outs):
+        body = tir.ir_builder.create()
+        with body.for_range(0, 4) as j:
+            body.buffer_ptr(outs[0])[2, j] = ins[0][1, j] + ins[0][2, 3 - j] + ins[1][j]
+        return body.get()
+
+    y = te.extern((5, 4), [x, twice], write_one_row, dtype="float32")
+    data, new = rng.random((5, 4), "float32"), rng.random(4, "float32")
+    expected = data.copy()
+    expected[2] = data[1] + data[2, ::-1] + new * 2
+    tedsl.build(te.create_schedule(y.op), [x, row, y], donate={y: x})(data, new)
+    np.testing.assert_array_equal(data, expected)

@@ -53,7 +53,7 @@ def _count(node: Node) -> Size | None:
         count = from_index(whole)
     else:
         clamped = lambda: te.min(te.max(broadcast_read(given, [0] * given.ndim), 0), _ENDLESS - 1)
-        count = node.counted(te.compute((), clamped, "count"), _ENDLESS - 1, steps_name(node))
+        count = node.counted(te.compute((), clamped, "count"), steps_name(node))
     return None if isinstance(count, int) and count >= _ENDLESS - 1 else count
 
 

@@ -235,7 +235,7 @@ class _Body:
                 writes[staged := self._array(row.op.extents, row, "row")] = row
                 row = staged
             stacks.append(self._array([length, *extents], row, "rows"))
-            closing.append(Copy(stacks[-1], row, done))
+            closing.append(Copy(stacks[-1], row, index.mul(*row.op.extents), done))
         closing += [Swap(self._current[at], array) for at, array in spares.items()]
         body = [
             Assign({self._number: self._taken}),

@@ -27,7 +27,7 @@ def _flat(x: Tensor) -> Tensor:
 
 
 def _found(node: Node, padded: Tensor, count: Size) -> Tensor:
-    return picked(node.carried(padded), {0: Pick(0, count)})
+    return node.scope.region.first(node.carried(padded), count)
 
 
 def _taken(x: Tensor, axis: int | None, positions: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def _taken(x: Tensor, axis: int | None, positions: Tensor) -> Tensor:
 def non_zero(node: Node) -> Value:
     x = node.tensor(0)
     padded, count = ops.flatnonzero(x)
-    positions = _found(node, padded, node.counted(count, padded.shape[0]))
+    positions = _found(node, padded, node.counted(count))
 
     def element(axis: Any, j: Any) -> Any:
         value = te.const(0, "int64")
@@ -59,13 +59,13 @@ def compress(node: Node) -> Value:
     padded, count = ops.flatnonzero(
         picked(condition, {0: Pick(0, smaller(condition.shape[0], size))})
     )
-    return _taken(node.carried(x), axis, _found(node, padded, node.counted(count, padded.shape[0])))
+    return _taken(node.carried(x), axis, _found(node, padded, node.counted(count)))
 
 
 def unique(node: Node) -> tuple[Value, ...]:
     x, axis = node.tensor(0), node.attributes.get("axis")
     first, inverse, counts, count = ops.unique(x, axis, bool(node.attributes["sorted"]))
-    size = node.counted(count, first.shape[0])
+    size = node.counted(count)
     first = _found(node, first, size)
     return (
         _taken(node.carried(x), axis, first),
@@ -84,5 +84,5 @@ def non_max_suppression(node: Node) -> Value:
         limit = max(0, min(int(node.array(2).item()), 2**31 - 1))
     options = number(3, 0.0), limit, number(4, None), bool(node.attributes["center_point_box"])
     kept, counts = ops.non_max_suppression(node.tensor(0), node.tensor(1), *options)
-    total = node.counted(ops.sum(counts), product(kept.shape))
+    total = node.counted(ops.sum(counts))
     return kept_rows(node.carried(kept), node.carried(counts), total)
