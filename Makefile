@@ -21,7 +21,7 @@ ARM_TESTS := $(ARM_SHORT_TESTS) tests/test_examples.py::test_example_runs \
 	tests/test_cli.py tests/tuning/test_records.py tests/visualize/test_assembly.py \
 	tests/tuning/test_search.py::test_a_templates_name_stays_the_same_from_release_to_release
 
-.PHONY: demo test test-all test-arm test-arm-short test-oldest lint bench clean
+.PHONY: demo test test-all test-arm test-arm-short test-oldest lint golden bench clean
 .PHONY: fuzz fuzz-recurrences fuzz-automatic fuzz-graphs
 
 demo: $(BASE)/ready
@@ -36,6 +36,10 @@ lint: $(DEV)/ready
 
 test: lint
 	$(DEV)/bin/pytest -q -n auto -m "not slow"
+
+# Rewrites the files that tests compare with: schedules, traces, listings and the API reference.
+golden: $(DEV)/ready
+	$(DEV)/bin/pytest -q --refresh-golden $$(grep -rl refresh-golden tests --include='test_*.py')
 
 test-all: test test-oldest $(FULL)/ready
 	$(FULL)/bin/pytest -q -n auto -m slow
