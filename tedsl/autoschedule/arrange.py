@@ -21,32 +21,38 @@ from tedsl.target import Target
 _OPTIONS, _CLOSE = 8, 1.5
 # The vector updates that each element of an operand must feed, to repay a transposition.
 _USES_WORTH_GATHERING = 12
+# The least terms that fill a block, and the most passes over an operand for which it is left alone.
+_BLOCK_TERMS, _FEW_PASSES = 8, 2
+# A stride that is a multiple of this many bytes reaches only a few sets of the first cache.
+_ALIASING_BYTES = 1024
+# The choices of loops for a tile that the tuner tries.
+_ORIENTATIONS = 3
 
 
 class Arrangement:
-    """`tiles` has the tile of each kernel, by its host."""
+    """`tiles` has the tile of each kernel, by its consumer."""
 
     def __init__(self, graph: Graph, target: Target, decisions: Decisions) -> None:
         self._graph, self._target, self._decisions = graph, target, decisions
         self.tiles: dict[Node, Tile] = {}
-        self._locals: dict[Node, list[Node]] = {}
+        self._producers: dict[Node, list[Node]] = {}
         # Tensors whose layout some reader has been arranged for.
         self._settled: set[Node] = set()
         stages = [each for each in graph.nodes.values() if each.is_plain and not each.is_constant]
         taken: set[Node] = set()
         for node in reversed(stages):
             if node.is_map and node not in taken:
-                self._locals[node] = [each.node for each in Kernel(graph, node).locals]
-                taken.update(self._locals[node])
+                self._producers[node] = [each.node for each in Kernel(graph, node).producers]
+                taken.update(self._producers[node])
         for node in (each for each in stages if each not in taken):
-            host = node
+            consumer = node
             if not node.is_map:
-                host = packing.computed_aside(graph, node, "sum in registers, and store once")
-                self._locals[host] = [node]
-            self._arrange(host)
+                consumer = packing.computed_aside(graph, node, "sum in registers, and store once")
+                self._producers[consumer] = [node]
+            self._arrange(consumer)
 
     def _kernel(self, node: Node) -> Kernel:
-        return Kernel(self._graph, node, self._locals.get(node, []))
+        return Kernel(self._graph, node, self._producers.get(node, []))
 
     def _arrange(self, node: Node) -> None:
         tile = self._gathered(self._chosen(self._kernel(node)))
@@ -68,13 +74,13 @@ class Arrangement:
         axes = {tile: _axes(tile) for tile in {tile for _, tile, _ in ranked}}
         near = {axes[tile] for time, tile, _ in ranked if time <= _CLOSE * ranked[0][0]}
         labels = [(axes[tile], axes[tile]) for _, tile, _ in ranked]
-        chosen = among(kernel.subject, "lanes", labels, min(len(near), 3))
+        chosen = among(kernel.subject, "lanes", labels, min(len(near), _ORIENTATIONS))
         shapes = [(shape, (tile, shape)) for _, tile, shape in ranked if axes[tile] == chosen]
         tile, (rows, columns) = among(kernel.subject, "tile", shapes, _OPTIONS)
         return replace(tile, rows=rows, columns=columns, is_tuned=(rows, columns) != shapes[0][0])
 
     def _gathered(self, tile: Tile) -> Tile:
-        """Blocks the operand that is broadcast, where its neighbouring terms must lie together."""
+        """Packs the broadcast operand, `a` in `a[i, k] * b[k, j]`, if it is strided in `k`."""
         main = tile.kernel.main
         if main is None or tile.lane is None or tile.is_dots or main.intrinsic or main.is_ordered:
             return tile
@@ -82,32 +88,32 @@ class Arrangement:
             if loop := self._to_gather(tile, main, access):
                 layout = packing.blocked(access, loop, packing.run_of(access.node, self._target))
                 if access.node.is_constant and tile.dot is None:
-                    # It costs nothing to put all the terms together.
+                    # A constant is packed at build, so all its terms can be made contiguous.
                     layout = Layout.blocked(len(layout.radices), layout.order[-1][0], ())
                 self._lay_out(main, access, layout, f"keep neighbours along {loop.name} together")
                 return self._rebound(tile)
         return tile
 
     def _to_gather(self, tile: Tile, main: Part, access: ReadGroup) -> Loop | None:
+        """The reduce loop along which a broadcast operand should be made contiguous, if any."""
         if tile.dot is not None:
             return tile.dot if access.step(tile.dot) > 1 else None
         loops = [each for each in main.reduce if access.dimension(each) is not None]
         if not loops or any(access.step(each) == 1 for each in loops):
             return None
         loop = max(loops, key=lambda each: each.size)
-        if loop.size < 8 or not packing.can_pack(self._graph, main.node, access, loop):
+        if loop.size < _BLOCK_TERMS or not packing.can_pack(self._graph, main.node, access, loop):
             return None
         if access.node.is_constant:
-            is_large = access.node.elements * access.node.element_bytes > self._target.cache_bytes(
-                1
-            )
+            size = access.node.elements * access.node.element_bytes
+            is_large = size > self._target.cache_bytes(1)
             return loop if is_large and tile.row in access.loops else None
         passes = ceil_div(tile.column.size, tile.columns) if tile.column else 1
-        is_aliased = access.step(loop) * access.node.element_bytes % 1024 == 0
+        is_aliased = access.step(loop) * access.node.element_bytes % _ALIASING_BYTES == 0
         uses = self._graph.instances(main.node) / tile.lanes / access.node.elements
         is_sparse = tile.row is not None and access.step(tile.row) > 1
         is_worth = is_aliased or (is_sparse and uses >= _USES_WORTH_GATHERING)
-        pays = passes > 2 and (is_worth or self._target.can("multiply_by_lane"))
+        pays = passes > _FEW_PASSES and (is_worth or self._target.can("multiply_by_lane"))
         return loop if self._decisions.choice(main.node, "gather", [pays, not pays]) else None
 
     def _lay_out(self, part: Part, access: ReadGroup, layout: Layout, reason: str) -> None:
@@ -120,7 +126,7 @@ class Arrangement:
             is_block = layout == Layout.blocked(len(node.shape), at, layout.radices[at][-1:])
             is_followed = is_block and packing.is_followed(node, at, layout.run(at) or 1)
             is_fixed = node.is_constant or not is_followed
-        if is_fixed or not node.is_map or self._locals.get(node):
+        if is_fixed or not node.is_map or self._producers.get(node):
             node = packing.copied(self._graph, part.node, access, reason)
         node.layout, node.is_laid_out = layout, True
         if not node.is_constant:
@@ -158,7 +164,7 @@ class Arrangement:
         layout = packing.blocked(tile.kernel.stored, lane, packing.block_of(tile))
         if packing.may_be_blocked(tile):
             node.layout = layout
-        elif tile.kernel.locals or node.operations:
+        elif tile.kernel.producers or node.operations:
             reason = "its lanes are not contiguous in the result, so it is transposed afterwards"
             copy = packing.computed_aside(self._graph, node, reason)
             node.layout, node.is_laid_out = layout, True

@@ -1,4 +1,4 @@
-"""Makes the calls that give a kernel's host its bands, panels, threads and register tile."""
+"""Makes the calls that give a kernel's consumer its bands, panels, threads and register tile."""
 
 import math
 
@@ -18,10 +18,18 @@ from tedsl.te import Schedule
 
 # A constant stage of this many elements is worth threads.
 _LARGE_CONSTANT = 1 << 16
+# In vectors: a row whose partial last vector hardly matters, and one that is worth padding.
+_LONG_ROW, _ALIGNED_ROW = 8, 4
+# Shares of the second cache. An operand above the first is evicted between its uses. A panel below
+# the second can be fetched ahead without evicting the one in use.
+_OPERAND_SHARE, _PANEL_SHARE = 2 / 3, 1 / 3
+# Rows this many cache lines apart map to only a few sets of the first cache.
+_FAR_LINES = 16
 
 
-class HostScheduler:
-    """Its loops are `_outer`, over bands and panels, then `_points`, then one tile's."""
+class ConsumerScheduler:
+    """The loops end up in this order: `_outer`, over bands and panels; `_points`, over the register
+    tiles of a panel; and those of one register tile."""
 
     def __init__(self, s: Schedule, plan: Plan, decisions: Decisions) -> None:
         self._s, self._plan, self._decisions = s, plan, decisions
@@ -45,7 +53,7 @@ class HostScheduler:
             with because(s, "all of it is one panel"):
                 levels[PANEL] = stage.fuse()
         last = next(reversed(self._points.values()), levels.get(PANEL))
-        if last is None and self._kernel.locals:
+        if last is None and self._kernel.producers:
             with because(s, "one tile is all that there is"):
                 last = stage.fuse()
         self._prefetch(levels)
@@ -64,10 +72,10 @@ class HostScheduler:
 
     def _tile_loops(self, rest: dict[Loop, IterVar]) -> None:
         tile, stage, kernel = self._tile, self._stage, self._kernel
-        block = nests.block_along_lanes(tile, [kernel.stored, *kernel.host.accesses])
+        block = nests.block_along_lanes(tile, [kernel.stored, *kernel.consumer.accesses])
         # A plain row needs no split: lowering cuts it into vectors, and masks what is left.
-        is_strip = not kernel.locals and not block and not tile.is_transposing
-        # Loops that were all still the declared axes would be replaced by those of a layout.
+        is_strip = not kernel.producers and not block and not tile.is_transposing
+        # `transform_layout` replaces the loops unless one has been split, so split at least one.
         is_whole = len(stage.leaf_iter_vars) == len(kernel.node.shape)
         must_split = is_whole and not kernel.node.layout.is_declared
         inner, cuts = {}, self._plan.cuts()
@@ -94,13 +102,13 @@ class HostScheduler:
         nests.annotate(stage, unrolled, lanes)
 
     def _flattened(self, loop: Loop, lane: IterVar) -> IterVar:
-        """A short lane loop, fused with those around it while memory runs on without a gap."""
+        """Fuses a short vector loop with those around it, as far as memory is contiguous."""
         plan, lanes = self._plan, self._tile.lanes
 
         def is_whole(each: Loop) -> bool:
             return each.is_fixed and plan.sizes[each] == each.size and each not in plan.cuts()
 
-        if not is_whole(loop) or loop.size >= 8 * lanes or loop.size % lanes == 0:
+        if not is_whole(loop) or loop.size >= _LONG_ROW * lanes or loop.size % lanes == 0:
             return lane
         run, fused = loop.size, [lane]
         for outer in reversed(list(self._points)):
@@ -136,8 +144,8 @@ class HostScheduler:
             batches = access.loops - {tile.column}
             sites = [levels[PANEL]] if plan.panel else []
             sites += [at for x, at in self._points.items() if x in batches and plan.sizes[x] > 1]
-            is_small = main.terms * tile.columns * node.element_bytes <= cache // 3
-            pays = node.elements * node.element_bytes > cache * 2 // 3
+            is_small = main.terms * tile.columns * node.element_bytes <= cache * _PANEL_SHARE
+            pays = node.elements * node.element_bytes > cache * _OPERAND_SHARE
             if (
                 sites
                 and is_small
@@ -147,15 +155,18 @@ class HostScheduler:
                     self._stage.prefetch(node.tensors[0], sites[-1], 1)
 
     def _stagger(self) -> None:
-        """Pads the many rows that one tile touches together, which might all share a cache set."""
+        """Pads the rows that one tile touches together, to put them in different cache sets."""
         kernel = self._kernel
-        for part, access in [(kernel.host, kernel.stored), *kernel.accesses]:
+        for part, access in [(kernel.consumer, kernel.stored), *kernel.accesses]:
             node, loops = access.node, {*kernel.switches, *part.inner}
             moved = [at for at, form in enumerate(access.forms) if loops & form.slopes.keys()]
             is_fixed = node.is_output or node.is_constant or node.is_padding or not node.is_map
             if not moved or is_fixed or not node.layout.is_declared:
                 continue
-            if math.prod(node.shape[moved[-1] + 1 :]) * node.element_bytes >= 16 * CACHE_LINE:
+            if (
+                math.prod(node.shape[moved[-1] + 1 :]) * node.element_bytes
+                >= _FAR_LINES * CACHE_LINE
+            ):
                 stage, line = self._s[node.tensors[0]], CACHE_LINE // node.tensors[0].dtype.bytes
                 with because(self._s, "rows a power of two apart would share a set of the cache"):
                     stage.storage_align(stage.op.axis[moved[-1]], 2 * line, line)
@@ -164,7 +175,12 @@ class HostScheduler:
 def align_rows(s: Schedule, tile: Tile, box: Box) -> None:
     """Starts each row of an attached stage's buffer on a vector's boundary."""
     node = tile.kernel.node
-    is_odd = len(box) > 1 and box[-2] > 1 and box[-1] > 4 * tile.lanes and box[-1] % tile.lanes
+    is_odd = (
+        len(box) > 1
+        and box[-2] > 1
+        and box[-1] > _ALIGNED_ROW * tile.lanes
+        and box[-1] % tile.lanes
+    )
     if is_odd and node.layout.is_declared and not tile.kernel.switches:
         stage = s[node.tensors[0]]
         with because(s, "start each row on a vector's boundary"):

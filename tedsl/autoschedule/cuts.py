@@ -12,6 +12,10 @@ from tedsl.autoschedule.sums import terms_per_pass
 from tedsl.autoschedule.tiles import Tile
 
 BAND, PANEL = 1, 2
+# How many of the widest panels are priced.
+_PANEL_WIDTHS = 5
+# A loop of fewer grains than this may be cut unevenly even where an exact cut is near.
+_FEW_GRAINS = 16
 
 
 @dataclass(eq=False)
@@ -55,7 +59,7 @@ class Plan:
 
 
 def outer_loops(tile: Tile) -> list[Loop]:
-    """The loops around a tile, outermost first. Those that change a shared operand lead."""
+    """The loops around a register tile, outermost first: batch loops, then in memory order."""
     kernel = tile.kernel
     shared = [
         each
@@ -73,13 +77,15 @@ def outer_loops(tile: Tile) -> list[Loop]:
 
 
 def candidates(tile: Tile, sizes: dict[Loop, int], widths: set[int]) -> Iterator[Plan]:
-    """Each cut that is worth pricing. `widths` are panels that producers would like."""
+    """Each cut that is worth pricing. `widths` are panels that suit the kernels that it reads."""
     loops = [each for each in outer_loops(tile) if sizes[each] > 1 or not each.is_fixed]
     across = tile.row if tile.is_transposing else tile.column
     panels: list[dict[Loop, int]] = [{}]
     if across is not None and across in loops:
         grain, size = tile.sizes[across], sizes[across]
-        options = {each for each in widths if each % grain == 0} | set(_lengths(size, grain)[-5:])
+        options = {each for each in widths if each % grain == 0} | set(
+            _lengths(size, grain)[-_PANEL_WIDTHS:]
+        )
         if tile.is_heavy and tile.row and not terms_per_pass(tile).is_streamed:
             options = {grain}
         is_whole = across.is_fixed and max(options) >= size
@@ -104,4 +110,4 @@ def _lengths(size: int, grain: int) -> list[int]:
         next((x for x in range(each, max(each * 2 // 3, each - 64), -1) if count % x == 0), each)
         for each in even
     }
-    return [grain * each for each in sorted(even | exact if count < 16 else exact)]
+    return [grain * each for each in sorted(even | exact if count < _FEW_GRAINS else exact)]

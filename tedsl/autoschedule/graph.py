@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from tedsl.autoschedule import costs
 from tedsl.autoschedule.indices import Sizes
 from tedsl.autoschedule.layouts import Layout
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, Tensor
@@ -16,8 +17,7 @@ from tedsl.ir.rewrite import substituter
 from tedsl.schedule.analysis.accesses import definition_accesses
 from tedsl.te import Schedule
 
-# Vector instructions, roughly, for what takes more than one.
-_DIVISION, _FUNCTION = 8, 20
+# Calls that are one instruction.
 _SIMPLE_CALLS = ("not", "neg", "abs", "popcount", "reinterpret", "muladd", "nearbyint", "floor")
 
 
@@ -26,7 +26,8 @@ class Node:
     """A stored tensor. `op` defines it, and `tensors` name its stage in the schedule.
 
     `reads` maps each read to the inlined stage that makes it, or to None for the node's own.
-    `switches` are the indices that it compares with constants to choose a formula.
+    `switches` are the indices that it compares with constants to choose a formula, such as `i` in
+    `if_then_else(i == 0, a + b, a - b)`. Unrolling such a loop leaves one formula in each copy.
     """
 
     op: Operation
@@ -79,9 +80,9 @@ def _operations(op: ComputeOp) -> float:
         if is_indexing or isinstance(node, Read | e.Const | e.Var):
             continue
         if isinstance(node, e.Call) and node.name not in _SIMPLE_CALLS:
-            total += _FUNCTION
+            total += costs.FUNCTION
         elif isinstance(node, e.Binary) and ("div" in node.op or "mod" in node.op):
-            total += _DIVISION
+            total += costs.DIVISION
         elif not isinstance(node, e.Choice) or node.condition.reads_memory:
             total += 1
     return total

@@ -1,7 +1,8 @@
 """Cuts each kernel into cache tiles, and decides which producers are computed inside them.
 
-A producer may be attached at a band or at a panel. That saves its trip through memory, and costs
-whatever neighbouring tiles both compute or fetch. Every cut is priced, and the cheapest is taken.
+A kernel that another reads may be attached at a band or at a panel of that one, and is then one of
+its *members*. That saves its trip through memory, and costs whatever neighbouring tiles both
+compute or fetch. Every cut is priced, and the cheapest is taken.
 """
 
 import heapq
@@ -11,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
+from tedsl.autoschedule import costs
 from tedsl.autoschedule.cuts import BAND, PANEL, Plan, candidates
 from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph, Node
@@ -22,11 +24,12 @@ from tedsl.autoschedule.traffic import Fetch, Traffic, enclosing
 from tedsl.support.limits import NEST_MEMBERS, NEST_SUMS
 from tedsl.target import Target
 
-# Slots: the least work that repays waking threads, one wait for all of them, and starting a tile.
-_THREADING_WORK, _BARRIER, _TASK = 12_000, 3_000, 60
 # How many producers further back are considered, in weighing whether one should be attached.
 _FORESIGHT = 2
+# The cuts that the tuner tries.
 _OPTIONS = 8
+# The tasks for a kernel that lowering will all but remove.
+_TOKEN_TASKS = 8
 
 
 class Groups:
@@ -38,8 +41,8 @@ class Groups:
         self._tiles, self._decisions, self._traffic = tiles, decisions, Traffic(target)
         stored = (graph.nodes.get(stage.origin_op) for stage in graph.s.stages)
         self._ranks = {node: at for at, node in enumerate(stored) if node is not None}
-        hosts = {part.node: node for node, x in tiles.items() for part in x.kernel.parts}
-        self._readers = {node: {hosts.get(each, each) for each in node.users} for node in tiles}
+        consumers = {part.node: node for node, x in tiles.items() for part in x.kernel.parts}
+        self._readers = {node: {consumers.get(each, each) for each in node.users} for node in tiles}
         self._models = {node: TileTime(tile) for node, tile in tiles.items()}
         self._time, self._reads = cache(self._time_of), cache(self._reads_of)
         self._is_free, self._apart = cache(self._costs_nothing), cache(self._time_apart)
@@ -58,8 +61,9 @@ class Groups:
             return Plan(tile, sizes, {}, {})
         tile = tile if box == node.shape else refitted(tile, sizes)
         if self._is_free(node) and is_root:
-            # Little or nothing is left of its loops, so any cut will do.
-            plan = min(candidates(tile, sizes, set()), key=lambda x: abs(x.bands * x.panels - 8))
+            plan = min(
+                candidates(tile, sizes, set()), key=lambda x: abs(x.bands * x.panels - _TOKEN_TASKS)
+            )
             return self._priced(plan, self._models[node].time(sizes), [], is_root)
         plans, own = [], self._models[node].time(sizes, (tile.rows, tile.columns))
         for plan in candidates(tile, sizes, self._widths(node) if is_root else set()):
@@ -72,7 +76,7 @@ class Groups:
         return self._decisions.among(tile.kernel.subject, "cut", labelled, _OPTIONS)
 
     def _widths(self, node: Node) -> set[int]:
-        """The tile widths of the sums that lead here, in which panels should come."""
+        """The tile widths of the products that this kernel reads. Panels should fit them."""
         widths, pending = set(), [node]
         for each in itertools.islice(pending, NEST_MEMBERS):
             pending += (x for x in self._reads(each, each.shape) if x in self._tiles)
@@ -87,7 +91,7 @@ class Groups:
             return math.inf
         return (
             self._models[node].time(tile.kernel.sizes(box))
-            + _TASK
+            + costs.TASK
             + self._traffic.keeping(node, box)
         )
 
@@ -97,7 +101,7 @@ class Groups:
     def _boxes(self, node: Node, sizes: Mapping[Loop, int]) -> dict[Node, Box]:
         boxes: dict[Node, Box] = {}
         for part, access in self._tiles[node].kernel.accesses:
-            if not (part.is_optional and access.node.is_constant):
+            if not (part.is_unlikely and access.node.is_constant):
                 box = access.box(sizes)
                 boxes[access.node] = enclosing(box, boxes.get(access.node, box))
         return boxes
@@ -105,12 +109,12 @@ class Groups:
     def _costs_nothing(self, node: Node) -> bool:
         """Whether lowering makes it a view, or has its producers write into it."""
         kernel = self._tiles[node].kernel
-        if kernel.locals or node.operations or not kernel.host.accesses:
+        if kernel.producers or node.operations or not kernel.consumer.accesses:
             return False
         if node.is_padding:
-            sources = [each.node for each in kernel.host.accesses]
+            sources = [each.node for each in kernel.consumer.accesses]
             return all(x.is_plain and not x.is_output and x.layout == node.layout for x in sources)
-        (access, *others) = kernel.host.accesses
+        (access, *others) = kernel.consumer.accesses
         is_flat = all(access.step(each) == kernel.stored.step(each) for each in kernel.loops)
         return is_flat and not others and not node.is_output and node.layout.is_declared
 
@@ -121,7 +125,7 @@ class Groups:
         tile, passing = self._tiles[node], self._traffic.passing
         reading = sum(map(passing, self._reads(node, node.shape))) * _exposed(tile)
         time = self._models[node].time(tile.kernel.sizes(node.shape)) + passing(node) + reading
-        return time * 1.02 + _BARRIER * (time >= _THREADING_WORK)
+        return time * (1 + costs.OWN_NEST) + costs.BARRIER * (time >= costs.WORTH_THREADS)
 
     def _priced(self, plan: Plan, own: float, levels: list[int], is_root: bool) -> Plan:
         """Attaches each producer that gains by it, at one of these levels, and sets the time."""
@@ -130,7 +134,7 @@ class Groups:
         wide, narrow = self._boxes(kernel.node, band), self._boxes(kernel.node, panel)
         demands = {each: Fetch(wide[each], narrow[each], PANEL, exposed) for each in wide}
         written = Fetch(kernel.stored.box(band), kernel.stored.box(panel), PANEL, exposed)
-        work = own + _TASK * plan.bands * plan.panels + fetching(kernel.node, written, plan)
+        work = own + costs.TASK * plan.bands * plan.panels + fetching(kernel.node, written, plan)
         inside, saved = {kernel.node}, 0.0
         pending = [(-self._ranks[each], each) for each in demands]
         heapq.heapify(pending)
@@ -149,10 +153,10 @@ class Groups:
                     heapq.heappush(pending, (-self._ranks[each], each))
                 demands[each] = more.joined(demands.get(each))
         is_symbolic = not all(each.is_fixed for each in kernel.loops)
-        plan.is_parallel = is_root and (work >= _THREADING_WORK or is_symbolic)
+        plan.is_parallel = is_root and (work >= costs.WORTH_THREADS or is_symbolic)
         work *= self._imbalance(plan) if plan.is_parallel else 1
         edges = sum(plan.sizes[loop] % size > 0 for loop, size in plan.cuts().items())
-        plan.time = work * (1 + 0.01 * edges) - saved
+        plan.time = work * (1 + costs.TILE_EDGE * edges) - saved
         return plan
 
     def _inside(
@@ -192,11 +196,12 @@ class Groups:
         if not self._readers[node] <= inside or len(inside) > NEST_MEMBERS:
             return False
         room = NEST_SUMS - sum(self._tiles[each].is_heavy for each in (node, *inside))
-        # A sum that shrinks another's result does better to keep that one in a nest of its own.
+        # In `(x @ up) @ down`, the wide middle result matters most. So the second product does not
+        # take the last place in a nest, which would leave the first outside.
         return room > 0 or (room == 0 and not self._shrinks(node))
 
     def _shrinks_a_sum(self, node: Node) -> bool:
-        """Whether it is a sum, and the only use of a much larger one."""
+        """Whether it is a product, and the only reader of one at least twice its size."""
         inside, pending = {node}, [node] * self._tiles[node].is_heavy
         for reader in itertools.islice(pending, NEST_MEMBERS):
             for each in self._reads(reader, reader.shape):
@@ -219,13 +224,14 @@ class Groups:
         """How much longer the last thread takes, over some likely numbers of threads."""
         cuts = plan.cuts(PANEL if plan.shares_panels else BAND)
         tasks, whole, cores = plan.count(cuts), plan.share(cuts), max(2, self._decisions.cores)
-        weights = (1, 0.5), (cores, 0.44), (2 * cores, 0.04), (4 * cores, 0.02)
+        weights = [(1, costs.ONE_THREAD), *((x * cores, y) for x, y in costs.MORE_CORES.items())]
         late = (min(ceil_div(tasks, n), whole) * n / whole * weight for n, weight in weights)
-        return sum(late) + 0.05 / tasks
+        return sum(late) + costs.FEW_TASKS / tasks
 
 
 def _exposed(tile: Tile) -> float:
-    return 0.4 if tile.is_heavy and tile.rows > 1 else 1
+    """The share of a kernel's waits for memory that its arithmetic does not hide."""
+    return costs.UNHIDDEN_TRAFFIC if tile.is_heavy and tile.rows > 1 else 1
 
 
 def _is_aligned(tile: Tile, box: Box) -> bool:

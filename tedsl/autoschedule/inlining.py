@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 
 from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph, Node
+from tedsl.compute.hints import hints_of
 from tedsl.ir import expr as e
 from tedsl.ir.expr import Read, postorder
 from tedsl.ir.rewrite import substituter
@@ -15,6 +16,12 @@ from tedsl.support.limits import STAGE_OPERATIONS
 
 # The operations that may be repeated, for each element, to save storing and loading it.
 _WORTH_REPEATING = 8
+# A stage is never computed more often than a 3x3 window would have it.
+_MOST_REPEATS = 9
+# Reads that differ only by row mostly share their work in a tile of rows. This share is left.
+_UNSHARED_BY_ROWS = 1 / 4
+# The tuner tries the other choice while the repeated work is below this many operations.
+_WORTH_TRYING = 48
 
 Use = tuple[Node, Read]
 
@@ -52,7 +59,7 @@ def _may_inline(node: Node, uses: list[Use]) -> bool:
         and not node.is_output
         and all(
             user.is_plain
-            and "intrinsic" not in user.op.attrs
+            and not hints_of(user.op).intrinsic
             and (user.is_constant or not node.is_constant)
             and user.operations + len(user.reads) + count * size <= STAGE_OPERATIONS
             for user, count in Counter(user for user, _ in uses).items()
@@ -63,9 +70,9 @@ def _may_inline(node: Node, uses: list[Use]) -> bool:
 def _reason(
     graph: Graph, decisions: Decisions, node: Node, uses: list[Use], epilogues: set[Node]
 ) -> str | None:
-    """Why a stage should be inlined, if it should. An epilogue is stored at no cost.
+    """Why a stage should be inlined, if it should.
 
-    That is a stage that follows a sum or a gather, whose result would be stored otherwise.
+    An epilogue follows a sum or a gather. Storing it is free, since it is stored in their place.
     """
     users = {user for user, _ in uses}
     is_copy = node.operations == 0 and not node.is_guarded and len(node.reads) == 1
@@ -78,20 +85,21 @@ def _reason(
     if len(uses) == 1 and repeats <= 1:
         is_joined = node.is_padding and len(graph.inputs(node)) > 1
         (user, read), *_ = uses
-        # A formula that is chosen by an index can be written out only where that stays linear.
+        # A switch can be unrolled away only if its index stays linear in the reader's loops.
         is_scrambled = node.switches and not _is_linear(read)
         is_awkward = is_scrambled or (is_irregular and user.op.reduce_axis)
         return None if is_joined or is_awkward else "each element is used once"
     if is_irregular or node in epilogues or any(user.switches for user in users):
         return None
-    # Rows that are computed together share what they both need.
     shifts = {(user, read.indices[-1:]) for user, read in uses}
-    repeats *= (len(shifts) + (len(uses) - len(shifts)) / 4) / len(uses)
-    if repeats <= 9 and any(x.op.reduce_axis and graph.instances(x) > node.elements for x in users):
+    repeats *= (len(shifts) + (len(uses) - len(shifts)) * _UNSHARED_BY_ROWS) / len(uses)
+    if repeats <= _MOST_REPEATS and any(
+        x.op.reduce_axis and graph.instances(x) > node.elements for x in users
+    ):
         repeats = max(1, repeats / 2)
     waste = (repeats - 1) * (node.operations + len(node.reads) - 1)
-    pays = waste <= _WORTH_REPEATING and repeats <= 9
-    is_close = 1 < waste < 6 * _WORTH_REPEATING and repeats <= 9
+    pays = waste <= _WORTH_REPEATING and repeats <= _MOST_REPEATS
+    is_close = 1 < waste < _WORTH_TRYING and repeats <= _MOST_REPEATS
     pays = decisions.choice(node, "inline", [pays, not pays] if is_close else [pays])
     return "it is cheaper to repeat than to store" if pays else None
 

@@ -1,8 +1,9 @@
-"""A kernel is a stored stage, with the stages that are computed in registers for each of its tiles.
+"""Groups each stored stage, the *consumer*, with the *producers* that it computes in registers.
 
-For `relu(sum(a[i, k] * b[k, j]))` the host is the ReLU, and the sum is a local. Every access is
-put in terms of the host's loops and the local's own, so a convolution, a batched product and a
-distance matrix look alike: some operands move with each loop, and the others are reused along it.
+In `relu(sum(a[i, k] * b[k, j]))` the consumer is the ReLU, and the sum is a fused producer.
+Together they are a *kernel*. Every access is put in terms of the consumer's loops and the
+producer's own, so a convolution, a batched product and a distance matrix look alike: some operands
+move with each loop, and the others are reused along it.
 """
 
 import math
@@ -14,6 +15,7 @@ from itertools import pairwise
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import Form, Loop, ceil_div, divisors, form_of, loops_of, whole_axis
 from tedsl.autoschedule.layouts import Layout
+from tedsl.compute.hints import hints_of
 from tedsl.compute.intrinsic import Intrinsic
 from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import builder, index
@@ -22,6 +24,8 @@ from tedsl.schedule.sets.polyhedra import is_affine
 from tedsl.support.limits import SWITCH_COPIES, SWITCH_TRIPS
 
 _DIVISIONS = ("floordiv", "floormod")
+# How many times one axis may be split to make its indices linear.
+_MOST_SPLITS = 3
 
 Box = tuple[int, ...]
 
@@ -94,8 +98,9 @@ class ReadGroup:
 class Part:
     """One stage of a kernel. `place` gives each of its axes in terms of the kernel's loops.
 
-    `inner` are its own spatial loops, beside the host's. The terms that it sums depend on the
-    `uneven` loops. If it `is_ragged`, its reduce loops must stay inside its spatial ones.
+    `inner` are its own spatial loops, beside the consumer's. Which terms it sums depends on the
+    `uneven` loops, as on `i` in a sum over `k < i`. It `is_ragged` if the data decide that, as in a
+    sparse row, and its reduce loops must then stay inside its spatial ones.
     """
 
     node: Node
@@ -105,8 +110,8 @@ class Part:
     accesses: list[ReadGroup] = field(default_factory=list)
     uneven: set[Loop] = field(default_factory=set)
     is_ragged: bool = False
-    # Whether a condition on data is expected to turn off all of its terms at once.
-    is_optional: bool = False
+    # Whether it is declared `unlikely`, and one test of the data turns off all its terms.
+    is_unlikely: bool = False
 
     @property
     def terms(self) -> int:
@@ -118,42 +123,43 @@ class Part:
     @property
     def intrinsic(self) -> Intrinsic | None:
         """One that the declaration offers for a tile of its last two axes."""
-        offered = self.node.op.attrs.get("intrinsic")
-        return offered if isinstance(offered, Intrinsic) else None
+        return hints_of(self.node.op).intrinsic
 
     @property
     def is_ordered(self) -> bool:
-        """Where a reducer picks among several results, as argmax does, the order decides ties."""
+        """Whether its terms must keep their order, which decides ties in an argmax."""
         reduction = getattr(self.node.op, "reduction", None)
         results = reduction.combiner.results if reduction else ()
         return len(results) > 1 and any(isinstance(each, Choice) for each in postorder(*results))
 
 
 class Kernel:
-    """`loops` are the host's, outermost first. `switches` are those that are always unrolled."""
+    """`loops` are the consumer's, outermost first. `switches` are those that choose among formulas,
+    as the rows of Winograd's transforms do. They are always unrolled."""
 
-    def __init__(self, graph: Graph, node: Node, locals_: Sequence[Node] | None = None) -> None:
+    def __init__(self, graph: Graph, node: Node, producers: Sequence[Node] | None = None) -> None:
         self.graph, self.node = graph, node
         by_axis = [self._loops(at) for at in range(len(node.shape))]
         self.loops = [loop for each in by_axis for loop in each]
-        self.host = Part(node, [whole_axis(each) for each in by_axis])
-        known = self._known(self.host)
+        self.consumer = Part(node, [whole_axis(each) for each in by_axis])
+        known = self._known(self.consumer)
         self.switches: list[Loop] = []
-        self._note_switches(self.host, known)
-        self._read(self.host, known)
-        self.locals: list[Part] = []
+        self._note_switches(self.consumer, known)
+        self._read(self.consumer, known)
+        self.producers: list[Part] = []
         for source in reversed(graph.inputs(node)):
-            part = self._local(source) if locals_ is None or source in locals_ else None
-            # One tile cannot suit two long sums, nor one and a transform that is written out.
-            is_taken = self.switches or any(map(_is_long, self.locals))
+            part = self._fused(source) if producers is None or source in producers else None
+            # A long sum needs all the registers, so it is not fused beside another, or beside
+            # switches.
+            is_taken = self.switches or any(map(_is_long, self.producers))
             if part is not None and not (_is_long(part) and is_taken):
-                self.locals.insert(0, part)
-                self.host.accesses = [x for x in self.host.accesses if x.node is not source]
-        self.stored = ReadGroup(node, tuple(self.host.place), [], [(0,) * len(node.shape)])
+                self.producers.insert(0, part)
+                self.consumer.accesses = [x for x in self.consumer.accesses if x.node is not source]
+        self.stored = ReadGroup(node, tuple(self.consumer.place), [], [(0,) * len(node.shape)])
 
     @property
     def parts(self) -> list[Part]:
-        return [*self.locals, self.host]
+        return [*self.producers, self.consumer]
 
     @property
     def accesses(self) -> Iterator[tuple[Part, ReadGroup]]:
@@ -162,7 +168,7 @@ class Kernel:
     @property
     def main(self) -> Part | None:
         """The reduction that takes most of the time."""
-        sums = (each for each in self.locals if each.reduce and not each.is_optional)
+        sums = (each for each in self.producers if each.reduce and not each.is_unlikely)
         return max(sums, key=lambda each: each.terms, default=None)
 
     @property
@@ -172,14 +178,14 @@ class Kernel:
 
     def sizes(self, box: Box) -> dict[Loop, int]:
         """The trips of every loop, in computing a box of the result."""
-        sizes = {each: each.size for part in self.locals for each in (*part.inner, *part.reduce)}
+        sizes = {each: each.size for part in self.producers for each in (*part.inner, *part.reduce)}
         for loop in self.loops:
             sizes[loop] = min(loop.size, ceil_div(box[loop.position], loop.scale))
         return sizes
 
     def continues(self, outer: Loop, inner: Loop, run: int) -> bool:
-        """Whether a step of `outer` is `run` steps of `inner` in every access, if it takes any."""
-        accesses = self.stored, *self.host.accesses
+        """Whether two loops can be fused: in memory, one step of `outer` is `run` of `inner`."""
+        accesses = self.stored, *self.consumer.accesses
         return (outer.size == 1 and outer.is_fixed) or (
             not self.node.is_guarded
             and all(x.step(outer) == run * x.step(inner) and not x.has_windows for x in accesses)
@@ -204,7 +210,7 @@ class Kernel:
         for layout, at in layouts:
             # A tile covers whole blocks, so they need no loop of their own.
             radices |= set(layout.radices[at][: -1 if _is_blocked(layout, at) else None])
-        return loops_of(axis, position, node.shape[position], sorted(radices)[-3:])
+        return loops_of(axis, position, node.shape[position], sorted(radices)[-_MOST_SPLITS:])
 
     def _known(self, part: Part) -> dict[Var, Form]:
         known = {k.index: at for k, at in zip(part.node.op.axis, part.place, strict=True)}
@@ -224,12 +230,12 @@ class Kernel:
             access.offsets.append(tuple(form.offset for form in forms))
         part.accesses = list(families.values())
 
-    def _local(self, node: Node) -> Part | None:
-        """A producer as part of this kernel, if each tile needs elements that no other does."""
+    def _fused(self, node: Node) -> Part | None:
+        """A producer as part of this kernel, unless two tiles would compute the same element."""
         is_private = node.users == [self.node] and not node.is_output and not node.is_constant
         if not is_private or not node.is_plain or not (node.op.reduce_axis or node.switches):
             return None
-        first, *others = (each for each in self.host.accesses if each.node is node)
+        first, *others = (each for each in self.consumer.accesses if each.node is node)
         if any(each.loops != first.loops for each in others) or not node.layout.is_declared:
             return None
         part = Part(node, list(first.forms))
@@ -260,7 +266,7 @@ class Kernel:
     def _note_switches(self, part: Part, known: Mapping[Var, Form]) -> None:
         moved = {loop for each in part.node.switches for loop in self._form(each, known).slopes}
         short = [x for x in self.loops if x in moved and x.is_fixed and x.size <= SWITCH_TRIPS]
-        # A local's are outermost: each of its results is used up before the next is computed.
+        # Put the producer's unrolled loops outermost, so that few of its results are live at once.
         both = list(dict.fromkeys([*short, *self.switches]))
         if math.prod(each.size for each in both) <= SWITCH_COPIES:
             self.switches = both
@@ -275,7 +281,7 @@ class Kernel:
                 slope = index.terms(position).get((axis,))
                 if (run := layout.run(at)) and slope and slope > 0 and run % slope == 0:
                     radices.add(run // slope)
-        return sorted(radices)[-3:]
+        return sorted(radices)[-_MOST_SPLITS:]
 
     def _note_conditions(self, part: Part, known: Mapping[Var, Form]) -> None:
         op = part.node.op
@@ -286,15 +292,14 @@ class Kernel:
         own = {each.index for each in op.reduce_axis}
         tests = builder.conjuncts(op.reduction.where)
         flags = [each for each in tests if each.reads_memory and not each.free & own]
-        # Beside a transform that is written out, such a sum is a fallback.
-        part.is_optional = bool(flags and self.switches) and not part.is_ragged
+        part.is_unlikely = hints_of(op).is_unlikely and bool(flags) and not part.is_ragged
         for value in (*ends, *flags, *(each for each in tests if not each.reads_memory)):
             forms = (known.get(each, Form()) for each in value.free - own)
             part.uneven |= {loop for form in forms for loop in form.slopes}
 
 
 def _is_long(part: Part) -> bool:
-    return part.terms > SWITCH_COPIES // 2 and not part.is_optional
+    return part.terms > SWITCH_COPIES // 2 and not part.is_unlikely
 
 
 def _is_blocked(layout: Layout, dimension: int) -> bool:

@@ -1,4 +1,4 @@
-"""Scheduling moves that hosts and locals share."""
+"""Scheduling moves that a kernel's consumer and its producers share."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from tedsl.support.limits import MAX_LANES
 
 @dataclass(frozen=True)
 class Sites:
-    """The loops of a host in which others may be attached: by level, and around one tile."""
+    """The consumer's loops in which other stages may be attached: by level, and around one tile."""
 
     stage: Stage
     levels: Mapping[int, IterVar]
@@ -47,7 +47,7 @@ def block_along_lanes(tile: Tile, accesses: Iterable[ReadGroup]) -> int | None:
 
 
 def vectors(stage: Stage, column: IterVar, tile: Tile, block: int | None) -> list[IterVar]:
-    """The loops over a tile's columns: its vectors, unless they can be one long one, and lanes."""
+    """A tile's columns as a loop over vectors and one over lanes, or as one long vector."""
     width = tile.columns
     if not block or block >= width:
         block = tile.lanes if width > MAX_LANES or width & (width - 1) else width

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tedsl.autoschedule import matrices, tiles
+from tedsl.autoschedule.costs import COPY, TRANSPOSE
 from tedsl.autoschedule.indices import Loop
 from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.autoschedule.packing import block_of, can_pack, may_be_blocked
-from tedsl.autoschedule.tile_time import COPY, TRANSPOSE, Shape, TileTime
+from tedsl.autoschedule.tile_time import Shape, TileTime
 from tedsl.autoschedule.tiles import SMALL_STRIDE, Tile
 from tedsl.compute.tensor import ComputeOp
 from tedsl.lower.sum_instructions import terms_per_instruction
@@ -17,6 +18,12 @@ from tedsl.target import Target
 
 # A contiguous operand is packed too, if each element is read this often.
 _REUSE_WORTH_PACKING = 32
+# But not for a sum of fewer terms than this, nor if its rows are within this many vectors.
+_TERMS_WORTH_PACKING, _NEAR_VECTORS = 16, 8
+# How many of the innermost loops are tried as a tile's rows, or as the columns of dot products.
+_CANDIDATES = 3
+# A stencil of more operations than this has registers for two rows at a time, and not eight.
+_LONG_STENCIL = 64
 
 
 def ranked_tiles(kernel: Kernel, target: Target) -> list[tuple[float, Tile, Shape]]:
@@ -30,7 +37,7 @@ def ranked_tiles(kernel: Kernel, target: Target) -> list[tuple[float, Tile, Shap
 
 
 def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
-    """Each choice of loops for a tile, with the step in which to try its width, if at all."""
+    """Each choice of loops for a tile, with the step between the widths to try, or else 0."""
     main = kernel.main
     bits = max(each.dtype.bits for part in kernel.parts for each in part.node.tensors)
     plain = Tile(kernel, target, None, target.lanes(max(bits, 8)), unrolled=tuple(kernel.switches))
@@ -42,7 +49,7 @@ def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
     spatial = tiles.row_loops(kernel, None)
     if not spatial:
         yield replace(plain, lanes=1), 0
-    is_ragged = any(each.is_ragged for each in kernel.locals)
+    is_ragged = any(each.is_ragged for each in kernel.producers)
     for lane in spatial:
         tile = _along(plain, lane)
         rows = [] if is_ragged else tiles.row_loops(kernel, lane)
@@ -53,9 +60,9 @@ def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
         grain = tile.lanes if tile.is_stored_whole else block_of(tile)
         grain = max(grain, kernel.node.layout.run(lane.position) or 1)
         tile = _with_products(tile, lane, main)
-        for each in (replace(tile, row=row) for row in _first(rows, 3)):
-            is_matrix = matrices.applies(each)
-            yield replace(each, terms=matrices.TERMS, is_matrix=True) if is_matrix else each, grain
+        for each in (replace(tile, row=row) for row in _first(rows, _CANDIDATES)):
+            matrix = matrices.instruction_for(each)
+            yield replace(each, terms=matrix.terms, matrix=matrix) if matrix else each, grain
     if main is not None and not main.is_ordered:
         columns = [] if is_ragged or main.uneven else spatial
         # A range may depend on the axes before it, so those keep their order.
@@ -69,7 +76,7 @@ def _first(loops: list[Loop], count: int) -> list[Loop | None]:
 
 
 def _dots(tile: Tile, columns: list[Loop]) -> Iterator[Tile]:
-    for column in _first(columns, 3):
+    for column in _first(columns, _CANDIDATES):
         for row in _first(tiles.row_loops(tile.kernel, column) if column else [], 2):
             yield replace(tile, row=row, column=column)
 
@@ -106,13 +113,16 @@ def _pays_to_pack(tile: Tile, lane: Loop, part: Part, access: ReadGroup) -> bool
         return step != 1 or is_summed
     reuse = graph.instances(user) * len(access.reads) / node.elements
     if step != 1:
-        # It can be transposed as it is used, unless a test for the border keeps the loads apart.
-        is_square = not tile.kernel.locals and not user.is_guarded and reuse < 2
+        # An operand that is read once is transposed in registers, unless a guard separates the
+        # loads.
+        is_square = not tile.kernel.producers and not user.is_guarded and reuse < 2
         return not is_square and (step > SMALL_STRIDE or reuse > TRANSPOSE)
-    if not is_summed or access.has_windows or part.terms < 16:
+    if not is_summed or access.has_windows or part.terms < _TERMS_WORTH_PACKING:
         return False
     stride = min(access.step(each) for each in part.reduce if each in access.loops)
-    return reuse >= _REUSE_WORTH_PACKING and not (node.is_plain and stride <= 8 * tile.lanes)
+    return reuse >= _REUSE_WORTH_PACKING and not (
+        node.is_plain and stride <= _NEAR_VECTORS * tile.lanes
+    )
 
 
 def _with_products(tile: Tile, lane: Loop, main: Part) -> Tile:
@@ -143,19 +153,19 @@ def _with_products(tile: Tile, lane: Loop, main: Part) -> Tile:
 
 
 def _of_a_map(tile: Tile, lane: Loop, rows: list[Loop]) -> list[Tile]:
-    """Without a sum to keep in flight, rows serve only to share loads."""
+    """The tiles of a kernel with no sum. It needs several rows only to transpose or share loads."""
     kernel = tile.kernel
     if kernel.switches:
         return [tile]
     apart = [x for _, x in kernel.accesses if SMALL_STRIDE <= x.step(lane) < math.inf]
     for step, row in itertools.product((1, 2), rows):
         if any(each.step(row) == step for each in apart if each not in tile.packed):
-            # Written out, the loads of a square become a transposition.
+            # Lowering turns the unrolled, strided loads of a square into a transposition.
             side = min(tile.lanes, _side(tile.target))
             square = replace(tile, lanes=side, columns=side, is_transposing=True)
             return [replace(square, row=row, rows=min(side, row.size))]
     if shared := tiles.stencil_rows(kernel, lane):
-        most = min(shared.size, 8 if kernel.node.operations <= 64 else 2)
+        most = min(shared.size, 8 if kernel.node.operations <= _LONG_STENCIL else 2)
         return [replace(tile, row=shared, rows=each) for each in (8, 4, 2, 1) if each <= most]
     return [tile]
 
@@ -177,6 +187,6 @@ def _moving_cost(tile: Tile) -> float:
         return moved
     if may_be_blocked(tile):
         return moved + node.elements / 2 / tile.lanes
-    if not tile.kernel.locals and (node.is_laid_out or not node.operations):
+    if not tile.kernel.producers and (node.is_laid_out or not node.operations):
         return math.inf
     return moved + node.elements * (TRANSPOSE + COPY) / max(min(node.shape[-1], side), side / 2)

@@ -8,6 +8,7 @@ from tedsl.autoschedule.indices import Loop
 from tedsl.autoschedule.kernels import ReadGroup
 from tedsl.autoschedule.layouts import Layout
 from tedsl.autoschedule.tiles import Tile
+from tedsl.compute.hints import hints_of
 from tedsl.ir import index
 from tedsl.ir.expr import Expr, Read
 from tedsl.schedule.handles import because
@@ -16,7 +17,7 @@ from tedsl.target.instructions import has_byte_dot_product
 
 
 def can_pack(graph: Graph, user: Node, access: ReadGroup, loop: Loop) -> bool:
-    """Whether one stage's reads can be led to a copy in which this loop is contiguous."""
+    """Whether a stage's reads can be redirected to a copy in which this loop is contiguous."""
     if access.dimension(loop) is None:
         return False
     own = [each for each in user.reads if each.tensor.op is access.reads[0].tensor.op]
@@ -53,12 +54,12 @@ def may_be_blocked(tile: Tile) -> bool:
 def is_followed(node: Node, dimension: int, block: int) -> bool:
     """Whether every reader walks a dimension so that blocks of it stay whole."""
     reads = [x for user in node.users for x in user.reads if x.tensor.op is node.tensors[0].op]
-    is_open = all(each.is_plain and "intrinsic" not in each.op.attrs for each in node.users)
+    is_open = all(each.is_plain and not hints_of(each.op).intrinsic for each in node.users)
     return is_open and all(_keeps_blocks(each.indices[dimension], block) for each in reads)
 
 
 def _keeps_blocks(position: Expr, block: int) -> bool:
-    """Whether an index is one variable, or pairs of it, plus whole blocks."""
+    """Whether an index is `c`, `2*c` or `2*c + 1`, plus whole blocks."""
     terms = {atoms: factor for atoms, factor in index.terms(position).items() if factor % block}
     offset = terms.pop((), 0) % block
     return len(terms) == 1 and all(

@@ -1,4 +1,4 @@
-"""Makes the calls that compute a kernel's locals, such as its sums, inside each register tile."""
+"""Makes the calls that compute a kernel's producers, such as its sums, in each register tile."""
 
 import math
 from typing import Any
@@ -15,11 +15,14 @@ from tedsl.compute.axis import IterVar
 from tedsl.schedule.handles import because
 from tedsl.schedule.stage import Stage
 from tedsl.support.limits import STAGE_OPERATIONS, UNROLLED_UPDATES
-from tedsl.target.instructions import has_byte_dot_product
+from tedsl.target.instructions import Row, has_byte_dot_product
 from tedsl.te import Schedule
 
+# The most results that leave registers for unrolling: of 32, and of 16 where products need some.
+_FULL_TILE, _FULL_WITH_PRODUCTS = 24, 12
 
-class LocalScheduler:
+
+class ProducerScheduler:
     def __init__(self, s: Schedule, tile: Tile, part: Part, decisions: Decisions) -> None:
         self._s, self._tile, self._part, self._decisions = s, tile, part, decisions
         # Whether its innermost reduce loop fills vector lanes.
@@ -33,10 +36,10 @@ class LocalScheduler:
                 stage.compute_at(sites.stage, sites.tile)
                 stage.tensorize(stage.op.axis[-2], part.intrinsic)
             return
-        if tile.is_matrix and sites.tile is not None:
-            with because(s, "one instruction sums two rows by two columns"):
+        if tile.matrix and sites.tile is not None:
+            with because(s, "one instruction sums a square of rows by columns"):
                 stage.compute_at(sites.stage, sites.tile)
-                self._in_blocks(stage)
+                self._in_blocks(stage, tile.matrix)
             return
         with because(s, "walk the terms in the order in which they lie in memory"):
             terms = self._ordered(stage)
@@ -66,7 +69,9 @@ class LocalScheduler:
         nests.reorder(stage, [*stage.op.axis, *(each.axis for each in loops)])
         return loops
 
-    def _in_blocks(self, stage: Stage) -> None:
+    def _in_blocks(self, stage: Stage, instruction: Row) -> None:
+        """Stores the tile's sums in the squares that a matrix instruction updates."""
+        side = instruction.side
         tile, part = self._tile, self._part
         *terms, within = (each.axis for each in self._ordered(stage))
         row, column = (
@@ -79,20 +84,20 @@ class LocalScheduler:
         def place(*at: Any) -> list[Any]:
             return [
                 *(at[x] for x in rest),
-                at[row] // 2,
-                at[column] // 2,
-                *(at[x] % 2 for x in block),
+                at[row] // side,
+                at[column] // side,
+                *(at[x] % side for x in block),
             ]
 
         *points, rows, columns, first, second = stage.transform_layout(place)
         stage.reorder(*points, *terms, rows, columns, first, second, within)
         nests.annotate(stage, [rows, columns], [])
-        stage.tensorize(first, matrices.intrinsic(tile, part))
+        stage.tensorize(first, matrices.intrinsic(tile, part, instruction))
 
     def _tiled(
         self, stage: Stage, terms: list[Terms], is_wide: bool, is_innermost: bool
     ) -> tuple[IterVar | None, IterVar | None]:
-        """Puts one tile innermost. A wide stage covers a panel, and loops over its tiles.
+        """Puts one register tile innermost. A stage that `is_wide` holds a whole panel's sums.
 
         Returns the last reduce loop, and the last loop around the tile.
         """
@@ -105,8 +110,8 @@ class LocalScheduler:
             within = [reduce.pop()] if self._has_lanes else []
             reduce, written = self._steps(stage, terms[: len(reduce)])
             unrolled = [*written, *unrolled]
-        if part.is_optional:
-            # A sum that is seldom needed is kept short: one row at a time, and no copies.
+        if part.is_unlikely:
+            # It seldom runs, so keep its code short: one row at a time, with nothing unrolled.
             nests.reorder(
                 stage, [*points, *unrolled[:-1], *reduce, *unrolled[-1:], *lanes, *within]
             )
@@ -123,7 +128,7 @@ class LocalScheduler:
     def _spatial(
         self, stage: Stage, is_wide: bool
     ) -> tuple[list[IterVar], list[IterVar], list[IterVar]]:
-        """The loops around a tile, those to write out, and that of its lanes if it is spatial."""
+        """The loops around a tile, those to unroll, and that of its lanes if it is spatial."""
         tile, part = self._tile, self._part
         sizes = tile.sizes | {each: each.size for each in part.inner}
         # Each rfactor has added a dimension in front.
@@ -151,10 +156,10 @@ class LocalScheduler:
         return points, [*unrolled, *lanes[:-1]], lanes[-1:]
 
     def _steps(self, stage: Stage, terms: list[Terms]) -> tuple[list[IterVar], list[IterVar]]:
-        """The reduce loops that stay loops, and those that are written out."""
+        """The reduce loops that stay loops, and those that are unrolled."""
         tile, part = self._tile, self._part
         loops, counts = [x.axis for x in terms], [x.count or math.inf for x in terms]
-        if part.is_optional or part.uneven:
+        if part.is_unlikely or part.uneven:
             return loops, []
         if math.prod(counts) <= SHORT_SUM and not self._has_lanes:
             return [], loops
@@ -163,7 +168,8 @@ class LocalScheduler:
         last, results = term_order(part, tile)[-1], tile.rows * ceil_div(tile.columns, tile.lanes)
         forms = (form for each in part.accesses for form in each.forms)
         if any({last, tile.row} <= form.slopes.keys() for form in forms):
-            # Written out, neighbouring taps share their loads, which need registers to wait in.
+            # Unrolling lets neighbouring taps share their loads, if there are registers to hold
+            # those.
             has_room = 2 * results <= tile.target.vector_registers and counts[-1] <= SHORT_SUM
             return (loops[:-1], loops[-1:]) if has_room else (loops, [])
         most = min(
@@ -171,9 +177,9 @@ class LocalScheduler:
             UNROLLED_UPDATES // results,
             int(STAGE_OPERATIONS // (part.node.operations + 1)),
         )
-        # Inside a window's short loops, one more of two trips is mostly steering.
+        # Unroll fully: a two-trip loop inside a window is mostly overhead.
         is_pair = most > 2 and counts[-1] == 2 * most and counts[-1] * results <= UNROLLED_UPDATES
-        is_windowed = any(each.has_windows for each in part.accesses) and not part.is_optional
+        is_windowed = any(each.has_windows for each in part.accesses) and not part.is_unlikely
         if counts[-1] <= most or (
             is_pair and is_windowed and not tile.target.can("multiply_by_lane")
         ):
@@ -184,12 +190,23 @@ class LocalScheduler:
         return [*loops[:-1], steps], [step]
 
     def _unrollings(self, results: int) -> list[int]:
-        """LLVM starts later loads early, so a tile that fills the registers is not unrolled."""
+        """Factors by which to unroll the sum's loop, the likeliest first.
+
+        LLVM hoists the loads of later copies, so a tile that fills the registers would spill.
+        """
         target = self._tile.target
         if target.can("multiply_by_lane"):
             likely = 8 if steps_per_load(self._tile, self._part) >= 8 else 4
             return list(dict.fromkeys([likely, 4, 8, 2, 1]))
         if self._tile.dot is not None and not has_byte_dot_product(target):
             # Each product waits in a register of its own until it is added.
-            return [2, 4, 1] if target.can("fused_multiply_add") and results <= 12 else [1, 2, 4]
-        return [4, 8, 2, 1] if target.can("fused_multiply_add") and results <= 24 else [1, 2, 4]
+            return (
+                [2, 4, 1]
+                if target.can("fused_multiply_add") and results <= _FULL_WITH_PRODUCTS
+                else [1, 2, 4]
+            )
+        return (
+            [4, 8, 2, 1]
+            if target.can("fused_multiply_add") and results <= _FULL_TILE
+            else [1, 2, 4]
+        )

@@ -37,6 +37,10 @@ _CHAINS = 8
 _THREADING_WORK, _TILE_STEPS = 1 << 15, 16
 # The least length of a diagonal that repays vectors, and of the side of a tile in a wavefront.
 _DIAGONAL, _WAVE_TILE = 32, 128
+# The elements that a reducing reader is taken to read for each of its own.
+_READS_OF_A_SUM = 100
+# Storing by diagonals slows its readers, so they may read at most this share of the elements.
+_SELDOM_READ = 1 / 16
 
 
 def schedule_recurrences(s: Schedule, target: Target, cores: int) -> set[Operation]:
@@ -159,10 +163,11 @@ class _Recurrence:
             self._side_by_side(free)
         elif last > 0 and (factor := distances.skew(last - 1, last, is_wave=True)):
             read = sum(
-                math.prod(map(self._sizes, x.extents)) * (1 + 99 * bool(x.reduce_axis))
+                math.prod(map(self._sizes, x.extents)) * (_READS_OF_A_SUM if x.reduce_axis else 1)
                 for x in readers
             )
-            is_scratch = self._op not in self._s.outputs and 16 * read <= math.prod(self._shape)
+            is_seldom_read = read <= _SELDOM_READ * math.prod(self._shape)
+            is_scratch = self._op not in self._s.outputs and is_seldom_read
             if is_scratch and min(self._shape[-2:]) >= _DIAGONAL and not self._carry.downward:
                 self._along_diagonals(factor)
             elif self._shape[last - 1] >= _CHAINS and self._shape[last] >= 4 * _CHAINS * factor:
@@ -252,7 +257,7 @@ class _Recurrence:
     def _in_bands(self, factor: int, tiling: int | None) -> None:
         stage, (*_, rows, columns) = self._stage, self._axes
         tiles = min(self._shape[-2:]) // _WAVE_TILE
-        # Sums of integers take a cycle, so a row need not lag: it reuses the registers above it.
+        # An integer addition takes one cycle, so there is no latency for a skew to hide.
         data = [x for x in postorder(*self._op.expressions) if isinstance(x, Binary | Call)]
         is_quick = tiling == 0 and all(
             x.dtype.is_integer and getattr(x, "op", "") in ("add", "sub")

@@ -1,13 +1,13 @@
 """The steps from a graph of declarations to its schedule."""
 
 from tedsl.autoschedule.arrange import Arrangement
-from tedsl.autoschedule.consumers import HostScheduler, align_rows, schedule_constant
+from tedsl.autoschedule.consumers import ConsumerScheduler, align_rows, schedule_constant
 from tedsl.autoschedule.cuts import BAND
 from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph
 from tedsl.autoschedule.groups import Groups
 from tedsl.autoschedule.inlining import inline_stages
-from tedsl.autoschedule.producers import LocalScheduler
+from tedsl.autoschedule.producers import ProducerScheduler
 from tedsl.autoschedule.recurrences import schedule_recurrences
 from tedsl.autoschedule.sums import share_terms
 from tedsl.schedule.handles import because
@@ -29,9 +29,9 @@ def autoschedule(s: Schedule, target: Target) -> None:
         if node.is_plain and node.is_constant:
             schedule_constant(s, node)
     for plan in Groups(graph, tiles, target, decisions).plans.values():
-        sites = HostScheduler(s, plan, decisions).schedule()
-        for part in plan.tile.kernel.locals:
-            LocalScheduler(s, plan.tile, part, decisions).schedule(sites)
+        sites = ConsumerScheduler(s, plan, decisions).schedule()
+        for part in plan.tile.kernel.producers:
+            ProducerScheduler(s, plan.tile, part, decisions).schedule(sites)
         for member, level, box in plan.members:
             align_rows(s, tiles[member], box)
             with because(s, f"what a {'band' if level == BAND else 'panel'} needs stays in cache"):

@@ -12,6 +12,7 @@ from tedsl.autoschedule.indices import Sizes, ceil_div
 from tedsl.autoschedule.kernels import Part
 from tedsl.autoschedule.tiles import Tile
 from tedsl.compute.axis import IterVar
+from tedsl.compute.hints import hints_of
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, postorder
@@ -22,7 +23,7 @@ from tedsl.te import Schedule
 
 # By the bits of a float: how many terms may be added in a row.
 _CHAINS = {16: 8, 32: 128, 64: 128}
-# A register tile adds this many times more before it is worth a second set of accumulators.
+# A register tile may add this many times more, since blocks cost it a second set of accumulators.
 _TILE_PATIENCE = 8
 # What a symbolic extent may reach, as far as accuracy goes.
 _LONG = 1 << 21
@@ -30,6 +31,18 @@ _LONG = 1 << 21
 _FEW_RESULTS, _SHARE = 256, 1 << 14
 # Rows that are read side by side when each is a stream of its own.
 _STREAMS = 8
+# Terms this many bytes apart are each a stream: a prefetcher follows only so many.
+_STREAM_BYTES = 2048
+# The share of the second cache that one tile's operand may fill: a constant, and any other.
+_CONSTANT_SHARE, _OPERAND_SHARE = 0.4, 0.75
+# The terms in a pass that keeps an operand in cache, and in one over terms that lie far apart.
+_CACHED_PASS, _SCATTERED_PASS = 256, 128
+# What each of several symbolic extents is taken to reach, and a chain that has no limit.
+_LONG_EACH, _UNLIMITED = 1 << 12, 1 << 40
+# A sum is shared in at most this many blocks, each of at least as many terms.
+_MOST_BLOCKS = 64
+# This many results fill a vector, so they give threads and lanes enough to do by themselves.
+_ENOUGH_RESULTS = 8
 
 
 @dataclass(frozen=True)
@@ -42,14 +55,14 @@ class Terms:
 
 @dataclass(frozen=True)
 class Passes:
-    """With `terms`, a whole panel of results takes that many terms before any takes the next."""
+    """A sum in passes: all of a panel's results take `terms` terms before any takes more."""
 
     terms: int = 0
     is_streamed: bool = False
 
 
 def terms_per_pass(tile: Tile) -> Passes:
-    """Whether one tile's walk down its operands would leave the cache, or skip through memory."""
+    """Passes, if summing one tile to its end would overflow the cache or defeat the prefetcher."""
     main = tile.kernel.main
     if (
         main is None
@@ -58,7 +71,7 @@ def terms_per_pass(tile: Tile) -> Passes:
         or main.is_ragged
         or main.uneven
         or main.intrinsic
-        or tile.is_matrix
+        or tile.matrix
     ):
         return Passes()
     cache = tile.target.cache_bytes(2)
@@ -70,19 +83,20 @@ def terms_per_pass(tile: Tile) -> Passes:
         is_large = access.node.elements * size > cache
         if (
             is_large
-            and min(strides) * size >= min(2048, cache // 128)
+            and min(strides) * size >= min(_STREAM_BYTES, cache // 128)
             and main.terms > 4 * _STREAMS
         ):
             return Passes(_STREAMS, is_streamed=True)
         sharing = math.prod(x.size for x in tile.kernel.loops if x not in access.loops)
         if not tile.row or tile.row in access.loops or sharing <= 2 * tile.rows:
             continue
-        # Passes keep an operand from being packed inside the tile, but a constant never is.
-        if main.terms * tile.columns * size > cache * (0.4 if access.node.is_constant else 0.75):
-            return Passes(256)
+        # Passes prevent packing an operand inside the tile. That costs a constant nothing.
+        share = _CONSTANT_SHARE if access.node.is_constant else _OPERAND_SHARE
+        if main.terms * tile.columns * size > cache * share:
+            return Passes(_CACHED_PASS)
         # Terms that lie far apart each take whole lines, which no prefetcher fetches.
-        if is_large and min(strides) > 4 * tile.columns and main.terms > 512:
-            return Passes(128)
+        if is_large and min(strides) > 4 * tile.columns and main.terms > 4 * _SCATTERED_PASS:
+            return Passes(_SCATTERED_PASS)
     return Passes()
 
 
@@ -103,16 +117,16 @@ def cascade(
     """
     stage = s[part.node.tensors[0]]
     assert isinstance(stage.op, ComputeOp)
-    is_rare = part.is_optional and part.terms <= _SHARE
+    is_rare = part.is_unlikely and part.terms <= _SHARE
     bits = None if part.is_ragged or is_rare else _rounds(stage.op)
-    fan = leaf = most = _CHAINS[bits] if bits else 1 << 40
+    fan = leaf = most = _CHAINS[bits] if bits else _UNLIMITED
     is_shared = any(not each.loops.issuperset(tile.sizes) for each in part.accesses if each.loops)
     if is_shared and bits in (32, 64) and not tile.is_dots:
         leaf, most = 2 * leaf, _TILE_PATIENCE * leaf
     if part is tile.kernel.main and (per_pass := terms_per_pass(tile).terms):
         leaf = most = min(leaf, per_pass)
     bounds = [each.count or index.interval(each.axis.extent)[1] for each in loops]
-    guess = (_LONG if most == leaf else _LONG >> 6) if bounds.count(math.inf) == 1 else 1 << 12
+    guess = (_LONG if most == leaf else _LONG >> 6) if bounds.count(math.inf) == 1 else _LONG_EACH
     counts = [guess if each == math.inf else max(1, int(each)) for each in bounds]
     fan = max(fan, math.ceil((math.prod(counts) / leaf) ** (1 / (SUM_LEVELS - 1))))
     for _ in range(SUM_LEVELS):
@@ -154,7 +168,7 @@ def share_terms(s: Schedule, fixed: Collection[Operation]) -> None:
     stages = [
         each for each in s.stages if type(each.op) is ComputeOp and each.origin_op not in fixed
     ]
-    stages = [each for each in stages if "intrinsic" not in each.op.attrs]
+    stages = [each for each in stages if not hints_of(each.op).intrinsic]
     sizes = Sizes(each.op.extents for each in stages)
     for stage in stages:
         op = stage.op
@@ -168,15 +182,15 @@ def share_terms(s: Schedule, fixed: Collection[Operation]) -> None:
         at = next((at for at, count in enumerate(counts) if count > 1), 0)
         axis, inner = op.reduce_axis[at], math.prod(counts[at + 1 :])
         is_fixed = index.constant(axis.extent) is not None
-        has_rows = results >= 8 and sum(sizes(each) > 1 for each in op.extents) > 1
+        has_rows = results >= _ENOUGH_RESULTS and sum(sizes(each) > 1 for each in op.extents) > 1
         if has_rows or (is_fixed and results * math.prod(counts) < 16 * _SHARE):
             continue
         factor = ceil_div(_SHARE, results * inner)
-        factor = max(factor, ceil_div(counts[at], 64)) if is_fixed else factor
+        factor = max(factor, ceil_div(counts[at], _MOST_BLOCKS)) if is_fixed else factor
         factor = 1 << (factor - 1).bit_length()
-        if is_fixed and (factor >= counts[at] or factor * inner < 64):
+        if is_fixed and (factor >= counts[at] or factor * inner < _MOST_BLOCKS):
             continue
-        if not is_fixed and results >= 8:
+        if not is_fixed and results >= _ENOUGH_RESULTS:
             continue
         with because(s, "there are few results, so threads share the terms"):
             s.rfactor(stage.origin_op.outputs[0], stage.split(axis, factor)[0])

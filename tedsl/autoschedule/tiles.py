@@ -7,18 +7,26 @@ from functools import cached_property
 from tedsl.autoschedule.indices import Loop
 from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.target import Target
+from tedsl.target.instructions import Row
 
 # Up to this stride, lanes are picked out of whole vectors.
 SMALL_STRIDE = 4
-# A reduction of at most this many terms is written out.
+# A reduction of at most this many terms is unrolled: a 3x3 window is.
 SHORT_SUM = 9
+# Vectors of partial sums that a tile of dot products keeps in all, and the most lanes for one.
+ACCUMULATORS, _MOST_DEPTH = 4, 64
+# With more terms than this, a sum's loop outweighs loading and storing its results.
+_HEAVY_TERMS = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Tile:
     """`rows` iterations of `row` by `columns` of `column`, with vector lanes along `lane`.
 
-    That is the column loop, or else a reduce loop, of which each result then takes `depth` lanes.
+    For `C[i, j] = sum(A[i, k] * B[k, j])`, `row` is `i`, and `column` and `lane` are `j`. With
+    `B[j, k]`, `lane` may be `k` instead. The tile then `is_dots`: each result is a dot product, and
+    takes `depth` lanes.
+
     The `packed` operands will be laid out so that lanes are contiguous. `unrolled` loops are whole.
     Where one instruction sums several terms into each lane, it takes `terms` along the loop `dot`.
     """
@@ -36,8 +44,8 @@ class Tile:
     dot: Loop | None = None
     terms: int = 1
     is_transposing: bool = False
-    # Whether each instruction takes two rows and two columns.
-    is_matrix: bool = False
+    # The instruction that takes several rows and columns at once, if the tile uses one.
+    matrix: Row | None = None
     is_tuned: bool = False
 
     @property
@@ -48,7 +56,7 @@ class Tile:
     def is_heavy(self) -> bool:
         """Whether it is a long sum whose rows share a vector operand, as in a matrix product."""
         main = self.kernel.main
-        if main is None or self.is_dots or main.terms <= 32:
+        if main is None or self.is_dots or main.terms <= _HEAVY_TERMS:
             return False
         return not any(each.loops >= {self.row, self.column} for each in main.accesses)
 
@@ -60,7 +68,7 @@ class Tile:
 
     @cached_property
     def sliding(self) -> Loop | None:
-        """A short reduce loop which, written out, lets neighbouring rows share their vectors."""
+        """A short reduce loop which, unrolled, lets neighbouring rows share their vectors."""
         main = self.kernel.main
         vectors = (x for x in (main.accesses if main else []) if self.column in x.loops)
         loops = (
@@ -74,11 +82,13 @@ class Tile:
 
     @property
     def depth(self) -> int:
-        """The terms that a result takes at each step. Few results take several vectors each."""
+        """The terms that a result takes at each step: several vectors of them, in a small tile."""
         if self.lane is None or not self.is_dots:
             return 1
-        vectors = max(1, min(4 // (self.rows * self.columns), self.lane.size // self.lanes // 2))
-        return min(self.lanes << vectors.bit_length() - 1, 64)
+        vectors = max(
+            1, min(ACCUMULATORS // (self.rows * self.columns), self.lane.size // self.lanes // 2)
+        )
+        return min(self.lanes << vectors.bit_length() - 1, _MOST_DEPTH)
 
     @cached_property
     def sizes(self) -> dict[Loop, int]:
@@ -90,7 +100,7 @@ class Tile:
 def steps_per_load(tile: Tile, part: Part) -> int:
     """On NEON, how many steps of a sum take their scalar from the lanes of one register."""
     scalars = [x for x in part.accesses if tile.row in x.loops and tile.lane not in x.loops]
-    if tile.is_matrix or not (scalars and part.reduce and tile.target.can("multiply_by_lane")):
+    if tile.matrix or not (scalars and part.reduce and tile.target.can("multiply_by_lane")):
         return 1
     widest = max(each.node.element_bytes for each in scalars) * tile.terms
     return max(1, tile.target.vector_bytes // widest)
@@ -108,13 +118,13 @@ def fresh_share(access: ReadGroup, row: Loop | None, part: Part) -> float:
 
 
 def row_loops(kernel: Kernel, besides: Loop | None) -> list[Loop]:
-    """The loops of which a tile may hold several iterations: each is dense in every local."""
+    """The loops that a tile may span: each steps through every producer one element at a time."""
     return [
         loop
         for loop in reversed(kernel.loops)
         if loop.size > 1 and loop not in kernel.switches and loop is not besides
         if loop.is_fixed or loop.size > 4
-        if all(_is_dense(part, loop, besides) for part in kernel.locals)
+        if all(_is_dense(part, loop, besides) for part in kernel.producers)
     ]
 
 
@@ -124,8 +134,8 @@ def _is_dense(part: Part, loop: Loop, other: Loop | None) -> bool:
 
 
 def term_order(part: Part, tile: Tile) -> list[Loop]:
-    """The reduce loops, outermost first: those that jump furthest in the operands left in place."""
-    if part.is_ordered or part.is_ragged or (part.uneven and not part.is_optional):
+    """The reduce loops, outermost first: by how far they jump in unpacked operands."""
+    if part.is_ordered or part.is_ragged or (part.uneven and not part.is_unlikely):
         return list(part.reduce)
     fixed = [x for x in part.accesses if x not in tile.packed and not x.node.is_constant]
     fixed = [x for x in fixed if tile.lane not in x.loops or tile.is_dots] or fixed

@@ -1,19 +1,19 @@
-"""What it costs to move data between the caches, in the slots of `tile_time.py`."""
+"""What it costs to move data between the caches, in the slots of `costs.py`."""
 
 import math
 from dataclasses import dataclass
 
+from tedsl.autoschedule import costs
 from tedsl.autoschedule.cuts import PANEL, Plan
 from tedsl.autoschedule.graph import Node
 from tedsl.autoschedule.indices import ceil_div
 from tedsl.autoschedule.kernels import Box
 from tedsl.target import Target
 
-# Slots to move a byte from the second cache, from the third, and from memory.
-_NEAR, _FAR, _REMOTE = 1 / 48, 1 / 12, 1 / 6
-_LAST_CACHE = 12 << 20
-# Hardware prefetchers take about this many bytes to pick up a stream.
-_RAMP_BYTES = 256
+# How many times its own bytes compete for the caches while a tensor is used: when it is streamed
+# into a result of its own size; when it is one link in a chain of attached stages; when every band
+# reads it again, so that it stays recent; and when the panels of one band do.
+_WITH_A_RESULT, _WITH_NEIGHBOURS, _WHEN_REREAD, _WITHIN_A_BAND = 2, 3, 1.2, 1.5
 
 
 @dataclass(frozen=True)
@@ -41,35 +41,37 @@ def enclosing(a: Box, b: Box) -> Box:
 
 class Traffic:
     def __init__(self, target: Target) -> None:
-        self._first, self._second = (target.cache_bytes(level) * 3 // 4 for level in (1, 2))
+        self._first, self._second = (
+            int(target.cache_bytes(level) * costs.USABLE_CACHE) for level in (1, 2)
+        )
 
     def _rate(self, size: float) -> float:
-        """The slots to fetch one byte of something that large."""
+        """The slots to fetch one byte, if this many bytes compete for the caches."""
         if size <= self._second:
-            return 0 if size <= self._first else _NEAR
-        return _FAR if size <= _LAST_CACHE else _REMOTE
+            return 0 if size <= self._first else costs.FROM_SECOND_CACHE
+        return costs.FROM_LAST_CACHE if size <= costs.LAST_CACHE_BYTES else costs.FROM_MEMORY
 
     def passing(self, node: Node) -> float:
         """The slots to read or write all of a tensor, in order."""
         size = node.elements * node.element_bytes
-        return size * self._rate(2 * size)
+        return size * self._rate(_WITH_A_RESULT * size)
 
     def keeping(self, node: Node, box: Box) -> float:
-        """The slots to write and then read a part of a tensor, among a few others like it."""
+        """The slots to write and then read one box of an attached stage."""
         size = math.prod(box) * node.element_bytes
-        return 2 * size * self._rate(3 * size)
+        return 2 * size * self._rate(_WITH_NEIGHBOURS * size)
 
     def fetching(self, node: Node, demand: Fetch, plan: Plan) -> float:
         """The slots that a kernel's tiles wait for a tensor that is stored whole."""
         size = node.element_bytes
         whole, band = node.elements * size, math.prod(demand.band) * size
         is_reread = plan.bands * band > 2 * whole
-        first = band * self._rate(whole * (1.2 if is_reread else 2))
+        first = band * self._rate(whole * (_WHEN_REREAD if is_reread else _WITH_A_RESULT))
         if first:
-            first *= 1 + _RAMP_BYTES / (size * _run(node, demand.panel))
+            first *= 1 + costs.RAMP_BYTES / (size * _run(node, demand.panel))
         again = plan.panels * math.prod(demand.panel) * size - band
         again *= demand.level == PANEL and again > 0
-        return plan.bands * (first + again * self._rate(1.5 * band)) * demand.exposed
+        return plan.bands * (first + again * self._rate(_WITHIN_A_BAND * band)) * demand.exposed
 
 
 def _run(node: Node, box: Box) -> int:

@@ -16,7 +16,6 @@ from tedsl.ir.expr import (
     Binary,
     Cast,
     Checked,
-    Choice,
     Compare,
     Const,
     Expr,
@@ -25,6 +24,7 @@ from tedsl.ir.expr import (
     Poly,
     Var,
 )
+from tedsl.ir.intervals import interval_of
 
 Index = Expr | int
 # The constant term has the empty monomial.
@@ -324,51 +324,14 @@ def tight_interval(value: Expr, effort: int = 3) -> Interval:
 
 
 def _interval(value: Expr) -> Interval:
+    low, high = interval_of(value, interval) or UNBOUNDED
     match value:
-        case Const(number):
-            return number, number
-        case Poly(parts, offset):
-            low: float = offset
-            high: float = offset
-            for monomial, factor in parts:
-                span: Interval = (factor, factor)
-                for atom in monomial:
-                    span = _interval_product(span, interval(atom))
-                low, high = low + span[0], high + span[1]
-            return low, high
         case Binary("max", a, b) if a.free and a.free == b.free:
             # `max(x, -x)` is at least the mean of the two, though neither has that bound.
-            (low, high), total = (
-                _binary_interval("max", interval(a), interval(b)),
-                interval(add(a, b))[0],
-            )
+            total = interval(add(a, b))[0]
             return low if math.isinf(total) else max(low, -(-total // 2)), high
-        case Binary(op, a, b):
-            return _binary_interval(op, interval(a), interval(b))
-        case Choice(_, then, otherwise):
-            ends = (*interval(then), *interval(otherwise))
-            return min(ends), max(ends)
         case Checked(_, extent):
             return 0, max(0, interval(extent)[1] - 1)
         case Cast(_, source) if not source.dtype.is_float and source.dtype.bits < 32:
             return source.dtype.range
-    return UNBOUNDED
-
-
-def _interval_product(a: Interval, b: Interval) -> Interval:
-    corners = [x * y if x and y else 0 for x in a for y in b]
-    return min(corners), max(corners)
-
-
-def _binary_interval(op: str, a: Interval, b: Interval) -> Interval:
-    if op in ("min", "max"):
-        pick = min if op == "min" else max
-        return pick(a[0], b[0]), pick(a[1], b[1])
-    if op == "floormod" and b[0] >= 0:
-        return 0, max(0, min(b[1] - 1, a[1] if a[0] >= 0 else math.inf))
-    if op == "floordiv" and 0 < b[0] == b[1]:
-        low, high = (end if math.isinf(end) else end // b[0] for end in a)
-        return low, high
-    if op == "floordiv" and b[0] >= 0:
-        return min(a[0], 0), max(a[1], 0)
-    return UNBOUNDED
+    return low, high

@@ -3,13 +3,15 @@
 `uint8 + 2` is an int32 whose span is (2, 257). That says which narrower types would do as well.
 """
 
+import math
 from collections.abc import Sequence
 
 from tedsl.ir import expr as e
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX, DType, make_dtype
-from tedsl.ir.expr import Expr
+from tedsl.ir.expr import Expr, Interval
+from tedsl.ir.intervals import combined
 
 # The least and the greatest value.
 Span = tuple[int, int]
@@ -17,7 +19,7 @@ Span = tuple[int, int]
 _ANY: Span = (-(2**65), 2**65)
 
 
-def holds(dtype: DType, span: tuple[float, float]) -> bool:
+def holds(dtype: DType, span: Interval) -> bool:
     least, greatest = dtype.range
     return least <= span[0] and span[1] <= greatest
 
@@ -81,16 +83,16 @@ def is_data_integer(dtype: DType) -> bool:
     return dtype.kind in ("int", "uint")
 
 
-def index_span(position: Expr) -> tuple[float, float]:
+def index_span(position: Expr) -> Interval:
     """Like `index.interval`, but also knows the spans of data, as in `table[x[i] >> 4]`."""
-    low = high = 0.0
+    total: Interval = 0, 0
     for atoms, factor in index.terms(position).items():
         if len(atoms) == 1 and isinstance(atoms[0], e.Cast) and atoms[0].value.dtype.is_integer:
-            ends: Sequence[float] = [factor * each for each in span_of(atoms[0].value)]
+            ends = combined("mul", span_of(atoms[0].value), (factor, factor))
         else:
             ends = index.interval(index.mul(factor, *atoms))
-        low, high = low + min(ends), high + max(ends)
-    return low, high
+        total = combined("add", total, ends)
+    return total
 
 
 def _inputs(node: Expr) -> tuple[Expr, ...]:
@@ -163,36 +165,5 @@ def unwrapped_span(node: Expr, spans: Sequence[Span]) -> Span:
 
 
 def _binary_span(op: str, a: Span, b: Span) -> Span:
-    size = max(-a[0], a[1])
-    match op:
-        case "add":
-            return a[0] + b[0], a[1] + b[1]
-        case "sub":
-            return a[0] - b[1], a[1] - b[0]
-        case "min":
-            return min(a[0], b[0]), min(a[1], b[1])
-        case "max":
-            return max(a[0], b[0]), max(a[1], b[1])
-        case "mul":
-            corners = [x * y for x in a for y in b]
-        case "shl" if b[0] >= 0 and b[1] < 64:
-            corners = [x << y for x in a for y in b]
-        case "shr":
-            corners = [x >> (y if 0 <= y < 64 else 64) for x in a for y in (*b, max(b[0], 0))]
-        case "floordiv" | "truncdiv" if b[0] > 0 and (op == "floordiv" or a[0] >= 0):
-            corners = [x // y for x in a for y in b]
-        case "floordiv" | "truncdiv":
-            return 0 if min(a[0], b[0]) >= 0 else -size, size
-        case "floormod":
-            return min(b[0] + 1, 0), max(b[1] - 1, 0)
-        case "truncmod":
-            most = max(-b[0], b[1], 1) - 1
-            return max(min(a[0], 0), -most), min(max(a[1], 0), most)
-        case "and" if a[0] >= 0 or b[0] >= 0:
-            return 0, min(each[1] for each in (a, b) if each[0] >= 0)
-        case "and" | "or" | "xor":
-            top = 1 << max((end if end >= 0 else ~end).bit_length() for end in (*a, *b))
-            return 0 if min(a[0], b[0]) >= 0 else -top, top - 1
-        case _:
-            return _ANY
-    return min(corners), max(corners)
+    low, high = combined(op, a, b)
+    return _ANY if math.isinf(low) else (int(low), int(high))

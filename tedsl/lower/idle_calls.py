@@ -31,7 +31,7 @@ def report_idle_calls(model: StageModel, storage: Storage, arguments: Collection
         location = stage.culprit(lambda each: dimension in each.alignments)
         if is_argument:
             dropped(origin("storage_align", location), "an argument is never padded", _COPY_IT)
-        elif dimension >= len(storage.spans) - 1:
+        elif dimension >= len(storage.ranges) - 1:
             why = "the last dimension always has the stride 1"
             dropped(origin("storage_align", location), why, "align the axis before it")
     if stage.rolling and not storage.circular:

@@ -6,9 +6,11 @@ A row's `expression` says what the instruction computes, on unbounded integers:
     shl, shr       shift by the constant `n`, which must be in `shifts`; `rshr` rounds to nearest
     sat            clamps to the range of the result's type
     sum            adds each `terms` neighbouring lanes
+    a @ b          multiplies a matrix of `side` rows of `terms` by the transpose of another
     table[a]       looks `a` up in a table of `terms` bytes
 
 `ir/idioms.py` finds these forms in however a user spelt them, and `backend/selection/` emits them.
+A matrix product spans several rows of a tile, so `autoschedule/matrices.py` tensorizes with it.
 """
 
 import functools
@@ -45,6 +47,7 @@ class Row:
     arguments: str = "a b"
     shifts: range = range(1)
     terms: int = 1
+    side: int = 1
 
 
 def _on_arm(
@@ -134,6 +137,13 @@ def _neon() -> Iterator[Row]:
         yield Row("aarch64", name, "sum(a * b)", (a, b), result, variants, "c a b", terms=4)
         if a == b:
             yield Row("aarch64", name, "sum(a)", (a,), result, variants, "c a 1", terms=4)
+    for name, a, b in [
+        ("ummla", "uint8", "uint8"),
+        ("smmla", "int8", "int8"),
+        ("usmmla", "uint8", "int8"),
+    ]:
+        variants = (Variant(16, "i8mm", f"llvm.aarch64.neon.{name}"),)
+        yield Row("aarch64", name, "a @ b", (a, b), "int32", variants, "c a b", terms=8, side=2)
     for count in (1, 2, 3, 4):
         name = f"llvm.aarch64.neon.tbl{count}"
         variants = Variant(16, "neon", name), Variant(8, "neon", name)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tedsl import ops, te
+from tedsl import ops
 from tedsl.ops import bitserial_dense
-from tedsl.ops.checks import check_tensor, integers
+from tedsl.ops.checks import check_tensor
 from tedsl.te import Schedule, Tensor
-from tedsl.topi.nn import get_pad_tuple
+from tedsl.topi.nn import convolved, get_pad_tuple
 
 __all__ = [
     "bitserial_conv2d_nhwc", "bitserial_dense", "conv2d_nchw_spatial_pack", "conv2d_nchw_winograd",
@@ -38,44 +38,14 @@ def conv2d_nchw_spatial_pack(
     data: Tensor, kernel: Tensor, strides: Any, padding: Any, dilation: Any, out_dtype: str | None
 ) -> Tensor:
     """`ops.conv2d` with `algorithm="spatial_pack"`, on operands converted to `out_dtype`."""
-    return _conv2d("spatial_pack", data, kernel, strides, padding, dilation, out_dtype)
+    return convolved(data, kernel, strides, padding, dilation, 1, out_dtype, "spatial_pack")
 
 
 def conv2d_nchw_winograd(
     data: Tensor, kernel: Tensor, strides: Any, padding: Any, dilation: Any, out_dtype: str | None
 ) -> Tensor:
     """`ops.conv2d` with `algorithm="winograd"`, on operands converted to `out_dtype`."""
-    return _conv2d("winograd", data, kernel, strides, padding, dilation, out_dtype)
-
-
-def _conv2d(
-    algorithm: str,
-    data: Tensor,
-    kernel: Tensor,
-    strides: Any,
-    padding: Any,
-    dilation: Any,
-    out_dtype: str | None,
-) -> Tensor:
-    """As in TVM, the operands are converted to `out_dtype` before they are multiplied."""
-    name = f"conv2d_nchw_{algorithm}"
-    check_tensor(name, "data", data, "NCHW")
-    check_tensor(name, "kernel", kernel, "OIHW")
-    gaps = integers(name, "dilation", dilation, 2, 1)
-    spans = [(size - 1) * gap + 1 for size, gap in zip(kernel.shape[2:], gaps, strict=True)]
-    dtype = out_dtype or data.dtype
-    if not (dtype == "int32" and {data.dtype, kernel.dtype} <= {"int8", "uint8"}):
-        data, kernel = _converted(data, dtype), _converted(kernel, dtype)
-    sides = get_pad_tuple(padding, spans)
-    return ops.conv2d(data, kernel, None, strides, sides, gaps, algorithm=algorithm)
-
-
-def _converted(tensor: Tensor, dtype: str) -> Tensor:
-    if tensor.dtype == dtype:
-        return tensor
-    name = f"{tensor.name}_{dtype}"
-    result: Tensor = te.compute(tensor.shape, lambda *at: tensor(*at).astype(dtype), name)
-    return result
+    return convolved(data, kernel, strides, padding, dilation, 1, out_dtype, "winograd")
 
 
 def _schedule(outs: Any) -> Schedule:

@@ -39,7 +39,7 @@ def space_picture(space: Space) -> Json:
     own = [variable for step in space.steps for variable in step.variables]
     box: list[Expr] = []
     parts: list[Expr] = [*space.axis_values.values(), *space.stage.op.extents]
-    parts += [span.origin for span in space.loop_map.spans.values()]
+    parts += [span.origin for span in space.loop_map.ranges.values()]
     for step in space.steps:
         if isinstance(step, Definition):
             box += step.ensures
@@ -105,7 +105,7 @@ def space_picture(space: Space) -> Json:
         dependences = [ast_build.condition(each, known) for each in flows if not each.is_empty()]
 
     def described(axis: IterVar) -> Json:
-        value, span = space.axis_values[axis.index], space.loop_map.spans.get(axis)
+        value, span = space.axis_values[axis.index], space.loop_map.ranges.get(axis)
         if span is None or not span.last.free <= fixed.keys():
             low, high = poly.extremes(space.points & known, value)
         else:
@@ -157,7 +157,7 @@ def graph_node(
     elif state is not None and state.inlined:
         role = "inlined"
     is_modelled = isinstance(stage, StageModel) and not op.is_opaque
-    extents = [x.extent for x in stage.spans] if is_modelled else op.extents  # type: ignore[union-attr]
+    extents = [x.extent for x in stage.ranges] if is_modelled else op.extents  # type: ignore[union-attr]
     # The graph has no edges back to a recurrence from itself or its cell.
     itself = [key, *key.partners] if op.carry else []
     if state is not None and state.home is not None:

@@ -1,4 +1,4 @@
-"""What the scheduler chooses, as files. `make golden` rewrites them, and a review reads the diff."""
+"""What the scheduler chooses, as files. `make golden` rewrites them, for review."""
 
 from pathlib import Path
 

@@ -28,7 +28,8 @@ def target_of(row, variant):
 def groups():
     """The rows that share a target and an expression, which are built together."""
     found = {}
-    for row in ROWS:
+    # The matrix instructions are the scheduler's to choose, and tests/ops/test_int8.py has each.
+    for row in (each for each in ROWS if each.side == 1):
         for variant in row.variants:
             found.setdefault((target_of(row, variant), row.expression), {})[row] = None
     names = {

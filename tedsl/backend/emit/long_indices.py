@@ -12,8 +12,9 @@ from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir.dtypes import INDEX, INT32, INT64
 from tedsl.ir.expr import Expr
+from tedsl.ir.intervals import interval_of
 from tedsl.ir.rewrite import folder, rebuild
-from tedsl.ir.spans import Span, holds, unwrapped_span
+from tedsl.ir.spans import Span, holds
 
 
 def index_lengthener() -> Callable[[Expr], Expr]:
@@ -72,20 +73,10 @@ def _shortened(value: Expr, span: Span) -> Expr:
 
 
 def _span(node: Expr, spans: dict[Expr, Span]) -> Span:
+    """A variable or a load fits an int32 here, whatever its bounds are."""
     low, high = index.interval(node)
-    own: Span = INT32.range
-    if isinstance(node, e.Const):
-        own = node.value, node.value
-    elif isinstance(node, e.Binary | e.Choice):
-        own = unwrapped_span(node, [spans[each] for each in node.operands[-2:]])
-    elif isinstance(node, e.Poly):
-        own = node.constant, node.constant
-        for atoms, factor in node.terms:
-            ends = [factor]
-            for atom in atoms:
-                ends = [x * y for x in (min(ends), max(ends)) for y in spans[atom]]
-            own = own[0] + min(ends), own[1] + max(ends)
-    return int(max(low, own[0])), int(min(high, own[1]))
+    least, most = interval_of(node, spans.__getitem__) or INT32.range
+    return int(max(low, least)), int(min(high, most))
 
 
 def _long_binary(op: str, a: Expr, b: Expr) -> Expr:

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from tedsl.backend.objects.image import Image, Loaded, Reader, Span
+from tedsl.backend.objects.image import Bytes, Image, Loaded, Reader
 
 MAGICS = (b"\x7fELF\1\1", b"\x7fELF\2\1")
 NOTES_SECTION, CONSTANTS_SECTION = ".note.tedsl", ".rodata.tedsl"
@@ -66,7 +66,7 @@ def _read_segments(reader: Reader, header: Header) -> Iterator[Segment]:
 
 
 def _read_sections(reader: Reader, header: Header) -> Iterator[_Section]:
-    reader.span(header.sections, header.section_count * header.section_stride)
+    reader.bytes_at(header.sections, header.section_count * header.section_stride)
     for at in range(header.section_count):
         offset = header.sections + at * header.section_stride
         yield _Section(*reader.unpack(_SECTION[header.bits], offset))
@@ -78,14 +78,14 @@ def read_image(reader: Reader) -> Image:
     if header.kind != _SHARED_OBJECT:
         raise ValueError("it is not a shared library")
     sections, segments = list(_read_sections(reader, header)), list(_read_segments(reader, header))
-    notes: dict[tuple[bytes, int], Span] = {}
+    notes: dict[tuple[bytes, int], Bytes] = {}
     for each in segments:
         # Touching a mapped page past the end of the file would end the process.
-        span = reader.span(each.offset, each.file_size)
+        span = reader.bytes_at(each.offset, each.file_size)
         notes.update(reader.notes(*span) if each.kind == _NOTES else ())
     # `strip` rewrites the gaps between sections. Each is read through the segment that loads it.
     contents = [
-        reader.span(segment.offset + each.address - segment.address, each.size)
+        reader.bytes_at(segment.offset + each.address - segment.address, each.size)
         for each in sections
         if each.flags & _ALLOCATED and each.kind != _NO_BITS
         for segment in segments

@@ -11,7 +11,7 @@ _NOTE = struct.Struct("<III")
 _CHUNK = 2**20
 
 
-class Span(NamedTuple):
+class Bytes(NamedTuple):
     """Some bytes of a file."""
 
     offset: int
@@ -35,8 +35,8 @@ class Image:
     `contents` are the parts that get loaded, and `layout` says how. `strip` changes neither.
     """
 
-    notes: Mapping[tuple[bytes, int], Span]
-    contents: Sequence[Span]
+    notes: Mapping[tuple[bytes, int], Bytes]
+    contents: Sequence[Bytes]
     layout: bytes = b""
 
 
@@ -47,30 +47,30 @@ class Reader:
         self._file = file
         self.length = file.seek(0, io.SEEK_END)
 
-    def span(self, offset: int, size: int) -> Span:
+    def bytes_at(self, offset: int, size: int) -> Bytes:
         if offset + size > self.length:
             raise ValueError(
                 f"it is truncated: it has {self.length:,} bytes of at least {offset + size:,}"
             )
-        return Span(offset, size)
+        return Bytes(offset, size)
 
     def read(self, offset: int, size: int) -> bytes:
-        self._file.seek(self.span(offset, size).offset)
+        self._file.seek(self.bytes_at(offset, size).offset)
         return self._file.read(size)
 
     def unpack(self, layout: struct.Struct, offset: int) -> tuple[Any, ...]:
         return layout.unpack(self.read(offset, layout.size))
 
-    def notes(self, offset: int, size: int) -> Iterator[tuple[tuple[bytes, int], Span]]:
+    def notes(self, offset: int, size: int) -> Iterator[tuple[tuple[bytes, int], Bytes]]:
         end = offset + size
         while offset + _NOTE.size <= end:
             name_size, content_size, kind = self.unpack(_NOTE, offset)
             owner = self.read(offset + _NOTE.size, name_size).rstrip(b"\0")
             offset += _NOTE.size + name_size + -name_size % 4
-            yield (owner, kind), self.span(offset, content_size)
+            yield (owner, kind), self.bytes_at(offset, content_size)
             offset += content_size + -content_size % 4
 
-    def digest(self, image: Image, without: Span) -> bytes:
+    def digest(self, image: Image, without: Bytes) -> bytes:
         """The SHA-256 of all that the library loads, but for one span."""
         digest = hashlib.sha256(image.layout)
         for offset, size in image.contents:

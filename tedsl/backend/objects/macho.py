@@ -5,7 +5,7 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from tedsl.backend.objects.image import Image, Loaded, Reader, Span
+from tedsl.backend.objects.image import Bytes, Image, Loaded, Reader
 
 MAGICS = (b"\xcf\xfa\xed\xfe",)
 NOTES_SECTION, CONSTANTS_SECTION = "__TEXT,__tedsl_notes", "__TEXT,__tedsl_const"
@@ -38,16 +38,16 @@ def _read_commands(reader: Reader) -> Iterator[tuple[int, int]]:
         offset += size
 
 
-def _read_sections(reader: Reader) -> Iterator[tuple[str, Span]]:
+def _read_sections(reader: Reader) -> Iterator[tuple[str, Bytes]]:
     for offset in (offset for kind, offset in _read_commands(reader) if kind == _SEGMENTS):
         _, _, start, length, _, count = reader.unpack(_SEGMENT, offset)
-        reader.span(start, length)
+        reader.bytes_at(start, length)
         for at in range(count):
             place = offset + _SEGMENT.size + at * _SECTION.size
             name, segment, size, start, kind = reader.unpack(_SECTION, place)
             if kind != _ZERO_FILL:
                 whole = b",".join(each.rstrip(b"\0") for each in (segment, name))
-                yield whole.decode("latin-1"), reader.span(start, size)
+                yield whole.decode("latin-1"), reader.bytes_at(start, size)
 
 
 def read_image(reader: Reader) -> Image:
@@ -58,7 +58,7 @@ def read_image(reader: Reader) -> Image:
     contents = list(sections.values())
     for offset in (offset for kind, offset in _read_commands(reader) if kind == _TABLES):
         tables = reader.unpack(_DYLD_INFO, offset)
-        contents += map(reader.span, tables[::2], tables[1::2])
+        contents += map(reader.bytes_at, tables[::2], tables[1::2])
     return Image(dict(reader.notes(*sections.get(NOTES_SECTION, (0, 0)))), contents)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from tedsl.backend.objects import elf, macho
-from tedsl.backend.objects.image import Image, Reader, Span, note
+from tedsl.backend.objects.image import Bytes, Image, Reader, note
 from tedsl.driver.signature import Signature
 
 # Raise it whenever an older tedsl would misread the manifest or the slots of `backend/abi.py`.
@@ -71,10 +71,10 @@ def read_manifest(file: BinaryIO) -> Manifest:
         raise Unreadable("its manifest is damaged", "export it again") from None
 
 
-def checksum(file: BinaryIO) -> tuple[bytes, Span]:
+def checksum(file: BinaryIO) -> tuple[bytes, Bytes]:
     """What the library's checksum should be, and where it is kept. Format 1 keeps none."""
     reader, image = _read_image(file)
-    place = image.notes.get(_CHECKSUM, Span(0, 0))
+    place = image.notes.get(_CHECKSUM, Bytes(0, 0))
     return reader.digest(image, without=place), place
 
 

@@ -16,7 +16,7 @@ from tedsl.schedule.analysis.loop_map import Definition
 from tedsl.schedule.analysis.model import Site, StageModel
 from tedsl.schedule.analysis.storage import Storage
 from tedsl.schedule.sets import polyhedra as poly
-from tedsl.schedule.sets.boxes import Span, box
+from tedsl.schedule.sets.boxes import Range, box
 from tedsl.schedule.state import Prefetch
 from tedsl.target.cpus import CACHE_LINE
 
@@ -49,10 +49,10 @@ def prefetch_line(buffer: Buffer, position: Expr, level: int) -> Stmt:
 def _prefetch(site: Site, axis: IterVar, request: Prefetch, storage: Storage) -> Stmt:
     model, tensor = site.model, request.tensor
     home, depth = storage.home(tensor.value_index), model.depth_of(axis)
-    spans = _region(site, tensor, storage)
-    if spans is None:
+    ranges = _region(site, tensor, storage)
+    if ranges is None:
         return s.NOTHING
-    corner = index.add(home.offset, index.dot([span.origin for span in spans], home.strides))
+    corner = index.add(home.offset, index.dot([covered.origin for covered in ranges], home.strides))
     for step in reversed(model.steps[depth + 1 : site.depth]):
         assert isinstance(step, Definition)
         corner = substitute(corner, dict(zip(step.variables, step.values, strict=True)))
@@ -60,20 +60,22 @@ def _prefetch(site: Site, axis: IterVar, request: Prefetch, storage: Storage) ->
     corner = substitute(corner, {variable: index.add(variable, request.distance)})
 
     def sweep(position: Expr, dimension: int) -> Stmt:
-        if dimension == len(spans):
+        if dimension == len(ranges):
             return prefetch_line(home.base, position, level=1)
-        step = CACHE_LINE // tensor.dtype.bytes if dimension == len(spans) - 1 else 1
+        step = CACHE_LINE // tensor.dtype.bytes if dimension == len(ranges) - 1 else 1
         stride = index.mul(home.strides[dimension], step)
 
         def line(at: Expr) -> Stmt:
             return sweep(index.add(position, index.mul(at, stride)), dimension + 1)
 
-        return loop("line", index.ZERO, index.ceildiv(spans[dimension].extent, step), "range", line)
+        return loop(
+            "line", index.ZERO, index.ceildiv(ranges[dimension].extent, step), "range", line
+        )
 
     return sweep(corner, 0)
 
 
-def _region(site: Site, tensor: Tensor, storage: Storage) -> list[Span] | None:
+def _region(site: Site, tensor: Tensor, storage: Storage) -> list[Range] | None:
     """The box in a tensor's buffer that is read at a site, unless it is computed there."""
     family = list(site.model.family())
     uses = [
@@ -84,11 +86,11 @@ def _region(site: Site, tensor: Tensor, storage: Storage) -> list[Span] | None:
     ]
     if not uses or any(each.stage.key is tensor.op for each in family):
         return None
-    stored = [Var("stored") for _ in storage.spans]
+    stored = [Var("stored") for _ in storage.ranges]
     regions = (
         poly.image(use.instances, stored, storage.place(use.access.read.indices)) for use in uses
     )
     region = poly.union(
         [poly.keep(each, [*site.variables, *stored]).remove_divs() for each in regions]
     )
-    return box(poly.hull(region), stored, [Span(index.ZERO, index.ONE)] * len(stored))
+    return box(poly.hull(region), stored, [Range(index.ZERO, index.ONE)] * len(stored))

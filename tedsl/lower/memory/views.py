@@ -118,7 +118,7 @@ def _remainder(model: StageModel, remaining: Set) -> StageModel:
         )
 
     stage = replace(model.stage, op=model.op.mapped(lambda value: pruned(value, remaining)))
-    return model_stage(stage, None, remaining, model.spans)
+    return model_stage(stage, None, remaining, model.ranges)
 
 
 def _window_in(

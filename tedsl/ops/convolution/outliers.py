@@ -48,7 +48,7 @@ def guarded(
         term = data(n, *conv.window(c, h, w, *axes)) * conv.weight(c, *axes)
         return te.sum(term, axis=axes, where=is_unsafe[n, h // m, w // m] != 0)
 
-    direct = te.compute(conv.shape, total, "direct")
+    direct = te.compute(conv.shape, total, "direct", attrs={"unlikely": True})
 
     def element(n: Any, c: Any, h: Any, w: Any) -> Any:
         # Where the tile is safe, the direct sum has no terms, and so is the zero that is needed.

@@ -20,7 +20,7 @@ from tedsl.schedule.analysis.dependences import Writes, own_uses
 from tedsl.schedule.analysis.model import Site, StageModel, Use, tile_axes
 from tedsl.schedule.analysis.storage import Storage, temporary_storage
 from tedsl.schedule.sets import polyhedra as poly
-from tedsl.schedule.sets.boxes import Span
+from tedsl.schedule.sets.boxes import Range
 from tedsl.schedule.sets.polyhedra import Set
 
 
@@ -85,10 +85,10 @@ def folded(model: StageModel, storage: Storage, outside: Iterable[Use]) -> Stora
         sign = -1 if storage.layout is None and at in carry.downward else 1
         is_free = storage.layout is None and at in carry.free
         window = math.inf if is_free else _window(writes, storage, at, sign, uses, outside)
-        if window < index.interval(storage.spans[at].extent)[1]:
-            spans = list(storage.spans)
-            spans[at] = Span(index.ZERO, index.lift(int(window)))
-            return replace(temporary_storage(model.stage, spans), circular=frozenset([at]))
+        if window < index.interval(storage.ranges[at].extent)[1]:
+            ranges = list(storage.ranges)
+            ranges[at] = Range(index.ZERO, index.lift(int(window)))
+            return replace(temporary_storage(model.stage, ranges), circular=frozenset([at]))
     return storage
 
 
@@ -140,6 +140,6 @@ def _window(
     for each in clashes:
         if not each.is_empty():
             window = max(window, poly.extremes(each, distance)[1] + 1)
-            if window >= index.interval(storage.spans[at].extent)[1]:
+            if window >= index.interval(storage.ranges[at].extent)[1]:
                 break
     return window

@@ -12,7 +12,7 @@ from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import index
 from tedsl.ir.expr import Compare, Expr, Var
 from tedsl.ir.rewrite import substitute
-from tedsl.schedule.sets.boxes import Span, span_of
+from tedsl.schedule.sets.boxes import Range, range_of
 from tedsl.schedule.sets.polyhedra import is_affine, relation, within
 from tedsl.schedule.state import Fuse, Skew, Split, StageState
 
@@ -60,13 +60,13 @@ Step = Loop | Definition
 
 @dataclass
 class LoopMap:
-    """`offsets` gives each axis, counted from the start of its span, in terms of the steps."""
+    """`offsets` gives each axis, counted from the start of its range, in terms of the steps."""
 
     steps: list[Step] = field(default_factory=list)
     offsets: dict[IterVar, Expr] = field(default_factory=dict)
     extents: dict[IterVar, Expr] = field(default_factory=dict)
     constraints: list[tuple[bool, Compare]] = field(default_factory=list)
-    spans: Mapping[IterVar, Span] = field(default_factory=dict)
+    ranges: Mapping[IterVar, Range] = field(default_factory=dict)
 
     @property
     def loops(self) -> list[Loop]:
@@ -103,10 +103,12 @@ def _skew_shift(skew: Skew, outer: Expr, extents: Mapping[IterVar, Expr]) -> Exp
     return index.mul(index.sub(outer, least), skew.factor)
 
 
-def _directed(stage: StageState, axis: IterVar, span: Span, offset: Expr) -> Expr:
-    """The value of a spatial root axis, `offset` iterations into its span."""
+def _directed(stage: StageState, axis: IterVar, covered: Range, offset: Expr) -> Expr:
+    """The value of a spatial root axis, `offset` iterations into its range."""
     return (
-        index.sub(span.last, offset) if axis in _downward(stage) else index.add(span.origin, offset)
+        index.sub(covered.last, offset)
+        if axis in _downward(stage)
+        else index.add(covered.origin, offset)
     )
 
 
@@ -114,25 +116,25 @@ def _downward(stage: StageState) -> set[IterVar]:
     return {stage.op.axis[at] for at in stage.op.carry.downward} if stage.op.carry else set()
 
 
-def declared_spans(stage: StageState) -> dict[IterVar, Span]:
-    """The span of each root axis when the whole stage is computed.
+def declared_ranges(stage: StageState) -> dict[IterVar, Range]:
+    """The range of each root axis when the whole stage is computed.
 
     A reduce axis gets the longest that its range ever is, unless that depends on data.
     """
-    spans = {axis: Span(axis.start, axis.extent) for axis in stage.spatial_roots}
+    ranges = {axis: Range(axis.start, axis.extent) for axis in stage.spatial_roots}
     op = stage.definition
-    limits = {axis.index: Span(axis.start, axis.extent) for axis in op.axis}
+    limits = {axis.index: Range(axis.start, axis.extent) for axis in op.axis}
     for axis, (start, stop) in zip(
         op.reduce_axis, op.reduction.ranges if op.reduction else (), strict=True
     ):
         length = index.sub(stop, start)
         if is_affine(start) and is_affine(stop) and length.free & op_axes(op) <= limits.keys():
-            length = span_of(length, limits).last
+            length = range_of(length, limits).last
             if (start.free | stop.free) & op_axes(op) <= limits.keys():
-                first = span_of(start, limits).origin
-                limits[axis.index] = Span(first, index.sub(span_of(stop, limits).last, first))
-        spans[axis] = Span(start, index.maximum(length, 0))
-    return spans
+                first = range_of(start, limits).origin
+                limits[axis.index] = Range(first, index.sub(range_of(stop, limits).last, first))
+        ranges[axis] = Range(start, index.maximum(length, 0))
+    return ranges
 
 
 def op_axes(op: ComputeOp) -> set[Var]:
@@ -141,13 +143,13 @@ def op_axes(op: ComputeOp) -> set[Var]:
 
 def declared_loops(stage: StageState) -> tuple[LoopMap, dict[Var, Expr]]:
     """The loops and the axes' values for the whole stage, as they are before it is attached."""
-    loops = loop_map(stage, declared_spans(stage))
+    loops = loop_map(stage, declared_ranges(stage))
     return loops, root_values(stage, loops)
 
 
 def loop_map(
     stage: StageState,
-    spans: Mapping[IterVar, Span],
+    ranges: Mapping[IterVar, Range],
     transparent: Collection[IterVar] = (),
     shared: Sequence[Var] = (),
 ) -> LoopMap:
@@ -155,7 +157,7 @@ def loop_map(
 
     The first loops take the variables in `shared`, and nothing comes between those loops.
     """
-    extents = {axis: span.extent for axis, span in spans.items()}
+    extents = {axis: covered.extent for axis, covered in ranges.items()}
     exact = any(mark.kind == "tensorized" for mark in stage.marks.values())
     for each in stage.relations:
         if isinstance(each, Split):
@@ -175,7 +177,7 @@ def loop_map(
     variables = [*shared, *map(fresh, stage.leaves[len(shared) :])]
     loops = [Loop(x, each, extents[x]) for x, each in zip(stage.leaves, variables, strict=True)]
     result = LoopMap(
-        offsets={loop.axis: loop.variable for loop in loops}, extents=extents, spans=spans
+        offsets={loop.axis: loop.variable for loop in loops}, extents=extents, ranges=ranges
     )
     offsets = result.offsets
     in_place = {loop.variable for loop in loops if loop.axis in set(transparent)}
@@ -257,8 +259,10 @@ def loop_positions(stage: StageState, loops: LoopMap) -> dict[IterVar, Expr]:
     values: dict[IterVar, Expr] = {x: x.index for x in (*stage.op.axis, *stage.op.reduce_axis)}
     if stage.layout is not None and stage.layout.axes:
         values |= dict(zip(stage.layout.axes, stage.layout.indices, strict=True))
-    positions = {axis: index.sub(values[axis], span.origin) for axis, span in loops.spans.items()}
-    positions |= {x: index.sub(loops.spans[x].last, x.index) for x in _downward(stage)}
+    positions = {
+        axis: index.sub(values[axis], covered.origin) for axis, covered in loops.ranges.items()
+    }
+    positions |= {x: index.sub(loops.ranges[x].last, x.index) for x in _downward(stage)}
     extents = loops.extents
     for each in stage.relations:
         match each:
@@ -279,14 +283,14 @@ def loop_positions(stage: StageState, loops: LoopMap) -> dict[IterVar, Expr]:
 
 def root_values(stage: StageState, loops: LoopMap) -> dict[Var, Expr]:
     """Each declared axis in terms of the steps. A reduce axis's origin may mention earlier axes."""
-    spans = loops.spans
+    ranges = loops.ranges
     values: dict[Var, Expr] = {
-        axis.index: _directed(stage, axis, spans[axis], loops.offsets[axis])
+        axis.index: _directed(stage, axis, ranges[axis], loops.offsets[axis])
         for axis in stage.spatial_roots
     }
     if stage.layout is not None and stage.layout.axes:
         pairs = zip(stage.op.axis, stage.layout.inverse, strict=True)
         values |= {axis.index: substitute(value, values) for axis, value in pairs}
     for axis in stage.op.reduce_axis:
-        values[axis.index] = index.add(substitute(spans[axis].origin, values), loops.offsets[axis])
+        values[axis.index] = index.add(substitute(ranges[axis].origin, values), loops.offsets[axis])
     return values

@@ -17,13 +17,13 @@ from tedsl.schedule.analysis.loop_map import (
     Loop,
     LoopMap,
     Step,
-    declared_spans,
+    declared_ranges,
     loop_map,
     root_values,
 )
 from tedsl.schedule.calls import latest
 from tedsl.schedule.sets import polyhedra as poly
-from tedsl.schedule.sets.boxes import Span
+from tedsl.schedule.sets.boxes import Range
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState
 
@@ -72,7 +72,7 @@ class Use:
 class StageModel:
     """A stage in terms of its own steps and those around it.
 
-    `needed` is the set of declared indices to compute, and `spans` the box that the loops cover.
+    `needed` is the set of declared indices to compute, and `ranges` the box that the loops cover.
     `elements` has a point for each element computed, and `domain` one for each update of one;
     without a reduction they are the same. `bounds` are the constraints that the loops themselves
     impose. `site` is where the stage is attached, or None at the root.
@@ -81,7 +81,7 @@ class StageModel:
     stage: StageState
     site: Site | None
     needed: Set
-    spans: Sequence[Span]
+    ranges: Sequence[Range]
     loop_map: LoopMap
     steps: list[Step]
     bounds: list[Expr]
@@ -201,7 +201,7 @@ def model_stage(
     stage: StageState,
     site: Site | None,
     needed: Set,
-    spatial: Sequence[Span],
+    spatial: Sequence[Range],
     shared: Sequence[Var] = (),
 ) -> StageModel:
     """Models a stage that computes `needed`, whose loops count from the corner of `spatial`."""
@@ -219,10 +219,10 @@ def model_stage(
         stage, site, needed, spatial, loops, steps, bounds, elements, elements, values, body
     )
     if op.reduction is not None:
-        ranges = zip(op.reduce_axis, op.reduction.ranges, strict=True)
+        limits = zip(op.reduce_axis, op.reduction.ranges, strict=True)
         stops = [
             poly.relation("lt", values[axis.index], bind(stop))
-            for axis, (_, stop) in ranges
+            for axis, (_, stop) in limits
             if axis not in runtime_ranges
         ]
         filters = builder.conjuncts(bind(op.reduction.where))
@@ -241,13 +241,13 @@ class _NoLoopsError(Exception):
 
 
 def _loops(
-    stage: StageState, spatial: Sequence[Span] | None, shared: Sequence[Var] = ()
+    stage: StageState, spatial: Sequence[Range] | None, shared: Sequence[Var] = ()
 ) -> tuple[LoopMap, dict[Var, Expr], Collection[IterVar]]:
     """The loops, the axes' values, and the reduce axes whose range is known only at run time."""
-    spans = declared_spans(stage)
-    spans |= dict(zip(stage.spatial_roots, spatial, strict=True)) if spatial is not None else {}
-    runtime_ranges = _name_runtime_ranges(stage.definition, spans)
-    loops = loop_map(stage, spans, tile_axes(stage), shared)
+    ranges = declared_ranges(stage)
+    ranges |= dict(zip(stage.spatial_roots, spatial, strict=True)) if spatial is not None else {}
+    runtime_ranges = _name_runtime_ranges(stage.definition, ranges)
+    loops = loop_map(stage, ranges, tile_axes(stage), shared)
     values = root_values(stage, loops)
     bind = substituter(values)
     for axis, (names, ends) in runtime_ranges.items():
@@ -289,7 +289,7 @@ def _over_loops(stage: StageState, needed: Set, values: Mapping[Var, Expr]) -> S
 
 
 def _name_runtime_ranges(
-    op: ComputeOp, spans: dict[IterVar, Span]
+    op: ComputeOp, ranges: dict[IterVar, Range]
 ) -> dict[IterVar, tuple[tuple[Var, Var], tuple[Expr, Expr]]]:
     """Gives variables to the start and length of each reduce range that isl cannot follow."""
     found = {}
@@ -297,11 +297,11 @@ def _name_runtime_ranges(
         op.reduce_axis, op.reduction.ranges if op.reduction else (), strict=True
     ):
         if not (
-            poly.is_affine(start) and poly.is_affine(stop) and poly.is_size(spans[axis].extent)
+            poly.is_affine(start) and poly.is_affine(stop) and poly.is_size(ranges[axis].extent)
         ):
             names = Var(f"{axis.name}.start"), index.counter(f"{axis.name}.count", 0, Var("any"))
             found[axis] = names, (start, index.maximum(index.sub(stop, start), 0))
-            spans[axis] = Span(*names)
+            ranges[axis] = Range(*names)
     return found
 
 

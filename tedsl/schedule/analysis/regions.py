@@ -22,7 +22,7 @@ from tedsl.schedule.analysis.storage import (
 )
 from tedsl.schedule.calls import blaming, latest
 from tedsl.schedule.sets import polyhedra as poly
-from tedsl.schedule.sets.boxes import Span
+from tedsl.schedule.sets.boxes import Range
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState, State
 from tedsl.support.limits import LOOP_DEPTH
@@ -130,11 +130,11 @@ def _model(
 ) -> tuple[StageModel, Storage]:
     layout = stage.layout
     loop_layout = layout if layout is not None and layout.axes else None
-    spans = laid_out_box(stage, needed, loop_layout)
-    stored = spans if layout is loop_layout else laid_out_box(stage, needed, layout)
+    ranges = laid_out_box(stage, needed, loop_layout)
+    stored = ranges if layout is loop_layout else laid_out_box(stage, needed, layout)
     if stage.op.is_opaque or (site is None and (member or stage.op.carry)):
         # Dependences were checked on loops that count from the declared start.
-        spans = [Span(axis.start, axis.extent) for axis in stage.spatial_roots]
+        ranges = [Range(axis.start, axis.extent) for axis in stage.spatial_roots]
     moving = None
     if stage.rolling is not None:
         site, moving = _rolling_loop(stage, site)
@@ -143,7 +143,7 @@ def _model(
     storage = (
         declared_storage(stage.key) if is_argument else temporary_storage(stage, stored, moving)
     )
-    model = model_stage(stage, site, needed, spans, member.variables if member else ())
+    model = model_stage(stage, site, needed, ranges, member.variables if member else ())
     if member is not None:
         _join(model, member.group)
     if len(Site(model, len(model.steps)).variables) > LOOP_DEPTH:

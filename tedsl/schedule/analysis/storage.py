@@ -9,7 +9,7 @@ from tedsl.ir.buffer import Buffer, compact
 from tedsl.ir.expr import Expr, Load, Read, Var
 from tedsl.ir.rewrite import rewriter, substituter
 from tedsl.schedule.sets import polyhedra as poly
-from tedsl.schedule.sets.boxes import Span, box, span_of
+from tedsl.schedule.sets.boxes import Range, box, range_of
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import Layout, StageState
 
@@ -25,14 +25,14 @@ class Window:
 
 @dataclass(frozen=True, eq=False)
 class Storage:
-    """One buffer for each output, all covering `spans` of the laid-out indices.
+    """One buffer for each output, all covering `ranges` of the laid-out indices.
 
     A dimension in `circular` wraps around instead of counting from its origin. A stage with
     one output may live in a `window` on another buffer, and not in its own.
     """
 
     buffers: tuple[Buffer, ...]
-    spans: tuple[Span, ...]
+    ranges: tuple[Range, ...]
     layout: Layout | None = None
     circular: frozenset[int] = frozenset()
     window: Window | None = None
@@ -57,36 +57,36 @@ class Storage:
             bind = substituter(dict(zip(self.layout.variables, element, strict=True)))
             element = [bind(position) for position in self.layout.indices]
         return [
-            index.floormod(position, span.extent)
+            index.floormod(position, covered.extent)
             if at in self.circular
-            else index.sub(position, span.origin)
-            for at, (position, span) in enumerate(zip(element, self.spans, strict=True))
+            else index.sub(position, covered.origin)
+            for at, (position, covered) in enumerate(zip(element, self.ranges, strict=True))
         ]
 
 
 def declared_storage(op: Operation) -> Storage:
     """The whole declared shape, compact: that of an argument or a constant."""
     buffers = tuple(compact(each.name, each.dtype, op.extents) for each in op.outputs)
-    return Storage(buffers, tuple(Span(index.ZERO, extent) for extent in op.extents))
+    return Storage(buffers, tuple(Range(index.ZERO, extent) for extent in op.extents))
 
 
-def laid_out_box(stage: StageState, needed: Set, layout: Layout | None) -> list[Span]:
+def laid_out_box(stage: StageState, needed: Set, layout: Layout | None) -> list[Range]:
     """The box around the needed elements, in the declared indices or in a layout's."""
     axes = [axis.index for axis in stage.op.axis]
-    wholes = [Span(index.ZERO, index.maximum(extent, 0)) for extent in stage.op.extents]
+    wholes = [Range(index.ZERO, index.maximum(extent, 0)) for extent in stage.op.extents]
     if layout is None:
         return box(needed, axes, wholes)
     stored = [Var("stored") for _ in layout.indices]
     limits = dict(zip(layout.variables, wholes, strict=True))
     points = poly.eliminate(poly.image(needed, stored, layout.indices), axes)
-    return box(points, stored, [span_of(position, limits) for position in layout.indices])
+    return box(points, stored, [range_of(position, limits) for position in layout.indices])
 
 
 def temporary_storage(
-    stage: StageState, spans: Sequence[Span], moving: Var | None = None
+    stage: StageState, ranges: Sequence[Range], moving: Var | None = None
 ) -> Storage:
     """Buffers for a box. Dimensions that travel with the loop `moving` become circular."""
-    shape = tuple(span.extent for span in spans)
+    shape = tuple(covered.extent for covered in ranges)
     strides: list[Expr] = []
     stride: Expr = index.ONE
     for at in reversed(range(len(shape))):
@@ -98,8 +98,8 @@ def temporary_storage(
     buffers = tuple(
         Buffer(each.name, each.dtype, shape, tuple(strides)) for each in stage.key.outputs
     )
-    circular = frozenset(at for at, span in enumerate(spans) if moving in span.origin.free)
-    return Storage(buffers, tuple(spans), stage.layout, circular)
+    circular = frozenset(at for at, covered in enumerate(ranges) if moving in covered.origin.free)
+    return Storage(buffers, tuple(ranges), stage.layout, circular)
 
 
 def loader(storage: Mapping[Operation, Storage]) -> Callable[[Expr], Expr]:

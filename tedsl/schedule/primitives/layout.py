@@ -16,7 +16,7 @@ from tedsl.ir.rewrite import substitute, substituter
 from tedsl.schedule.analysis.bounds import declared_set
 from tedsl.schedule.sets import ast_build
 from tedsl.schedule.sets import polyhedra as poly
-from tedsl.schedule.sets.boxes import Span, span_of
+from tedsl.schedule.sets.boxes import Range, range_of
 from tedsl.schedule.state import IndexMap, Layout, StageState, State
 
 
@@ -26,11 +26,11 @@ def transform_layout(
     """Returns the spatial loops. If they were still the declared axes, they follow the layout."""
     op, previous = stage.definition, stage.layout
     variables = tuple(axis.index for axis in op.axis)
-    wholes = {axis.index: Span(index.ZERO, axis.extent) for axis in op.axis}
+    wholes = {axis.index: Range(index.ZERO, axis.extent) for axis in op.axis}
     current = list(previous.indices if previous else variables)
     with poly.session(), poly.budget(f"the layout of `{stage.name}`"):
         written, labels = _applied(
-            stage, mapping, current, [span_of(each, wholes) for each in current]
+            stage, mapping, current, [range_of(each, wholes) for each in current]
         )
         compose = substituter(dict(zip(written.variables, current, strict=True)))
         indices = [compose(position) for position in written.indices]
@@ -51,10 +51,10 @@ def transform_layout(
             return state.changed(stage, layout=layout), [
                 leaf for leaf in stage.leaves if not leaf.is_reduce
             ]
-        spans = [span_of(each, wholes) for each in indices]
+        ranges = [range_of(each, wholes) for each in indices]
         axes = [
-            IterVar(label, span.origin, index.add(span.last, 1))
-            for label, span in zip(labels, spans, strict=True)
+            IterVar(label, covered.origin, index.add(covered.last, 1))
+            for label, covered in zip(labels, ranges, strict=True)
         ]
         inverse = _inverse(stage, indices, axes) if scales is None else _rejoined(scales, axes)
         layout = Layout(variables, tuple(indices), tuple(axes), inverse, written)
@@ -65,14 +65,14 @@ def transform_layout(
 
 
 def _applied(
-    stage: StageState, mapping: Callable[..., Any], current: Sequence[Expr], spans: Sequence[Span]
+    stage: StageState, mapping: Callable[..., Any], current: Sequence[Expr], ranges: Sequence[Range]
 ) -> tuple[IndexMap, list[str]]:
     """The user's function as expressions, and a name for each of its results."""
     try:
         names, passed = axis_names(mapping, len(current), stage.name)
         given = [
-            IterVar(name, span.origin, index.add(span.last, 1))
-            for name, span in zip(names, spans, strict=True)
+            IterVar(name, covered.origin, index.add(covered.last, 1))
+            for name, covered in zip(names, ranges, strict=True)
         ]
         returned = mapping(*(axis.var for axis in given[:passed]))
         results = returned if isinstance(returned, tuple | list) else [returned]

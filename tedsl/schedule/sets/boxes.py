@@ -1,19 +1,25 @@
 """The smallest box around a set: it sizes storage, and a stage's splits count from its corner."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import islpy as isl
 
 from tedsl.ir import index
-from tedsl.ir.expr import Binary, Expr, Poly, Var
+from tedsl.ir.expr import Expr, Var
+from tedsl.ir.intervals import Ends, ends_of
 from tedsl.schedule.sets import ast_build, polyhedra
 from tedsl.schedule.sets.polyhedra import Set
 
+_RISING: Mapping[str, Callable[[Expr, Expr], Expr]] = {
+    "add": index.add, "mul": index.mul, "floordiv": index.floordiv,
+    "min": index.minimum, "max": index.maximum,
+}  # fmt: skip
+
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class Range:
     """One side of a box. The origin may move with enclosing loops; the extent does not."""
 
     origin: Expr
@@ -24,33 +30,33 @@ class Span:
         return index.add(self.origin, self.extent, -1)
 
 
-def box(points: Set, variables: Sequence[Var], wholes: Sequence[Span]) -> list[Span]:
-    """A span for each variable, as a function of the other parameters.
+def box(points: Set, variables: Sequence[Var], wholes: Sequence[Range]) -> list[Range]:
+    """A range for each variable, as a function of the other parameters.
 
-    Where no span of constant extent holds the set, that dimension takes its entry in `wholes`.
+    Where no range of constant extent holds the set, that dimension takes its entry in `wholes`.
     """
     if points.is_empty():
-        return [Span(index.ZERO, index.ZERO) for _ in variables]
+        return [Range(index.ZERO, index.ZERO) for _ in variables]
     if {*polyhedra.parameters(points)} <= {*variables} and polyhedra.existentials(points) <= 2:
         # It neither moves nor depends on a size.
         spread = polyhedra.along(points, variables)
         ends = [polyhedra.dimension_extremes(spread, at) for at in range(len(variables))]
         if all(high - low < math.inf for low, high in ends):
             return [
-                Span(index.lift(int(low)), index.lift(int(high - low) + 1)) for low, high in ends
+                Range(index.lift(int(low)), index.lift(int(high - low) + 1)) for low, high in ends
             ]
-    spans = []
+    ranges = []
     for variable, whole in zip(variables, wholes, strict=True):
         line = polyhedra.eliminate(points, [each for each in variables if each is not variable])
         if polyhedra.existentials(line) > 2:
             # Its exact minimum would be many pieces, which every index in the stage would repeat.
             line = polyhedra.hull(line.remove_divs())
-        spans.append(_span(line.drop_unused_params(), variable) or whole)
-    return spans
+        ranges.append(_range(line.drop_unused_params(), variable) or whole)
+    return ranges
 
 
-def _span(line: Set, variable: Var) -> Span | None:
-    best: Span | None = None
+def _range(line: Set, variable: Var) -> Range | None:
+    best: Range | None = None
     shortest = math.inf
     for origin in _origins(line, variable):
         if not polyhedra.is_affine(origin):
@@ -58,7 +64,7 @@ def _span(line: Set, variable: Var) -> Span | None:
         low, high = polyhedra.extremes(line, index.sub(variable, origin))
         if high - low < shortest:
             shortest = high - low
-            best = Span(index.add(origin, int(low)), index.lift(int(shortest) + 1))
+            best = Range(index.add(origin, int(low)), index.lift(int(shortest) + 1))
         if shortest == 0:
             break
     return best
@@ -82,31 +88,27 @@ def _origins(line: Set, variable: Var) -> Iterator[Expr]:
         yield ast_build.function(least)
 
 
-def span_of(value: Expr, limits: Mapping[Var, Span]) -> Span:
-    """A span that holds an affine index whatever the symbolic sizes, given its variables' spans."""
+def range_of(value: Expr, limits: Mapping[Var, Range]) -> Range:
+    """A range that holds an affine index for all symbolic sizes, given its variables' ranges."""
     low, high = _ends(value, limits)
-    return Span(low, index.maximum(index.add(index.sub(high, low), 1), 0))
+    return Range(low, index.maximum(index.add(index.sub(high, low), 1), 0))
 
 
-def _ends(value: Expr, limits: Mapping[Var, Span]) -> tuple[Expr, Expr]:
+def _ends(value: Expr, limits: Mapping[Var, Range]) -> Ends[Expr]:
     if value.free.isdisjoint(limits):
         return value, value
-    match value:
-        case Var():
-            return limits[value].origin, limits[value].last
-        case Poly(terms, constant):
-            low, high = index.lift(constant), index.lift(constant)
-            for atoms, factor in terms:
-                ends = [_ends(atom, limits) for atom in atoms]
-                least, most = (index.mul(factor, *side) for side in zip(*ends, strict=True))
-                least, most = (least, most) if factor > 0 else (most, least)
-                low, high = index.add(low, least), index.add(high, most)
-            return low, high
-        case Binary("floormod", _, divisor):
-            return index.ZERO, index.sub(divisor, 1)
-        case Binary(op, a, b):
-            apply = {"floordiv": index.floordiv, "min": index.minimum, "max": index.maximum}[op]
-            (a_low, a_high), (b_low, b_high) = _ends(a, limits), _ends(b, limits)
-            return apply(a_low, b_low), apply(a_high, b_high)
-    (a_low, a_high), (b_low, b_high) = (_ends(each, limits) for each in value.operands[-2:])
-    return index.minimum(a_low, b_low), index.maximum(a_high, b_high)
+    if isinstance(value, Var):
+        return limits[value].origin, limits[value].last
+    exactly = lambda number: (index.lift(number), index.lift(number))
+    ends = ends_of(value, lambda part: _ends(part, limits), exactly, _combined)
+    assert ends is not None
+    return ends
+
+
+def _combined(op: str, a: Ends[Expr], b: Ends[Expr]) -> Ends[Expr]:
+    """In an affine index, every operator but these two rises with its operands."""
+    if op == "floormod":
+        return index.ZERO, index.sub(b[1], 1)
+    if op == "mul" and (index.constant(b[0]) or 0) < 0:
+        a = a[1], a[0]
+    return _RISING[op](a[0], b[0]), _RISING[op](a[1], b[1])

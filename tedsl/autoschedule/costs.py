@@ -1,0 +1,74 @@
+"""The numbers in the scheduler's model of time.
+
+The unit is a *slot*: the time to issue one vector instruction, on a core that issues two a cycle.
+At 3 GHz that is about 0.17 ns. Each number is an estimate from how such cores work, and none is
+measured on the machine at hand. `tests/autoschedule/golden` shows what changing one does.
+"""
+
+# Arithmetic, in slots for one vector.
+
+# A division occupies its unit for four or five cycles.
+DIVISION = 8
+# `exp`, `log` and the like: a range reduction and a polynomial.
+FUNCTION = 20
+# Summing a vector's lanes takes a shuffle, an addition and their latency for each halving.
+HALVING = 3
+# After a sum's loop, its accumulator is cleared for the next tile and handed on.
+FINISHING = 2.0
+
+# Moving data between registers and the first cache, in slots for one vector.
+
+# A load and a store.
+COPY = 2
+# Transposing a square of 8 by 8 takes three rounds of shuffles, and one port does those.
+TRANSPOSE = 6
+# Fetching a whole line from the next cache for the sake of one element.
+LINE = 3
+# A gather, for each lane: a load and an insertion.
+GATHERED_LANE = 2
+# An in-order core waits for its loads when it turns from them to arithmetic, once in each step.
+STALL = 10
+
+# Shares, with no unit.
+
+# An out-of-order core hides all but this much of its loads behind arithmetic.
+UNHIDDEN_LOADS = 0.3
+# How much slower a sum is if the rows of its tile take different terms, so that each needs a test.
+UNEVEN_ROWS = 0.3
+# What is left of a formula's operations once its unrolled copies share their common parts.
+AFTER_SHARING = 0.6
+# A matrix product's arithmetic hides all but this much of its waits for memory.
+UNHIDDEN_TRAFFIC = 0.4
+
+# Independent updates that keep two pipes busy, when each result takes four cycles.
+UPDATES_IN_FLIGHT = 8
+
+# Moving data between caches, in slots for one byte. At 3 GHz they are 290, 72 and 36 GB/s. Those
+# are above real bandwidths, since prefetching overlaps part of each transfer with other work.
+FROM_SECOND_CACHE, FROM_LAST_CACHE, FROM_MEMORY = 1 / 48, 1 / 12, 1 / 6
+# The bytes of the last cache that one kernel can count on.
+LAST_CACHE_BYTES = 12 << 20
+# The share of a private cache that data can fill before conflicts evict it.
+USABLE_CACHE = 3 / 4
+# Hardware prefetchers miss about four lines before they pick up a stream.
+RAMP_BYTES = 256
+
+# Threads, in slots.
+
+# Two microseconds of work repay handing it to threads that are still spinning.
+WORTH_THREADS = 12_000
+# Waiting for all of them: a cache line goes from core to core a few times.
+BARRIER = 3_000
+# Starting a cache tile: working out its bounds and its addresses.
+TASK = 60
+# How likely a kernel is to run on one thread, and on 1, 2 and 4 times this machine's cores.
+ONE_THREAD, MORE_CORES = 0.5, {1: 0.44, 2: 0.04, 4: 0.02}
+
+# Tie-breakers, as shares of a kernel's time. They prefer less code, which is quicker to build.
+
+# For each row of a register tile; for a short last tile of rows; and for one of columns.
+EACH_ROW, ROW_EDGE, COLUMN_EDGE = 0.0005, 0.004, 0.02
+# They stop growing at this many slots, or 3 ms: a long kernel is worth any code.
+WORTH_ANY_CODE = 2e7
+# For a short last cache tile; for a loop nest of its own; and, over their number, for few tasks.
+TILE_EDGE, OWN_NEST, FEW_TASKS = 0.01, 0.02, 0.05
