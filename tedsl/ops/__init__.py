@@ -10,9 +10,22 @@ from tedsl.ops.determinant import det
 from tedsl.ops.einsum import einsum
 from tedsl.ops.elementwise import dequantize, quantize, relu
 from tedsl.ops.fourier import dft, stft
-from tedsl.ops.indexing import gather_nd, one_hot, reverse_sequence, take, take_along_axis
+from tedsl.ops.images.patches import col2im
+from tedsl.ops.images.pooling import avg_pool, avg_pool2d, max_pool, max_pool2d
+from tedsl.ops.images.resizing import resize
+from tedsl.ops.images.sampling import deform_conv, grid_sample, roi_align
 from tedsl.ops.matmul import dense, matmul
-from tedsl.ops.movement import concatenate, pad, reshape, transpose
+from tedsl.ops.moving.indexing import gather_nd, one_hot, reverse_sequence, take, take_along_axis
+from tedsl.ops.moving.movement import concatenate, pad, reshape, transpose
+from tedsl.ops.moving.rearranging import (
+    broadcast_to,
+    depth_to_space,
+    space_to_depth,
+    tile,
+    tril,
+    triu,
+)
+from tedsl.ops.moving.scattering import max_unpool, scatter, scatter_nd, scatter_slices
 from tedsl.ops.normalization import (
     batch_norm,
     group_norm,
@@ -22,17 +35,11 @@ from tedsl.ops.normalization import (
     normalize,
     rms_norm,
 )
-from tedsl.ops.patches import col2im
-from tedsl.ops.pooling import avg_pool, avg_pool2d, max_pool, max_pool2d
-from tedsl.ops.rearranging import broadcast_to, depth_to_space, space_to_depth, tile, tril, triu
 from tedsl.ops.recurrent import gru, lstm, rnn
 from tedsl.ops.reductions import argmax, argmin, logsumexp, mean, norm, prod
 from tedsl.ops.reductions import max_ as max
 from tedsl.ops.reductions import min_ as min
 from tedsl.ops.reductions import sum_ as sum
-from tedsl.ops.resizing import resize
-from tedsl.ops.sampling import deform_conv, grid_sample, roi_align
-from tedsl.ops.scattering import max_unpool, scatter, scatter_nd, scatter_slices
 from tedsl.ops.scheduling import schedule
 from tedsl.ops.softmax import log_softmax, softmax
 from tedsl.ops.sorting.ordering import argsort, sort, topk

@@ -6,8 +6,8 @@ from typing import Any
 
 from tedsl import te
 from tedsl.ops import functions
-from tedsl.ops.axes import widened
-from tedsl.ops.checks import check_floats, one_of
+from tedsl.ops.declaring.axes import widened
+from tedsl.ops.declaring.checks import check_floats, one_of
 from tedsl.te import Tensor
 
 

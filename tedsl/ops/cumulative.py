@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.axes import checked_axis, replaced
-from tedsl.ops.checks import check_tensor
+from tedsl.ops.declaring.axes import checked_axis, replaced
+from tedsl.ops.declaring.checks import check_tensor
+from tedsl.ops.declaring.requirements import operator
+from tedsl.ops.declaring.sizes import Size, quotient
 from tedsl.ops.reductions import product_of, sum_type
-from tedsl.ops.requirements import operator
-from tedsl.ops.sizes import Size, quotient
 from tedsl.te import Tensor
 
 # A running total is found in blocks of this length.

@@ -3,10 +3,10 @@
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.checks import check_floats, check_rank, refusal
-from tedsl.ops.operands import converted
+from tedsl.ops.declaring.checks import check_floats, check_rank, refusal
+from tedsl.ops.declaring.operands import converted
+from tedsl.ops.declaring.requirements import fixed, operator, require_shape
 from tedsl.ops.reductions import extreme_position
-from tedsl.ops.requirements import fixed, operator, require_shape
 from tedsl.support.limits import DETERMINANT_ROWS
 from tedsl.te import Tensor
 

@@ -8,11 +8,11 @@ from operator import mul
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.broadcasting import broadcast_read, broadcast_shape
-from tedsl.ops.checks import check_tensor, refusal
-from tedsl.ops.operands import converted
-from tedsl.ops.requirements import Misfit, operator
-from tedsl.ops.sizes import Size
+from tedsl.ops.declaring.broadcasting import broadcast_read, broadcast_shape
+from tedsl.ops.declaring.checks import check_tensor, refusal
+from tedsl.ops.declaring.operands import converted
+from tedsl.ops.declaring.requirements import Misfit, operator
+from tedsl.ops.declaring.sizes import Size
 from tedsl.te import Tensor
 
 

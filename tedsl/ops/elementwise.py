@@ -8,8 +8,8 @@ from typing import Any
 from tedsl import te
 from tedsl.ir.dtypes import as_dtype
 from tedsl.ir.expr import Const
-from tedsl.ops.axes import checked_axis, widened
-from tedsl.ops.checks import check_tensor, refusal, same_extent
+from tedsl.ops.declaring.axes import checked_axis, widened
+from tedsl.ops.declaring.checks import check_tensor, refusal, same_extent
 from tedsl.te import Tensor
 
 

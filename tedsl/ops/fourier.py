@@ -4,14 +4,14 @@ import math
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.axes import checked_axis, replaced, widened, without
-from tedsl.ops.checks import check_floats, check_rank, check_tensor, integers, refusal
+from tedsl.ops.declaring.axes import checked_axis, replaced, widened, without
+from tedsl.ops.declaring.checks import check_floats, check_rank, check_tensor, integers, refusal
+from tedsl.ops.declaring.operands import converted
+from tedsl.ops.declaring.requirements import fixed, operator, require, require_shape
+from tedsl.ops.declaring.sizes import quotient
+from tedsl.ops.declaring.tunable import tunable
 from tedsl.ops.matmul import matmul
-from tedsl.ops.movement import reshaped
-from tedsl.ops.operands import converted
-from tedsl.ops.requirements import fixed, operator, require, require_shape
-from tedsl.ops.sizes import quotient
-from tedsl.ops.tunable import tunable
+from tedsl.ops.moving.movement import reshaped
 from tedsl.support.limits import FOURIER_POINTS
 from tedsl.te import Tensor
 

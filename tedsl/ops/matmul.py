@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.checks import check_bias, check_tensor, is_constant, refusal, same_extent
+from tedsl.ops.declaring.checks import check_bias, check_tensor, is_constant, refusal, same_extent
+from tedsl.ops.declaring.operands import BYTES, converted, filed, padded, round_up
 from tedsl.ops.int8.operands import Operands, check_operands
-from tedsl.ops.operands import BYTES, converted, filed, padded, round_up
 from tedsl.target.target import as_target
 from tedsl.te import Tensor
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.axes import (
+from tedsl.ops.declaring.axes import (
     checked_axes,
     checked_axis,
     mean_along,
@@ -14,12 +14,12 @@ from tedsl.ops.axes import (
     widened,
     without,
 )
-from tedsl.ops.broadcasting import broadcast_read, elementwise
-from tedsl.ops.checks import check_floats, check_rank, check_tensor, integers, refusal
-from tedsl.ops.movement import reshaped
+from tedsl.ops.declaring.broadcasting import broadcast_read, elementwise
+from tedsl.ops.declaring.checks import check_floats, check_rank, check_tensor, integers, refusal
+from tedsl.ops.declaring.requirements import fixed, operator, require, require_shape
+from tedsl.ops.declaring.sizes import product, same, same_shape
+from tedsl.ops.moving.movement import reshaped
 from tedsl.ops.reductions import norm
-from tedsl.ops.requirements import fixed, operator, require, require_shape
-from tedsl.ops.sizes import product, same, same_shape
 from tedsl.te import Tensor
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from tedsl import te
 from tedsl.ops.activations import FORMULAS
-from tedsl.ops.checks import check_floats, check_integers, check_tensor, one_of
+from tedsl.ops.declaring.checks import check_floats, check_integers, check_tensor, one_of
+from tedsl.ops.declaring.operands import converted
+from tedsl.ops.declaring.requirements import fixed, operator, require_shape
+from tedsl.ops.declaring.sizes import simplified
+from tedsl.ops.declaring.tunable import tunable
 from tedsl.ops.matmul import matmul
-from tedsl.ops.operands import converted
-from tedsl.ops.requirements import fixed, operator, require_shape
-from tedsl.ops.sizes import simplified
-from tedsl.ops.tunable import tunable
 from tedsl.te import Tensor
 
 Element = Callable[..., Any]

@@ -5,10 +5,17 @@ from typing import Any
 
 from tedsl import te
 from tedsl.ir.dtypes import as_dtype
-from tedsl.ops.axes import checked_axes, mean_along, reduce_along, reduced, widened, without
-from tedsl.ops.checks import check_tensor, refusal
-from tedsl.ops.requirements import operator, require
-from tedsl.ops.sizes import flat_position, position_type, product
+from tedsl.ops.declaring.axes import (
+    checked_axes,
+    mean_along,
+    reduce_along,
+    reduced,
+    widened,
+    without,
+)
+from tedsl.ops.declaring.checks import check_tensor, refusal
+from tedsl.ops.declaring.requirements import operator, require
+from tedsl.ops.declaring.sizes import flat_position, position_type, product
 from tedsl.te import Tensor
 
 # A result, as a function of the indices that a reduction leaves.

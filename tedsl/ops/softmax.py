@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.axes import checked_axes, reduce_along, widened, without
-from tedsl.ops.checks import check_floats
+from tedsl.ops.declaring.axes import checked_axes, reduce_along, widened, without
+from tedsl.ops.declaring.checks import check_floats
+from tedsl.ops.declaring.sizes import flat_position
 from tedsl.ops.reductions import extreme_position
-from tedsl.ops.sizes import flat_position
 from tedsl.te import Tensor
 
 

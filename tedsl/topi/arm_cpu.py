@@ -4,7 +4,7 @@ from typing import Any
 
 from tedsl import ops
 from tedsl.ops import bitserial_dense
-from tedsl.ops.checks import check_tensor
+from tedsl.ops.declaring.checks import check_tensor
 from tedsl.te import Schedule, Tensor
 from tedsl.topi.nn import convolved, get_pad_tuple
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tedsl import ops, te
-from tedsl.ops.checks import check_tensor
+from tedsl.ops.declaring.checks import check_tensor
 from tedsl.te import Tensor
 
 

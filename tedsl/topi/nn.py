@@ -5,8 +5,8 @@ from typing import Any
 
 from tedsl import ops
 from tedsl.compute.shapes import as_name
-from tedsl.ops.checks import check_tensor, integers, one_of, refusal
-from tedsl.ops.sizes import same_shape
+from tedsl.ops.declaring.checks import check_tensor, integers, one_of, refusal
+from tedsl.ops.declaring.sizes import same_shape
 from tedsl.te import Tensor
 from tedsl.topi.forwarding import converted, factors
 

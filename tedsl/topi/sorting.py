@@ -3,7 +3,7 @@
 from typing import Any
 
 from tedsl import ops
-from tedsl.ops.checks import one_of, refusal
+from tedsl.ops.declaring.checks import one_of, refusal
 from tedsl.te import Tensor
 from tedsl.topi.forwarding import converted
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tedsl.ops.checks import integers
+from tedsl.ops.declaring.checks import integers
 from tedsl.topi.nn import get_pad_tuple
 
 __all__ = ["conv2d_nchw_python", "conv2d_nhwc_python"]

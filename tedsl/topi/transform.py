@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tedsl import ops, te
-from tedsl.ops.axes import checked_axis
-from tedsl.ops.checks import check_integers, check_tensor, one_of, refusal
+from tedsl.ops.declaring.axes import checked_axis
+from tedsl.ops.declaring.checks import check_integers, check_tensor, one_of, refusal
 from tedsl.te import Tensor
 from tedsl.topi.forwarding import along
 

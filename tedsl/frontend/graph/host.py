@@ -10,7 +10,7 @@ from tedsl.compute.tensor import ancestry
 from tedsl.frontend.graph.layers import Layers
 from tedsl.frontend.graph.needs import ContentsNeeded, is_setting
 from tedsl.ir.expr import Var
-from tedsl.ops.sizes import Size, as_index
+from tedsl.ops.declaring.sizes import Size, as_index
 from tedsl.te import Tensor
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from tedsl.compute.tensor import ConstantOp, Operation, PlaceholderOp
-from tedsl.ops.tunable import TunableCall
+from tedsl.ops.declaring.tunable import TunableCall
 from tedsl.te import Tensor
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from tedsl import te
 from tedsl.errors import ModelError
 from tedsl.ir.dtypes import FLOAT32
-from tedsl.ops.broadcasting import broadcast_read, elementwise
+from tedsl.ops.declaring.broadcasting import broadcast_read, elementwise
+from tedsl.ops.declaring.folding import folded
+from tedsl.ops.declaring.sizes import Size, same_shape
 from tedsl.ops.elementwise import from_level
-from tedsl.ops.folding import folded
-from tedsl.ops.movement import regrouped
-from tedsl.ops.sizes import Size, same_shape
+from tedsl.ops.moving.movement import regrouped
 from tedsl.te import Tensor
 
 

@@ -11,10 +11,10 @@ from tedsl import te
 from tedsl.errors import ModelError
 from tedsl.frontend.model.compiled import CompiledNetwork
 from tedsl.frontend.onnx.inputs import written
-from tedsl.ops.checks import is_constant
-from tedsl.ops.folding import contents
+from tedsl.ops.declaring.checks import is_constant
+from tedsl.ops.declaring.folding import contents
+from tedsl.ops.declaring.tunable import TunableCall
 from tedsl.ops.scheduling import schedule
-from tedsl.ops.tunable import TunableCall
 from tedsl.te import Schedule, Tensor
 
 

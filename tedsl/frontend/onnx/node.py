@@ -24,9 +24,9 @@ from tedsl.frontend.graph.values import (
 )
 from tedsl.frontend.onnx.ordering import names_read
 from tedsl.ir.expr import Expr
-from tedsl.ops.folding import contents, elements, reads_inputs, whole_number
-from tedsl.ops.requirements import fixed, require
-from tedsl.ops.sizes import Size, as_index, from_index, product
+from tedsl.ops.declaring.folding import contents, elements, reads_inputs, whole_number
+from tedsl.ops.declaring.requirements import fixed, require
+from tedsl.ops.declaring.sizes import Size, as_index, from_index, product
 from tedsl.te import Tensor
 
 

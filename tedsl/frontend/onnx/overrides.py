@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from tedsl.errors import ModelError
 from tedsl.frontend.onnx.inputs import written
 from tedsl.frontend.onnx.scope import Step
-from tedsl.ops.sizes import Size, product, same
+from tedsl.ops.declaring.sizes import Size, product, same
 
 # Operators whose constant arguments can mean "all of this axis".
 _CUTS = ("Slice", "Resize", "CenterCropPad")

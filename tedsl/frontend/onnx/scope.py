@@ -29,11 +29,11 @@ from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.table import BY_DEFINITION, OPERATORS
 from tedsl.frontend.onnx.ordering import names_read, needed_nodes, subgraphs
 from tedsl.frontend.onnx.source import constant_of, initialisers
-from tedsl.ops import requirements
-from tedsl.ops.checks import Refused
-from tedsl.ops.folding import folded, reads_inputs
-from tedsl.ops.requirements import Misfit, NotFixed
-from tedsl.ops.tunable import noting_calls
+from tedsl.ops.declaring import requirements
+from tedsl.ops.declaring.checks import Refused
+from tedsl.ops.declaring.folding import folded, reads_inputs
+from tedsl.ops.declaring.requirements import Misfit, NotFixed
+from tedsl.ops.declaring.tunable import noting_calls
 from tedsl.te import Tensor
 
 # What a malformed node can raise, in NumPy or in a declaration.

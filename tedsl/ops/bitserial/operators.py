@@ -5,7 +5,7 @@ from typing import Any
 
 from tedsl.ir.dtypes import DType, as_dtype
 from tedsl.ops.bitserial.product import Product, declare
-from tedsl.ops.checks import check_tensor, integers, refusal
+from tedsl.ops.declaring.checks import check_tensor, integers, refusal
 from tedsl.target.target import as_target
 from tedsl.te import Tensor
 

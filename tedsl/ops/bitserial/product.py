@@ -14,7 +14,7 @@ from tedsl import te
 from tedsl.ir.dtypes import DType
 from tedsl.ops.bitserial.counters import counter_for
 from tedsl.ops.bitserial.tile import Depth, tile_intrinsic, tiles, word_bytes
-from tedsl.ops.operands import ceil_div, filed
+from tedsl.ops.declaring.operands import ceil_div, filed
 from tedsl.target import Target
 from tedsl.te import Tensor
 

@@ -9,7 +9,7 @@ from typing import Any
 from tedsl import te, tir
 from tedsl.ir.dtypes import DType
 from tedsl.ops.bitserial.counters import Counter
-from tedsl.ops.operands import ceil_div
+from tedsl.ops.declaring.operands import ceil_div
 
 # The instructions with which the declaration, which partial tiles run, does one word.
 _SCALAR_COST = 20

@@ -1,1 +1,1 @@
-"""Two-dimensional convolution, with a file for each algorithm."""
+"""Convolutions, with a file for each algorithm."""

@@ -4,21 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.axes import replaced
-from tedsl.ops.broadcasting import Indexed, conformed
-from tedsl.ops.checks import check_rank, check_tensor, integers
 from tedsl.ops.convolution.choose import conv2d
-from tedsl.ops.movement import reshaped
-from tedsl.ops.requirements import Misfit, fixed, operator, require, require_shape
-from tedsl.ops.sizes import Size, simplified
-from tedsl.ops.tunable import tunable
-from tedsl.ops.windows import (
+from tedsl.ops.declaring.axes import replaced
+from tedsl.ops.declaring.broadcasting import Indexed, conformed
+from tedsl.ops.declaring.checks import check_rank, check_tensor, integers
+from tedsl.ops.declaring.requirements import Misfit, fixed, operator, require, require_shape
+from tedsl.ops.declaring.sizes import Size, simplified
+from tedsl.ops.declaring.tunable import tunable
+from tedsl.ops.images.windows import (
     Window,
     checked_windows,
     counts_of,
     explicitly_padded,
     with_constant_padding,
 )
+from tedsl.ops.moving.movement import reshaped
 from tedsl.te import Tensor
 
 

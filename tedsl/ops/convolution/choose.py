@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from tedsl.errors import suggestion
-from tedsl.ops.checks import integers, is_constant, refusal
 from tedsl.ops.convolution import winograd
 from tedsl.ops.convolution.direct import direct
 from tedsl.ops.convolution.outliers import mostly_trips
 from tedsl.ops.convolution.problem import Convolution, checked_convolution
 from tedsl.ops.convolution.spatial_pack import spatial_pack
+from tedsl.ops.declaring.checks import integers, is_constant, refusal
+from tedsl.ops.declaring.operands import BYTES, converted
 from tedsl.ops.int8.conv import integer_convolution
-from tedsl.ops.operands import BYTES, converted
 from tedsl.target.target import as_target
 from tedsl.te import Tensor
 

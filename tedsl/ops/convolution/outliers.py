@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 
 from tedsl import te, tir
-from tedsl.ops.axes import reduce_along
-from tedsl.ops.checks import known_contents
 from tedsl.ops.convolution.problem import Convolution
+from tedsl.ops.declaring.axes import reduce_along
+from tedsl.ops.declaring.checks import known_contents
 from tedsl.te import Tensor
 
 # A tile's largest value may be 2**7 times a window's: the error is then about 5e-4 of the latter.

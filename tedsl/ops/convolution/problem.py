@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.checks import check_bias, check_tensor, integers, is_constant, refusal
-from tedsl.ops.operands import estimate, filed, padded
+from tedsl.ops.declaring.checks import check_bias, check_tensor, integers, is_constant, refusal
+from tedsl.ops.declaring.operands import estimate, filed, padded
 from tedsl.records.knobs import Knobs
 from tedsl.target import Target
 from tedsl.te import Tensor

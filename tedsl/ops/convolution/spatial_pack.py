@@ -4,7 +4,7 @@ from typing import Any
 
 from tedsl import te
 from tedsl.ops.convolution.problem import Convolution
-from tedsl.ops.operands import BYTES, ceil_div, estimate
+from tedsl.ops.declaring.operands import BYTES, ceil_div, estimate
 from tedsl.te import Tensor
 
 

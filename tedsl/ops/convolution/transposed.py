@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.checks import check_floats, integers
 from tedsl.ops.convolution.any_rank import check_operands, convolved
 from tedsl.ops.convolution.choose import conv2d
-from tedsl.ops.operands import converted
-from tedsl.ops.requirements import fixed, operator, require, require_shape
-from tedsl.ops.sizes import Size, simplified
-from tedsl.ops.windows import Window, checked_windows
+from tedsl.ops.declaring.checks import check_floats, integers
+from tedsl.ops.declaring.operands import converted
+from tedsl.ops.declaring.requirements import fixed, operator, require, require_shape
+from tedsl.ops.declaring.sizes import Size, simplified
+from tedsl.ops.images.windows import Window, checked_windows
 from tedsl.te import Tensor
 
 

@@ -13,7 +13,7 @@ from tedsl import te
 from tedsl.ops.convolution.cook_toom import Matrix, Transforms, apply_row, transforms
 from tedsl.ops.convolution.outliers import guarded
 from tedsl.ops.convolution.problem import Convolution
-from tedsl.ops.operands import BYTES, ceil_div, estimate
+from tedsl.ops.declaring.operands import BYTES, ceil_div, estimate
 from tedsl.te import Tensor
 
 # Multiply-adds that a core makes in the time that it takes to stream one weight, per lane.

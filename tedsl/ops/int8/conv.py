@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.checks import refusal
 from tedsl.ops.convolution.problem import Convolution
 from tedsl.ops.convolution.spatial_pack import spatial_pack
+from tedsl.ops.declaring.checks import refusal
+from tedsl.ops.declaring.operands import padded, round_up
 from tedsl.ops.int8 import winograd
 from tedsl.ops.int8.operands import Operands, check_operands
-from tedsl.ops.operands import padded, round_up
 from tedsl.te import Tensor
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from tedsl import te
 from tedsl.compute.tensor import ConstantOp
-from tedsl.ops.checks import refusal
-from tedsl.ops.operands import converted
+from tedsl.ops.declaring.checks import refusal
+from tedsl.ops.declaring.operands import converted
 from tedsl.target import Target
 from tedsl.target.instructions import rows_of
 from tedsl.te import Tensor

@@ -14,8 +14,8 @@ from tedsl import te
 from tedsl.ops.convolution.cook_toom import Transforms, transforms
 from tedsl.ops.convolution.problem import Convolution
 from tedsl.ops.convolution.winograd import Tiles, applies
+from tedsl.ops.declaring.operands import ceil_div, estimate, padded, round_up
 from tedsl.ops.int8.operands import Operands, extreme_products
-from tedsl.ops.operands import ceil_div, estimate, padded, round_up
 from tedsl.te import Tensor
 
 # The square of the denominators' common multiple in F(outputs, 3).

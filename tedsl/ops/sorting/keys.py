@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl import te, tir
-from tedsl.ops.axes import replaced, widened
-from tedsl.ops.sizes import Size, quotient
+from tedsl.ops.declaring.axes import replaced, widened
+from tedsl.ops.declaring.sizes import Size, quotient
 from tedsl.te import Tensor
 
 # A search for the least keys looks into a block of this many only if its least could be among them.

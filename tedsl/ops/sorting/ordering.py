@@ -5,10 +5,10 @@ from typing import Any
 
 from tedsl import te, tir
 from tedsl.compute.shapes import as_extents
-from tedsl.ops.axes import checked_axis, replaced
-from tedsl.ops.checks import check_tensor
-from tedsl.ops.requirements import operator, require
-from tedsl.ops.sizes import Size, position_type, product, same
+from tedsl.ops.declaring.axes import checked_axis, replaced
+from tedsl.ops.declaring.checks import check_tensor
+from tedsl.ops.declaring.requirements import operator, require
+from tedsl.ops.declaring.sizes import Size, position_type, product, same
 from tedsl.ops.sorting.keys import block_minima, sort_key
 from tedsl.ops.sorting.pairs import Pairs
 from tedsl.te import Tensor

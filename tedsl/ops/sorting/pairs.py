@@ -10,7 +10,7 @@ from typing import Any
 from tedsl import te
 from tedsl.compute.statements import BodyBuilder
 from tedsl.ir.dtypes import DType
-from tedsl.ops.sizes import Size, position_type, smaller
+from tedsl.ops.declaring.sizes import Size, position_type, smaller
 from tedsl.ops.sorting.keys import BLOCK
 
 # Up to this many keys, ranking is quicker than clearing and summing a table for each byte.

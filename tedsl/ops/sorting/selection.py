@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tedsl import te, tir
-from tedsl.ops.axes import checked_axis
-from tedsl.ops.checks import check_tensor
-from tedsl.ops.requirements import operator
-from tedsl.ops.sizes import position_type, product
+from tedsl.ops.declaring.axes import checked_axis
+from tedsl.ops.declaring.checks import check_tensor
+from tedsl.ops.declaring.requirements import operator
+from tedsl.ops.declaring.sizes import position_type, product
 from tedsl.ops.sorting.keys import sort_key
 from tedsl.ops.sorting.pairs import Pairs
 from tedsl.te import Tensor

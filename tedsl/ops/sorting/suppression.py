@@ -9,9 +9,9 @@ from typing import Any
 from tedsl import te, tir
 from tedsl.compute.shapes import as_extents
 from tedsl.compute.statements import BodyBuilder
-from tedsl.ops.checks import check_floats, check_tensor
-from tedsl.ops.requirements import operator, require_shape
-from tedsl.ops.sizes import Size, product, smaller
+from tedsl.ops.declaring.checks import check_floats, check_tensor
+from tedsl.ops.declaring.requirements import operator, require_shape
+from tedsl.ops.declaring.sizes import Size, product, smaller
 from tedsl.ops.sorting.keys import block_minima, sort_key
 from tedsl.ops.sorting.pairs import Pairs
 from tedsl.te import Tensor

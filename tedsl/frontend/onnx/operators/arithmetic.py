@@ -17,7 +17,7 @@ from tedsl.frontend.onnx.functions import kind_of
 from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.lifting import Declare, pointwise
 from tedsl.ops import activations, functions
-from tedsl.ops.broadcasting import elementwise
+from tedsl.ops.declaring.broadcasting import elementwise
 
 
 def formula(function: Callable[..., Any]) -> Declare:

@@ -16,8 +16,8 @@ from tedsl.frontend.onnx.node import Captured, Node
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, Var, in_order
 from tedsl.ir.rewrite import substitute
-from tedsl.ops.folding import elements, sizes_in
-from tedsl.ops.sizes import Size, from_index
+from tedsl.ops.declaring.folding import elements, sizes_in
+from tedsl.ops.declaring.sizes import Size, from_index
 from tedsl.te import Tensor
 
 _NAMES = "then_branch", "else_branch"

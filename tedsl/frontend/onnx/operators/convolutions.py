@@ -11,13 +11,13 @@ from tedsl.frontend.onnx.operators.integer_products import (
     zero_point_of,
 )
 from tedsl.frontend.onnx.operators.windows import fitted_windows, windows_of
-from tedsl.ops.broadcasting import broadcast_read
 from tedsl.ops.convolution.any_rank import convolved, kernel_of
 from tedsl.ops.convolution.choose import conv2d, int8_conv2d
 from tedsl.ops.convolution.transposed import cropped_transpose, full_size
-from tedsl.ops.requirements import fixed
-from tedsl.ops.sizes import Size, simplified
-from tedsl.ops.windows import Window, explicitly_padded
+from tedsl.ops.declaring.broadcasting import broadcast_read
+from tedsl.ops.declaring.requirements import fixed
+from tedsl.ops.declaring.sizes import Size, simplified
+from tedsl.ops.images.windows import Window, explicitly_padded
 from tedsl.te import Tensor
 
 

@@ -3,8 +3,8 @@
 from tedsl import ops
 from tedsl.frontend.graph.values import Value
 from tedsl.frontend.onnx.node import Node
-from tedsl.ops.movement import reshaped
-from tedsl.ops.requirements import fixed
+from tedsl.ops.declaring.requirements import fixed
+from tedsl.ops.moving.movement import reshaped
 
 
 def dft(node: Node) -> Value:

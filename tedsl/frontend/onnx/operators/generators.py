@@ -11,8 +11,8 @@ from tedsl.errors import ModelError
 from tedsl.frontend.graph.values import Value
 from tedsl.frontend.onnx.element_types import as_array, carrier, converted, dense_array
 from tedsl.frontend.onnx.node import Node
-from tedsl.ops.requirements import require
-from tedsl.ops.sizes import Size, larger, product, quotient
+from tedsl.ops.declaring.requirements import require
+from tedsl.ops.declaring.sizes import Size, larger, product, quotient
 from tedsl.te import Tensor
 
 

@@ -15,12 +15,12 @@ import numpy as np
 from tedsl import te
 from tedsl.frontend.graph.values import Quantized, Value, as_tensor, reshaped
 from tedsl.frontend.onnx.node import Node
-from tedsl.ops.axes import reduce_along
-from tedsl.ops.broadcasting import broadcast_read, elementwise
-from tedsl.ops.folding import contents
+from tedsl.ops.declaring.axes import reduce_along
+from tedsl.ops.declaring.broadcasting import broadcast_read, elementwise
+from tedsl.ops.declaring.folding import contents
+from tedsl.ops.declaring.requirements import decide, require
+from tedsl.ops.declaring.tunable import tunable
 from tedsl.ops.matmul import dense_around, matmul
-from tedsl.ops.requirements import decide, require
-from tedsl.ops.tunable import tunable
 from tedsl.te import Tensor
 
 BYTES = ("uint8", "int8")

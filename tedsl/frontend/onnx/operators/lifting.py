@@ -7,8 +7,8 @@ from typing import Any
 
 from tedsl.frontend.graph.values import Operand, Quantized, Reshaped, Value, as_tensor, reshaped
 from tedsl.frontend.onnx.node import Node
-from tedsl.ops.movement import equal_runs
-from tedsl.ops.sizes import Size, product, same, same_shape, simplified
+from tedsl.ops.declaring.sizes import Size, product, same, same_shape, simplified
+from tedsl.ops.moving.movement import equal_runs
 from tedsl.te import Tensor
 
 # Declares a node's one output, or a tuple of them.

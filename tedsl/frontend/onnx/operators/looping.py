@@ -10,13 +10,13 @@ from tedsl.errors import ModelError
 from tedsl.frontend.graph.values import Edge, as_tensor, as_value
 from tedsl.frontend.onnx.node import Node, Surroundings
 from tedsl.frontend.onnx.operators.repetition import Repetition, repeated, steps_name
-from tedsl.ops.axes import checked_axis, without
-from tedsl.ops.broadcasting import broadcast_read
-from tedsl.ops.folding import elements, whole_number
-from tedsl.ops.movement import reshaped, transpose
-from tedsl.ops.rearranging import Pick, picked
-from tedsl.ops.requirements import collecting, equated
-from tedsl.ops.sizes import Size, from_index, simplified
+from tedsl.ops.declaring.axes import checked_axis, without
+from tedsl.ops.declaring.broadcasting import broadcast_read
+from tedsl.ops.declaring.folding import elements, whole_number
+from tedsl.ops.declaring.requirements import collecting, equated
+from tedsl.ops.declaring.sizes import Size, from_index, simplified
+from tedsl.ops.moving.movement import reshaped, transpose
+from tedsl.ops.moving.rearranging import Pick, picked
 
 # Exporters write the greatest integer for a loop that has only its condition to stop it.
 _ENDLESS = 2**62

@@ -10,12 +10,21 @@ from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.lifting import lazily_reshaped, on_levels
 from tedsl.ir import index
 from tedsl.ir.expr import Var
-from tedsl.ops import movement
-from tedsl.ops.axes import checked_axes, checked_axis, replaced, without
-from tedsl.ops.broadcasting import broadcast_read, broadcast_shape, conformed
-from tedsl.ops.rearranging import Pick, picked
-from tedsl.ops.requirements import Misfit, decide, equated, require
-from tedsl.ops.sizes import Size, as_index, larger, product, quotient, same, simplified, smaller
+from tedsl.ops.declaring.axes import checked_axes, checked_axis, replaced, without
+from tedsl.ops.declaring.broadcasting import broadcast_read, broadcast_shape, conformed
+from tedsl.ops.declaring.requirements import Misfit, decide, equated, require
+from tedsl.ops.declaring.sizes import (
+    Size,
+    as_index,
+    larger,
+    product,
+    quotient,
+    same,
+    simplified,
+    smaller,
+)
+from tedsl.ops.moving import movement
+from tedsl.ops.moving.rearranging import Pick, picked
 from tedsl.te import Tensor
 
 # A free dimension is required to reach a slice's bound if that is no further in than this. The

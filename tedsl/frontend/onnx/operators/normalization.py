@@ -13,11 +13,11 @@ from tedsl.frontend.onnx.functions import kind_of
 from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.convolutions import convolution
 from tedsl.frontend.onnx.operators.lifting import Declare, lazily_reshaped
-from tedsl.ops.axes import checked_axis, replaced
-from tedsl.ops.broadcasting import conformed, elementwise
+from tedsl.ops.declaring.axes import checked_axis, replaced
+from tedsl.ops.declaring.broadcasting import conformed, elementwise
+from tedsl.ops.declaring.requirements import fixed, require
+from tedsl.ops.declaring.sizes import same
 from tedsl.ops.normalization import over_deviation, standardized, training_norm
-from tedsl.ops.requirements import fixed, require
-from tedsl.ops.sizes import same
 from tedsl.te import Tensor
 
 

@@ -19,14 +19,14 @@ from tedsl.frontend.onnx.operators.integer_products import (
     zero_point_of,
 )
 from tedsl.frontend.onnx.operators.lifting import by_rows
-from tedsl.ops.axes import replaced
-from tedsl.ops.broadcasting import broadcast_shape, conformed, elementwise
-from tedsl.ops.folding import contents
+from tedsl.ops.declaring.axes import replaced
+from tedsl.ops.declaring.broadcasting import broadcast_shape, conformed, elementwise
+from tedsl.ops.declaring.folding import contents
+from tedsl.ops.declaring.requirements import equated, require_shape
+from tedsl.ops.declaring.sizes import Size, product, same
+from tedsl.ops.declaring.tunable import tunable
 from tedsl.ops.matmul import dense, matmul
-from tedsl.ops.movement import transpose
-from tedsl.ops.requirements import equated, require_shape
-from tedsl.ops.sizes import Size, product, same
-from tedsl.ops.tunable import tunable
+from tedsl.ops.moving.movement import transpose
 
 
 def _shaped(x: Value, shape: Sequence[Size]) -> Value:

@@ -13,7 +13,7 @@ from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.convolutions import convolution
 from tedsl.frontend.onnx.operators.lifting import Declare, by_rows
 from tedsl.frontend.onnx.operators.quantization import dequantize, dynamically_quantized, quantize
-from tedsl.ops.broadcasting import broadcast_read, elementwise
+from tedsl.ops.declaring.broadcasting import broadcast_read, elementwise
 from tedsl.ops.elementwise import from_level
 
 

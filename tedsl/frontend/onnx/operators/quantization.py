@@ -14,12 +14,12 @@ from tedsl.frontend.graph.values import Quantized, Value, as_tensor
 from tedsl.frontend.onnx.element_types import carrier, element_type, quantized, stored
 from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.lifting import pointwise
-from tedsl.ops.axes import checked_axis, reduce_along, replaced
-from tedsl.ops.broadcasting import broadcast_read
+from tedsl.ops.declaring.axes import checked_axis, reduce_along, replaced
+from tedsl.ops.declaring.broadcasting import broadcast_read
+from tedsl.ops.declaring.folding import contents
+from tedsl.ops.declaring.requirements import require_shape
+from tedsl.ops.declaring.sizes import quotient, same
 from tedsl.ops.elementwise import from_level, to_level
-from tedsl.ops.folding import contents
-from tedsl.ops.requirements import require_shape
-from tedsl.ops.sizes import quotient, same
 
 
 @pointwise

@@ -13,11 +13,11 @@ from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.lifting import Declare
 from tedsl.frontend.onnx.operators.quantization import dynamically_quantized
 from tedsl.ops.activations import FORMULAS
-from tedsl.ops.axes import reduce_along
-from tedsl.ops.broadcasting import broadcast_read
+from tedsl.ops.declaring.axes import reduce_along
+from tedsl.ops.declaring.broadcasting import broadcast_read
+from tedsl.ops.declaring.requirements import fixed, require_shape
 from tedsl.ops.elementwise import to_level
 from tedsl.ops.recurrent import Cell, Element, Layer, gru_cell, lstm_cell, plain_cell
-from tedsl.ops.requirements import fixed, require_shape
 from tedsl.te import Tensor
 
 _NAMED = (

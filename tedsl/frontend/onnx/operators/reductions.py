@@ -7,8 +7,8 @@ from tedsl import ops, te
 from tedsl.frontend.graph.values import Value, cast
 from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.lifting import Declare
-from tedsl.ops.axes import checked_axes, checked_axis
-from tedsl.ops.broadcasting import elementwise
+from tedsl.ops.declaring.axes import checked_axes, checked_axis
+from tedsl.ops.declaring.broadcasting import elementwise
 from tedsl.te import Tensor
 
 # Takes the data, the axes and `keepdims`. ONNX keeps the data's type, which NumPy may widen.

@@ -5,7 +5,7 @@ import functools
 from tedsl import ops
 from tedsl.frontend.graph.values import Quantized, Value, as_tensor
 from tedsl.frontend.onnx.node import Node
-from tedsl.ops.sizes import product, same
+from tedsl.ops.declaring.sizes import product, same
 from tedsl.te import Tensor
 
 

@@ -5,7 +5,7 @@ from tedsl.frontend.graph.values import Value
 from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.windows import fitted_windows
 from tedsl.ops.convolution.any_rank import kernel_of
-from tedsl.ops.sampling import deformed
+from tedsl.ops.images.sampling import deformed
 
 
 def grid_sample(node: Node) -> Value:

@@ -5,11 +5,11 @@ from typing import Any
 from tedsl import ops, te
 from tedsl.frontend.graph.values import Value
 from tedsl.frontend.onnx.node import Node
-from tedsl.ops.axes import checked_axis, replaced
-from tedsl.ops.movement import reshaped
-from tedsl.ops.rearranging import Pick, picked
-from tedsl.ops.requirements import require
-from tedsl.ops.sizes import Size, product, smaller
+from tedsl.ops.declaring.axes import checked_axis, replaced
+from tedsl.ops.declaring.requirements import require
+from tedsl.ops.declaring.sizes import Size, product, smaller
+from tedsl.ops.moving.movement import reshaped
+from tedsl.ops.moving.rearranging import Pick, picked
 from tedsl.ops.sorting.suppression import kept_rows
 from tedsl.te import Tensor
 

@@ -10,8 +10,8 @@ from tedsl.frontend.graph.values import Value, reshaped
 from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.lifting import Declare
 from tedsl.frontend.onnx.operators.movement import joined, parts_of
-from tedsl.ops.axes import checked_axis, without
-from tedsl.ops.requirements import fixed
+from tedsl.ops.declaring.axes import checked_axis, without
+from tedsl.ops.declaring.requirements import fixed
 
 
 def _items(node: Node) -> list[Value]:

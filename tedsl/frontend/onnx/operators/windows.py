@@ -9,11 +9,11 @@ from tedsl.errors import ModelError
 from tedsl.frontend.graph.values import Quantized, Value, as_tensor
 from tedsl.frontend.onnx.node import Node
 from tedsl.frontend.onnx.operators.lifting import on_levels
-from tedsl.ops.patches import maximum_positions, norms_in
-from tedsl.ops.pooling import greatest_in, mean_in
-from tedsl.ops.requirements import decide, fixed
-from tedsl.ops.sizes import Size, larger, simplified
-from tedsl.ops.windows import Window, counts_of, with_constant_padding
+from tedsl.ops.declaring.requirements import decide, fixed
+from tedsl.ops.declaring.sizes import Size, larger, simplified
+from tedsl.ops.images.patches import maximum_positions, norms_in
+from tedsl.ops.images.pooling import greatest_in, mean_in
+from tedsl.ops.images.windows import Window, counts_of, with_constant_padding
 from tedsl.te import Tensor
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.checks import refusal
-from tedsl.ops.sizes import Size, product
+from tedsl.ops.declaring.checks import refusal
+from tedsl.ops.declaring.sizes import Size, product
 from tedsl.te import Tensor
 
 

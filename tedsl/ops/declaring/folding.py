@@ -25,8 +25,8 @@ from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import rebuild
 from tedsl.ir.widen import Widener
-from tedsl.ops.checks import known_contents
-from tedsl.ops.sizes import exact_quotient
+from tedsl.ops.declaring.checks import known_contents
+from tedsl.ops.declaring.sizes import exact_quotient
 from tedsl.te import Tensor
 
 # A tensor of up to this many elements is evaluated here. A larger one is left to the build.

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.axes import checked_axis, replaced, widened
-from tedsl.ops.checks import check_integers, check_rank, check_tensor, one_of, refusal
-from tedsl.ops.indexing import position, require_within
-from tedsl.ops.movement import reshaped
+from tedsl.ops.declaring.axes import checked_axis, replaced, widened
+from tedsl.ops.declaring.checks import check_integers, check_rank, check_tensor, one_of, refusal
+from tedsl.ops.declaring.requirements import fixed, operator, require, require_shape
+from tedsl.ops.declaring.sizes import Size, flat_position, position_type, product
+from tedsl.ops.moving.indexing import position, require_within
+from tedsl.ops.moving.movement import reshaped
 from tedsl.ops.reductions import product_of
-from tedsl.ops.requirements import fixed, operator, require, require_shape
-from tedsl.ops.sizes import Size, flat_position, position_type, product
 from tedsl.te import Tensor
 
 _COMBINERS = {"add": te.sum, "mean": te.sum, "mul": product_of, "max": te.max, "min": te.min}

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.checks import check_rank, check_tensor, refusal
-from tedsl.ops.operands import padded
-from tedsl.ops.requirements import operator
-from tedsl.ops.windows import Window, checked_windows
+from tedsl.ops.declaring.checks import check_rank, check_tensor, refusal
+from tedsl.ops.declaring.operands import padded
+from tedsl.ops.declaring.requirements import operator
+from tedsl.ops.images.windows import Window, checked_windows
 from tedsl.te import Tensor
 
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tedsl import te
-from tedsl.ops.broadcasting import broadcast_read, broadcast_shape
-from tedsl.ops.checks import check_rank, check_tensor, integers, one_of
-from tedsl.ops.requirements import fixed, operator, require, require_shape
-from tedsl.ops.sizes import Size, product, quotient, same, simplified
+from tedsl.ops.declaring.broadcasting import broadcast_read, broadcast_shape
+from tedsl.ops.declaring.checks import check_rank, check_tensor, integers, one_of
+from tedsl.ops.declaring.requirements import fixed, operator, require, require_shape
+from tedsl.ops.declaring.sizes import Size, product, quotient, same, simplified
 from tedsl.te import Tensor
 
 _BLOCK_ORDERS = ("DCR", "CRD")

@@ -13,8 +13,8 @@ from tedsl import te
 from tedsl.errors import DeclarationError, user_location
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Expr, postorder
-from tedsl.ops.checks import Refused, refusal
-from tedsl.ops.sizes import Size, as_index, same, simplified
+from tedsl.ops.declaring.checks import Refused, refusal
+from tedsl.ops.declaring.sizes import Size, as_index, same, simplified
 from tedsl.te import Tensor
 
 Arguments = ParamSpec("Arguments")

@@ -8,9 +8,9 @@ from typing import Any
 from tedsl import te
 from tedsl.compute.shapes import as_extents
 from tedsl.errors import suggestion
-from tedsl.ops.axes import checked_axes, checked_axis, replaced, without
-from tedsl.ops.checks import check_tensor, integers, refusal
-from tedsl.ops.sizes import product, quotient, same, same_shape, simplified
+from tedsl.ops.declaring.axes import checked_axes, checked_axis, replaced, without
+from tedsl.ops.declaring.checks import check_tensor, integers, refusal
+from tedsl.ops.declaring.sizes import product, quotient, same, same_shape, simplified
 from tedsl.te import Tensor
 
 PAD_MODES = ("constant", "edge", "reflect", "wrap")

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from tedsl import te
 from tedsl.compute.tensor import ConstantOp
-from tedsl.ops.requirements import equated, require_shape
-from tedsl.ops.sizes import Size, same, same_shape, simplified
+from tedsl.ops.declaring.requirements import equated, require_shape
+from tedsl.ops.declaring.sizes import Size, same, same_shape, simplified
 from tedsl.te import Tensor
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tedsl import te
 from tedsl.ir.promote import convert
-from tedsl.ops.checks import same_extent
+from tedsl.ops.declaring.checks import same_extent
 from tedsl.records.knobs import knobs_for
 from tedsl.support.limits import TYPICAL_EXTENT
 from tedsl.target import Target

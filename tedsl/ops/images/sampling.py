@@ -8,8 +8,10 @@ from operator import add, mul
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.axes import is_inside, widened
-from tedsl.ops.checks import (
+from tedsl.ops.convolution.any_rank import check_operands, convolved, kernel_of
+from tedsl.ops.convolution.choose import conv2d
+from tedsl.ops.declaring.axes import is_inside, widened
+from tedsl.ops.declaring.checks import (
     check_floats,
     check_integers,
     check_rank,
@@ -17,14 +19,12 @@ from tedsl.ops.checks import (
     integers,
     one_of,
 )
-from tedsl.ops.convolution.any_rank import check_operands, convolved, kernel_of
-from tedsl.ops.convolution.choose import conv2d
-from tedsl.ops.movement import reshaped
-from tedsl.ops.operands import converted
-from tedsl.ops.requirements import operator, require, require_shape
-from tedsl.ops.resizing import cubic_weight
-from tedsl.ops.sizes import Size
-from tedsl.ops.windows import Window, checked_windows, counts_of
+from tedsl.ops.declaring.operands import converted
+from tedsl.ops.declaring.requirements import operator, require, require_shape
+from tedsl.ops.declaring.sizes import Size
+from tedsl.ops.images.resizing import cubic_weight
+from tedsl.ops.images.windows import Window, checked_windows, counts_of
+from tedsl.ops.moving.movement import reshaped
 from tedsl.te import Tensor
 
 # The positions along one axis that a sample mixes, each with its weight.

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.axes import is_inside, reduce_along, reduced, widened
-from tedsl.ops.checks import check_tensor
-from tedsl.ops.operands import converted
-from tedsl.ops.requirements import fixed, operator, require_shape
-from tedsl.ops.sizes import Size, flat_position, product
-from tedsl.ops.windows import Window, checked_windows, counts_of
+from tedsl.ops.declaring.axes import is_inside, reduce_along, reduced, widened
+from tedsl.ops.declaring.checks import check_tensor
+from tedsl.ops.declaring.operands import converted
+from tedsl.ops.declaring.requirements import fixed, operator, require_shape
+from tedsl.ops.declaring.sizes import Size, flat_position, product
+from tedsl.ops.images.windows import Window, checked_windows, counts_of
 from tedsl.te import Tensor
 
 

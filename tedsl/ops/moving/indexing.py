@@ -8,12 +8,12 @@ from typing import Any
 
 from tedsl import te
 from tedsl.ir import index
-from tedsl.ops.axes import checked_axes, checked_axis, replaced, without
-from tedsl.ops.broadcasting import broadcast_read
-from tedsl.ops.checks import check_integers, check_rank, check_tensor, refusal
-from tedsl.ops.folding import position_at
-from tedsl.ops.requirements import fixed, operator, require, require_shape
-from tedsl.ops.sizes import Size, as_index
+from tedsl.ops.declaring.axes import checked_axes, checked_axis, replaced, without
+from tedsl.ops.declaring.broadcasting import broadcast_read
+from tedsl.ops.declaring.checks import check_integers, check_rank, check_tensor, refusal
+from tedsl.ops.declaring.folding import position_at
+from tedsl.ops.declaring.requirements import fixed, operator, require, require_shape
+from tedsl.ops.declaring.sizes import Size, as_index
 from tedsl.te import Tensor
 
 

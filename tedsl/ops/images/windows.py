@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.checks import integers
-from tedsl.ops.movement import padded
-from tedsl.ops.requirements import require
-from tedsl.ops.sizes import Size, simplified
+from tedsl.ops.declaring.checks import integers
+from tedsl.ops.declaring.requirements import require
+from tedsl.ops.declaring.sizes import Size, simplified
+from tedsl.ops.moving.movement import padded
 from tedsl.te import Tensor
 
 

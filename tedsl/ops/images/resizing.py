@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from tedsl import te
-from tedsl.ops.axes import checked_axes, replaced
-from tedsl.ops.broadcasting import elementwise
-from tedsl.ops.checks import check_tensor, one_of, refusal
-from tedsl.ops.operands import converted
-from tedsl.ops.requirements import fixed, operator, require
-from tedsl.ops.sizes import Size, product, quotient, same
+from tedsl.ops.declaring.axes import checked_axes, replaced
+from tedsl.ops.declaring.broadcasting import elementwise
+from tedsl.ops.declaring.checks import check_tensor, one_of, refusal
+from tedsl.ops.declaring.operands import converted
+from tedsl.ops.declaring.requirements import fixed, operator, require
+from tedsl.ops.declaring.sizes import Size, product, quotient, same
 from tedsl.te import Tensor
 
 _COORDINATES = (

@@ -1,0 +1,1 @@
+"""What the operators share: checks, sizes, axes, broadcasting and what they require of a call."""

@@ -1,0 +1,1 @@
+"""Operators on windows and coordinates of images, other than convolutions."""

@@ -1,0 +1,1 @@
+"""Operators that move or pick elements, and compute nothing new."""
