@@ -26,6 +26,7 @@ MODULES = (
     "building",
     "scaling",
     "tuning",
+    "accuracy",
 )
 CHARTED = {
     "declarations": "plain declarations",

@@ -44,7 +44,7 @@ class ImageKernel:
         values = self.element(_NumPy, images, *places)
         return np.asarray(values.sum(1) if self.sums else values).astype(self.dtype)
 
-    def in_tedsl(self, target: str, lanes: int) -> Any:
+    def scheduled(self, lanes: int) -> tuple[Any, list[Any]]:
         images = [
             te.placeholder(shape, "uint8", f"image{at}") for at, shape in enumerate(self.inputs)
         ]
@@ -56,7 +56,10 @@ class ImageKernel:
             x = out.op.axis[1]
         s = te.create_schedule(out.op)
         s[out].vectorize(s[out].split(x, lanes)[1])
-        return tedsl.build(s, [*images, out], target)
+        return s, [*images, out]
+
+    def in_tedsl(self, target: str, lanes: int) -> Any:
+        return tedsl.build(*self.scheduled(lanes), target)
 
     def in_halide(self, lanes: int) -> tuple[Any, list[Any]]:
         """The function and its inputs. Halide lists dimensions from the innermost."""

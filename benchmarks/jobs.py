@@ -17,6 +17,9 @@ from benchmarks.peers import (
     with_tedsl,
 )
 
+# Each input with its array, and the output.
+Declared = tuple[dict[Any, np.ndarray], Any]
+
 # The distinct convolutions of ResNet-18: (size, in channels, out channels, kernel, stride).
 RESNET18_LAYERS = (
     (224, 3, 64, 7, 2),
@@ -52,8 +55,16 @@ class OnnxPeers:
         return with_openvino(threads, *self.in_onnx())
 
 
+class Operator(OnnxPeers):
+    @abstractmethod
+    def declared(self) -> Declared: ...
+
+    def tedsl(self, threads: int) -> Run:
+        return with_tedsl(threads, *self.declared())
+
+
 @dataclass(frozen=True)
-class Layer(OnnxPeers):
+class Layer(Operator):
     size: int
     channels: int
     filters: int
@@ -102,18 +113,14 @@ class Convolution(Layer):
         if side != "limit":
             _assert_close(result, self.convolve(*self.arrays()))
 
-    def declare(self) -> tuple[Any, Any]:
+    def declared(self) -> Declared:
         from tedsl import ops, te
 
         x = te.placeholder(self.shapes[0], name="x")
         weight = te.constant(self.arrays()[1])
-        return x, ops.conv2d(
+        return {x: self.arrays()[0]}, ops.conv2d(
             x, weight, stride=self.stride, padding=self.kernel // 2, algorithm=self.algorithm
         )
-
-    def tedsl(self, threads: int) -> Run:
-        x, y = self.declare()
-        return with_tedsl(threads, {x: self.arrays()[0]}, y)
 
     def in_onnx(self) -> tuple[bytes, dict[str, np.ndarray]]:
         from onnx import helper
@@ -162,7 +169,7 @@ class QuantisedConvolution(Layer):
         assert np.abs(result - expected).max() <= 1
         assert (result != expected).mean() < 1e-3
 
-    def tedsl(self, threads: int) -> Run:
+    def declared(self) -> Declared:
         from tedsl import ops, te
 
         data, weight, scale = self.arrays()
@@ -172,7 +179,7 @@ class QuantisedConvolution(Layer):
             sums.shape,
             lambda *at: (te.nearbyint(sums[at].astype("float32") * scale) + 128).astype("uint8"),
         )
-        return with_tedsl(threads, {x: data}, y)
+        return {x: data}, y
 
     def in_onnx(self) -> tuple[bytes, dict[str, np.ndarray]]:
         from onnx import helper
@@ -197,21 +204,18 @@ class BitSerialConvolution(Convolution):
     def check(self, side: str, result: np.ndarray) -> None:
         super().check(side, result.transpose(0, 3, 1, 2) if side == "tedsl" else result)
 
-    def tedsl(self, threads: int) -> Run:
+    def declared(self) -> Declared:
         from tedsl import ops, te
 
         data, weight = (each.astype("uint32") for each in self.arrays())
         data = np.ascontiguousarray(data.transpose(0, 2, 3, 1))
         x, w = te.placeholder(data.shape, "uint32", "x"), te.constant(weight.transpose(2, 3, 1, 0))
-        return with_tedsl(
-            threads,
-            {x: data},
-            ops.bitserial_conv2d(x, w, self.stride, self.kernel // 2, 1, 1, unipolar=False),
-        )
+        padding = self.kernel // 2
+        return {x: data}, ops.bitserial_conv2d(x, w, self.stride, padding, 1, 1, unipolar=False)
 
 
 @dataclass(frozen=True)
-class Product(OnnxPeers):
+class Product(Operator):
     """If the right operand `is_constant`, every side but NumPy packs it beforehand."""
 
     rows: int
@@ -234,7 +238,7 @@ class Product(OnnxPeers):
         if side != "limit":
             _assert_close(result, np.matmul(*self.arrays(), dtype="float64"))
 
-    def tedsl(self, threads: int) -> Run:
+    def declared(self) -> Declared:
         from tedsl import ops, te
 
         a, b = self.arrays()
@@ -242,7 +246,7 @@ class Product(OnnxPeers):
             te.placeholder(a.shape),
             te.constant(b) if self.is_constant else te.placeholder(b.shape),
         )
-        return with_tedsl(threads, {x: a} if self.is_constant else {x: a, w: b}, ops.matmul(x, w))
+        return {x: a} if self.is_constant else {x: a, w: b}, ops.matmul(x, w)
 
     def in_onnx(self) -> tuple[bytes, dict[str, np.ndarray]]:
         from onnx import helper

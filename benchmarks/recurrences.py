@@ -174,7 +174,7 @@ class Recurrence:
     def sides(self) -> list[str]:
         return ["tedsl", "numba", *["numpy"] * (self.name == "histogram")]
 
-    def _declared(self) -> tuple[list[np.ndarray], list[Any]]:
+    def declared(self) -> tuple[list[np.ndarray], list[Any]]:
         arrays = INPUTS[self.name]()
         inputs = [te.placeholder(each.shape, each.dtype.name) for each in arrays]
         result = globals()[self.name](*inputs)
@@ -182,14 +182,14 @@ class Recurrence:
 
     def tedsl(self, threads: int) -> Callable[[], np.ndarray]:
         tedsl.set_num_threads(threads)
-        arrays, tensors = self._declared()
+        arrays, tensors = self.declared()
         kernel = tedsl.build(ops.schedule(tensors[-1]), tensors)
         return lambda: (kernel(*arrays), arrays[-1])[1]
 
     def numba(self, threads: int) -> Callable[[], np.ndarray]:
         import numba
 
-        arrays, loops = self._declared()[0], numba.njit(globals()[f"{self.name}_loops"])
+        arrays, loops = self.declared()[0], numba.njit(globals()[f"{self.name}_loops"])
         return lambda: (loops(*arrays), arrays[-1])[1]
 
     def numpy(self, threads: int) -> Callable[[], np.ndarray]:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from tedsl.frontend.model.running import compile_onnx
     from tedsl.lower.pipeline import lower
     from tedsl.nd import cpu, device
+    from tedsl.profiling.explaining import explain
     from tedsl.records.knobs import use_records
     from tedsl.target import Target
     from tedsl.tuning.search import autotune
@@ -46,7 +47,7 @@ __version__ = "0.2.0"
 __all__ = [
     "BoundsError", "CallError", "DeclarationError", "IntrinsicError", "LimitError", "ModelError",
     "ScheduleError", "ScheduleWarning", "TVMError", "Target", "TargetError", "TedslError",
-    "autotune", "build", "compile_onnx", "contrib", "cpu", "device", "error",
+    "autotune", "build", "compile_onnx", "contrib", "cpu", "device", "error", "explain",
     "get_num_threads", "load_module", "lower", "nd", "ops", "quantize_onnx", "runtime",
     "set_num_threads", "target", "te", "testing", "tir", "topi", "use_records", "visualize_ir",
 ]  # fmt: skip
@@ -58,6 +59,7 @@ _HOMES = {
     "compile_onnx": "frontend.model.running",
     "cpu": "nd",
     "device": "nd",
+    "explain": "profiling.explaining",
     "get_num_threads": "backend.run.threads",
     "load_module": "driver.library",
     "lower": "lower.pipeline",

@@ -83,9 +83,8 @@ def _parser() -> argparse.ArgumentParser:
         option = each.add_argument
         is_run = command is _run
         option("model", type=Path, help="a compiled library" if is_run else "an ONNX file")
-        option(
-            "-o", "--output", *["--outputs"][:is_run], type=Path, required=not is_run, help=output
-        )
+        names = "-o", "--output", *["--outputs"][:is_run]
+        option(*names, type=Path, required=command not in (_run, _explain), help=output)
         if not is_run:
             option("--target", default="llvm", help="such as 'llvm -mtriple=aarch64-linux-gnu'")
         if command in (_compile, _explain, _tune):
@@ -105,7 +104,8 @@ def _parser() -> argparse.ArgumentParser:
     option = add("tune", _tune, "the records to append to, and resume from")
     option("--trials", type=_positive, default=64, help="for each distinct layer (default: 64)")
     option("--scheduler", metavar="DASK_ADDRESS", help="measure on this Dask cluster's workers")
-    add("explain", _explain, "the HTML page to write")
+    option = add("explain", _explain, "an HTML page to write")
+    option("-i", "--inputs", type=Path, help="an .npz file to time it on (default: made-up data)")
     option = add("quantize", _quantize, "the ONNX file to write")
     option("--calibration", type=Path, required=True, help="an .npz file of samples of each input")
     cache = commands.add_parser("cache", help=_cache.__doc__, description=_cache.__doc__)
@@ -172,7 +172,8 @@ def _network(options: Any, target: "tedsl.Target", records: Path | None) -> "Net
     from tedsl.frontend.onnx.network import Known
     from tedsl.frontend.onnx.source import read_source
 
-    _check_output(options.output, *_model_files(options), records)
+    if options.output is not None:
+        _check_output(options.output, *_model_files(options), records)
     return declare(read_source(options.model, options.input_shapes), target, records, Known())
 
 
@@ -193,17 +194,36 @@ def _compile(options: Any) -> None:
 
 
 def _explain(options: Any) -> None:
-    """Writes a page that shows every step from the model to its assembly."""
+    """Says where a model's time goes, by layer, and can write a page with every step."""
+    from tedsl.frontend.model.compiled import CompiledNetwork
+    from tedsl.frontend.model.explaining import explain_network, sample_inputs
     from tedsl.frontend.model.running import visualize
+    from tedsl.visualize.trace import showing
 
     target = tedsl.Target(options.target)
-    with _progress(3) as begin:
+    if options.output is not None:
+        _check_output(options.output, options.inputs)
+    given = options.inputs and _read_arrays(options.inputs)
+    with _progress(4) as begin:
         begin("reading")
         network = _network(options, target, options.tuning_records)
-        begin("lowering")
-        trace = visualize(network, target)
-        begin("drawing")
-        trace.save(options.output)
+        kernel, inputs = None, given if options.inputs else sample_inputs(network)
+        if options.inputs or not target.is_foreign:
+            compiled = CompiledNetwork(network, target, progress=begin)
+            compiled.check(inputs)
+            kernel = compiled.kernel
+        begin("timing")
+        try:
+            report = explain_network(network, target, inputs, kernel)
+        except (tedsl.BoundsError, CallError) as error:
+            if options.inputs:
+                raise
+            warnings.warn(f"made-up inputs fail, so give --inputs: {error}", stacklevel=1)
+            report = explain_network(network, target, inputs, None)
+        if options.output is not None:
+            begin("drawing")
+            showing(visualize(network, target), report).save(options.output)
+    print(report.format(rows=None))
 
 
 def _tune(options: Any) -> None:

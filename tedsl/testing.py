@@ -20,9 +20,9 @@ def assert_allclose(actual: Any, desired: Any, rtol: float = 1e-7, atol: float =
 
 
 def inner_loops(kernel: BuiltKernel) -> list[assembly.InnerLoop]:
-    """The innermost loops of a kernel's assembly, with their counts, the hottest-looking first."""
-    compiled = artifact_of(kernel).compiled
-    return assembly.inner_loops(compiled.assembly(), compiled.target)
+    """The innermost loops of a kernel's assembly, those that run most instructions first."""
+    artifact = artifact_of(kernel)
+    return assembly.kernel_loops(artifact.compiled, artifact.compiled.assembly(), artifact.loops)
 
 
 def count_instructions(kernel: BuiltKernel, *args: Any) -> int:

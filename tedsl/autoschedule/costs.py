@@ -43,15 +43,10 @@ UNHIDDEN_TRAFFIC = 0.4
 # Independent updates that keep two pipes busy, when each result takes four cycles.
 UPDATES_IN_FLIGHT = 8
 
-# Moving data between caches, in slots for one byte. At 3 GHz they are 290, 72 and 36 GB/s. Those
-# are above real bandwidths, since prefetching overlaps part of each transfer with other work.
-FROM_SECOND_CACHE, FROM_LAST_CACHE, FROM_MEMORY = 1 / 48, 1 / 12, 1 / 6
-# The bytes of the last cache that one kernel can count on.
-LAST_CACHE_BYTES = 12 << 20
-# The share of a private cache that data can fill before conflicts evict it.
-USABLE_CACHE = 3 / 4
-# Hardware prefetchers miss about four lines before they pick up a stream.
-RAMP_BYTES = 256
+# Moving data between caches, whose sizes and speeds are the target's: see `cost/caches.py`.
+# The slots that each cycle of a fetch from the second cache, the last and memory costs. They are
+# under two, since prefetching overlaps part of each transfer with other work.
+EXPOSED_FETCHES = 2 / 3, 5 / 3, 1
 
 # Threads, in slots.
 

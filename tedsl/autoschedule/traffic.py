@@ -8,6 +8,7 @@ from tedsl.autoschedule.cuts import PANEL, Plan
 from tedsl.autoschedule.graph import Node
 from tedsl.autoschedule.indices import ceil_div
 from tedsl.autoschedule.kernels import Box
+from tedsl.cost.caches import RAMP_BYTES, Caches
 from tedsl.target import Target
 
 # How many times its own bytes compete for the caches while a tensor is used: when it is streamed
@@ -41,15 +42,13 @@ def enclosing(a: Box, b: Box) -> Box:
 
 class Traffic:
     def __init__(self, target: Target) -> None:
-        self._first, self._second = (
-            int(target.cache_bytes(level) * costs.USABLE_CACHE) for level in (1, 2)
-        )
+        self._caches = Caches(target)
+        pairs = zip(self._caches.cycles, costs.EXPOSED_FETCHES, strict=True)
+        self._rates = [0, *(cycles * slots for cycles, slots in pairs)]
 
     def _rate(self, size: float) -> float:
         """The slots to fetch one byte, if this many bytes compete for the caches."""
-        if size <= self._second:
-            return 0 if size <= self._first else costs.FROM_SECOND_CACHE
-        return costs.FROM_LAST_CACHE if size <= costs.LAST_CACHE_BYTES else costs.FROM_MEMORY
+        return self._rates[self._caches.missed(size)]
 
     def passing(self, node: Node) -> float:
         """The slots to read or write all of a tensor, in order."""
@@ -68,7 +67,7 @@ class Traffic:
         is_reread = plan.bands * band > 2 * whole
         first = band * self._rate(whole * (_WHEN_REREAD if is_reread else _WITH_A_RESULT))
         if first:
-            first *= 1 + costs.RAMP_BYTES / (size * _run(node, demand.panel))
+            first *= 1 + RAMP_BYTES / (size * _run(node, demand.panel))
         again = plan.panels * math.prod(demand.panel) * size - band
         again *= demand.level == PANEL and again > 0
         return plan.bands * (first + again * self._rate(_WITHIN_A_BAND * band)) * demand.exposed

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tedsl.driver.cache.key import Key
     from tedsl.lower.memory.report import MemoryPlan
     from tedsl.lower.remarks import Remark
+    from tedsl.lower.work import LoopCost
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Artifact:
     `objects` is the machine code, unless it is for another machine than the one that built it.
     `strided` names the arguments that `binds` gave strides. `conditions` are for a front end: see
     `build_with_conditions`. So are `suspects`: for a status of a host graph's check, the name of
-    the variable whose value is given as the index. `key` finds it in the cache.
+    the variable whose value is given as the index. `loops` are by function and label. `key` finds
+    it in the cache.
     """
 
     compiled: Compiled
@@ -59,6 +61,7 @@ class Artifact:
     strided: tuple[str, ...]
     memory: "MemoryPlan"
     remarks: "tuple[Remark, ...]"
+    loops: "Mapping[tuple[str, str], LoopCost]" = field(default_factory=dict)
     conditions: tuple[Formula, ...] = ()
     suspects: Mapping[int, str] = field(default_factory=dict)
     key: "Key | None" = None

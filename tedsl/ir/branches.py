@@ -1,6 +1,6 @@
 """What a lazy `if_then_else` evaluates whichever way it goes."""
 
-from tedsl.ir.expr import Expr, IfThenElse
+from tedsl.ir.expr import Choice, Expr, IfThenElse
 
 
 def _certain(root: Expr, stop: dict[Expr, None]) -> tuple[dict[Expr, None], list[Expr]]:
@@ -18,7 +18,7 @@ def _certain(root: Expr, stop: dict[Expr, None]) -> tuple[dict[Expr, None], list
     return seen, met
 
 
-def shared_by_branches(choice: IfThenElse) -> list[Expr]:
+def shared_by_branches(choice: Choice) -> list[Expr]:
     """The outermost nodes that both branches evaluate.
 
     Visiting these before the branches keeps `x = if_then_else(c, x + a, x)`, repeated, linear.

@@ -10,12 +10,16 @@ from tedsl.ir.expr import Expr, Position
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A block of elements. `shape` and `strides` count elements, and may be symbolic."""
+    """A block of elements. `shape` and `strides` count elements, and may be symbolic.
+
+    One that holds work in progress `serves` the buffer of the stage whose work that is.
+    """
 
     name: str
     dtype: DType
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
+    serves: "Buffer | None" = None
 
     @property
     def elements(self) -> Expr:
@@ -35,5 +39,8 @@ def row_major(shape: Sequence[index.Index]) -> tuple[Expr, ...]:
     return tuple(index.mul(*shape[dimension + 1 :]) for dimension in range(len(shape)))
 
 
-def compact(name: str, dtype: DType, shape: Sequence[index.Index]) -> Buffer:
-    return Buffer(name, dtype, tuple(map(index.lift, shape)), row_major(shape))
+def compact(
+    name: str, dtype: DType, shape: Sequence[index.Index], serves: Buffer | None = None
+) -> Buffer:
+    served = serves and (serves.serves or serves)
+    return Buffer(name, dtype, tuple(map(index.lift, shape)), row_major(shape), served)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tedsl.compute.tensor import ConstantOp, Operation
+from tedsl.cost.operations import needs_of
 from tedsl.ir.expr import Expr
 from tedsl.ir.stmt import Origin
 from tedsl.lower.idle_calls import report_idle_calls
@@ -92,7 +93,10 @@ def infer_regions(draft: Draft) -> Program:
         draft.name,
         draft.target,
         interface,
-        nests=tuple(Nest(root.stage.name, root) for root in model.roots),
+        nests=tuple(
+            Nest(root.stage.name, root, stages=tuple(each.stage.key for each in root.family()))
+            for root in model.roots
+        ),
         storage=storage,
         arguments={each: storage[each.op].buffers[each.value_index] for each in interface.tensors},
         constants={
@@ -100,4 +104,5 @@ def infer_regions(draft: Draft) -> Program:
         },
         preconditions=tuple(_distinct(preconditions)),
         imports=tuple(dict.fromkeys(text for stage in draft.state for text in stage.imports)),
+        needs=needs_of(demand),
     )

@@ -33,6 +33,7 @@ from tedsl.lower.passes.unswitch import hoist_tests
 from tedsl.lower.passes.vectorize import vectorize, vectorize_regular
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import collecting, warn_of
+from tedsl.lower.work import report_waste
 from tedsl.schedule.handles import Schedule, current_state
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import State
@@ -98,6 +99,8 @@ def lower_state(
             if each is generate_loops:
                 report_lost_annotations(state, program)
                 record_stored_spans(program)
+            if each is strides_to_shuffles:
+                report_waste(program, state)
             program = replace(program, remarks=outcomes.remarks())
             observe(each.__name__, program)
     # isl sets must not outlive their session, which belongs to this thread.

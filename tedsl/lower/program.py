@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from tedsl.compute.tensor import Operation, Tensor
+from tedsl.cost.operations import Need
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
 from tedsl.ir.printer import printable
@@ -16,7 +17,7 @@ from tedsl.ir.rewrite import buffers_read, buffers_written, free_buffers, nodes
 from tedsl.ir.stmt import NOTHING, Origin, Stmt
 from tedsl.lower.interface import Interface
 from tedsl.lower.memory.report import MemoryPlan
-from tedsl.lower.remarks import Remark
+from tedsl.lower.remarks import Remark, stage_origin
 from tedsl.lower.renaming import Renaming
 from tedsl.schedule.analysis.bounds import Precondition
 from tedsl.schedule.analysis.model import StageModel
@@ -38,6 +39,8 @@ class Nest:
     model: StageModel | None
     body: Stmt | None = None
     renaming: Renaming | None = None
+    # The keys of the stages in it, the root's first.
+    stages: tuple[Operation, ...] = ()
 
     @cached_property
     def code(self) -> Stmt:
@@ -47,7 +50,7 @@ class Nest:
     @property
     def origin(self) -> Origin | None:
         """Where a remark on the whole nest points."""
-        return Origin(self.name, None, self.model.op.location) if self.model else None
+        return stage_origin(self.model.stage) if self.model else None
 
     def unmodelled(self) -> Nest:
         """A copy that holds no isl sets, and that need not rename its `code` again."""
@@ -90,6 +93,7 @@ class Program:
     proofs: dict[tuple[Nest, Buffer, Buffer], bool] = field(default_factory=dict)
     plan: MemoryPlan | None = None
     remarks: tuple[Remark, ...] = ()
+    needs: Mapping[Operation, Need] = field(default_factory=dict)
     # The schedule that it was lowered from.
     state: State | None = None
 

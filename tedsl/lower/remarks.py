@@ -68,6 +68,8 @@ class Outcomes:
         found = []
         for (origin, message), is_drop in self.reports.items():
             has_no_effect = is_drop and origin not in self.honoured
+            if has_no_effect and is_automatic(origin.location):
+                continue
             if is_drop:
                 verdict = "has no effect" if has_no_effect else "is dropped for some iterations"
                 message = f"{origin.primitive} {verdict}: {message}"
@@ -102,6 +104,12 @@ def origin_of(stage: StageState, axis: IterVar) -> Origin:
     return Origin(stage.name, axis.name, mark.location, _PRIMITIVES[mark.kind])
 
 
+def stage_origin(stage: StageState) -> Origin:
+    """Where a remark on a whole stage points: its declaration, unless tedsl scheduled it."""
+    call = stage.made_by if is_automatic(stage.made_by) else None
+    return Origin(stage.name, None, call or stage.op.location)
+
+
 def honoured(origin: Origin | None) -> None:
     """Reports that some version of a loop runs as its annotation asks."""
     if origin is not None:
@@ -112,13 +120,18 @@ def honoured(origin: Origin | None) -> None:
 def dropped(origin: Origin | None, why: str, remedy: str) -> None:
     """Reports that some version of a loop ignores its annotation. If all do, that is a warning."""
     if origin is not None:
-        outcomes().report(origin, f"{why}; {remedy}", is_drop=True)
+        outcomes().report(origin, _advised(origin, why, remedy), is_drop=True)
 
 
 def remark(origin: Origin | None, what: str, remedy: str) -> None:
     """Reports something that costs speed, such as a gather or a cap on code growth."""
     if origin is not None:
-        outcomes().report(origin, f"{what}; {remedy}", is_drop=False)
+        outcomes().report(origin, _advised(origin, what, remedy), is_drop=False)
+
+
+def _advised(origin: Origin, what: str, remedy: str) -> str:
+    """A remedy is a change to a call, so it is only for calls that the user made."""
+    return what if is_automatic(origin.location) else f"{what}; {remedy}"
 
 
 def report_alike(origins: Mapping[Origin, Origin], buffers: Mapping[Buffer, Buffer]) -> None:
@@ -154,7 +167,7 @@ def warn_of(remarks: tuple[Remark, ...]) -> None:
     idle = {
         (each.stage, each.axis, id(each.location)): each
         for each in reversed(remarks)
-        if each.has_no_effect and not is_automatic(each.location)
+        if each.has_no_effect
     }
     for each in reversed(idle.values()):
         warn(ScheduleWarning(str(each)))

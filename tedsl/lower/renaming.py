@@ -26,7 +26,9 @@ class Renaming:
 
     def own(self, buffer: Buffer) -> Buffer:
         """A later pass may add a buffer to the shared loops. Each nest then needs one."""
-        return self.buffers.get(buffer) or self.buffers.setdefault(buffer, replace(buffer))
+        if buffer not in self.buffers:
+            self.buffers[buffer] = replace(buffer, serves=buffer.serves and self.own(buffer.serves))
+        return self.buffers[buffer]
 
     def place(self, buffer: Buffer) -> tuple[Buffer, int]:
         """The buffer, and the element of it, at which the shared loops' `buffer` starts."""

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import Operation, Tensor, ancestry
 from tedsl.compute.tvm_names import absent
-from tedsl.errors import ScheduleError, user_location
+from tedsl.errors import ScheduleError, TedslError, user_location
 from tedsl.ir.expr import Var
-from tedsl.schedule.analysis.dependences import DependenceError
 from tedsl.schedule.events import Event
 from tedsl.schedule.journal import Journal
 from tedsl.schedule.primitives import cache, rfactor
@@ -169,6 +168,6 @@ def history(schedule: Schedule) -> tuple[State, list[Event]]:
     return schedule._journal.declared, list(schedule._journal.history)
 
 
-def refused_calls(schedule: Schedule) -> list[tuple[Event, DependenceError]]:
-    """The calls that were refused because they broke a dependence."""
+def refused_calls(schedule: Schedule) -> list[tuple[Event, TedslError]]:
+    """The user's calls that were refused, and why."""
     return list(schedule._journal.refused)

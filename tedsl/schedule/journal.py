@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tedsl.compute.tensor import Operation, Tensor
-from tedsl.errors import user_location
-from tedsl.schedule.analysis.dependences import DependenceError
+from tedsl.errors import TedslError, user_location
 from tedsl.schedule.analysis.legality import check_call
 from tedsl.schedule.calls import calling
 from tedsl.schedule.events import Event
@@ -31,8 +30,8 @@ class Journal:
         self.declared = declared
         self.history: list[Event] = []
         self.reason: str | None = None
-        # The calls that would have broken a dependence, each with the state that it left alone.
-        self.refused: list[tuple[Event, DependenceError]] = []
+        # The user's calls that were refused, each with the state that it left alone.
+        self.refused: list[tuple[Event, TedslError]] = []
         # The stage of every definition that a call has made, even if a later call replaced it.
         self._keys: dict[Operation, Operation] = {}
 
@@ -54,12 +53,12 @@ class Journal:
         readers = arguments[-1] if name == "cache_read" else ()
         subject = target or _first_tensor([*readers, *arguments]).op
         with calling(subject.origin or user_location(), self.reason) as site:
-            state, result = work(before)
-            changed = differences(before.stages, state.stages)
             try:
+                state, result = work(before)
+                changed = differences(before.stages, state.stages)
                 check_call(before, state, changed, name)
-            except DependenceError as error:
-                refused = Event(name, target, arguments, named, result, site, before)
+            except TedslError as error:
+                refused = Event(name, target, arguments, named, None, site, before)
                 self.refused += [(refused, error)] if self.reason is None else []
                 raise
         for key in changed:

@@ -108,6 +108,12 @@ TYPICAL_EXTENT = 256
 # In counting a loop's bytes for `visualize_ir`: the points that are enumerated, and the nested
 # conditions that are followed. Deeper ones count as if both branches ran.
 FOOTPRINT_POINTS, FOOTPRINT_TESTS = 2**25, 6
+# Counting work: the iterations that are enumerated before the rest are sampled, for `explain` and
+# for the remark that each build may make.
+COUNTED_POINTS, QUICKLY_COUNTED_POINTS = 2**18, 2**13
+# `explain` models a kernel, and does not run it, if a call would take longer than this or its
+# made-up arguments more bytes.
+MEASURED_SECONDS, MEASURED_BYTES = 20, 2**32
 # Past one of these, arithmetic on axes is no longer simplified as an index.
 INDEX_PRODUCT_TERMS = 32
 INDEX_DEGREE = 8

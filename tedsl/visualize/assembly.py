@@ -2,9 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from tedsl.backend.compile.compiler import Compiled
+from tedsl.backend.emit.functions import Label
+from tedsl.lower.work import LoopCost
 from tedsl.target.target import Target, as_target
 from tedsl.visualize.dialects import DIALECTS, BasicBlock, Instruction, functions
 
@@ -15,6 +18,10 @@ _MULTIPLY_ADD = re.compile(
 )
 # What a kernel's hot loop is made of where the target has no multiply-add for it.
 _OTHER_WORK = re.compile(r"v?cnt|v?popcnt.*|v?psadbw|v?p?mul.*|[suf]mul.*")
+# A basic block's label, or the comment that stands for one, and then its name in the LLVM IR.
+_NAMED_BLOCK = re.compile(
+    r"^(?:(?P<label>\.?LBB\w+):|\S+ %bb\.\d+:)(?: *\S+ %(?P<name>\S+))?", re.MULTILINE
+)
 _POINTER_ARITHMETIC = re.compile(r"(add|sub|mov|lea|or|and|bic|madd|mla|inc|dec).*")
 
 
@@ -26,7 +33,8 @@ class InnerLoop:
     instructions multiply and add in vector registers. `spills` counts those that move a vector
     register to or from the stack: spills, reloads, and accumulators that live there. Walking
     through a buffer on the stack is not a spill. `lines` and `spill_lines` count from zero in the
-    assembly, and `depth` is 1 for a loop that no other surrounds.
+    assembly, and `depth` is 1 for a loop that no other surrounds. `stage` is the one that it works
+    for, and `share` its estimated part of the time of all such loops.
     """
 
     function: str
@@ -36,6 +44,8 @@ class InnerLoop:
     depth: int
     lines: tuple[int, ...]
     spill_lines: tuple[int, ...]
+    stage: str
+    share: float
 
     @property
     def instructions(self) -> int:
@@ -48,13 +58,42 @@ class InnerLoop:
     def __repr__(self) -> str:
         commonest = ", ".join(f"{count} {name}" for name, count in self.counts.most_common(5))
         return (
-            f"{self.function}: {self.instructions} instructions, {self.multiply_adds} "
+            f"{self.stage}: {self.instructions} instructions, {self.multiply_adds} "
             f"multiply-adds, {self.spills} spills ({commonest})"
         )
 
 
-def inner_loops(assembly: str, target: str | Target | None = None) -> list[InnerLoop]:
-    """The innermost loops in `f.get_source("asm")`, the hottest-looking first."""
+def kernel_loops(
+    compiled: Compiled, assembly: str, costs: Mapping[Label, LoopCost]
+) -> list[InnerLoop]:
+    """The innermost loops of a kernel's assembly, the hottest first."""
+    by_function: dict[str, dict[str, LoopCost]] = {}
+    for (function, label), cost in costs.items():
+        by_function.setdefault(function, {})[label] = cost
+    names, label = dict[str, list[str]](), ""
+    for found in _NAMED_BLOCK.finditer(compiled.assembly(has_comments=True)):
+        label = found["label"] or label
+        names.setdefault(label, []).append(found["name"] or "")
+
+    def cost_of(function: str, members: Sequence[BasicBlock]) -> LoopCost | None:
+        # LLVM adds suffixes to the names of blocks, and a host graph a scope to functions'.
+        own = by_function.get(re.sub(r"^tedsl\.\w+\.", "", function), {})
+        for name in (x for block in members for x in names.get(block.label or "", ())):
+            while name and name not in own:
+                name = name.rpartition(".")[0]
+            if name:
+                return own[name]
+        return None
+
+    return inner_loops(assembly, compiled.target, cost_of)
+
+
+def inner_loops(
+    assembly: str,
+    target: str | Target | None = None,
+    cost_of: Callable[[str, Sequence[BasicBlock]], LoopCost | None] = lambda *_: None,
+) -> list[InnerLoop]:
+    """Those of any assembly. Where costs are unknown or equal, the densest in arithmetic leads."""
     lines = assembly.splitlines()
     ranked = []
     for name, blocks in functions(lines, DIALECTS[as_target(target).architecture.name]):
@@ -65,6 +104,7 @@ def inner_loops(assembly: str, target: str | Target | None = None) -> list[Inner
             numbers = sorted(
                 [*(block.line for block in members if block.label), *(each.line for each in code)]
             )
+            cost = cost_of(name, members) or LoopCost(name, 0)
             loop = InnerLoop(
                 name,
                 "\n".join(lines[number] for number in numbers),
@@ -73,12 +113,17 @@ def inner_loops(assembly: str, target: str | Target | None = None) -> list[Inner
                 depth,
                 tuple(numbers),
                 tuple(sorted(_spills(code, on_stack))),
+                cost.stage,
+                cost.cycles or cost.runs * len(code),
             )
-            ranked.append(((_heat(code, len(members)), depth, len(vector), len(code)), loop))
-    return [loop for _, loop in sorted(ranked, key=lambda pair: pair[0], reverse=True)]
+            density = _density(code, len(members))
+            ranked.append(((loop.share, density, depth, len(vector), len(code)), loop))
+    ranked.sort(key=lambda pair: pair[0], reverse=True)
+    total = sum(loop.share for _, loop in ranked) or 1
+    return [replace(loop, share=loop.share / total) for _, loop in ranked]
 
 
-def _heat(code: Sequence[Instruction], blocks: int) -> float:
+def _density(code: Sequence[Instruction], blocks: int) -> float:
     """A kernel's main loop has much arithmetic and little else, and an edge tile's has tests."""
     mnemonics = (each.mnemonic for each in code if each.is_vector or each.mnemonic == "popcnt")
     work = sum(

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tedsl.ir import stmt as s
-from tedsl.ir.expr import postorder
-from tedsl.ir.printer import Printer
-from tedsl.ir.rewrite import own_expressions
-from tedsl.visualize.footprint import (
+from tedsl.cost.footprint import (
     Frame,
     Values,
     bytes_touched,
     leaves,
     value_of,
 )
+from tedsl.ir import stmt as s
+from tedsl.ir.expr import postorder
+from tedsl.ir.printer import Printer
+from tedsl.ir.rewrite import own_expressions
+from tedsl.support.tables import table
 
 # How many iterations are tried to estimate how often a statement runs.
 _SAMPLES = 512
@@ -48,13 +49,8 @@ class Loops(list[LoopUse]):
         for loop in self:
             figures = (loop.trips, *map(loop.bytes.get, names))
             rows.append([loop.text, *("-" if each is None else f"{each:,}" for each in figures)])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
-            for row in rows
-        ]
         sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
-        return "\n".join([*lines, *([f"with {sizes}"] if sizes else [])])
+        return "\n".join([table(rows), *([f"with {sizes}"] if sizes else [])])
 
 
 def walk_loops(nests: Sequence[s.Stmt], printer: Printer, sizes: Values) -> Loops:

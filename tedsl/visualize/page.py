@@ -4,6 +4,7 @@ A network has a thousand steps, so each is stored as what it changes: in the lis
 and in the graph's stages. Lines and iteration spaces are stored once and referred to by number.
 """
 
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -15,35 +16,57 @@ from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import LimitError
 from tedsl.lower.listing import buffer_printer
 from tedsl.lower.program import Program
+from tedsl.profiling.report import Report
+from tedsl.profiling.sizes import Sizes
+from tedsl.schedule.analysis.dependences import DependenceError
 from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.state import StageState, State
 from tedsl.target import Target
 from tedsl.visualize.assembly import InnerLoop
 from tedsl.visualize.loops import Loops
-from tedsl.visualize.pictures import Json, graph_node, memory_picture, space_picture
-from tedsl.visualize.steps import Step
+from tedsl.visualize.pictures import Json, graph_node, memory_picture, space_picture, time_picture
+from tedsl.visualize.steps import RefusedCall, Step
 
-_SCRIPTS = ("dom", "code", "space", "dependences", "order", "graph", "memory", "loops", "main")
+_SCRIPTS = (
+    "dom",
+    "code",
+    "space",
+    "dependences",
+    "order",
+    "graph",
+    "memory",
+    "loops",
+    "time",
+    "main",
+)
 
 # A stage as far as lowering has got with it, and its role in the graph if that does not say.
 _Stage = tuple[StageState | StageModel | None, str | None]
 
 
 def page(
-    steps: Sequence[Step], target: Target, inner: Sequence[InnerLoop], loops: Loops | None
+    steps: Sequence[Step],
+    target: Target,
+    inner: Sequence[InnerLoop],
+    loops: Loops | None,
+    report: Report | None,
+    sizes: Sizes,
 ) -> str:
-    encoder, last = _Encoder(), steps[-1]
+    encoder, last = _Encoder(sizes), steps[-1]
     data = {
         "title": ", ".join(each.name for each in last.renderer.interface.outputs),
         "target": str(target),
         "steps": [encoder.step(each) for each in steps],
         "lines": list(encoder.lines),
         "spaces": encoder.spaces,
-        "memory": _memory(last),
+        "memory": _memory(last, sizes),
+        "time": report and time_picture(report),
         "loops": loops and {"rows": [asdict(each) for each in loops], "sizes": loops.sizes},
         "inner": [
             {
                 "function": each.function,
+                "stage": each.stage,
+                "share": each.share,
                 "depth": each.depth,
                 "counts": each.counts.most_common(),
                 "instructions": each.instructions,
@@ -63,12 +86,26 @@ def page(
     )
 
 
-def _memory(last: Step) -> Json:
+def _memory(last: Step, sizes: Sizes) -> Json:
     program, sketcher = last.subject, last.renderer.sketcher
     if not isinstance(program, Program) or program.plan is None:
         return None
     stages = [each.title(sketcher) for each in program.nests]
-    return memory_picture(program, buffer_printer(program, sketcher.names), stages)
+    return memory_picture(program, buffer_printer(program, sketcher.names), stages, sizes)
+
+
+def _refused(refused: RefusedCall, step: Step) -> Json:
+    """One that would break a dependence has the elements that show it."""
+    entry = {"call": refused.call, "location": refused.location}
+    entry["message"] = ". ".join(refused.reasons) + "."
+    if not isinstance(refused.error, DependenceError):
+        return entry
+    witness = refused.error.witness
+    return entry | {
+        "stage": step.renderer.sketcher.title(witness.source.stage),
+        "reader": witness.reader.indices,
+        "source": witness.source.indices,
+    }
 
 
 def _graph(step: Step) -> Iterator[tuple[Operation, _Stage]]:
@@ -83,7 +120,8 @@ def _graph(step: Step) -> Iterator[tuple[Operation, _Stage]]:
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes) -> None:
+        self._draw = functools.partial(space_picture, given=sizes)
         self.lines: dict[str, int] = {}
         self.spaces: list[Json] = []
         self._stages: dict[Operation, _Stage] = {}
@@ -97,6 +135,8 @@ class _Encoder:
         entry: dict[str, Json] = {"kind": step.kind, "name": step.name, "changed": step.changed}
         if step.summary or step.reason:
             entry["summary"] = step.summary or step.reason
+        if step.seconds:
+            entry["seconds"] = step.seconds
         if step.call:
             entry |= {"call": step.call, "location": step.location}
             entry["stage"] = step.stage and step.renderer.sketcher.title(step.stage)
@@ -106,16 +146,7 @@ class _Encoder:
                 for each in step.remarks
             ]
         if step.refused_calls:
-            entry["refusedCalls"] = [
-                {
-                    "call": call,
-                    "message": ". ".join(map(str.strip, str(error).splitlines()[1:])) + ".",
-                    "stage": step.renderer.sketcher.title(error.witness.source.stage),
-                    "reader": error.witness.reader.indices,
-                    "source": error.witness.source.indices,
-                }
-                for call, error in step.refused_calls
-            ]
+            entry["refusedCalls"] = [_refused(each, step) for each in step.refused_calls]
         if step.refusal is not None:
             entry["blamed"] = True
         if step.error is not None:
@@ -161,7 +192,7 @@ class _Encoder:
                     node["reads"] = self._nodes[key]["reads"]
                 elif stage is not None and node["role"] not in ("input", "constant", "inlined"):
                     with suppress(LimitError):
-                        self.spaces.append(step.renderer.in_space(stage, space_picture))
+                        self.spaces.append(step.renderer.in_space(stage, self._draw))
                         node["space"] = len(self.spaces) - 1
                 self._nodes[key] = node
                 yield sketcher.title(key), node

@@ -1,19 +1,25 @@
-"""What the explorer draws its pictures from: iteration spaces, the stage graph and the plan.
+"""What the explorer draws its pictures from: iteration spaces, the stage graph, the plan, the time.
 
 An expression travels as a number, a variable's key, or a list of an operation and its operands.
 """
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation
+from tedsl.cost.evaluate import SAMPLE_SIZE, evaluate, is_known, operation
 from tedsl.ir import expr as e
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.printer import Printer, printable
 from tedsl.lower.program import Program
+from tedsl.profiling.measuring import gigahertz
+from tedsl.profiling.modelling import Machine
+from tedsl.profiling.report import Report
+from tedsl.profiling.sizes import Sizes
 from tedsl.schedule.analysis.distances import Distances
 from tedsl.schedule.analysis.loop_map import Definition, loop_positions
 from tedsl.schedule.analysis.model import StageModel
@@ -22,12 +28,11 @@ from tedsl.schedule.sets import ast_build
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import Skew, StageState
 from tedsl.visualize.domains import Space
-from tedsl.visualize.evaluate import SAMPLE_SIZE, evaluate, is_known, operation
 
 Json = Any
 
 
-def space_picture(space: Space) -> Json:
+def space_picture(space: Space, given: Sizes) -> Json:
     """A stage's loops, its axes in terms of them, and its isl set as a test of them.
 
     Each loop's `position` is in terms of the axes, so that the page can start from the few cells
@@ -51,7 +56,12 @@ def space_picture(space: Space) -> Json:
         return None
     opaque = [each for each in poly.parameters(space.points) if poly.is_size(each)]
     free = frozenset().union(*(each.free for each in (*parts, *opaque)))
-    sizes = {each: SAMPLE_SIZE for each in e.in_order(free) if each.is_parameter}
+    # A free size leaves room for a few of the largest tiles, and a tail.
+    factors = (
+        abs(k) for x in space.axis_values.values() for atoms, k in index.terms(x).items() if atoms
+    )
+    fitted = max(SAMPLE_SIZE, 7 * max(factors, default=0) // 2 | 1)
+    sizes = {each: given.get(each, fitted) for each in e.in_order(free) if each.is_parameter}
     if not all(map(is_known, opaque)):
         return None
     known = poly.where(poly.relation("eq", each, int(evaluate(each, sizes))) for each in opaque)
@@ -120,7 +130,8 @@ def space_picture(space: Space) -> Json:
             "high": high,
             "first": (low + high) // 2 if carried else int(evaluate(value, start)),
             "value": encoded(value),
-            "tile": encoded(_tile_origin(value, set(own))),
+            "tile": encoded(origin := _tile_origin(value, set(own))),
+            "period": min((abs(k) for x, k in index.terms(origin).items() if x), default=1),
         }
 
     notes = [f"{printable(each.name)} = {size}" for each, size in sizes.items()]
@@ -142,7 +153,9 @@ def _tile_origin(value: Expr, loops: set[Var]) -> Expr:
     inner = [atoms[0] for atoms, k in terms.items() if len(atoms) == 1 and abs(k) == 1]
     inner = [each for each in inner if each in loops]
     # A skewed axis, such as `a - b`, has no tiles.
-    is_split = len(value.free & loops) > 1 and all(k > 0 for k in terms.values())
+    is_plain = all(k > 0 for k in terms.values())
+    has_tiles = len(inner) == 1 and any(abs(k) > 1 for k in terms.values())
+    is_split = len(value.free & loops) > 1 and (is_plain or has_tiles)
     return index.sub(value, inner[-1]) if inner and is_split else index.ZERO
 
 
@@ -177,12 +190,12 @@ def graph_node(
     }
 
 
-def memory_picture(program: Program, printer: Printer, stages: list[str]) -> Json:
+def memory_picture(program: Program, printer: Printer, stages: list[str], given: Sizes) -> Json:
     """Each home, with its buffers' offsets, sizes and live ranges."""
     plan, sizes = program.memory, dict[Var, int]()
 
     def number(size: Expr) -> int:
-        sizes.update(dict.fromkeys(e.in_order(size.free), SAMPLE_SIZE))
+        sizes.update({each: given.get(each, SAMPLE_SIZE) for each in e.in_order(size.free)})
         return int(evaluate(size, sizes))
 
     titles: Mapping[object, str] = {
@@ -225,4 +238,20 @@ def memory_picture(program: Program, printer: Printer, stages: list[str]) -> Jso
             "constants": sum(number(each.bytes) for each in plan.constants),
         },
         "at": [f"{printable(each.name)} = {size}" for each, size in sizes.items()],
+    }
+
+
+def time_picture(report: Report) -> Json:
+    """The stages, and the roofs: float32 operations and bytes in a second, on all the threads."""
+    machine = Machine.of(report.target)
+    speeds = machine.speeds
+    hertz = 1e9 * (gigahertz() if report.measured else speeds.gigahertz) * report.threads
+    sources = "second cache", "last cache", "memory"
+    return {
+        "stages": [*map(asdict, report.stages)],
+        "conditions": report.conditions,
+        "limit": report.limit,
+        "notes": report.notes,
+        "peak": hertz * speeds.multiplies * 2 * speeds.datapath / 4,
+        "bandwidths": [[x, hertz * y] for x, y in zip(sources, speeds.bandwidths, strict=True)],
     }

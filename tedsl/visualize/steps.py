@@ -17,11 +17,10 @@ from tedsl.lower.interface import Interface
 from tedsl.lower.listing import listing, signature
 from tedsl.lower.program import Program
 from tedsl.lower.remarks import Remark
-from tedsl.schedule.analysis.dependences import DependenceError
 from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.calls import CallSite
 from tedsl.schedule.printing.outline import Section
-from tedsl.schedule.printing.sketch import Sketcher
+from tedsl.schedule.printing.sketch import sketcher_of
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import StageState, State
 from tedsl.visualize.diffs import Change, changes, diff
@@ -40,14 +39,25 @@ class CallChanges(NamedTuple):
     stages: Stages
 
 
+class RefusedCall(NamedTuple):
+    call: str
+    location: str
+    error: TedslError
+
+    @property
+    def reasons(self) -> list[str]:
+        """The error's lines, less the first if that only repeats the call."""
+        first, *rest = map(str.strip, str(self.error).splitlines())
+        return rest if rest and first.endswith(f"({self.location})") else [first, *rest]
+
+
 class Renderer:
     """Works out listings and sets when they are first asked for, in the isl session they need."""
 
     def __init__(self, states: Sequence[State], interface: Interface) -> None:
         self.interface, self._states = interface, states
         self._changes: dict[State, CallChanges] = {}
-        tensors = (tensor for key in states[-1].stages for tensor in key.outputs)
-        self.sketcher = Sketcher([*interface.tensors, *tensors])
+        self.sketcher = sketcher_of(interface.tensors, states[-1])
         self._signature = signature(NAME, interface, self.sketcher.names)
         self._domains: dict[StageState | StageModel, isl.Set] = {}
         self._lock = threading.Lock()
@@ -119,7 +129,8 @@ class Step:
     A scheduling step has its `call` and the user's line in `location`, with a `reason` if it was
     automatic. A pass has a `summary` of its job.
     A step that was refused has its `error`, and the text of the one before. The call at fault
-    has that error as its `refusal`.
+    has that error as its `refusal`. Once the trace is measured, the declaration and each call have
+    the `seconds` that the kernel then took.
     """
 
     def __init__(
@@ -142,8 +153,9 @@ class Step:
         self.stage, self.summary, self.error = stage, summary, error
         self.refusal: TedslError | None = None
         self.remarks: list[Remark] = []
-        # The calls that were tried next, and refused because they broke a dependence.
-        self.refused_calls: list[tuple[str, DependenceError]] = []
+        self.seconds: float | None = None
+        # The calls that were tried next, and refused.
+        self.refused_calls: list[RefusedCall] = []
         self.renderer, self._previous = renderer, previous
         self.subject, self._compiled = subject, compiled
 

@@ -2,13 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from pygments import highlight
 from pygments.console import ansiformat
 from pygments.formatters import TerminalFormatter
 from pygments.lexers import get_lexer_by_name
 
+from tedsl.support.tables import duration
 from tedsl.visualize.assembly import InnerLoop
 from tedsl.visualize.steps import Step
 
@@ -16,8 +17,14 @@ _LOOPS_LISTED = 5
 _RUN_SHOWN = 12
 
 
-def render(steps: Sequence[Step], loops: Sequence[InnerLoop], color: bool, width: int) -> str:
-    """`loops` are those of the assembly, the hottest first."""
+def render(
+    steps: Sequence[Step],
+    loops: Sequence[InnerLoop],
+    endings: Mapping[str, str],
+    color: bool,
+    width: int,
+) -> str:
+    """`loops` are those of the assembly, the hottest first. `endings` follow, by heading."""
     parts = []
     for heading, body, language in _parts(steps, loops):
         # A call or an error stays on one line if it nearly fits, so that a search finds it.
@@ -28,6 +35,8 @@ def render(steps: Sequence[Step], loops: Sequence[InnerLoop], color: bool, width
             lexer = get_lexer_by_name(language, stripnl=False)
             body = body and highlight(body, lexer, TerminalFormatter()).rstrip("\n")
         parts.append(f"{heading}\n{body}" if body else heading)
+    for title, body in endings.items():
+        parts.append(f"{ansiformat('*cyan*', f'== {title}') if color else f'== {title}'}\n{body}")
     return "\n\n".join(parts)
 
 
@@ -90,15 +99,16 @@ def _parts(steps: Sequence[Step], loops: Sequence[InnerLoop]) -> Iterator[tuple[
 
 def _notes(step: Step) -> Iterator[str]:
     yield from step.reason.splitlines() if step.reason else ()
+    yield from [f"time: {duration(step.seconds)}"] if step.seconds else ()
     yield from (f"remark: {each}" for each in step.remarks)
     if step.refusal is not None:
         yield from f"refused when lowered: {step.refusal}".splitlines()
 
 
 def _refused(step: Step) -> Iterator[str]:
-    for call, error in step.refused_calls:
-        yield f"then {call} was refused:"
-        yield from str(error).splitlines()[1:]
+    for each in step.refused_calls:
+        yield f"then {each.call} was refused ({each.location}):"
+        yield from (f"  {line}" for line in each.reasons)
 
 
 def _abridged(diff: str) -> Iterator[str]:

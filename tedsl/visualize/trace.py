@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import html
 import inspect
+import numbers
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, overload
+from typing import Any, NamedTuple, cast, overload
 
-from tedsl.driver.units import compile_program
+from tedsl.backend.compile.compiler import Compiled
+from tedsl.backend.emit.module import Module
+from tedsl.cost.evaluate import SAMPLE_SIZE
+from tedsl.driver.units import build, compile_program
 from tedsl.errors import CallError, TedslError, suggestion
 from tedsl.ir.expr import in_order
 from tedsl.ir.rewrite import free_variables
@@ -19,16 +23,28 @@ from tedsl.lower.interface import make_interface
 from tedsl.lower.listing import buffer_printer
 from tedsl.lower.program import Program
 from tedsl.lower.remarks import Remark
+from tedsl.profiling.explaining import explain_study, study_of
+from tedsl.profiling.report import Report
+from tedsl.profiling.sizes import Sizes, given_sizes
+from tedsl.profiling.staircase import time_states
+from tedsl.profiling.summing import Study, report_of
 from tedsl.schedule.calls import blamed_call
 from tedsl.schedule.handles import Schedule, current_state, history, refused_calls
 from tedsl.schedule.state import State
 from tedsl.support.files import as_path, staging
+from tedsl.support.interrupts import interruptible
 from tedsl.target.target import Target, as_target
 from tedsl.visualize import terminal
-from tedsl.visualize.assembly import InnerLoop, inner_loops
-from tedsl.visualize.evaluate import SAMPLE_SIZE
+from tedsl.visualize.assembly import InnerLoop, kernel_loops
 from tedsl.visualize.loops import Loops, walk_loops
-from tedsl.visualize.steps import NAME, Kind, Renderer, Step
+from tedsl.visualize.stairs import staircase
+from tedsl.visualize.steps import NAME, Kind, RefusedCall, Renderer, Step
+
+
+class _Built(NamedTuple):
+    program: Program
+    module: Module
+    compiled: Compiled
 
 
 class Trace(Sequence[Step]):
@@ -37,8 +53,13 @@ class Trace(Sequence[Step]):
     `trace["unroll"]` is the last step of that name.
     """
 
-    def __init__(self, steps: Sequence[Step], target: Target) -> None:
+    def __init__(
+        self, steps: Sequence[Step], target: Target, sizes: Sizes, built: _Built | None
+    ) -> None:
         self.steps, self.target = list(steps), target
+        self._sizes, self._built = sizes, built
+        self._is_timed = False
+        self._report: Report | None = None
 
     @overload
     def __getitem__(self, which: int | str) -> Step: ...
@@ -89,25 +110,69 @@ class Trace(Sequence[Step]):
             remedy = suggestion(stage, (title for title, _ in nests))
             raise CallError(f"no stage at the root is called `{stage}`", remedy)
         variables = in_order({each for code in chosen for each in free_variables(code)})
-        known = {each.name for each in (*program.interface.sizes, *program.interface.scalars)}
-        if not isinstance(sizes, Mapping | None):
-            raise CallError(f"the sizes are {sizes!r:.60}", 'give a dict, such as {"n": 100}')
-        for name, size in (sizes or {}).items():
-            if name not in known or not isinstance(size, int) or size < 0:
-                raise CallError(
-                    f"cannot take the size `{name}` to be {size!r}",
-                    f"give a whole number for any of: {', '.join(sorted(known)) or 'none'}",
-                )
-        values = {
-            each: (sizes or {}).get(each.name, SAMPLE_SIZE)
-            for each in variables
-            if each.dtype == "index"
-        }
+        given = {**self._sizes, **given_sizes(program.interface, sizes)}
+        values = {x: given.get(x, SAMPLE_SIZE) for x in variables if x.dtype == "index"}
         return walk_loops(chosen, buffer_printer(program, sketcher.names), values)
+
+    def _study_at(self, sizes: Mapping[str, int] | None, inputs: Sequence[Any] | None) -> Study:
+        title = self._finished().renderer.sketcher.title
+        assert self._built is not None
+        program = self._built.program
+        given = given_sizes(program.interface, sizes)
+        return study_of(
+            program, {**(self._sizes if inputs is None else {}), **given}, inputs, title
+        )
+
+    @cached_property
+    def _study(self) -> Study:
+        return self._study_at(None, None)
+
+    @interruptible()
+    def explain(
+        self, sizes: Mapping[str, int] | None = None, inputs: Sequence[Any] | None = None
+    ) -> Report:
+        """Where the final kernel's time goes, as `tedsl.explain` says. The page then shows that."""
+        study = self._study_at(sizes, inputs)
+        self._report = explain_study(study, inputs, lambda: build(study.program))
+        return self._report
+
+    @interruptible()
+    def measure(
+        self,
+        sizes: Mapping[str, int] | None = None,
+        inputs: Sequence[Any] | None = None,
+        budget: float = 60,
+    ) -> Trace:
+        """Times the schedule as it stood after each call, sets each step's `seconds`, and returns
+        the trace. For a target that this machine cannot run, the times are modelled.
+
+        A step that cannot be built, would take over ten seconds, or is not reached within `budget`
+        seconds, keeps None. `sizes` and `inputs` are as for `tedsl.explain`.
+        """
+        if not isinstance(budget, numbers.Real) or not budget > 0:
+            raise CallError(f"cannot measure for {budget!r:.60} seconds", "give a positive number")
+        steps = [each for each in self.steps if each.kind in ("declare", "schedule")]
+        interface = steps[0].renderer.interface
+        given = {**(self._sizes if inputs is None else {}), **given_sizes(interface, sizes)}
+        if self.error is None:
+            self.explain(sizes, inputs)
+        states = [cast(State, each.subject) for each in steps]
+        times = time_states(states, (interface, self.target), given, inputs, budget)
+        for step, seconds in zip(steps, times, strict=True):
+            step.seconds = seconds
+        self._is_timed = True
+        return self
+
+    def staircase(self) -> str:
+        """The time after each call, against the machine's limit. It measures first, if need be."""
+        return staircase((self if self._is_timed else self.measure()).steps, self._report)
 
     @cached_property
     def _inner_loops(self) -> list[InnerLoop]:
-        return [] if self.error else inner_loops(self.steps[-1].text, self.target)
+        if self._built is None:
+            return []
+        costs = self._built.module.labelled(self._study.loops)
+        return kernel_loops(self._built.compiled, self.steps[-1].text, costs)
 
     def inner_loops(self) -> list[InnerLoop]:
         """The assembly's innermost loops, with their instruction counts, the hottest first."""
@@ -116,7 +181,9 @@ class Trace(Sequence[Step]):
 
     def format(self, color: bool = False, width: int = 100) -> str:
         """The steps as diffs, with or without a terminal's colours, wrapped at `width` columns."""
-        return terminal.render(self.steps, self._inner_loops, color, width)
+        endings = {"where the time goes": self._report.format()} if self._report else {}
+        endings |= {"the time after each call": self.staircase()} if self._is_timed else {}
+        return terminal.render(self.steps, self._inner_loops, endings, color, width)
 
     def __str__(self) -> str:
         return self.format(color=sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
@@ -129,9 +196,11 @@ class Trace(Sequence[Step]):
         """The explorer: one page that needs nothing else."""
         from tedsl.visualize.page import page
 
-        return page(
-            self.steps, self.target, self._inner_loops, None if self.error else self.loops()
-        )
+        report = self._report
+        if report is None and self.error is None:
+            report = report_of([self._study], self._study.machine)
+        loops = None if self.error else self.loops()
+        return page(self.steps, self.target, self._inner_loops, loops, report, self._sizes)
 
     def save(self, file_name: str | os.PathLike[str]) -> None:
         """Writes the explorer, whole or not at all."""
@@ -143,6 +212,12 @@ class Trace(Sequence[Step]):
         style = "width: 100%; height: 720px; border: 0"
         source = html.escape(self.html())
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{source}"></iframe>'
+
+
+def showing(trace: Trace, report: Report) -> Trace:
+    """The trace, whose text and page now have these times."""
+    trace._report = report
+    return trace
 
 
 def _summary(function: Callable[..., object]) -> str:
@@ -165,14 +240,20 @@ def _place_remarks(steps: Sequence[Step]) -> None:
 
 
 def visualize_ir(
-    s: Schedule, args: Any, target: str | Target | None = None, donate: Any = None
+    s: Schedule,
+    args: Any,
+    target: str | Target | None = None,
+    donate: Any = None,
+    sizes: Mapping[str, int] | None = None,
 ) -> Trace:
     """Every step from the declaration to the assembly: each scheduling call, then each pass.
 
     A schedule that lowering refuses gives the steps up to the refusal, and its `error`.
+    `sizes` gives free sizes by name, for the pictures, the counts and the times.
     """
     state, machine = current_state(s), as_target(target)
     interface = make_interface(state, args, donate)
+    given, built = given_sizes(interface, sizes), None
     declared, events = history(s)
     renderer = Renderer([declared, *(each.state for each in events)], interface)
     steps = [Step("declare", "declare", renderer, None, declared, summary="Before any scheduling.")]
@@ -186,7 +267,7 @@ def visualize_ir(
         add("schedule", event.name, event.state, **details)
     made = {step.subject: step for step in steps}
     for event, refusal in refused_calls(s):
-        made[event.state].refused_calls.append((event.call, refusal))
+        made[event.state].refused_calls.append(RefusedCall(event.call, event.location, refusal))
     summaries = {each.__name__: _summary(each) for each in pipeline.STEPS}
     # A step that is refused never reports its own name.
     pending = list(summaries)
@@ -198,14 +279,14 @@ def visualize_ir(
 
     try:
         program = pipeline.lower_state(state, interface, NAME, machine, observe)
-        _, compiled = compile_program(program)
+        built = _Built(program, *compile_program(program))
     except TedslError as error:
         add("pass" if pending else "llvm", pending[0] if pending else "llvm", error=error)
         for step in steps:
             is_blamed = step.location is not None and step.location is blamed_call(error)
             step.refusal = error if is_blamed else None
     else:
-        add("llvm", "llvm", compiled=compiled)
-        add("asm", "asm", compiled=compiled)
+        add("llvm", "llvm", compiled=built.compiled)
+        add("asm", "asm", compiled=built.compiled)
     _place_remarks(steps)
-    return Trace(steps, machine)
+    return Trace(steps, machine, given, built)

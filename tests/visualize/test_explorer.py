@@ -1,11 +1,13 @@
 import shutil
 
+import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
 import tedsl
 from examples.spatial_pack_conv import spatial_pack
-from tedsl import te
+from tedsl import ops, te
+from tests.profiling.test_explain import attention
 from tests.schedule.test_recurrences import edit_distance
 from tests.support import ARMV7
 from tests.visualize import programs
@@ -295,3 +297,167 @@ def test_arrows_show_the_dependences_and_the_one_that_a_refused_call_broke(page,
     page.locator(".step").nth(3).click()
     assert (arrows(), arrows(".broken")) == (3, 0)
     assert all(page.evaluate(TOUR))
+
+
+def test_the_first_hot_loop_is_the_profile_s(page, explore):
+    x, weights = te.placeholder((64, 64), name="x"), []
+    layer = x
+    for at, width in enumerate([64, 1024, 512, 32]):
+        weights.append(w := te.placeholder((layer.shape[1], width), name=f"w{at}"))
+        k = te.reduce_axis((0, layer.shape[1]))
+        layer = te.compute((64, width), lambda i, j: te.sum(layer[i, k] * w[k, j], k), f"layer{at}")
+    s, args = te.create_schedule(layer.op), [x, *weights, layer]
+    explore((s, args), "llvm")
+    page.keyboard.press("End")
+    # The third layer has eight times the work of any other.
+    profile = tedsl.build(s, args).profile(*(np.ones(x.shape, "float32") for x in args), repeat=3)
+    assert texts(page, ".card b")[0] == max(profile, key=lambda pair: pair[1])[0] == "layer2"
+
+
+def test_hot_loops_in_one_nest_are_named_for_their_stages_and_the_address_holds_one(page, explore):
+    with tedsl.Target(HASWELL):
+        explore(attention())
+    page.keyboard.press("End")
+    names = texts(page, ".card b")
+    assert names[0] == "scores" and {"mixed", "powers"} <= set(names)
+    page.locator(".card").nth(4).click()
+    page.reload()
+    pressed = page.locator(".card").evaluate_all("all => all.map(each => each.ariaPressed)")
+    assert pressed.index("true") == 4
+    page.keyboard.press("5")
+    assert texts(page, ".share b")[0] == "1 scores" and page.locator(".roofline .dot").count() > 3
+
+
+def test_the_address_holds_the_stage_while_stepping(page, explore):
+    trace = explore(programs.blur())
+    for _ in trace[:-2]:
+        page.keyboard.press("j")
+        page.keyboard.press("1")
+        before = page.get_by_label("Stage", exact=True).input_value()
+        page.reload()
+        assert page.get_by_label("Stage", exact=True).input_value() == before
+
+
+def test_the_staircase_has_a_bar_for_each_call(page, tmp_path):
+    trace = tedsl.visualize_ir(*programs.matmul()).measure()
+    trace.save(tmp_path / "trace.html")
+    page.goto((tmp_path / "trace.html").as_uri())
+    assert page.locator(".stair").count() == sum(x.kind in ("declare", "schedule") for x in trace)
+    assert page.locator(".staircase .bound").count() == 1
+    page.locator(".stair").nth(2).click()
+    assert texts(page, "#call") == [trace[2].call]
+
+
+def drawn_times(page):
+    cells = "all => all.map(each => [each.dataset.at, +each.dataset.time])"
+    found = page.locator(".order .cell:not(.tail)").evaluate_all(cells)
+    return {tuple(map(int, at.split(","))): time for at, time in found}
+
+
+def wavefront(size, tile, lanes=False):
+    a, b, d = edit_distance(size, size)
+    s, (i, j) = te.create_schedule(d.op), d.op.axis
+    if tile:
+        i, j, *_ = s[d].tile(i, j, tile, tile)
+    s[d].reorder(s[d].skew(i, j), i)
+    (s[d].vectorize if lanes else s[d].parallel)(i)
+    return s, [a, b, d]
+
+
+@pytest.mark.parametrize(
+    "shape", [(9, 0), (9, 0, True), (99, 32), (20, 4), (te.size_var("n"), 128)], ids=str
+)
+def test_order_never_draws_a_cell_at_or_before_one_that_it_reads(page, explore, shape):
+    trace = explore(wavefront(*shape))
+    for at in (at for at, step in enumerate(trace[:-2]) if step.changed):
+        page.locator(".step").nth(at).click()
+        page.keyboard.press("1")
+        times = drawn_times(page)
+        assert len(times) >= 100
+        for (i, j), time in times.items():
+            reads = [(i - 1, j), (i, j - 1), (i - 1, j - 1)] if i and j else []
+            assert all(times.get(each, 0) < time for each in reads)
+    if not shape[1]:
+        assert times == {(i, j): i + j + 1 for i in range(10) for j in range(10)}
+    else:
+        tile = shape[1]
+        # The tiles of one wavefront start together.
+        assert times[0, tile] == times[tile, 0] < times[tile, tile]
+
+
+def test_large_tiles_show_their_edges_and_their_whole_tail(page, explore):
+    s, A, B = incremented((100, 100))
+    s[B].tile(*B.op.axis, 32, 32)
+    click_step(page, explore((s, [A, B])), "tile")
+    assert {"32", "64", "96", "127"} <= set(texts(page, ".order text"))
+    assert "28 of i0" in texts(page, ".legend")[0]
+
+
+def test_free_sizes_can_be_set(page, tmp_path):
+    s, A, B = incremented((te.size_var("n"), 5))
+    tedsl.visualize_ir(s, [A, B], sizes={"n": 7}).save(tmp_path / "trace.html")
+    page.goto((tmp_path / "trace.html").as_uri())
+    assert len(drawn_times(page)) == 35
+
+
+def test_deep_statements_stay_readable_at_any_width(page, explore):
+    x, w = te.placeholder((1, 8, 8, 64), "uint32"), te.placeholder((3, 3, 64, 16), "uint32")
+    y = ops.bitserial_conv2d(x, w, 1, 1, 2, 2)
+    trace = explore((ops.schedule(y, HASWELL), [x, w, y]))
+    room = """all => Math.min(...all.map(
+        (each) => each.clientWidth - parseFloat(getComputedStyle(each).paddingLeft)))"""
+    for width in (1024, 800, 400):
+        page.set_viewport_size({"width": width, "height": 900})
+        page.goto(f"{page.url.partition('#')[0]}#{trace.index(trace['generate_loops'])}")
+        page.wait_for_timeout(50)
+        assert page.locator(".row").evaluate_all(room) > 25 * 7
+
+
+def test_long_names_are_told_apart(page, explore):
+    names = [f"/encoder/{a}/attention/self/a_long_projection/{b}" for a in "01" for b in "qk"]
+    first = last = te.placeholder((8, 8))
+    chain = [last := te.compute((8, 8), lambda i, j: last[j, i] + 1, name) for name in names]
+    s = te.create_schedule(last.op)
+    for each in chain:
+        s[each].split(each.op.axis[0], 4)
+    explore((s, [first, last]))
+    for selector in (".stage", "[aria-label=Stage] option"):
+        assert len(set(texts(page, selector))) == 4 and max(map(len, texts(page, selector))) <= 30
+
+
+def test_a_refused_call_shows_its_line_and_its_reason(page, explore):
+    s, args = programs.row_sums()
+    [stage] = [each for each in s.stages if each.op.reduce_axis][:1]
+    with pytest.raises(tedsl.ScheduleError) as caught:
+        stage.parallel(next(each for each in stage.leaf_iter_vars if each.is_reduce))
+    line = f"test_explorer.py:{caught.traceback[0].lineno + 1}"
+    trace = explore((s, args))
+    page.locator(".step").nth(sum(each.kind == "schedule" for each in trace)).click()
+    [shown] = texts(page, "#remarks")
+    assert ".parallel(" in shown and line in shown and "rfactor" in shown and "`" not in shown
+    assert line in str(trace)
+
+
+def test_the_filter_matches_reasons_and_exact_lines_or_says_that_nothing_does(page, explore):
+    with tedsl.Target(HASWELL):
+        trace = explore(attention())
+    visible = lambda: page.locator(".step:visible").count()
+    page.get_by_label("Filter steps").fill("registers")
+    assert visible() == sum("registers" in (each.reason or "") for each in trace) > 0
+    line = trace[1].location.rpartition(":")[2]
+    page.get_by_label("Filter steps").fill(f":{line}")
+    assert visible() > 0 and not page.locator("#unmatched").is_visible()
+    page.get_by_label("Filter steps").fill(f":{line[:-1]}")
+    assert visible() == 0 and page.locator("#unmatched").is_visible()
+
+
+def test_arrows_scroll_a_wide_table_and_escape_closes_the_list(page, explore):
+    page.set_viewport_size({"width": 360, "height": 700})
+    explore(programs.matmul())
+    page.keyboard.press("End")
+    page.locator(".scrolls").focus()
+    page.keyboard.press("ArrowLeft")
+    assert texts(page, "#call") == ["assembly"]
+    page.get_by_role("button", name="Steps").click()
+    page.keyboard.press("Escape")
+    assert not page.locator("nav").is_visible()

@@ -64,15 +64,18 @@ class Compiled:
     def source(self) -> str:
         return str(self.module())
 
-    def assembly(self) -> str:
-        return self._emit(self.module(), as_object=False).decode()
+    def assembly(self, has_comments: bool = False) -> str:
+        """Comments give, among other things, each basic block's name in the LLVM IR."""
+        machine = target_machine(self.target, self.effort.value[1])
+        machine.set_asm_verbosity(has_comments)
+        return emit(self.module(), machine, as_object=False).decode()
 
     def object_code(self) -> bytes:
-        return self._emit(self.module(), as_object=True)
+        return self._object(self.module())
 
     def objects(self) -> tuple[bytes, ...]:
         """An object for each part, which is quicker than one for them all."""
-        return _each(lambda x: self._emit(self._parse(x, llvm.create_context()), True), self.parts)
+        return _each(lambda x: self._object(self._parse(x, llvm.create_context())), self.parts)
 
     def _parse(self, part: bytes, context: llvm.ContextRef) -> llvm.ModuleRef:
         """For `target`, whose operating system may differ from the one that it was made for."""
@@ -82,8 +85,8 @@ class Compiled:
             module.data_layout = str(target_machine(self.target).target_data)
         return module
 
-    def _emit(self, module: llvm.ModuleRef, as_object: bool) -> bytes:
-        return emit(module, target_machine(self.target, self.effort.value[1]), as_object)
+    def _object(self, module: llvm.ModuleRef) -> bytes:
+        return emit(module, target_machine(self.target, self.effort.value[1]), as_object=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Plain `llvm` would mean another processor on another machine.

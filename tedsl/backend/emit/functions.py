@@ -21,17 +21,24 @@ from tedsl.ir.stmt import Stmt
 from tedsl.support.limits import LLVM_UNROLLED_STORES, LLVM_UNROLLED_TRIPS
 from tedsl.target import Target
 
+# A function's name, and that of a basic block in it.
+Label = tuple[str, str]
+
 LOOP_METADATA = '!0 = !{!"llvm.loop.unroll.disable"}'
 
 
 @dataclass
 class Functions:
-    """The functions of one module. Identical ones, such as a repeated layer's, are kept once."""
+    """The functions of one module. Identical ones, such as a repeated layer's, are kept once.
+
+    `numbers` are those of the loops in the nest that is being emitted.
+    """
 
     target: Target
     homes: Mapping[Buffer, object]
     definitions: dict[str, str] = field(default_factory=dict)
     messages: list[str] = field(default_factory=list)
+    numbers: dict[Stmt, int] = field(default_factory=dict)
 
     def define(self, name: str, signature_and_body: str) -> str:
         unique = f"{identifier(name)}.{len(self.definitions)}"
@@ -56,11 +63,15 @@ class Functions:
 
 @dataclass(frozen=True)
 class Callee:
-    """A function that takes these buffers, these variables, and then the `context_parameters`."""
+    """A function that takes these buffers, these variables, and then the `context_parameters`.
+
+    `loops` has the number of the loop that each label starts, in it and in those that it calls.
+    """
 
     name: str
     buffers: list[Buffer]
     variables: list[Var]
+    loops: Mapping[Label, int]
 
 
 def context_parameters(code: Code) -> list[Value]:
@@ -88,13 +99,12 @@ def emit_function(
     parameters += map(str, [*values.values(), *context_parameters(code)])
     expressions = Expressions(code, pointers, values, functions.failure)
     expressions.written = set(written)
-    _Statements(functions, name, expressions, overlapping).emit(body)
+    emitter = _Statements(functions, name, expressions, overlapping)
+    emitter.emit(body)
     code.do("ret i32 0")
-    return Callee(
-        functions.define(name, f"({', '.join(parameters)}) noinline #0 {code.text()}"),
-        buffers,
-        variables,
-    )
+    unique = functions.define(name, f"({', '.join(parameters)}) noinline #0 {code.text()}")
+    loops = {(inner or unique, label): at for (inner, label), at in emitter.loops.items()}
+    return Callee(unique, buffers, variables, loops)
 
 
 class _Statements:
@@ -107,6 +117,9 @@ class _Statements:
     ) -> None:
         self._functions, self._name, self._overlapping = functions, name, overlapping
         self._expressions, self._code = expressions, expressions.code
+        # Its own function has no name yet.
+        self.loops: dict[Label, int] = {}
+        self._around: list[int] = []
 
     def emit(self, statement: Stmt) -> None:
         expressions = self._expressions
@@ -171,7 +184,10 @@ class _Statements:
         code, expressions = self._code, self._expressions
         start, stop = expressions.emit(loop.start), expressions.emit(loop.stop)
         body, done = code.fresh(f"for.{loop.var.name}"), code.fresh("done")
-        before = code.block
+        before, number = code.block, self._functions.numbers[loop]
+        self.loops["", body] = number
+        # Once LLVM has unrolled the loop, this may be the first block of the one around it.
+        self.loops |= {("", f"{body}.preheader"): each for each in self._around[-1:]}
         if index.compare("lt", loop.start, loop.stop) is index.TRUE:
             code.jump(body)
         else:
@@ -182,7 +198,9 @@ class _Statements:
         with expressions.scope():
             expressions.bind(loop.var, counter)
             preload(expressions, loop.body)
+            self._around.append(number)
             self.emit(loop.body)
+            self._around.pop()
         following = code.apply("add nsw", counter, Value(code.index, "1"))
         incoming = f"[{start.name}, %{before}], [{following.name}, %{code.block}]"
         code.fill(phi, f"{counter.name} = phi {code.index} {incoming}")
@@ -209,7 +227,9 @@ class _Statements:
         code, expressions, functions = self._code, self._expressions, self._functions
         begin, end = Var("begin", loop.var.dtype, loop.var.bounds), Var("end")
         chunk = s.For(loop.var, begin, end, "range", loop.body)
+        functions.numbers[chunk] = functions.numbers[loop]
         callee = emit_function(functions, f"{self._name}.{loop.var.name}", chunk, self._overlapping)
+        self.loops |= callee.loops
         captured = [expressions.pointers[each] for each in callee.buffers]
         captured += [
             expressions.emit(each)

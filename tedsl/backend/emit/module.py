@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from tedsl.backend.abi import ENTRY, TRAILER
 from tedsl.backend.emit.arithmetic import DIVIDE_64
 from tedsl.backend.emit.expressions import FAIL, Expressions
-from tedsl.backend.emit.functions import Callee, Functions, emit_function
+from tedsl.backend.emit.functions import Callee, Functions, Label, emit_function
 from tedsl.backend.emit.legalize import legalizer
 from tedsl.backend.emit.text import Code, Value, attributes, identifier
+from tedsl.cost.blocks import loop_numbers
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX
@@ -19,15 +20,30 @@ from tedsl.ir.stmt import Stmt
 from tedsl.lower.memory.liveness import shared_arrays
 from tedsl.lower.memory.packing import aligned
 from tedsl.lower.program import Nest, Program
+from tedsl.lower.work import LoopCost
 from tedsl.target import Target
 
 
 @dataclass(frozen=True)
 class Module:
-    """LLVM IR, and what each status that it can return means, counting from one."""
+    """LLVM IR, and what each status that it can return means, counting from one.
+
+    `loops` has, for each nest, the number of the loop that each label starts.
+    """
 
     text: str
     messages: tuple[str, ...]
+    loops: Sequence[Mapping[Label, int]]
+
+    def labelled(self, costs: Sequence[Mapping[int, LoopCost]]) -> dict[Label, LoopCost]:
+        """The costs of each nest's loops, by label. Nests that share a function add up."""
+        found: dict[Label, LoopCost] = {}
+        for labels, known in zip(self.loops, costs, strict=True):
+            for label, at in labels.items():
+                if new := known.get(at):
+                    stage, runs, cycles = found.get(label, LoopCost(new.stage, 0))
+                    found[label] = LoopCost(stage, runs + new.runs, cycles + new.cycles)
+        return found
 
 
 def emit_module(
@@ -91,15 +107,19 @@ def emit_module(
 
     @functools.cache
     def function(body: Stmt, overlapping: frozenset[Buffer]) -> Callee:
-        return emit_function(functions, names[body], map_expressions(body, legalize), overlapping)
+        legal = map_expressions(body, legalize)
+        functions.numbers = dict(loop_numbers(legal))
+        return emit_function(functions, names[body], legal, overlapping)
 
     names = {nest.body: nest.name for nest in reversed(program.nests)}
+    loops = []
     for position, nest in enumerate(program.nests):
         assert nest.body is not None
         renaming, overlapping = nest.renaming, _overlapping(program, nest)
         if renaming is not None:
             overlapping = {old for old, new in renaming.buffers.items() if new in overlapping}
         callee = function(nest.body, frozenset(overlapping))
+        loops.append(callee.loops)
         places = (renaming.place(each) if renaming else (each, 0) for each in callee.buffers)
         arguments = [
             *(pointer(*each) for each in places),
@@ -127,7 +147,7 @@ def emit_module(
         ),
         attributes(target),
     ]
-    return Module("\n\n".join(parts) + "\n", tuple(functions.messages))
+    return Module("\n\n".join(parts) + "\n", tuple(functions.messages), loops)
 
 
 def _overlapping(program: Program, nest: Nest) -> set[Buffer]:

@@ -78,6 +78,7 @@ def _linked(graph: Graph, states: Mapping[Run, State], name: str, target: Target
         (),
         layout.plan,
         tuple(remark for each in units.values() for remark in each.remarks),
+        {label: cost for each in units.values() for label, cost in each.loops.items()},
         tuple(formula(each, words) for each in required if each.free <= sizes),
         statuses.suspects,
     )

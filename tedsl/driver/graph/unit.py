@@ -1,12 +1,13 @@
 """One unit of a host graph, compiled to be linked beside the others."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tedsl.backend.abi import scoped
 from tedsl.backend.compile.compiler import Compiled
+from tedsl.backend.emit.functions import Label
 from tedsl.driver.artifact import Expansion
 from tedsl.driver.graph.steps import Run
 from tedsl.driver.signature import Signature
@@ -18,6 +19,7 @@ from tedsl.lower import pipeline
 from tedsl.lower.interface import make_interface
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.lower.remarks import Remark
+from tedsl.lower.work import LoopCost, loop_runs
 from tedsl.schedule.state import State
 from tedsl.target import Target
 
@@ -35,6 +37,7 @@ class Unit:
     preconditions: Sequence[Expr]
     memory: MemoryPlan
     remarks: Sequence[Remark]
+    loops: Mapping[Label, LoopCost]
 
     @property
     def scratch_variables(self) -> frozenset[Var]:
@@ -54,4 +57,5 @@ def compile_unit(run: Run, state: State, name: str, target: Target) -> Unit:
         [each.condition for each in program.preconditions],
         program.memory,
         program.remarks,
+        module.labelled(loop_runs(program)),
     )

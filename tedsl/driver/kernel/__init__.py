@@ -1,3 +1,3 @@
 """Calls a kernel from Python."""
 
-from tedsl.driver.kernel.calling import Kernel, signature_of
+from tedsl.driver.kernel.calling import Kernel, nest_clocks, signature_of

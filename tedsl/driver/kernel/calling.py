@@ -206,15 +206,8 @@ class Kernel:
 
         A stage in a model's loop has the time of all its steps.
         """
-        self._refuse_if_emulated()
         check_counts(1, repeat, 0)
-        call, _ = self._completed(args)
-        times = []
-        with interruptible(), self._frame(call) as frame:
-            for _ in range(repeat):
-                frame.tick = clock = StageClock()
-                self._run(call, frame)
-                times.append(clock.seconds(len(self._signature.stages)))
+        times = [each.seconds for each in nest_clocks(self, args, repeat)]
         return list(zip(self._signature.stages, np.min(times, axis=0).tolist(), strict=True))
 
     def __repr__(self) -> str:
@@ -224,3 +217,16 @@ class Kernel:
 
 def signature_of(kernel: Kernel) -> Signature:
     return kernel._signature
+
+
+def nest_clocks(kernel: Kernel, args: Sequence[Any], repeat: int) -> list[StageClock]:
+    """One for each of so many calls."""
+    kernel._refuse_if_emulated()
+    call, _ = kernel._completed(args)
+    clocks = []
+    with interruptible(), kernel._frame(call) as frame:
+        for _ in range(repeat):
+            frame.tick = clock = StageClock(len(kernel._signature.stages))
+            kernel._run(call, frame)
+            clocks.append(clock)
+    return clocks

@@ -1,6 +1,5 @@
 """Timing a kernel's machine code, with its checks and allocations done beforehand."""
 
-import itertools
 import math
 import numbers
 import statistics
@@ -68,19 +67,18 @@ def measure(run: Callable[[], object], number: int, repeat: int, min_repeat_ms: 
 
 
 class StageClock:
-    """A frame's `tick`, which notes when each stage ends. It starts when it is made."""
+    """A frame's `tick`, which adds up the `seconds` and the `runs` of each of `count` stages."""
 
-    def __init__(self) -> None:
-        self._marks = [(~0, time.perf_counter())]
+    def __init__(self, count: int) -> None:
+        self.seconds, self.runs = [0.0] * count, [0] * count
+        self._first, self._last = 0, time.perf_counter()
 
     def __call__(self, position: int) -> None:
-        self._marks.append((position, time.perf_counter()))
-
-    def seconds(self, count: int) -> list[float]:
-        totals, first = [0.0] * count, 0
-        for (_, before), (position, now) in itertools.pairwise(self._marks):
-            if position < 0:
-                first = ~position
-            else:
-                totals[first + position] += now - before
-        return totals
+        """A negative position is the complement of that of the next unit's first stage."""
+        elapsed = time.perf_counter() - self._last
+        if position < 0:
+            self._first = ~position
+        else:
+            self.seconds[self._first + position] += elapsed
+            self.runs[self._first + position] += 1
+        self._last = time.perf_counter()

@@ -9,6 +9,7 @@ from tedsl.driver.units.describe import describe
 from tedsl.errors import IntrinsicError
 from tedsl.ir.expr import External
 from tedsl.lower.program import Program
+from tedsl.lower.work import loop_runs
 from tedsl.support.limits import bounded_nesting
 
 
@@ -44,4 +45,5 @@ def make_artifact(program: Program) -> Artifact:
         tuple(each.name for each in program.interface.strided),
         program.memory,
         program.remarks,
+        module.labelled(loop_runs(program)),
     )

@@ -9,6 +9,8 @@ import numpy as np
 from tedsl.driver.export import export_library
 from tedsl.driver.graph import build_graph
 from tedsl.driver.kernel import signature_of
+from tedsl.driver.kernel.arguments import read_arguments
+from tedsl.driver.kernel.rooms import guessed_rooms
 from tedsl.driver.signature import evaluate
 from tedsl.driver.units import artifact_of
 from tedsl.errors import CallError, PreconditionError
@@ -30,7 +32,7 @@ class CompiledNetwork:
         progress: Callable[[str], object] = lambda _: None,
     ) -> None:
         self.network: Network | None = network
-        self.types, self._shapes = network.types, network.shapes
+        self.types, self.shapes, self.known = network.types, network.shapes, network.known
         progress(*self.STEPS)
         self.kernel = build_graph(network.graph, network.schedules, name, target)
         layers = network.layers.of_stages(signature_of(self.kernel).stages)
@@ -45,7 +47,7 @@ class CompiledNetwork:
     def accepts(self, shapes: Mapping[str, Sequence[int]]) -> bool:
         """Whether inputs of these shapes meet what the declaration assumed of their sizes."""
         named: dict[str, int] = {}
-        for name, shape in self._shapes.items():
+        for name, shape in self.shapes.items():
             for size, wanted in zip(shapes[name], shape, strict=True):
                 if size != (named.setdefault(wanted, size) if isinstance(wanted, str) else wanted):
                     return False
@@ -58,6 +60,11 @@ class CompiledNetwork:
             return {}
         name = artifact_of(self.kernel).suspects.get(error.status)
         return {name: error.index} if name else {}
+
+    def check(self, inputs: Mapping[str, Any]) -> None:
+        """Refuses arrays that a call would refuse before it ran."""
+        signature = signature_of(self.kernel)
+        read_arguments(signature, self._named.arguments(inputs), guessed_rooms(signature))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         outputs = self._named.run(inputs)

@@ -16,6 +16,7 @@ from tedsl.driver.units import BuiltKernel, reused
 from tedsl.errors import BoundsError, CallError, ModelError
 from tedsl.frontend.graph.needs import ContentsNeeded, SizeNeeded, is_setting
 from tedsl.frontend.model.compiled import CompiledNetwork
+from tedsl.frontend.model.explaining import explain_network
 from tedsl.frontend.model.named import check_names
 from tedsl.frontend.onnx.element_types import stored
 from tedsl.frontend.onnx.inputs import GivenShapes, written
@@ -23,6 +24,7 @@ from tedsl.frontend.onnx.network import Known, Network, declare_network
 from tedsl.frontend.onnx.source import Source, read_source
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.ops.scheduling import schedule
+from tedsl.profiling.report import Report
 from tedsl.records.knobs import is_tuned, use_records
 from tedsl.support.floats import default_float_mode
 from tedsl.support.garbage import fewer_collections
@@ -239,6 +241,24 @@ class Model:
         """Each layer's least time in seconds over `repeat` runs, with what is fused onto it."""
         return self._call(inputs, lambda compiled, arrays: compiled.profile(arrays, repeat))
 
+    @interruptible()
+    def explain(self, inputs: Mapping[str, Any], *, measure: bool = True) -> Report:
+        """Where a run's time goes, as `tedsl.explain` says, with a row for each layer."""
+
+        def explained(compiled: CompiledNetwork, arrays: dict[str, Any]) -> Report:
+            compiled.check(arrays)
+            kernel = compiled.kernel if measure else None
+            return explain_network(self._network(compiled), self.target, arrays, kernel)
+
+        return self._call(inputs, explained)
+
+    def _network(self, compiled: CompiledNetwork) -> Network:
+        """One that came from the cache is declared again."""
+        if compiled.network is not None:
+            return compiled.network
+        source = replace(self._source, inputs=compiled.shapes)
+        return declare(source, self.target, self._records, compiled.known)
+
     @property
     def kernel(self) -> BuiltKernel:
         """The network as an ordinary kernel, which takes the inputs and then the outputs."""
@@ -259,8 +279,7 @@ class Model:
 
     def visualize_ir(self) -> Trace:
         """Every step from the declaration to the assembly, as `tedsl.visualize_ir` gives it."""
-        network = self._only.network or declare(self._source, self.target, self._records, Known())
-        return visualize(network, self.target)
+        return visualize(self._network(self._only), self.target)
 
 
 def _fits(shape: Sequence[int], wanted: Sequence[int | str], named: dict[str, int]) -> bool:

@@ -37,7 +37,7 @@ class Network:
     """
 
     def __init__(self, source: Source, known: Known) -> None:
-        self.shapes = source.shapes
+        self.shapes, self.known = source.shapes, known
         names = {size for shape in self.shapes.values() for size in shape}
         sizes = {name: te.size_var(name) for name in sorted(x for x in names if isinstance(x, str))}
         self.inputs = [

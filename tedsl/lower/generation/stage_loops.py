@@ -23,7 +23,7 @@ from tedsl.lower.generation.prefetch import prefetches
 from tedsl.lower.generation.scopes import Guests, Nested, Scope, allocating
 from tedsl.lower.generation.statements import Shortcut, Statement, stage_code, vector_loop
 from tedsl.lower.generation.tiles import tile_tests
-from tedsl.lower.remarks import dropped, origin_of, remark
+from tedsl.lower.remarks import dropped, origin_of, remark, stage_origin
 from tedsl.schedule.analysis.loop_map import Definition, Loop
 from tedsl.schedule.analysis.model import StageModel, reached, tile_axes
 from tedsl.schedule.analysis.scatter import Lookup
@@ -83,7 +83,7 @@ class Generator:
             if full.known.is_empty() or edge.known.is_empty():
                 continue
             if scope.is_cold or scope.edges >= EDGE_DEPTH:
-                origin = s.Origin(self.model.stage.name, None, self.model.op.location)
+                origin = stage_origin(self.model.stage)
                 what = "the nest has many versions, so some edge tiles share one general version"
                 remark(origin, what, "choose factors that divide the extents")
                 continue

@@ -156,7 +156,8 @@ def _in_lanes(
     terms = terms if count % terms == 0 else 1
     width = count // terms
     shape = [*(each.extent for each in loops[:-1]), index.lift(width)]
-    buffers = [compact(f"{x.name}.lanes", x.dtype, shape) for x in model.stage.key.outputs]
+    pairs = zip(model.stage.key.outputs, targets, strict=True)
+    buffers = [compact(f"{x.name}.lanes", x.dtype, shape, own.buffer) for x, own in pairs]
 
     def partials(position: Expr) -> list[Load]:
         place = [*(each.variable for each in loops[:-1]), position]

@@ -7,8 +7,7 @@ import islpy as isl
 
 from tedsl.ir import index
 from tedsl.ir.expr import Expr, Var
-from tedsl.ir.stmt import Origin
-from tedsl.lower.remarks import remark
+from tedsl.lower.remarks import remark, stage_origin
 from tedsl.schedule.analysis.loop_map import Definition, Loop
 from tedsl.schedule.analysis.model import StageModel, tile_axes
 from tedsl.schedule.sets import polyhedra as poly
@@ -76,6 +75,6 @@ def tile_tests(model: StageModel) -> list[TileTest]:
                 tests.append(TileTest(holds, depth))
     if len(tests) > TILE_TESTS:
         what = f"a full tile takes {len(tests)} tests, and only {TILE_TESTS} get code of their own"
-        origin = Origin(model.stage.name, None, model.op.location)
+        origin = stage_origin(model.stage)
         remark(origin, what, "choose factors that divide the extents")
     return sorted(tests, key=lambda test: test.depth)[:TILE_TESTS]

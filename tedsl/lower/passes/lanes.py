@@ -152,7 +152,7 @@ class Lanes:
     def _privatised(self, allocation: s.Allocate) -> s.Allocate:
         """Gives each lane its own copy of a buffer, interleaved with the others."""
         old = allocation.buffer
-        new = compact(old.name, old.dtype, [old.elements, self._count])
+        new = compact(old.name, old.dtype, [old.elements, self._count], old)
         self._private.add(new)
 
         def spread(position: Expr) -> Expr:

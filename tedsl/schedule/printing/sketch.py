@@ -314,3 +314,8 @@ def _nest(
         values = list(reduction.combiner(statements.targets, values))
     depth = yield from headers(steps[first:], depth, True)
     yield from statement(depth, statements.runs, values)
+
+
+def sketcher_of(arguments: Iterable[Tensor], state: State) -> Sketcher:
+    """One that names a schedule's stages as its listing does."""
+    return Sketcher([*arguments, *(tensor for key in state.stages for tensor in key.outputs)])

@@ -3,6 +3,7 @@
 // That is also why lines are coloured here, and not by Pygments as the page is written.
 
 const ROW_HEIGHT = 19;
+const CODE_LETTER = 7.2;
 const CHUNK = 100;
 const CONTEXT = 8;
 const NUMBER = String.raw`(?<number>(?<![\w.])(?:0x[\da-fA-F]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)\b)`;
@@ -154,7 +155,7 @@ function assemblyRows(text, whole) {
       rows.push({
         kind: "summary",
         heads: loop,
-        text: `${loop.function}: ${loopFigures(loop).join(", ")}`,
+        text: `${loop.stage}: ${loopFigures(loop).join(", ")}`,
       });
     if (whole || line.kind || trace.inner.length === 0) {
       rows.push(line);
@@ -171,6 +172,10 @@ let chunkWatcher;
 /** Shows the rows, scrolled to the one at `focus` unless they are to `stay` as they are. */
 function showRows(rows, language, focus, stay = false) {
   const code = byId("code");
+  // The deepest line keeps over half of the width.
+  const depthOf = (row) => Math.max(indentOf(row.text) + (row.shift ?? 0), 0);
+  const deepest = rows.reduce((most, row) => Math.max(most, depthOf(row)), 1);
+  const step = Math.min(language === "loops" ? 0.75 : 1, (0.3 * code.clientWidth) / CODE_LETTER / deepest);
   const rowElement = (row, at) => {
     if (row.kind === "fold") {
       const unfold = () => {
@@ -186,7 +191,7 @@ function showRows(rows, language, focus, stay = false) {
       const words = highlighted(row.text, language, ends[part], stop);
       return part % 2 ? html("mark", {}, words) : words;
     });
-    const depth = Math.max(indent + (row.shift ?? 0), 0) * (language === "loops" ? 0.75 : 1);
+    const depth = depthOf(row) * step;
     const attributes = { class: `row ${row.kind}`, style: `--depth: ${depth}ch` };
     return html("div", attributes, row.kind === "summary" ? row.text : parts);
   };

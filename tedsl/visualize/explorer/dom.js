@@ -20,6 +20,9 @@ const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const note = (...children) => html("p", { class: "note" }, children);
 
+const scrolling = (label, table) =>
+  html("div", { class: "scrolls", tabindex: 0, role: "group", "aria-label": label }, table);
+
 /** Scrolls only `box`, never a notebook around the page, to centre `element` or just to show it. */
 function reveal(box, element, centre) {
   const [outer, inner] = [box, element].map((each) => each.getBoundingClientRect());
@@ -44,6 +47,28 @@ const clipped = (text, length) => (text.length > length ? text.slice(0, length -
 
 /** Keeps the end of a name: that is where the nodes of a network differ. */
 const shortened = (name, length) => (name.length > length ? "…" + name.slice(1 - length) : name);
+
+/** Names of at most `length` letters that still differ: each keeps its start and what is its own. */
+function apart(names, length) {
+  const sorted = [...new Set(names)].sort();
+  const common = (a, b = "") => [...a].findIndex((letter, at) => letter !== b[at]);
+  const short = new Map(sorted.map((name) => [name, name]));
+  const ends = Map.groupBy(sorted, (name) => shortened(name, length));
+  sorted.forEach((name) => {
+    if (name.length <= length) return;
+    if (ends.get(shortened(name, length)).length === 1) return short.set(name, shortened(name, length));
+    // Others end alike, so this shows where it first parts from them, and then its end.
+    const alike = ends.get(shortened(name, length)).filter((other) => other !== name);
+    const own = Math.max(Math.min(...alike.map((other) => common(name, other))) - 3, 0);
+    const half = Math.ceil(length / 2);
+    short.set(name, `${own ? "…" : ""}${name.slice(own, own + half - Boolean(own))}${shortened(name, length - half)}`);
+  });
+  const twins = Map.groupBy(sorted, (name) => short.get(name));
+  return names.map((name) => (twins.get(short.get(name)).length > 1 ? name : short.get(name)));
+}
+
+/** A message, with what it has between backticks as code. */
+const prose = (text) => text.split(/`([^`]*)`/).map((part, at) => (at % 2 ? html("code", {}, part) : part));
 
 function inBytes(bytes) {
   const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);

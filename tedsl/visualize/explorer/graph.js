@@ -53,6 +53,8 @@ function layered(stages) {
 
 function graphPicture(view) {
   const { nodes, edges, layers } = layered(view.stages);
+  const names = [...view.stages.keys()];
+  const short = new Map(apart(names, 24).map((name, at) => [names[at], name]));
   const half = Math.max(0, ...layers.flat().map((item) => item.x + item.width / 2)) + 2;
   const height = layers.length * (NODE.height + NODE.down) - NODE.down + 4;
   const edge = (path) => {
@@ -90,7 +92,7 @@ function graphPicture(view) {
       },
       svg("title", {}, `${node.name}: ${node.type}, ${role}`),
       svg("rect", { x: -NODE.width / 2, width: NODE.width, height: NODE.height, rx: 7 }),
-      text(16, "label", shortened(node.name, 24), 24),
+      text(16, "label", short.get(node.name), 24),
       text(30, "type", node.type.replaceAll(", ", ","), 28),
       text(43, "role", role, 28),
     );

@@ -12,21 +12,21 @@ function footprintTable({ rows, sizes }) {
     Object.hasOwn(row.bytes, name)
       ? html("td", { title: `${figure(row.bytes[name])} bytes` }, inBytes(row.bytes[name]))
       : html("td");
-  const line = (row) =>
+  const loops = apart(rows.map((row) => row.text.replace(/^for (.*) in .*$/, "$1")), 16);
+  const line = (row, at) =>
     html(
       "tr",
       {},
-      html("td", { title: row.text }, clipped(row.text.replace(/^for (.*) in .*$/, "$1"), 14)),
+      html("td", { title: row.text }, loops[at]),
       html("td", {}, row.trips === null ? "varies" : figure(row.trips)),
       buffers.map((name) => bytes(row, name)),
     );
-  const heads = ["loop", "trips", ...buffers].map((name) =>
-    html("th", { title: name }, clipped(name, 10)),
-  );
+  const titles = ["loop", "trips", ...apart(buffers, 14)];
+  const heads = ["loop", "trips", ...buffers].map((name, at) => html("th", { title: name }, titles[at]));
   const at = Object.entries(sizes).map(([name, size]) => `${name} = ${size}`);
   return [
     html("h2", {}, "Bytes touched around the busiest statement"),
-    html("div", { class: "scrolls" }, html("table", {}, html("tr", {}, heads), rows.map(line))),
+    scrolling("Bytes touched", html("table", {}, html("tr", {}, heads), rows.map(line))),
     at.length > 0 && note(`Counted at ${at.join(", ")}.`),
   ];
 }
@@ -39,7 +39,8 @@ function loopsPicture(view) {
     return html(
       "button",
       { class: "card", "aria-pressed": loop === view.loop, onclick: () => view.showLoop(loop) },
-      html("b", {}, loop.function),
+      html("b", {}, loop.stage),
+      html("span", { class: "figures", title: "Of the modelled time of these loops" }, percent(loop.share)),
       html(
         "p",
         {},

@@ -5,6 +5,7 @@ const PICTURES = {
   Stages: graphPicture,
   Memory: memoryPicture,
   Loops: loopsPicture,
+  Time: timePicture,
 };
 const GROUPS = {
   declare: "Declaration",
@@ -18,8 +19,10 @@ const LABELS = { declare: "as declared", llvm: "LLVM IR", asm: "assembly" };
 const PICTURE_OF = { plan_memory: "Memory", asm: "Loops" };
 
 // What the reader has chosen. `pinned` is a stage to draw at every step, and `axes` are its axes.
-const DEFAULTS = { tab: null, pinned: null, axes: null, whole: false, theme: null, filter: "" };
-const selection = { ...DEFAULTS, position: 0, loop: trace.inner[0] };
+// `kept` is a stage from an earlier step, where this one has none, and `loop` a hot loop's rank.
+const DEFAULTS = { tab: null, pinned: null, kept: null, axes: null, loop: 0, whole: false, theme: null, filter: "" };
+const selection = { ...DEFAULTS, position: 0 };
+const isTimed = trace.steps.some((step) => step.seconds);
 const labelOf = (step) => LABELS[step.kind] ?? step.name;
 const refusal = trace.steps.at(-1).error;
 
@@ -36,7 +39,8 @@ function stagesAfter(position) {
 
 /** The stage that a step is about, if it is about one. */
 function subjectOf(step) {
-  if (step.refusedCalls) return step.refusedCalls[0].stage;
+  const broken = step.refusedCalls?.find((each) => each.stage);
+  if (broken) return broken.stage;
   if (step.kind === "schedule") return step.stage;
   if (step.kind === "declare") return step.stages.at(-1)?.[0];
   return step.edits?.flatMap((edit) => edit.sections).at(-1)?.[0];
@@ -44,15 +48,19 @@ function subjectOf(step) {
 
 function listSteps() {
   let [group, stage] = [null, null];
+  const stages = [...new Set(trace.steps.map((step) => step.stage).filter(Boolean))];
+  const short = new Map(apart(stages, 30).map((name, at) => [stages[at], name]));
   const entry = (step, position) => {
     const marks = (step.edits ?? []).map((edit) => edit.marks).join("");
     const [added, removed] = ["+", "-"].map((mark) => marks.split(mark).length - 1);
     const state = step.error ? "refused" : step.blamed ? "blamed" : step.changed ? "" : "unchanged";
     const headings = [
       GROUPS[step.kind] !== group && html("h2", {}, (group = GROUPS[step.kind])),
-      step.call && step.stage !== stage && html("div", { class: "stage" }, (stage = step.stage)),
+      step.call && step.stage !== stage && html("div", { class: "stage", title: (stage = step.stage) }, short.get(stage)),
     ];
-    step.words = `${step.call ?? labelOf(step)} ${step.stage ?? ""}`.toLowerCase();
+    step.words = [step.call ?? labelOf(step), step.stage, step.call && step.summary, step.remarks?.join(" ")]
+      .join(" ")
+      .toLowerCase();
     const onclick = () => {
       select(position);
       unfoldSteps(false);
@@ -67,6 +75,7 @@ function listSteps() {
         { class: "detail" },
         step.error ? "refused" : step.call?.match(/\.\w+\((.*)\)$/s)?.[1],
       ),
+      step.seconds && html("span", { class: "figures" }, duration(step.seconds)),
       step.kind === "pass" && added > 0 && html("span", { class: "plus" }, `+${added}`),
       step.kind === "pass" && removed > 0 && html("span", { class: "minus" }, `−${removed}`),
     );
@@ -75,31 +84,42 @@ function listSteps() {
   filled(byId("steps"), {}, trace.steps.map(entry));
 }
 
-/** A word matches a call or a stage, or else a line, if it is written as `:12` or `file.py:12`. */
+/** A word matches a call, a stage, a reason or a remark. Or else a line, if it is written as `:12` or `file.py:12`. */
 function filterSteps() {
   const words = selection.filter.toLowerCase().split(/\s+/);
   const matches = (step, word) =>
-    step.words.includes(word) || (word.includes(":") && step.location?.toLowerCase().includes(word));
+    /:\d+$/.test(word) && step.location?.includes(":")
+      ? step.location.toLowerCase().endsWith(word)
+      : step.words.includes(word);
   for (const step of trace.steps) step.element.hidden = !words.every((word) => matches(step, word));
+  byId("unmatched").hidden = trace.steps.some((step) => !step.element.hidden);
   let isEmpty = true;
   for (const element of [...byId("steps").children].reverse()) {
     if (element.matches(".step")) isEmpty &&= element.hidden;
     if (element.matches(".stage")) [element.hidden, isEmpty] = [isEmpty, true];
     if (element.matches("h2")) isEmpty = true;
   }
+  isEmpty = true;
+  for (const element of [...byId("steps").children].reverse()) {
+    if (element.matches(".step")) isEmpty &&= element.hidden;
+    if (element.matches("h2")) [element.hidden, isEmpty] = [isEmpty, true];
+  }
 }
 
 function showPicture() {
   const [picture, step] = [byId("picture"), trace.steps[selection.position]];
-  const tab = selection.tab ?? PICTURE_OF[step.name] ?? "Order";
+  const tab = selection.tab ?? PICTURE_OF[step.name] ?? (isTimed && step.kind === "declare" ? "Time" : "Order");
   for (const each of byId("tabs").children)
     each.setAttribute("aria-selected", each.textContent === tab);
   const stages = stagesAfter(selection.position);
   const drawn = [...stages.keys()].findLast((name) => "space" in stages.get(name));
-  const candidates = [selection.pinned, subjectOf(step), selection.stage, drawn];
-  selection.stage = candidates.find((name) => stages.has(name));
+  const present = (...names) => names.find((name) => stages.has(name));
+  selection.stage = present(selection.pinned, subjectOf(step), selection.stage, drawn);
+  const isImplied = selection.stage === present(selection.pinned, subjectOf(step), drawn);
+  selection.kept = isImplied ? null : selection.stage;
   const view = {
     ...selection,
+    loop: trace.inner[selection.loop],
     step,
     stages,
     previous: stagesAfter(selection.position - 1),
@@ -109,8 +129,12 @@ function showPicture() {
       showPicture();
     },
     showLoop: (loop) => {
-      selection.loop = loop;
+      selection.loop = trace.inner.indexOf(loop);
       select(trace.steps.length - 1);
+    },
+    showStep: (chosen) => {
+      selection.tab = tab;
+      select(trace.steps.indexOf(chosen));
     },
   };
   // The picture is made anew, so the control that had the focus must get it back.
@@ -139,8 +163,8 @@ function showStep() {
     : about + (step.changed ? "" : " (Nothing changed.)");
   byId("error").textContent = step.error ?? (step.blamed ? refusal : "");
   byId("error").hidden = !step.error && !step.blamed;
-  const remark = ([subject, message]) => html("li", {}, html("b", {}, subject), ` ${message}`);
-  const tried = (step.refusedCalls ?? []).map((each) => [`${each.call} was refused:`, each.message]);
+  const remark = ([subject, message]) => html("li", {}, html("b", {}, subject), " ", prose(message));
+  const tried = (step.refusedCalls ?? []).map((each) => [`${each.call} was refused (${each.location}):`, each.message]);
   byId("remarks").replaceChildren(...[...(step.remarks ?? []), ...tried].map(remark));
   byId("remarks").hidden = !step.remarks && !step.refusedCalls;
   byId("modes").hidden = !step.changed || step.kind === "declare" || step.kind === "llvm";
@@ -148,7 +172,7 @@ function showStep() {
   changes.textContent = step.kind === "asm" ? "Inner loops" : "Changes";
   changes.setAttribute("aria-pressed", !selection.whole);
   whole.setAttribute("aria-pressed", selection.whole);
-  showCode(selection.position, selection.whole, selection.loop);
+  showCode(selection.position, selection.whole, trace.inner[selection.loop]);
 }
 
 function select(position) {
@@ -219,6 +243,9 @@ const KEYS = {
 function onKey(event) {
   const { target, key } = event;
   if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (key === "Escape" && document.body.classList.contains("unfolded")) return unfoldSteps(false);
+  // A table that is too wide scrolls by the arrow keys.
+  if (target.matches(".scrolls") && key.startsWith("Arrow")) return;
   if (target === byId("filter")) {
     if (key === "Enter" && trace.steps[selection.position].element.hidden) KEYS.Home();
     if (key === "Enter" || key === "Escape") {
@@ -257,6 +284,8 @@ function readAddress() {
     tab: oneOf("tab", Object.keys(PICTURES)),
     theme: oneOf("theme", ["light", "dark"]),
     pinned: options.get("pinned"),
+    stage: options.get("kept"),
+    loop: trace.inner[options.get("loop")]?.lines ? Number(options.get("loop")) : 0,
     axes: new Set(axes).size === 2 ? axes.slice(0, 2) : null,
     whole: options.has("whole"),
     filter: options.get("filter") ?? "",
@@ -289,7 +318,10 @@ byId("filter").oninput = () => {
   writeAddress();
 };
 addEventListener("keydown", onKey);
-addEventListener("resize", showPicture);
+addEventListener("resize", () => {
+  showStep();
+  showPicture();
+});
 addEventListener("hashchange", readAddress);
 listSteps();
 readAddress();

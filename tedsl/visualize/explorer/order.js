@@ -21,11 +21,12 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe, arrows) {
       ...attributes,
     });
   };
-  const chunks = Map.groupBy(groups, (group) => group.chunk);
+  const hues = new Map([...new Set(groups.map((group) => group.chunk))].map((chunk, at) => [chunk, at]));
+  const last = Math.max(...groups.map((group) => group.time));
   const [fills, lines] = [[], []];
-  for (const [hue, members] of [...chunks.values()].entries()) {
+  for (const members of Map.groupBy(groups, (group) => group.run).values()) {
     members.forEach((group, rank) => {
-      const fill = shade(hue, members.length > 1 ? rank / (members.length - 1) : 0.5);
+      const fill = shade(hues.get(group.chunk), last > 0 ? group.time / last : 0.5);
       const boxes = covering(group.cells).map((box) => ({
         ...corner({ x: box.left, y: box.top }),
         wide: (box.right - box.left + 1) * size,
@@ -34,7 +35,9 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe, arrows) {
       const { wide, high } = (group.box = boxes[0]);
       const centre = ({ box }) => [box.x + box.wide / 2, box.y + box.high / 2];
       const [x2, y2] = centre(group);
-      const squares = group.cells.map((cell) => square(cell, { class: "cell", fill }));
+      const squares = group.cells.map((cell) => 
+        square(cell, { class: "cell", fill, "data-time": group.time + 1, "data-at": cell.at }),
+      );
       // Lanes along a diagonal are strung on a line, and any others are outlined.
       const isSlanted = boxes.length > 1 && boxes.length === group.cells.length && axes[0].name;
       const points = group.cells.map(({ centre: { x, y } }) => `${x},${y}`).join(" ");
@@ -53,7 +56,7 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe, arrows) {
       } else if (size >= 24) {
         const first = corner(group.cells[0]);
         const where = { x: first.x + size / 2, y: first.y + size / 2 + 3.5 };
-        marks.push(svg("text", { class: "rank", ...where, "text-anchor": "middle" }, rank + 1));
+        marks.push(svg("text", { class: "rank", ...where, "text-anchor": "middle" }, group.time + 1));
       } else if (rank === 0) {
         marks.push(svg("circle", { class: "start", cx: x2, cy: y2, r: 2.5 }));
       } else {
@@ -62,7 +65,7 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe, arrows) {
           Math.abs(x2 - x1) > wide + 1.5 * size || Math.abs(y2 - y1) > high + 1.5 * size;
         marks.push(svg("line", { class: jumps ? "trail jump" : "trail", x1, y1, x2, y2 }));
       }
-      Object.assign(group, { rank, elements: [...squares, ...marks] });
+      group.elements = [...squares, ...marks];
       fills.push(squares);
       lines.push(marks);
     });
@@ -116,7 +119,7 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe, arrows) {
 
 /** A slider and a button that replay the order. Parallel chunks advance side by side. */
 function player(groups, describe) {
-  const last = Math.max(0, ...groups.map((group) => group.rank));
+  const last = Math.max(0, ...groups.map((group) => group.time));
   const slider = html("input", {
     type: "range",
     min: 0,
@@ -125,10 +128,10 @@ function player(groups, describe) {
     "aria-label": "Time",
   });
   const show = () => {
-    for (const { rank, elements } of groups) {
-      for (const each of elements) each.classList.toggle("later", rank > slider.valueAsNumber);
+    for (const { time, elements } of groups) {
+      for (const each of elements) each.classList.toggle("later", time > slider.valueAsNumber);
     }
-    describe(groups.find((group) => group.rank === slider.valueAsNumber)?.cells[0]);
+    describe(groups.find((group) => group.time === slider.valueAsNumber)?.cells[0]);
   };
   slider.addEventListener("input", show);
   let timer = null;
@@ -158,6 +161,7 @@ function orderLegend(axes, { groups, tails, parallel }, hasArrows) {
     html("span", {}, svg("svg", { width: 30, height: 12 }, shapes), text);
   const box = (x, attributes) =>
     svg("rect", { x, y: 1.5, width: 9, height: 9, rx: 2, ...attributes });
+  const lengths = axes.filter((axis) => axis.tail > 0).map((axis) => `; ${axis.tail} of ${axis.name}`);
   const three = (fill, step = 10) => [0, 1, 2].map((at) => box(at * step, { fill: fill(at) }));
   return html(
     "div",
@@ -187,7 +191,7 @@ function orderLegend(axes, { groups, tails, parallel }, hasArrows) {
         "is read by the cell under the pointer; red if a call was refused for it",
         svg("path", { class: "dependence", d: "M2 5H22V2.5L28 6L22 9.5V7H2Z" }),
       ),
-    tails.length > 0 && key("tail: outside the domain", box(10, { class: "cell tail" })),
+    tails.length > 0 && key(`tail, outside the domain${lengths.join("")}`, box(10, { class: "cell tail" })),
   );
 }
 
@@ -204,7 +208,7 @@ function orderPicture(view) {
   const stage = names.includes(view.stage) ? view.stage : undefined;
   const choices = stage === undefined ? [view.stage ?? "", ...names] : names;
   const stages = [
-    menu("Stage", choices, choices.indexOf(view.stage), (at) =>
+    menu("Stage", apart(choices, 20), choices.indexOf(view.stage), (at) =>
       view.choose({ pinned: choices[at], axes: null }),
     ),
     view.pinned !== null &&
@@ -247,7 +251,7 @@ function orderPicture(view) {
   });
   if (axes.length === 1)
     axes.unshift({ name: "", key: "none", value: 0, steps: [], tiles: new Map([[0, 0]]), values: [0] });
-  const layouts = [laidOut(axes[0], MAX_CELLS.rows), laidOut(axes[1], MAX_CELLS.columns)];
+  const layouts = [laidOut(axes[0]), laidOut(axes[1])];
   const found = visits(space, axes, layouts);
   const cells = found.groups.flatMap((group) => group.cells);
   const refusals = (view.step.refusedCalls ?? []).filter((each) => each.stage === stage);

@@ -1,8 +1,8 @@
 // Finds when a stage visits each cell in view. It starts from the cells, so extents cost nothing.
 
-// How many values are looked at near each end of an axis, and how many beyond it for a tail.
-const [END_VALUES, TAIL_VALUES] = [40, 8];
-const MAX_CELLS = { columns: 32, rows: 32 };
+// An axis of up to ROOM values is drawn whole, and so is a tile or a tail of up to SMALL_TILE.
+// Of a larger one, EDGE values at each end are, and so for the first few tiles.
+const [ROOM, SMALL_TILE, EDGE, FIRST_TILES] = [32, 16, 3, 3];
 const OPERATIONS = {
   add: (a, b) => a + b,
   mul: (a, b) => a * b,
@@ -51,15 +51,40 @@ function iterationAt(space, at) {
   return space.axes.every(isSame) ? values : null;
 }
 
-/** An axis's steps, and its values near both ends, each with the origin of its tile. */
-function surveyed(space, axis) {
-  const tiles = new Map();
-  for (let value = axis.low; value <= axis.high + TAIL_VALUES * space.hasTails; value++) {
-    if (value === axis.low + END_VALUES) value = Math.max(value, axis.high - END_VALUES);
-    const values = iterationAt(space, { [axis.key]: value });
-    if (values || value <= axis.high) tiles.set(value, values ? valueOf(axis.tile, values) : 0);
+/** The last value of an axis that the loops reach, which lies beyond the domain if there is a tail. */
+function endOf(space, axis) {
+  const reaches = (value) => space.hasTails && iterationAt(space, { [axis.key]: value });
+  let [end, stride] = [axis.high, 1];
+  while (stride < 2 ** 40 && reaches(end + stride)) [end, stride] = [end + stride, stride * 2];
+  for (; stride >= 1; stride /= 2) end += reaches(end + stride) ? stride : 0;
+  return end;
+}
+
+/** The stretches of an axis to draw: whole tiles at both ends, or the edges of a few large ones. */
+function stretchesOf({ low, high, period }, end) {
+  if (end - low < ROOM) return [[low, end + 1]];
+  const tileOf = (value) => value - ((value - low) % period);
+  const around = (value) => [value - EDGE, value + EDGE];
+  const tail = end - high > SMALL_TILE / 2 ? [around(high + 1), around(end + 1)] : [[high, end + 1]];
+  if (period > SMALL_TILE) {
+    const starts = Array.from({ length: FIRST_TILES + 1 }, (_, at) => low + at * period);
+    return [...[...starts, tileOf(high), high + 1].map(around), ...tail];
   }
-  return { ...axis, steps: stepsUnder(space, axis.value), tiles, values: [...tiles.keys()] };
+  const head = low + period * Math.max(Math.round(ROOM / 2 / period), 2);
+  return [[low, head], [tileOf(Math.min(end + 1 - Math.round(ROOM / 4), high)), high + 1], ...tail];
+}
+
+/** An axis's steps, and the values to draw, each with the origin of its tile. */
+function surveyed(space, axis) {
+  const [end, tiles] = [endOf(space, axis), new Map()];
+  for (const [start, stop] of stretchesOf(axis, end).sort(([a], [b]) => a - b)) {
+    for (let value = Math.max(start, axis.low); value < Math.min(stop, end + 1); value++) {
+      const values = iterationAt(space, { [axis.key]: value });
+      tiles.set(value, values ? valueOf(axis.tile, values) : 0);
+    }
+  }
+  const values = [...tiles.keys()].sort((a, b) => a - b);
+  return { ...axis, steps: stepsUnder(space, axis.value), tiles, values, tail: end - axis.high };
 }
 
 /** The two axes that the schedule, and above all this step, has done most to. */
@@ -88,29 +113,24 @@ function tellingAxes(axes, previous) {
 }
 
 /** Where each value of an axis goes, in cells: tiles stand apart, and a long middle is left out. */
-function laidOut(axis, room) {
-  let { values } = axis;
-  const startsTile = (at) => axis.tiles.get(values[at]) !== axis.tiles.get(values[at - 1]);
-  if (values.length > room) {
-    const nearTile = (at) =>
-      [0, -1, 1, -2, 2, -3, 3, -4, 4].map((by) => at + by).find(startsTile) ?? at;
-    const [head, tail] = [nearTile(room / 2), nearTile(values.length - Math.round(room / 3))];
-    values = values.filter((_, at) => at < head || at >= tail);
-  }
+function laidOut({ values, tiles, tail }) {
+  const startsTile = (at) => tiles.get(values[at]) !== tiles.get(values[at - 1]);
   const places = new Map();
   const [ticks, gaps] = [[], []];
   let next = 0;
   values.forEach((value, at) => {
-    const skips = values.length < axis.values.length && at > 0 && value > values[at - 1] + 1;
-    if (skips) gaps.push(next + 0.9);
-    next += skips ? 2 : at > 0 && startsTile(at) ? 0.3 : 0;
-    ticks.push({ value, isMajor: at === 0 || skips || startsTile(at) });
+    const skips = at > 0 && value > values[at - 1] + 1;
+    const isInside = skips && !startsTile(at);
+    if (skips) gaps.push(next + (isInside ? 0.5 : 0.9));
+    next += isInside ? 1 : skips ? 2 : at > 0 && startsTile(at) ? 0.4 : 0;
+    const endsTail = tail > SMALL_TILE / 2 && at === values.length - 1;
+    ticks.push({ value, isMajor: at === 0 || startsTile(at) || endsTail });
     places.set(value, next++);
   });
   return { places, ticks, gaps, length: next };
 }
 
-/** The points in view, in order. Those that one vector statement or intrinsic covers form a group. */
+/** The points in view, with their times. Those that one vector or intrinsic covers form a group. */
 function visits(space, axes, layouts) {
   const moving = new Set(axes.flatMap((axis) => axis.steps));
   const loops = space.steps.filter((step) => step.name !== undefined);
@@ -123,16 +143,26 @@ function visits(space, axes, layouts) {
   for (const [down, y] of layouts[0].places) {
     for (const [across, x] of layouts[1].places) {
       const values = iterationAt(space, { [axes[0].key]: down, [axes[1].key]: across });
-      if (values) cells.push({ x, y, values, runs: Boolean(valueOf(space.test, values)) });
+      if (values) cells.push({ x, y, values, at: [down, across], runs: Boolean(valueOf(space.test, values)) });
     }
   }
-  const lead = (a, b) => loops.map(({ key }) => a.values[key] - b.values[key]).find(Boolean) ?? 0;
+  const order = [...serial, ...loops];
+  const lead = (a, b) => order.map(({ key }) => a.values[key] - b.values[key]).find(Boolean) ?? 0;
   const running = cells.filter((cell) => cell.runs).sort(lead);
-  const together = Map.groupBy(running, (cell) => serial.map(({ key }) => cell.values[key]).join());
-  const groups = [...together.values()].map((members) => ({
-    cells: members,
-    chunk: parallel ? members[0].values[parallel.key] : 0,
-  }));
+  const at = (cell, steps) => steps.map(({ key }) => cell.values[key]).join();
+  // A parallel loop's chunks start together, once those of the last trip around it have ended.
+  const outer = parallel ? serial.slice(0, serial.indexOf(parallel)) : [];
+  const groups = [];
+  let start = 0;
+  for (const round of Map.groupBy(running, (cell) => at(cell, outer)).values()) {
+    let longest = 0;
+    for (const [chunk, run] of Map.groupBy(round, (cell) => cell.values[parallel?.key] ?? 0)) {
+      const together = [...Map.groupBy(run, (cell) => at(cell, serial)).values()];
+      groups.push(...together.map((members, rank) => ({ cells: members, chunk, run, time: start + rank })));
+      longest = Math.max(longest, together.length);
+    }
+    start += longest;
+  }
   return { groups, tails: cells.filter((cell) => !cell.runs), moving, parallel };
 }
 

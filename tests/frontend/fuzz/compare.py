@@ -100,7 +100,11 @@ def check(seed, target=None, samples=3):
         for name, actual in compiled.run(inputs).items():
             assert (actual.shape, actual.dtype) == (exact[name].shape, exact[name].dtype), name
             counts["results"] += 1
-            if (wrong := wrong_in(name, actual)).any():
+            wrong = wrong_in(name, actual)
+            if wrong.any() and name in peer:
+                # A tie may go either way: the greater of two zeros, or a sum against a threshold.
+                wrong &= ~np.isclose(widened(actual), widened(peer[name]), 1e-6, 0)
+            if wrong.any():
                 at = tuple(np.argwhere(wrong)[0].tolist())
                 raise AssertionError(
                     f"sample {number}: {name}{list(at)} is {actual[at]}, not {exact[name][at]}, "

@@ -11,15 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from tedsl.cost.evaluate import evaluate, is_known, lane_by_lane
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Var, in_order
-from tedsl.ir.rewrite import bodies, folder, own_expressions, substitute
+from tedsl.ir.rewrite import bodies, own_expressions, substitute
 from tedsl.support.limits import FOOTPRINT_POINTS, FOOTPRINT_TESTS
-from tedsl.visualize.evaluate import evaluate, is_known
 
 # What lies around a statement: a loop, a named index, or a condition that holds.
 Frame = s.For | s.Let | Expr
@@ -76,23 +75,7 @@ class _Allowance:
 
 def bytes_touched(loop: s.For, fixed: Values) -> dict[Buffer, int]:
     lanes: dict[int, Var] = {}
-
-    def one_lane(node: Expr, operands: list[Expr]) -> Expr:
-        """A vector index or mask, as a function of the lane. Masks compare narrow integers."""
-        match node:
-            case e.Ramp(lanes=count):
-                lane = lanes.setdefault(count, index.counter("lane", 0, count))
-                base, stride = (builder.cast(INDEX, each) for each in operands)
-                return index.add(base, index.mul(lane, stride))
-            case e.Broadcast():
-                return builder.cast(INDEX, operands[0]) if node.dtype.is_integer else operands[0]
-            case e.Compare(op) if all(each.dtype == INDEX for each in operands):
-                return e.Compare(op, *operands)
-            case e.Binary("and" | "or" as op) if all(each.dtype == "bool" for each in operands):
-                return builder.binary(op, *operands)
-        return node
-
-    scalar = folder(one_lane, lambda node: node.dtype.lanes > 1 and not node.reads_memory)
+    scalar = lane_by_lane(lanes)
     constants: dict[Var, Expr] = {each: index.lift(int(value)) for each, value in fixed.items()}
     # Accesses that differ only by a constant, as unrolled ones do, are enumerated once.
     shifts: dict[tuple[Buffer, Expr, frozenset[Expr], tuple[s.For, ...]], set[int]] = {}

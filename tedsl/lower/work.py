@@ -1,0 +1,157 @@
+"""The work of a lowered program, stage by stage, and a remark on any that is wasted."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from tedsl.compute.hints import hints_of
+from tedsl.compute.tensor import Operation
+from tedsl.cost.blocks import Block, blocks_of, loop_numbers
+from tedsl.cost.operations import Work, add_work, needed_operations
+from tedsl.cost.points import Counter
+from tedsl.ir import stmt as s
+from tedsl.ir.buffer import Buffer
+from tedsl.ir.expr import Address, Var, postorder
+from tedsl.ir.printer import printable
+from tedsl.ir.rewrite import statements
+from tedsl.lower.interface import Interface
+from tedsl.lower.program import Nest, Program
+from tedsl.lower.remarks import remark, stage_origin
+from tedsl.schedule.state import State
+from tedsl.support.limits import QUICKLY_COUNTED_POINTS
+
+# A stage, or the name of a copy that lowering added.
+Owner = Operation | str
+
+# What a free size is taken to be when work is counted.
+USUAL_SIZE = 256
+# A stage wastes work if it does over this many times what it needs, or has under this share of
+# its lanes live, and the excess is at least this many operations.
+_TOO_MANY_TIMES, _TOO_FEW_LANES, _LEAST_EXCESS = 2, 0.5, 1024
+
+
+class StageWork(NamedTuple):
+    operations: float
+    needed: float
+    live: float
+
+    @property
+    def has_dead_lanes(self) -> bool:
+        is_most = self.live < _TOO_FEW_LANES * self.operations
+        return is_most and self.operations - self.live >= _LEAST_EXCESS
+
+    @property
+    def is_repeated(self) -> bool:
+        is_twice = self.operations > _TOO_MANY_TIMES * self.needed
+        return is_twice and self.operations - self.needed >= _LEAST_EXCESS
+
+    def waste(self) -> tuple[str, str] | None:
+        """What is wasted, if much is, and the remedy."""
+        if self.has_dead_lanes:
+            what = f"{1 - self.live / self.operations:.0%} of its vector lanes are dead"
+            return what, "vectorize a longer axis, or split by a smaller factor"
+        if not self.is_repeated:
+            return None
+        times = f"{self.operations / self.needed:,.1f} times the" if self.needed else "all its"
+        what = f"it does {times} arithmetic" + (" that it needs" if self.needed else " in vain")
+        return what, "compute it, or what is inlined into it, at an outer loop or at the root"
+
+
+def usual_sizes(interface: Interface, size: int = USUAL_SIZE) -> dict[Var, int]:
+    free = (x for x in (*interface.sizes, *interface.scalars) if x.dtype == "index")
+    return {x: int(min(max(size, x.bounds[0]), x.bounds[1])) for x in free}
+
+
+def owner_in(program: Program, nest: Nest) -> Callable[[s.Stmt], Owner]:
+    """A function that gives the stage for which a statement of the nest works."""
+    # The root comes last, so it wins a buffer that several stages write.
+    places: dict[Buffer, Operation] = {}
+    for key in reversed(nest.stages):
+        storage = program.storage[key]
+        for at, own in enumerate(storage.buffers):
+            places |= dict.fromkeys([own, storage.home(at).base], key)
+
+    def owner(statement: s.Stmt) -> Owner:
+        written = (x for x in statements(statement) if isinstance(x, s.Store | s.Evaluate))
+        buffers = []
+        match next(written, None):
+            case s.Store(buffer):
+                buffers = [buffer]
+            case s.Evaluate(call):
+                buffers = [each.buffer for each in postorder(call) if isinstance(each, Address)]
+        keys = [key for x in buffers if (key := places.get(x.serves or x))]
+        key = min(keys, key=nest.stages.index, default=next(iter(nest.stages), None))
+        if key is None:
+            return nest.name
+        return program.needs[key].owner if key in program.needs else key
+
+    return owner
+
+
+def nest_blocks(program: Program, nest: Nest, code: s.Stmt, counter: Counter) -> list[Block]:
+    """Those of `code`, which is the nest's own or its form for a target."""
+    owner = owner_in(program, nest)
+
+    def chance(branch: s.If) -> float:
+        key = owner(branch)
+        return 0 if isinstance(key, Operation) and hints_of(key).is_unlikely else 0.5
+
+    return blocks_of(code, counter, chance)
+
+
+def stage_work(
+    program: Program, counter: Counter, nests: Iterable[Nest]
+) -> Mapping[Owner, StageWork]:
+    done: dict[Owner, Work] = {}
+    for nest in nests:
+        owner = owner_in(program, nest)
+        for block in nest_blocks(program, nest, nest.code, counter):
+            add_work(done, block, counter, owner)
+    needed: Mapping[Operation, Work] = needed_operations(program.needs, counter)
+    results: dict[Owner, StageWork] = {}
+    for key, work in done.items():
+        need = needed.get(key) if isinstance(key, Operation) else None
+        need = work if need is None or need.is_guess or work.is_guess else need
+        # Folding constants and sharing subexpressions can leave less than was declared.
+        results[key] = StageWork(work.operations, min(need.operations, work.operations), work.live)
+    for key in (each.owner for each in program.needs.values() if each.is_opaque):
+        if not needed.get(key, Work(is_guess=True)).is_guess:
+            results[key] = StageWork(*[needed[key].operations] * 3)
+    return results
+
+
+def report_waste(program: Program, state: State) -> None:
+    sizes = usual_sizes(program.interface)
+    nests = (each for each in program.nests if each.renaming is None)
+    given = ", ".join(f"{printable(each.name)} = {size}" for each, size in sizes.items())
+    for key, work in stage_work(program, Counter(sizes, QUICKLY_COUNTED_POINTS), nests).items():
+        if isinstance(key, Operation) and (waste := work.waste()):
+            stage, origin = state[key], stage_origin(state[key])
+            if stage.attachment is not None and not work.has_dead_lanes:
+                origin = replace(origin, location=stage.attachment.location or origin.location)
+            remark(origin, waste[0] + (given and f", with {given}"), waste[1])
+
+
+class LoopCost(NamedTuple):
+    """A loop's busiest stage, how often its body runs, and its modelled cycles, if known."""
+
+    stage: str
+    runs: float
+    cycles: float = 0
+
+
+def loop_runs(program: Program) -> list[dict[int, LoopCost]]:
+    """For each nest, each loop that runs, by its number."""
+    counter = Counter(usual_sizes(program.interface), QUICKLY_COUNTED_POINTS)
+    found = []
+    for nest in program.nests:
+        owner, numbers = owner_in(program, nest), loop_numbers(nest.code)
+        loops = {x for each in nest_blocks(program, nest, nest.code, counter) for x in each.loops}
+        owners = {each: owner(each.statement) for each in loops}
+        found.append(
+            {
+                numbers[x.statement]: LoopCost(key if isinstance(key, str) else key.name, x.runs)
+                for x, key in owners.items()
+            }
+        )
+    return found

@@ -1,0 +1,1 @@
+"""Says where a program's time goes: measured on this machine, or modelled for another."""
