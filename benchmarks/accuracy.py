@@ -1,5 +1,6 @@
 """How near `explain`'s modelled times are to measured ones, nest by nest, on one thread."""
 
+import gc
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,6 +61,7 @@ def _outcome(name: str, studies: list[Any], kernel: Any, arrays: list[Any]) -> O
 
 
 def of_kernel(name: str, schedule: Any, args: list[Any], arrays: list[np.ndarray]) -> Outcome:
+    gc.collect()
     start = time.perf_counter()
     tedsl.explain(schedule, args, inputs=arrays, measure=False)
     explaining = time.perf_counter() - start

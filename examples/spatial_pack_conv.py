@@ -116,31 +116,22 @@ def convolve_with_numpy():
 
 
 def main():
-    trace = tedsl.visualize_ir(*spatial_pack(2, 2, 8), target=NEON)
-    print("What each scheduling call did")
-    for step in trace:
-        if step.kind == "schedule":
-            print(f"\n== {step.call}  # {step.location}\n{step.diff}")
-    print(f"\nThe final nest\n\n{trace['plan_memory'].text}")
-    print(f"\nThe bytes that its loops touch\n\n{trace.loops()}")
-    inner = trace.inner_loops()[0]
-    print(f"\nIts inner loop on NEON\n\n{inner.text}\n\n{inner}")
-
     host = tedsl.Target("llvm")
     tile = tile_for(host)
-    expected = convolve_with_numpy()
-    print(f"\nOn this machine ({host.mcpu}, {tedsl.get_num_threads()} threads)\n")
-    for title, (s, args) in {
-        "unscheduled": unscheduled(),
-        "2x2x8 tile": spatial_pack(2, 2, 8),
-        "{}x{}x{} tile, for this CPU".format(*tile): spatial_pack(*tile),
-    }.items():
-        convolve = tedsl.build(s, args, host)
-        result = convolve(image)
-        np.testing.assert_allclose(result, expected, atol=1e-3)
-        seconds = convolve.time_evaluator(number=3, repeat=5)(image, result).min
-        rate = 2 * result.size * CI * K * K / seconds / 1e9
-        print(f"{title:<28}{seconds * 1e3:8.2f} ms{rate:8.1f} GFLOP/s   matches NumPy")
+    s, args = spatial_pack(*tile)
+    np.testing.assert_allclose(tedsl.build(s, args)(image), convolve_with_numpy(), atol=1e-3)
+    trace = tedsl.visualize_ir(s, args).measure()
+    print("A {}x{}x{} tile, which matches NumPy. What each call gained:\n".format(*tile))
+    print(trace.staircase())
+    print(f"\nWhere the time goes without a schedule\n\n{tedsl.explain(*unscheduled())}")
+    print(f"\nAnd with it\n\n{trace.explain()}")
+
+    trace = tedsl.visualize_ir(*spatial_pack(2, 2, 8), target=NEON)
+    print(f"\nA 2x2x8 tile on a Raspberry Pi 4\n\n{trace.explain()}")
+    print(f"\nIts final nest\n\n{trace['plan_memory'].text}")
+    print(f"\nThe bytes that its loops touch\n\n{trace.loops()}")
+    inner = trace.inner_loops()[0]
+    print(f"\nIts inner loop\n\n{inner.text}\n\n{inner}")
 
 
 if __name__ == "__main__":

@@ -12,12 +12,13 @@ from tedsl.driver.intrinsics import TensorIntrin
 from tedsl.driver.kernel.timing import Timings
 from tedsl.driver.units import BuiltKernel
 from tedsl.frontend.model.running import Model
+from tedsl.profiling.report import Report
 from tedsl.visualize.trace import Trace
 
 PACKAGE = Path(tedsl.__file__).parent
 # Classes that users receive instances of, and those of their members that only tedsl may use.
 RECEIVED = [te.Schedule, te.Stage, tir.Buffer, nd.NDArray, BodyBuilder, BuiltKernel, Model]
-RECEIVED += [TensorIntrin, Timings, Trace]
+RECEIVED += [TensorIntrin, Timings, Trace, Report]
 _CALLED = (tedsl.Target, tir.IntImm, tir.FloatImm, tir.Var, tir.SizeVar)
 INTERNAL = {"variables", "refusal", "scalar_values"}
 # A name that several modules have is described in the first of these.

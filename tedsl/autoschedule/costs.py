@@ -44,9 +44,9 @@ UNHIDDEN_TRAFFIC = 0.4
 UPDATES_IN_FLIGHT = 8
 
 # Moving data between caches, whose sizes and speeds are the target's: see `cost/caches.py`.
-# The slots that each cycle of a fetch from the second cache, the last and memory costs. They are
-# under two, since prefetching overlaps part of each transfer with other work.
-EXPOSED_FETCHES = 2 / 3, 5 / 3, 1
+# The share of a fetch from the second cache, the last and memory that is spent waiting.
+# Prefetching overlaps the rest with other work.
+EXPOSED_FETCHES = 1 / 3, 5 / 6, 1 / 2
 
 # Threads, in slots.
 

@@ -10,6 +10,7 @@ from tedsl.autoschedule.indices import ceil_div
 from tedsl.autoschedule.kernels import Box
 from tedsl.cost.caches import RAMP_BYTES, Caches
 from tedsl.target import Target
+from tedsl.target.speeds import speeds_of
 
 # How many times its own bytes compete for the caches while a tensor is used: when it is streamed
 # into a result of its own size; when it is one link in a chain of attached stages; when every band
@@ -44,7 +45,8 @@ class Traffic:
     def __init__(self, target: Target) -> None:
         self._caches = Caches(target)
         pairs = zip(self._caches.cycles, costs.EXPOSED_FETCHES, strict=True)
-        self._rates = [0, *(cycles * slots for cycles, slots in pairs)]
+        slots = speeds_of(target).multiplies
+        self._rates = [0, *(cycles * slots * exposed for cycles, exposed in pairs)]
 
     def _rate(self, size: float) -> float:
         """The slots to fetch one byte, if this many bytes compete for the caches."""

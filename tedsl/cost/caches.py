@@ -5,6 +5,8 @@ from tedsl.target.speeds import speeds_of
 
 # The share of each cache that one kernel can fill before conflicts and other cores evict its data.
 _USABLE = 3 / 4, 3 / 4, 3 / 8
+# How full each is when it starts to miss. Other cores use the last too.
+_FIRST_MISSES = 0.75, 0.6, 0.55
 # Hardware prefetchers miss about four lines before they pick up a stream.
 RAMP_BYTES = 256
 
@@ -27,5 +29,5 @@ class Caches:
         return sum(competing > each for each in self.capacities)
 
     def misses(self, level: int, competing: float) -> float:
-        """The share of accesses that a cache misses. It rises from its capacity to twice that."""
-        return min(max(competing / self.capacities[level] - 1, 0), 1)
+        """The share of accesses that a cache misses. It rises from none to all around its size."""
+        return min(max(competing / self.sizes[level] - _FIRST_MISSES[level], 0), 1)

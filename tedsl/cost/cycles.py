@@ -28,6 +28,8 @@ _LOOP, _MISPREDICTION, _INTEGER_DIVISION, _LOAD = 3, 14, 10, 5
 _PREDICTED_TRIPS = 64
 # The instructions that divide an integer by a constant.
 _BY_A_CONSTANT = 4
+# The instructions of a float's minimum or maximum, where one alone would lose a NaN.
+_WITH_NAN = 4
 # How much of the second slowest resource's time shows beside the slowest's.
 _CONTENTION = 0.15
 _DIVISIONS = frozenset({"div", "floordiv", "floormod", "truncdiv", "truncmod"})
@@ -67,6 +69,7 @@ class _Tally:
         # stored, the cycles since that was.
         self.ready: dict[object, float] = {}
         self.carried: dict[object, float] = {}
+        self.cyclic: set[Buffer] = set()
         self.chain = self.depth = 0.0
         self.held: dict[object, int] = {}
         self.changing: set[Expr] = set()
@@ -96,12 +99,15 @@ class _Tally:
             if node.reads_memory or not node.operands:
                 self.count(leaf, node, share)
             return
-        latency = self.count(leaf, node, share)
+        # LLVM keeps what has just been stored.
+        is_forwarded = isinstance(node, e.Load) and (node.buffer, node.index) in self.ready
+        latency = 0 if is_forwarded else self.count(leaf, node, share)
         inputs: tuple[object, ...] = node.operands
         if isinstance(node, e.Load):
             inputs += ((node.buffer, node.index),)
             if is_own and inputs[-1] not in self.ready and self._is_carried(node):
                 self.carried[node] = 0
+                self.cyclic.add(node.buffer)
         self.ready[node] = latency + max((self.ready.get(each, 0) for each in inputs), default=0)
         self.depth = max(self.depth, self.ready[node])
         if waits := [self.carried[each] for each in inputs if each in self.carried]:
@@ -147,6 +153,8 @@ class _Tally:
             self.kinds["divisions"] += share * _INTEGER_DIVISION * dtype.lanes
             return _INTEGER_DIVISION
         count, filled = self.pieces(widest), widest.bytes / speeds.datapath
+        if name in ("min", "max") and dtype.is_float and not self.target.can("nan_extremes"):
+            count, filled = _WITH_NAN * count, _WITH_NAN * filled
         if name in ("div", "sqrt"):
             self.kinds["divisions"] += share * count * speeds.division
             self.ideal[leaf] += share * filled * speeds.division
@@ -184,6 +192,7 @@ class _Tally:
         self, leaf: s.Stmt, kind: str, buffer: Buffer, at: Expr, mask: Expr | None, share: float
     ) -> float:
         dtype = buffer.dtype.with_lanes(at.dtype.lanes)
+        self.kinds["wide accesses"] += dtype.lanes > 1
         if buffer in self.block.local and not at.free:
             if buffer in self.written:
                 self.held[buffer, at] = self.pieces(dtype, self.target.vector_bytes)
@@ -215,7 +224,7 @@ class _Tally:
             self.carried.pop(place, None)
             if leaf.value in self.carried:
                 self.carried[place] = self.carried[leaf.value]
-                self.chain = max(self.chain, self.carried[place])
+                self.chain = max(self.chain, self.carried[place] * (leaf.buffer in self.cyclic))
         elif isinstance(leaf, s.If):
             self.add(leaf, "scalars", 1)
             self.kinds["stalls"] += _MISPREDICTION / 4 * leaf.condition.reads_memory
@@ -268,5 +277,7 @@ def core_time(block: Block, counter: Counter, target: Target, speeds: Speeds) ->
     elif 2 * kinds["stalls"] > cycles:
         bound = "overhead"
     ideal = {leaf: each * block.runs for leaf, each in tally.ideal.items()}
-    is_scalar = bool(ideal) and not kinds["wide"]
-    return CoreTime(cycles * block.runs, bound, ideal, tally.issued, is_scalar, tally.chain > 0, spills)
+    is_scalar = not kinds["wide" if ideal else "wide accesses"] and bool(ideal or loads)
+    return CoreTime(
+        cycles * block.runs, bound, ideal, tally.issued, is_scalar, tally.chain > 0, spills
+    )

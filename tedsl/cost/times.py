@@ -16,7 +16,7 @@ from tedsl.target.speeds import Speeds
 # In cycles: calling a nest, and handing a loop to the threads and waiting for them all.
 _CALL, _BARRIER = 20, 1500
 # Between 1, if the core and the caches took turns, and infinity, if they overlapped perfectly.
-_OVERLAP = 2.0
+_OVERLAP = 3.0
 # How many cores it takes to use all of the memory's bandwidth.
 _SATURATING_CORES = 3
 

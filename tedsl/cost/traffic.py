@@ -29,6 +29,9 @@ _TRIED_TRIPS = 4096
 # The ways of a private cache. Lines that lie a multiple of one way apart compete for these.
 _WAYS = 8
 
+# What is written must also go back, though nothing waits for that.
+_WRITING = 1.25
+
 
 class _Step(NamedTuple):
     """So many `places`, `stride` bytes apart."""
@@ -233,9 +236,8 @@ def _charge(
                 spacing = math.gcd(int(region.pitch), caches.sizes[level] // _WAYS)
                 competing = max(between, region.bytes * spacing / max(region.run, CACHE_LINE))
             share = min(share, caches.misses(level, competing))
-            rate = caches.cycles[level] * (1 + RAMP_BYTES / max(run, CACHE_LINE) * (level > 0))
-            # What is written must also go back.
-            cycles = size * share * (rate - paid) * (1.5 if stream.is_written else 1)
+            rate = caches.cycles[level] * (1 + min(RAMP_BYTES / run, 2) / 2 * (level > 0))
+            cycles = size * share * (rate - paid) * (_WRITING if stream.is_written else 1)
             paid = rate
             fetches.bytes[level] += size * share
             fetches.cycles[level] += cycles

@@ -102,6 +102,9 @@ class Widener:
                     return builder.compare(op, self._long(a), self._long(b))
             case e.Binary("min" | "max" as op, a, b) if self._needs_64_bits(a, b):
                 return builder.cast(node.dtype, builder.binary(op, self._long(a), self._long(b)))
+            case e.Cast(dtype, e.Var(wide=Var(is_parameter=False) as axis)) if dtype == INT64:
+                # An axis over a product of sizes may itself outgrow an int32.
+                return builder.cast(INT64, axis)
             case e.Cast(dtype, source) if _is_wider(dtype) and self._needs_64_bits(source):
                 return builder.cast(dtype, self._long(source))
             case e.IfThenElse(condition, then, otherwise):

@@ -18,7 +18,7 @@ from tedsl.lower.interface import Interface
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import remark, stage_origin
 from tedsl.schedule.state import State
-from tedsl.support.limits import QUICKLY_COUNTED_POINTS
+from tedsl.support.limits import QUICKLY_COUNTED_POINTS, bounded_nesting
 
 # A stage, or the name of a copy that lowering added.
 Owner = Operation | str
@@ -146,8 +146,9 @@ def loop_runs(program: Program) -> list[dict[int, LoopCost]]:
     found = []
     for nest in program.nests:
         owner, numbers = owner_in(program, nest), loop_numbers(nest.code)
-        loops = {x for each in nest_blocks(program, nest, nest.code, counter) for x in each.loops}
-        owners = {each: owner(each.statement) for each in loops}
+        with bounded_nesting():
+            blocks = nest_blocks(program, nest, nest.code, counter)
+        owners = {x: owner(x.statement) for each in blocks for x in each.loops[-1:]}
         found.append(
             {
                 numbers[x.statement]: LoopCost(key if isinstance(key, str) else key.name, x.runs)

@@ -45,9 +45,9 @@ def advice_for(
     if bound == "gathers":
         return "It moves data a lane at a time: vectorize an axis along which they are contiguous."
     if bound == "latency" and main.core.is_chained:
-        return "Each step waits for the last: put a loop of independent results innermost."
+        return "Each step waits for the last: work on more independent results at once."
     if main.core.is_scalar:
-        return "Its arithmetic is scalar: vectorize a loop along which its data are contiguous."
+        return "It takes an element at a time: vectorize a loop along which they are contiguous."
     if main.core.spills:
         return f"Its tile of results is {main.core.spills} registers too large: make it smaller."
     if bound == "memory" and not is_waiting and work.operations > touched:
@@ -56,7 +56,7 @@ def advice_for(
         idle = "one thread" if busy < 1.05 else f"{busy:.1f} threads on average"
         return f"It runs on {idle}, of {threads}: make a long outer loop parallel."
     if bound == "memory":
-        return "It mostly moves data: compute it inside its reader, or use a narrower type."
+        return "It mostly moves data: fuse it with a neighbouring stage, or use a narrower type."
     if bound == "latency":
         return "Its formula is one long chain: unroll its inner loop, so that several overlap."
     if bound == "overhead":

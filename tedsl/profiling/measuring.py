@@ -22,24 +22,28 @@ class Timed(NamedTuple):
     runs: int
 
 
-def _repeats(kernel: Kernel, arguments: Sequence[Any]) -> tuple[int, float]:
+def _repeats(kernel: Kernel, arguments: Sequence[Any], seconds: float) -> tuple[int, float]:
+    """How many calls fit in so many seconds, and the time of one."""
     start = time.perf_counter()
     kernel(*arguments)
-    first = time.perf_counter() - start
-    return min(int(_SECONDS / first), _REPEATS), first
+    one = time.perf_counter() - start
+    if one < _SECONDS:
+        # A first call also starts the threads, and faults in its pages.
+        one = kernel.time_evaluator(number=1)(*arguments).min
+    return min(int(seconds / one), _REPEATS), one
 
 
-def time_of(kernel: Kernel, arguments: Sequence[Any]) -> float:
+def time_of(kernel: Kernel, arguments: Sequence[Any], seconds: float = _SECONDS) -> float:
     """The least of several calls. A long call is made only once."""
-    repeats, first = _repeats(kernel, arguments)
-    if not repeats:
-        return first
-    timer = kernel.time_evaluator(number=1, repeat=max(repeats, 3), min_repeat_ms=0.2)
+    repeats, one = _repeats(kernel, arguments, seconds)
+    if one > _SECONDS:
+        return one
+    timer = kernel.time_evaluator(number=1, repeat=max(repeats, 2), min_repeat_ms=0.2)
     return timer(*arguments).min
 
 
 def nest_times(kernel: Kernel, arguments: Sequence[Any]) -> list[Timed]:
-    clocks = nest_clocks(kernel, arguments, max(_repeats(kernel, arguments)[0], 2))
+    clocks = nest_clocks(kernel, arguments, max(_repeats(kernel, arguments, _SECONDS)[0], 2))
     seconds = np.min([each.seconds for each in clocks], axis=0)
     # Reading the clock after each nest takes about a microsecond, which matters in a short call.
     if 0 < seconds.sum() < 1e-4 * len(seconds):

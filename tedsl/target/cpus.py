@@ -148,6 +148,7 @@ X86_64 = Architecture(
         "wide_integers": "sse2",
         "saturating_conversion": "",
         "multiply_by_lane": "",
+        "nan_extremes": "",
     },
     spin_hint="@llvm.x86.sse2.pause()",
     float_mode=_float_mode(
@@ -208,6 +209,7 @@ AARCH64 = Architecture(
         **_by_name({"fused_multiply_add float16_conversion float_rounding divide32": "neon"}),
         **_by_name({"wide_integers saturating_conversion": "neon"}),
         "multiply_by_lane": "neon",
+        "nan_extremes": "neon",
         "structure_memory": "neon",
         "masked_bytes": "",
         "masked_memory": "",
@@ -250,6 +252,7 @@ ARMV7 = Architecture(
         **_by_name({"wide_integers saturating_conversion": ""}),
         "divide32": "hwdiv-arm",
         "multiply_by_lane": "neon",
+        "nan_extremes": "neon",
         "structure_memory": "neon",
         "masked_bytes": "",
     },

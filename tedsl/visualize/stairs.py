@@ -7,7 +7,7 @@ from tedsl.profiling.report import Report
 from tedsl.support.tables import duration, table
 from tedsl.visualize.steps import Step
 
-_BAR, _CALL = 24, 44
+_BAR, _CALL = 20, 52
 
 
 def staircase(steps: Sequence[Step], report: Report | None) -> str:

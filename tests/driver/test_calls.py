@@ -332,5 +332,6 @@ def test_a_position_past_int32_is_refused_and_an_argmax_has_room_for_it():
     assert tedsl.build(ops.schedule(y), [x, y])(data) == data.size - 5
     k = te.reduce_axis((0, x.shape[0] * x.shape[1]))
     last = te.compute((), lambda: te.max(k, k, x[k // x.shape[1], k % x.shape[1]] > 0))
-    with pytest.raises(tedsl.CallError, match="int32"):
-        build_default(x, last)(data)
+    for kernel in (build_default(x, last), tedsl.build(ops.schedule(last), [x, last])):
+        with pytest.raises(tedsl.CallError, match="int32"):
+            kernel(data)

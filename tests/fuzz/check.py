@@ -1,11 +1,15 @@
 """Makes a case, and checks one: it must lower, verify after each pass, and agree with NumPy."""
 
+import math
 import time
 
 import numpy as np
+import pytest
 
 import tedsl
 from tedsl import te
+from tedsl.profiling.explaining import study_of
+from tedsl.profiling.summing import report_of
 from tests.fuzz import intrinsics
 from tests.fuzz.programs import SIZES, random_program
 from tests.fuzz.reference import Evaluator, table
@@ -65,6 +69,15 @@ def check(case, target="llvm", seconds=None):
             exec(case.partition("s = te.create_schedule")[0], namespace)
         tedsl.set_num_threads([3, 1, 2][turn % 3])
         _compare(kernel, args, donate, namespace["args"], at_start=turn % 2 == 1, sizes=sizes)
+    _check_model(program)
+
+
+def _check_model(program):
+    study = study_of(program, {})
+    report = report_of([study], study.machine)
+    assert 0 <= report.limit <= report.seconds < math.inf and str(report)
+    assert report.seconds == pytest.approx(study.seconds)
+    assert all(0 <= x.live <= x.operations * (1 + 1e-9) for x in study.work.values())
 
 
 def _compare(kernel, args, donate, expected, at_start, sizes):

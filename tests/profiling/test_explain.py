@@ -110,7 +110,9 @@ def test_dead_lanes_run_and_are_remarked():
     assert (stage.operations, stage.needed_operations) == (2 * 4096 * 16, 2 * 4096 * 3)
     assert "81% of its vector lanes are dead" in stage.advice
 
-    band = te.compute((64, 64), lambda i, j: tedsl.tir.Select(i == j, te.exp(x[i, 0] * j), 0.0), "band")
+    band = te.compute(
+        (64, 64), lambda i, j: tedsl.tir.Select(i == j, te.exp(x[i, 0] * j), 0.0), "band"
+    )
     s = te.create_schedule(band.op)
     s[band].vectorize(s[band].split(band.op.axis[1], 8)[1])
     assert any("times the arithmetic" in x.message for x in tedsl.lower(s, [x, band]).remarks)
@@ -146,7 +148,7 @@ def test_views_and_stages_that_run_at_build_take_no_time():
     early = te.compute((64,), lambda i: w[i] * 2, "early")
     flat = te.compute((64,), lambda i: x[i // 8, i % 8], "flat")
     stages = modelled(*plain(x, te.compute((64,), lambda i: flat[i] * early[i], "y")))
-    assert {name: x.seconds > 0 for name, x in stages.items()} == dict(y=1, flat=0, early=0)
+    assert {name: x.seconds > 0 for name, x in stages.items()} == {"y": 1, "flat": 0, "early": 0}
 
 
 def test_sizes_are_given_by_name_or_by_the_inputs():

@@ -30,6 +30,8 @@ class NativeMachine:
     def run(self, frame: Frame) -> tuple[int, int]:
         tick = frame.tick and _Tick(frame.tick)
         slots = self.slots(frame, address_of(tick) if tick else 0)
+        if frame.tick:
+            frame.tick(~0)
         return self.entry(slots), ctypes.c_int64(slots[INDEX_SLOT]).value
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation
 from tedsl.errors import BoundsError
 from tedsl.ir import builder, index
-from tedsl.ir.dtypes import INT32
+from tedsl.ir.dtypes import INDEX, INT32
 from tedsl.ir.expr import Cast, Expr, Read, Var, in_order, postorder
 from tedsl.ir.printer import show
 from tedsl.ir.rewrite import folder, rebuild, substitute
@@ -48,10 +48,13 @@ class Demand:
 
         A call's own check of its sizes covers an extent that is one size, but not `rows * columns`.
         """
-        for op in (self.state[key].op for key in self.sets):
+        # As declared, since a call such as `rfactor` replaces a stage's axes.
+        for op in self.sets:
             long = [x for x in (*op.axis, *op.reduce_axis) if _may_outgrow(x.stop)]
             nodes = postorder(*op.expressions) if long else ()
-            kept = {x.value for x in nodes if isinstance(x, Cast) and x.dtype == INT32}
+            casts = (x.value for x in nodes if isinstance(x, Cast) and x.dtype == INT32)
+            terms = (atoms for x in casts if x.dtype == INDEX for atoms in index.terms(x))
+            kept = {atoms[0] for atoms in terms if len(atoms) == 1}
             for axis in (each for each in long if each.index in kept):
                 fits = index.compare("le", axis.stop, 2**31)
                 what = f"`{op.name}` uses its axis `{axis.name}` as an int32 ({op.location})"

@@ -80,7 +80,7 @@ function drawGrid(axes, layouts, { groups, tails }, width, describe, arrows) {
         text,
       );
     };
-    const isTiled = layout.ticks.filter((tick) => tick.isMajor).length > 1 + layout.gaps.length;
+    const { isTiled } = layout;
     const stride = size >= 24 ? 1 : 4;
     let free = -Infinity;
     const ticks = layout.ticks.map(({ value, isMajor }) => {

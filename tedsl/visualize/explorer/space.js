@@ -113,7 +113,7 @@ function tellingAxes(axes, previous) {
 }
 
 /** Where each value of an axis goes, in cells: tiles stand apart, and a long middle is left out. */
-function laidOut({ values, tiles, tail }) {
+function laidOut({ values, tiles, tail, period }) {
   const startsTile = (at) => tiles.get(values[at]) !== tiles.get(values[at - 1]);
   const places = new Map();
   const [ticks, gaps] = [[], []];
@@ -121,13 +121,15 @@ function laidOut({ values, tiles, tail }) {
   values.forEach((value, at) => {
     const skips = at > 0 && value > values[at - 1] + 1;
     const isInside = skips && !startsTile(at);
-    if (skips) gaps.push(next + (isInside ? 0.5 : 0.9));
-    next += isInside ? 1 : skips ? 2 : at > 0 && startsTile(at) ? 0.4 : 0;
+    const isLarge = period > SMALL_TILE;
+    const gap = isInside ? (isLarge ? 0.5 : 2) : skips ? 2 : at > 0 && startsTile(at) ? (isLarge ? 1.5 : 0.3) : 0;
+    if (skips) gaps.push(next + gap / 2);
+    next += gap;
     const endsTail = tail > SMALL_TILE / 2 && at === values.length - 1;
     ticks.push({ value, isMajor: at === 0 || startsTile(at) || endsTail });
     places.set(value, next++);
   });
-  return { places, ticks, gaps, length: next };
+  return { places, ticks, gaps, length: next, isTiled: new Set(tiles.values()).size > 1 };
 }
 
 /** The points in view, with their times. Those that one vector or intrinsic covers form a group. */

@@ -28,12 +28,13 @@ function staircase(view) {
   const timed = trace.steps.filter((step) => step.seconds);
   if (timed.length === 0) return note("Call trace.measure() to see the time after each call.");
   const limit = trace.time?.limit;
-  const [left, top, pitch] = [Math.round(view.width * 0.4), 18, 17];
+  const [left, top, pitch] = [Math.round(view.width * 0.45), 18, 17];
   const x = logScale([...timed.map((step) => step.seconds), limit].filter(Boolean), left, view.width - 92);
   const bottom = top + timed.length * pitch;
+  const stages = apart(timed.map((step) => step.stage ?? ""), 13);
   const bar = (step, at) => {
     const [y, gain] = [top + at * pitch, at ? timed[at - 1].seconds / step.seconds : 1];
-    const name = step.call?.replace(/^s\[(.*?)\]\./s, "$1.") ?? labelOf(step);
+    const name = step.call ? `${stages[at]} ${step.call.slice(step.call.indexOf(`.${step.name}(`) + 1)}` : labelOf(step);
     const change = gain > 1.1 ? "gain" : gain < 1 / 1.1 ? "loss" : "";
     return svg(
       "g",
