@@ -68,8 +68,6 @@ class Outcomes:
         found = []
         for (origin, message), is_drop in self.reports.items():
             has_no_effect = is_drop and origin not in self.honoured
-            if has_no_effect and is_automatic(origin.location):
-                continue
             if is_drop:
                 verdict = "has no effect" if has_no_effect else "is dropped for some iterations"
                 message = f"{origin.primitive} {verdict}: {message}"
@@ -167,7 +165,7 @@ def warn_of(remarks: tuple[Remark, ...]) -> None:
     idle = {
         (each.stage, each.axis, id(each.location)): each
         for each in reversed(remarks)
-        if each.has_no_effect
+        if each.has_no_effect and not is_automatic(each.location)
     }
     for each in reversed(idle.values()):
         warn(ScheduleWarning(str(each)))

@@ -141,18 +141,17 @@ class LoopCost(NamedTuple):
 
 
 def loop_runs(program: Program) -> list[dict[int, LoopCost]]:
-    """For each nest, each loop that runs, by its number."""
+    """For each nest, each loop that runs, by its number. Shared loops have their first nest's."""
     counter = Counter(usual_sizes(program.interface), QUICKLY_COUNTED_POINTS)
-    found = []
+    found: dict[s.Stmt | None, dict[int, LoopCost]] = {}
     for nest in program.nests:
-        owner, numbers = owner_in(program, nest), loop_numbers(nest.code)
-        with bounded_nesting():
-            blocks = nest_blocks(program, nest, nest.code, counter)
-        owners = {x: owner(x.statement) for each in blocks for x in each.loops[-1:]}
-        found.append(
-            {
+        if nest.body not in found:
+            owner, numbers = owner_in(program, nest), loop_numbers(nest.code)
+            with bounded_nesting():
+                blocks = nest_blocks(program, nest, nest.code, counter)
+            owners = {x: owner(x.statement) for each in blocks for x in each.loops[-1:]}
+            found[nest.body] = {
                 numbers[x.statement]: LoopCost(key if isinstance(key, str) else key.name, x.runs)
                 for x, key in owners.items()
             }
-        )
-    return found
+    return [found[each.body] for each in program.nests]

@@ -37,11 +37,9 @@ def guarded(
     conv: Convolution, data: Tensor, m: int, fast: Callable[..., Any]
 ) -> Callable[..., Any]:
     """The result at `n, c, h, w`: `fast`'s, unless that would be spoilt. `data` is padded."""
-    strongest, weakest = _channel_weights(conv.weight)
-    window = _window_magnitudes(data, strongest)
     is_even = (links := link_ratios(conv.weight)) is not None and links.max() <= _SLACK
-    least = window if is_even else _window_magnitudes(data, weakest)
-    is_unsafe = _unsafe_tiles(window, least, m, np.dtype(str(data.dtype)))
+    window = _window_magnitudes(data, _channel_weights(conv.weight, 1 if is_even else 2))
+    is_unsafe = _unsafe_tiles(window, m, np.dtype(str(data.dtype)))
     axes = conv.reduce_axes()
 
     def total(n: Any, c: Any, h: Any, w: Any) -> Any:
@@ -52,7 +50,7 @@ def guarded(
 
     def element(n: Any, c: Any, h: Any, w: Any) -> Any:
         # Where the tile is safe, the direct sum has no terms, and so is the zero that is needed.
-        is_fast = (window[n, h, w] & ~is_unsafe[n, h // m, w // m]) != 0
+        is_fast = (window[n, 0, h, w] & ~is_unsafe[n, h // m, w // m]) != 0
         return tir.Select(is_fast, fast(n, c, h, w), direct[n, c, h, w])
 
     return element
@@ -75,8 +73,8 @@ def mostly_trips(weight: Tensor) -> bool:
     return links is not None and bool(np.median(links) > _UNEVEN)
 
 
-def _channel_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """What each channel counts by: in an outlier, and in a window."""
+def _channel_weights(weight: Tensor, kinds: int) -> Tensor:
+    """What each channel counts by: first in an outlier, and last in a window."""
     (filters, depth, *_), magnitude = weight.shape, lambda *i: te.abs(weight(*i))
     links = reduce_along(te.max, magnitude, weight.shape, [2, 3], "weight_max")
     rows = reduce_along(te.max, links, (filters, depth), [1], "filter_max")
@@ -88,43 +86,44 @@ def _channel_weights(weight: Tensor) -> tuple[Tensor, Tensor]:
         return te.compute((depth,), share, name)
 
     most, fewest = over_filters(te.max, "strongest_link"), over_filters(te.min, "weakest_link")
-    strongest = te.compute(
-        (depth,), lambda c: te.max(te.max(most[c], 0) * top(), _LEAST_WEIGHT), "weight_scale"
-    )
-    weakest = lambda c: te.min(strongest[c], te.min(fewest[c], 1) * top() * _SLACK)
-    return strongest, te.compute((depth,), weakest, "least_scale")
+
+    def scale(c: Any, kind: Any) -> Any:
+        strongest = te.max(te.max(most[c], 0) * top(), _LEAST_WEIGHT)
+        weakest = te.min(strongest, te.min(fewest[c], 1) * top() * _SLACK)
+        return strongest if kinds == 1 else tir.Select(kind == 0, strongest, weakest)
+
+    return te.compute((depth, kinds), scale, "weight_scale")
 
 
 def _window_magnitudes(data: Tensor, scale: Tensor) -> Tensor:
-    """For each output, the bits of the largest weighted value in its window."""
+    """For each kind of scale, the bits of the largest weighted value in each window."""
     batch, depth, height, width = data.shape
     magnitude = lambda value: tir.reinterpret(f"int{data.dtype.bits}", te.abs(value))
     c = te.reduce_axis((0, depth), "c")
     pixel = te.compute(
-        (batch, height, width),
-        lambda n, h, w: te.max(magnitude(data[n, c, h, w] * scale[c]), c),
+        (batch, scale.shape[1], height, width),
+        lambda n, k, h, w: te.max(magnitude(data[n, c, h, w] * scale[c, k]), c),
         "pixel_max",
     )
     taps = [(y, x) for y in range(3) for x in range(3)]
     return te.compute(
-        (batch, height - 2, width - 2),
-        lambda n, h, w: functools.reduce(te.max, (pixel[n, h + y, w + x] for y, x in taps)),
+        (batch, scale.shape[1], height - 2, width - 2),
+        lambda n, k, h, w: functools.reduce(te.max, (pixel[n, k, h + y, w + x] for y, x in taps)),
         "window_max",
     )
 
 
-def _unsafe_tiles(window: Tensor, least: Tensor, m: int, dtype: np.dtype) -> Tensor:
+def _unsafe_tiles(window: Tensor, m: int, dtype: np.dtype) -> Tensor:
     """All ones for a tile that needs a direct sum, else zero."""
-    batch, height, width = window.shape
+    batch, kinds, height, width = window.shape
     huge = int(np.array(_HUGE, dtype).view(str(window.dtype)))
     reach = _RANGE_BITS << np.finfo(dtype).nmant
 
     def element(n: Any, th: Any, tw: Any) -> Any:
-        places = [(n, th * m + y, tw * m + x) for y in range(m) for x in range(m)]
-        loud = functools.reduce(te.max, (window[at] for at in places))
-        quiet = functools.reduce(
-            te.min, (tir.Select(window[at] == 0, loud, least[at]) for at in places)
-        )
+        places = [(th * m + y, tw * m + x) for y in range(m) for x in range(m)]
+        pairs = [(window(n, 0, *at), window(n, kinds - 1, *at)) for at in places]
+        loud = functools.reduce(te.max, (most for most, _ in pairs))
+        quiet = functools.reduce(te.min, (tir.Select(x == 0, loud, least) for x, least in pairs))
         return -te.any(loud >= huge, loud - quiet > reach).astype(window.dtype)
 
     return te.compute((batch, height // m, width // m), element, "unsafe_tiles")
