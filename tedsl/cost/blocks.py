@@ -42,6 +42,8 @@ class Block:
     names: dict[Var, Expr]
     local: set[Buffer]
     leaves: list[tuple[s.Stmt, tuple[Frame, ...]]] = field(default_factory=list)
+    # The stores that wait until the next one's value has been computed too.
+    waiting: set[s.Stmt] = field(default_factory=set)
 
     def varying(self, loop: Loop) -> set[Var]:
         """The variables that change with one of its loops."""
@@ -74,7 +76,7 @@ def blocks_of(
             visit(body, block, frames)
 
     def visit(statement: s.Stmt, block: Block, frames: tuple[Frame, ...]) -> None:
-        if not isinstance(statement, s.Block | s.Together | s.Allocate):
+        if not (is_group := isinstance(statement, s.Block | s.Together | s.Allocate)):
             block.leaves.append((statement, frames))
         match statement:
             case s.For(variable, start, stop, _, body):
@@ -88,10 +90,12 @@ def blocks_of(
             case s.Let(variable, value, body):
                 block.names[variable] = value
                 visit(body, block, (*frames, Name(variable, value)))
-            case _:
-                local.update([statement.buffer] if isinstance(statement, s.Allocate) else ())
-                for each in bodies(statement):
-                    visit(each, block, frames)
+            case s.Allocate(buffer):
+                local.add(buffer)
+            case s.Together(stores):
+                block.waiting.update(stores[:-1])
+        for each in bodies(statement) if is_group else ():
+            visit(each, block, frames)
 
     enter(nest, Block((), (), 1, False, {}, local), (), None)
     return found
@@ -172,9 +176,10 @@ class Evaluator:
 
 
 def evaluations(block: Block, counter: Counter) -> Iterator[Evaluation]:
-    evaluator = Evaluator(counter)
+    evaluator, written = Evaluator(counter), list[Buffer]()
     for leaf, frames in block.leaves:
         for node, runs in evaluator.nodes(own_expressions(leaf), frames, block.runs):
             yield Evaluation(leaf, node, runs)
-        if isinstance(leaf, s.Store):
-            evaluator.forget(leaf.buffer)
+        written += [leaf.buffer] if isinstance(leaf, s.Store) else []
+        while written and leaf not in block.waiting:
+            evaluator.forget(written.pop())

@@ -13,6 +13,7 @@ from tedsl.lower.listing import ListedProgram
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import dropped, remark
 from tedsl.schedule.analysis.bounds import Demand, Precondition, find_demand
+from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.analysis.regions import model_schedule
 from tedsl.schedule.analysis.scatter import obstacle, scatter_keys, scattering
 from tedsl.schedule.analysis.storage import declared_storage
@@ -77,6 +78,10 @@ def _distinct(preconditions: Iterable[Precondition]) -> Iterable[Precondition]:
     return found.values()
 
 
+def _homes(root: StageModel) -> dict[Operation, Operation]:
+    return {each.stage.key: each.stored_in or each.stage.key for each in root.family()}
+
+
 def infer_regions(draft: Draft) -> Program:
     """Cuts each stage's loops and storage down to what its readers demand."""
     interface, demand = draft.interface, draft.demand
@@ -93,10 +98,7 @@ def infer_regions(draft: Draft) -> Program:
         draft.name,
         draft.target,
         interface,
-        nests=tuple(
-            Nest(root.stage.name, root, stages=tuple(each.stage.key for each in root.family()))
-            for root in model.roots
-        ),
+        nests=tuple(Nest(root.stage.name, root, stages=_homes(root)) for root in model.roots),
         storage=storage,
         arguments={each: storage[each.op].buffers[each.value_index] for each in interface.tensors},
         constants={

@@ -39,8 +39,8 @@ class Nest:
     model: StageModel | None
     body: Stmt | None = None
     renaming: Renaming | None = None
-    # The keys of the stages in it, the root's first.
-    stages: tuple[Operation, ...] = ()
+    # The key of each stage in it, the root's first, and that of the stage whose storage it writes.
+    stages: Mapping[Operation, Operation] = field(default_factory=dict)
 
     @cached_property
     def code(self) -> Stmt:

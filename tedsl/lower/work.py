@@ -64,12 +64,16 @@ def usual_sizes(interface: Interface, size: int = USUAL_SIZE) -> dict[Var, int]:
 
 def owner_in(program: Program, nest: Nest) -> Callable[[s.Stmt], Owner]:
     """A function that gives the stage for which a statement of the nest works."""
-    # The root comes last, so it wins a buffer that several stages write.
+    # An inner stage wins a buffer that it shares, as a scan's update does the scan's.
     places: dict[Buffer, Operation] = {}
-    for key in reversed(nest.stages):
-        storage = program.storage[key]
+    for key, home in nest.stages.items():
+        storage = program.storage[home]
         for at, own in enumerate(storage.buffers):
             places |= dict.fromkeys([own, storage.home(at).base], key)
+
+    # A buffer of no stage is an intrinsic's scratch, or an extern's.
+    opaque = [x for x in nest.stages if x in program.needs and program.needs[x].is_opaque]
+    default = next(iter([*opaque, *nest.stages]), None)
 
     def owner(statement: s.Stmt) -> Owner:
         written = (x for x in statements(statement) if isinstance(x, s.Store | s.Evaluate))
@@ -80,7 +84,7 @@ def owner_in(program: Program, nest: Nest) -> Callable[[s.Stmt], Owner]:
             case s.Evaluate(call):
                 buffers = [each.buffer for each in postorder(call) if isinstance(each, Address)]
         keys = [key for x in buffers if (key := places.get(x.serves or x))]
-        key = min(keys, key=nest.stages.index, default=next(iter(nest.stages), None))
+        key = min(keys, key=[*nest.stages].index, default=default)
         if key is None:
             return nest.name
         return program.needs[key].owner if key in program.needs else key

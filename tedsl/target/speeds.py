@@ -1,8 +1,8 @@
 """How fast each kind of core is.
 
-The figures are rounded from the makers' optimisation guides. A row stands for every CPU of like
-design, at the clock and with the memory of a common machine: for Cortex-A53, A72 and A76, the
-Raspberry Pi 3, 4 and 5. `benchmarks/accuracy.py` checks the row of the machine that it runs on.
+The figures are round estimates. A row stands for every CPU of like design, at the clock and with
+the memory of a common machine: for Cortex-A53, A72 and A76, the Raspberry Pi 3, 4 and 5.
+`benchmarks/accuracy.py` checks the row of the machine that it runs on, which has been Zen 3 alone.
 """
 
 import re

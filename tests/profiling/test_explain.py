@@ -197,3 +197,31 @@ def test_a_kernel_that_indexes_by_data_is_explained(shift):
     assert tedsl.explain(s, args, inputs=inputs).measured
     with pytest.raises(tedsl.BoundsError):
         tedsl.explain(s, args, inputs=[inputs[0] * 2, inputs[1]])
+
+
+def test_a_scan_s_update_and_an_intrinsic_keep_their_own_work():
+    x, state = te.placeholder((64, 64), name="x"), te.placeholder((64, 64))
+    first = te.compute((1, 64), lambda _, i: x[0, i])
+    update = te.compute((64, 64), lambda t, i: state[t - 1, i] * 0.5 + x[t, i], "update")
+    s, args = plain(x, te.scan(first, update, state, [x]))
+    stage = modelled(s, args)["update"]
+    assert stage.operations == stage.needed_operations == 2 * 63 * 64
+    assert tedsl.lower(s, args).remarks == ()
+
+    data, weight = (te.placeholder(each, "uint32") for each in [(1, 14, 14, 64), (3, 3, 64, 16)])
+    with tedsl.Target(HASWELL):
+        y = ops.bitserial_conv2d(data, weight, 1, 1, 2, 2)
+    stages = modelled(ops.schedule(y, HASWELL), [data, weight, y])
+    assert max(stages.values(), key=lambda each: each.seconds).name == "sums"
+    assert all(each.operations <= 2 * each.needed_operations for each in stages.values())
+
+
+def test_the_results_of_a_tuple_share_their_comparison():
+    x, k = te.placeholder((8, 100), name="x"), te.reduce_axis((0, 100))
+    greater = lambda a, b: tuple(
+        tedsl.tir.Select(b[1] > a[1], y, x) for x, y in zip(a, b, strict=True)
+    )
+    argmax = te.comm_reducer(greater, lambda *types: (te.const(-1), te.min_value(types[1])))
+    at, _ = te.compute((8,), lambda i: argmax((k, x[i, k]), k), "best")
+    stage = modelled(*plain(x, at))["best"]
+    assert stage.operations == stage.needed_operations == 800
