@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -157,3 +158,15 @@ def test_malformed_shapes_show_the_right_form(shapes, capsys):
     with pytest.raises(SystemExit):
         main(["compile", "m.onnx", "-o", "out", "--input-shapes", shapes])
     assert "x:[1,3,224,224]" in capsys.readouterr().err
+
+
+@pytest.mark.linux
+def test_run_emulates_an_arm_library_and_trims_the_padding_of_format_2(tmp_path):
+    """The sample is NonZero of six floats, for AArch64 Linux. Never refresh it."""
+    library = Path(__file__).parent / "driver" / "format_2_padded.so"
+    np.savez(tmp_path / "x.npz", x=np.array([0, 1, 0, 2, 3, 0], "float32"))
+    files = ["--inputs", str(tmp_path / "x.npz"), "--output", str(tmp_path / "y.npz")]
+    assert main(["run", str(library), *files]) == 0
+    assert {name: x.tolist() for name, x in np.load(tmp_path / "y.npz").items()} == {
+        "y": [[1, 3, 4]]
+    }

@@ -4,6 +4,7 @@ import dataclasses
 
 import llvmlite.binding as llvm
 import numpy as np
+import onnx.parser
 import pytest
 
 import tedsl
@@ -310,3 +311,24 @@ def test_every_operator_of_a_size_formula_means_what_it_does_in_python(target, t
     printed = run_main(f, tmp_path, body, '#include <stdio.h>\n#include "k.h"')
     expected = [f._signature.workspace_bytes(each, 1) for each in np.ndindex(15, 7, len(rules))]
     assert list(map(int, printed.split())) == expected
+
+
+@every_target
+def test_a_result_of_unknown_size_never_overruns_its_room(target, tmp_path):
+    graph = "g (float[6] x) => (int64[1, n] y) { y = NonZero(x) }"
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 17]> {graph}')
+    tedsl.compile_onnx(model, target).export_library(tmp_path / "k.so")
+    source = """
+    #include <stdio.h>
+    #include "k.h"
+
+    int main(void) {
+        float x[6] = {0, 1, 0, 2, 3, 0};
+        for (int room = 2; room < 4; room++) {
+            int64_t y[4] = {9, 9, 9, 9}, shape[2] = {0};
+            int status = model(x, y, shape, room, NULL);
+            printf("%d %d %d %d;", status, (int)shape[1], (int)y[2], (int)y[3]);
+        }
+    }
+    """
+    assert run_c(source, tmp_path, target, "./k.so") == "-5 3 9 9;0 3 4 9;"

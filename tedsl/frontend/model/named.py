@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tedsl.driver.kernel import Kernel, signature_of
-from tedsl.driver.library import extra_of, load_module
+from tedsl.driver.library import extra_of, load_library
 from tedsl.errors import CallError, suggestion
 
 
@@ -41,7 +41,7 @@ class NamedKernel:
 
     @staticmethod
     def load(path: Path) -> "NamedKernel":
-        kernel = load_module(path)
+        kernel = load_library(path, may_emulate=True)
         get = extra_of(kernel).get
         return NamedKernel(kernel, get("layers", signature_of(kernel).stages), get("lengths", ()))
 
