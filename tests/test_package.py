@@ -46,4 +46,4 @@ def test_the_example_runs_when_installed_outside_the_checkout(source, tmp_path):
     installed = {"executable": tmp_path / "env/bin/python", "cwd": tmp_path}
     python("-m", "pip", "install", "--quiet", requirement, **installed)
     example = shutil.copy(ROOT / "examples/spatial_pack_conv.py", tmp_path)
-    assert "GFLOP/s" in python(example, **installed)
+    assert "the machine's limit" in python(example, **installed)
