@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tedsl.compute.tensor import Operation
 from tedsl.driver.kernel import Kernel
 from tedsl.driver.units import build
 from tedsl.errors import BoundsError, CallError
@@ -33,13 +32,8 @@ from tedsl.support.tables import duration, quantity
 from tedsl.target.target import Target, as_target
 
 
-def study_of(
-    program: Program,
-    sizes: Sizes,
-    inputs: Sequence[Any] | None = None,
-    title: Callable[[Operation], str] | None = None,
-) -> Study:
-    """At these sizes, or those of the inputs. `title` names stages, if not as a listing does."""
+def study_of(program: Program, sizes: Sizes, inputs: Sequence[Any] | None = None) -> Study:
+    """At these sizes, or those of the inputs."""
     assert program.state is not None
     if inputs is not None:
         if not isinstance(inputs, list | tuple):
@@ -48,8 +42,8 @@ def study_of(
         if wrong := [each.name for each in sizes if sizes[each] != found[each]]:
             raise CallError(f"the inputs give `{wrong[0]}` another size", "leave `sizes` out")
         sizes = found
-    named = title or sketcher_of(program.interface.tensors, program.state).title
-    name = lambda owner: printable(owner) if isinstance(owner, str) else named(owner)
+    title = sketcher_of(program.interface.tensors, program.state).title
+    name = lambda owner: printable(owner) if isinstance(owner, str) else title(owner)
     return Study(program, completed(program, sizes), Machine.of(program.target), name)
 
 

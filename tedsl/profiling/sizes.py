@@ -45,21 +45,24 @@ def given_sizes(interface: Interface, sizes: object) -> dict[Var, int]:
 
 def completed(program: Program, sizes: Sizes) -> dict[Var, int]:
     """With the usual value for each other size, or else one with which a call can be made."""
+    limit = size_limit(program) if usual_sizes(program.interface) else 0
     options = [usual_sizes(program.interface, each) | dict(sizes) for each in _USUAL_SIZES]
-    allowed = [each for each in options if not _refusal(program, each)]
-    chosen = next((x for x in allowed if bytes_needed(program, x) <= _USUAL_BYTES), None)
-    if (chosen := chosen or (allowed or options)[0]) and _is_too_large(program, chosen):
+    allowed = [each for each in options if not _refusal(program, each, limit)]
+    small = [each for each in allowed if bytes_needed(program, each) <= _USUAL_BYTES]
+    chosen = (small or allowed or options)[0]
+    # A broken precondition keeps a kernel from running, but its loops can still be counted.
+    if chosen and _is_too_large(program, chosen, limit):
         check_sizes(program, chosen)
     return chosen
 
 
-def _is_too_large(program: Program, sizes: Sizes) -> bool:
-    is_long = any(abs(size) > size_limit(program) for size in sizes.values())
+def _is_too_large(program: Program, sizes: Sizes, limit: int) -> bool:
+    is_long = any(abs(size) > limit for size in sizes.values())
     return is_long or bytes_needed(program, sizes) > TENSOR_BYTES
 
 
-def _refusal(program: Program, sizes: Sizes) -> str | None:
-    if _is_too_large(program, sizes):
+def _refusal(program: Program, sizes: Sizes, limit: int) -> str | None:
+    if _is_too_large(program, sizes, limit):
         return "its arrays would be too large to address"
     for each in program.preconditions:
         is_decided = is_known(each.condition) and each.condition.free <= sizes.keys()
@@ -70,7 +73,7 @@ def _refusal(program: Program, sizes: Sizes) -> str | None:
 
 def check_sizes(program: Program, sizes: Sizes) -> None:
     """Refuses those with which no call could be made."""
-    if why := _refusal(program, sizes):
+    if why := _refusal(program, sizes, size_limit(program) if sizes else 0):
         shown = ", ".join(f"{each.name} = {size}" for each, size in sizes.items())
         raise CallError(f"the kernel cannot run with {shown}", why, "give other `sizes`")
 

@@ -110,18 +110,19 @@ class Trace(Sequence[Step]):
             remedy = suggestion(stage, (title for title, _ in nests))
             raise CallError(f"no stage at the root is called `{stage}`", remedy)
         variables = in_order({each for code in chosen for each in free_variables(code)})
-        given = {**self._sizes, **given_sizes(program.interface, sizes)}
+        given = self._sizes_for(sizes, None)
         values = {x: given.get(x, SAMPLE_SIZE) for x in variables if x.dtype == "index"}
         return walk_loops(chosen, buffer_printer(program, sketcher.names), values)
 
+    def _sizes_for(self, sizes: Mapping[str, int] | None, inputs: Sequence[Any] | None) -> Sizes:
+        """Those given here, over the trace's own. Inputs bring their own in place of the latter."""
+        given = given_sizes(self.steps[0].renderer.interface, sizes)
+        return {**self._sizes, **given} if inputs is None else given
+
     def _study_at(self, sizes: Mapping[str, int] | None, inputs: Sequence[Any] | None) -> Study:
-        title = self._finished().renderer.sketcher.title
+        self._finished()
         assert self._built is not None
-        program = self._built.program
-        given = given_sizes(program.interface, sizes)
-        return study_of(
-            program, {**(self._sizes if inputs is None else {}), **given}, inputs, title
-        )
+        return study_of(self._built.program, self._sizes_for(sizes, inputs), inputs)
 
     @cached_property
     def _study(self) -> Study:
@@ -152,8 +153,7 @@ class Trace(Sequence[Step]):
         if not isinstance(budget, numbers.Real) or not budget > 0:
             raise CallError(f"cannot measure for {budget!r:.60} seconds", "give a positive number")
         steps = [each for each in self.steps if each.kind in ("declare", "schedule")]
-        interface = steps[0].renderer.interface
-        given = {**(self._sizes if inputs is None else {}), **given_sizes(interface, sizes)}
+        interface, given = steps[0].renderer.interface, self._sizes_for(sizes, inputs)
         if self.error is None:
             self.explain(sizes, inputs)
         states = [cast(State, each.subject) for each in steps]

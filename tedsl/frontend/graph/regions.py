@@ -114,10 +114,7 @@ class Region:
         array = self._stored(self._wholes.get(tensor, tensor))
         if (array, position) not in self._measured:
             name = self.host.layers.unique(name)
-            size, pin = (
-                self.host.variable(name),
-                self.host.pins.get(name),
-            )
+            size, pin = self.host.variable(name), self.host.pins.get(name)
             # Conditions on a size would be simplified with the very bounds that they check.
             raw = size if is_count and pin is None else Var(name, INDEX, UNBOUNDED, None, True)
             self._pinnable |= {raw, size} if self.loop is None else set()
