@@ -41,6 +41,8 @@ class Nest:
     renaming: Renaming | None = None
     # The key of each stage in it, the root's first, and that of the stage whose storage it writes.
     stages: Mapping[Operation, Operation] = field(default_factory=dict)
+    # If it calls an intrinsic: the same loops with the declared arithmetic, which can be counted.
+    spelt_out: Stmt | None = None
 
     @cached_property
     def code(self) -> Stmt:

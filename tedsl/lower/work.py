@@ -107,10 +107,12 @@ def stage_work(
     program: Program, counter: Counter, nests: Iterable[Nest]
 ) -> Mapping[Owner, StageWork]:
     done: dict[Owner, Work] = {}
+    replaced: dict[Owner, Work] = {}
     for nest in nests:
         owner = owner_in(program, nest)
-        for block in nest_blocks(program, nest, nest.code, counter):
-            add_work(done, block, counter, owner)
+        for totals, code in ((done, nest.code), (replaced, nest.spelt_out)):
+            for block in nest_blocks(program, nest, code, counter) if code else ():
+                add_work(totals, block, counter, owner)
     needed: Mapping[Operation, Work] = needed_operations(program.needs, counter)
     results: dict[Owner, StageWork] = {}
     for key, work in done.items():
@@ -120,20 +122,34 @@ def stage_work(
         results[key] = StageWork(work.operations, min(need.operations, work.operations), work.live)
     for key in (each.owner for each in program.needs.values() if each.is_opaque):
         if not needed.get(key, Work(is_guess=True)).is_guess:
-            results[key] = StageWork(*[needed[key].operations] * 3)
+            least = needed[key].operations
+            runs = max(replaced.get(key, Work()).operations, least)
+            results[key] = StageWork(runs, least, runs)
     return results
 
 
 def report_waste(program: Program, state: State) -> None:
     sizes = usual_sizes(program.interface)
-    nests = (each for each in program.nests if each.renaming is None)
+    counter = Counter(sizes, QUICKLY_COUNTED_POINTS)
     given = ", ".join(f"{printable(each.name)} = {size}" for each, size in sizes.items())
-    for key, work in stage_work(program, Counter(sizes, QUICKLY_COUNTED_POINTS), nests).items():
+    found = {**stage_work(program, counter, (x for x in program.nests if x.renaming is None))}
+    # Nests that share their loops are counted only if the first of them wastes work.
+    wasteful = {key for key, work in found.items() if work.waste()}
+    bodies = {each.body for each in program.nests if not wasteful.isdisjoint(_owners(program, each))}
+    twins = [each for each in program.nests if each.renaming and each.body in bodies]
+    if twins:
+        owners = {key for each in twins for key in _owners(program, each)}
+        found |= {x: y for x, y in stage_work(program, counter, twins).items() if x in owners}
+    for key, work in found.items():
         if isinstance(key, Operation) and (waste := work.waste()):
             stage, origin = state[key], stage_origin(state[key])
             if stage.attachment is not None and not work.has_dead_lanes:
                 origin = replace(origin, location=stage.attachment.location or origin.location)
             remark(origin, waste[0] + (given and f", with {given}"), waste[1])
+
+
+def _owners(program: Program, nest: Nest) -> list[Owner]:
+    return [program.needs[key].owner for key in nest.stages if key in program.needs]
 
 
 class LoopCost(NamedTuple):

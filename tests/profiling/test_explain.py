@@ -63,9 +63,9 @@ def test_a_foreign_target_is_modelled_at_its_own_speed():
         assert new.seconds < old.seconds / 3
 
 
-def blurred(inline=False):
+def blurred(name="powers"):
     x = te.placeholder((66, 64), name="x")
-    powers = te.compute(x.shape, lambda i, j: te.exp(x[i, j]) * 2, "powers")
+    powers = te.compute(x.shape, lambda i, j: te.exp(x[i, j]) * 2, name)
     y = te.compute((64, 64), lambda i, j: powers[i, j] + powers[i + 1, j] + powers[i + 2, j], "y")
     return te.create_schedule(y.op), [x, y], powers
 
@@ -225,3 +225,34 @@ def test_the_results_of_a_tuple_share_their_comparison():
     at, _ = te.compute((8,), lambda i: argmax((k, x[i, k]), k), "best")
     stage = modelled(*plain(x, at))["best"]
     assert stage.operations == stage.needed_operations == 800
+
+
+def test_an_intrinsic_that_is_called_too_often_is_counted_each_time():
+    a, b = te.placeholder((8,), name="a"), te.placeholder((8,), name="b")
+    both = te.compute((8,), lambda i: a[i] + b[i])
+    add = lambda ins, outs: outs[0].vstore(0, sum(each.vload(0, "float32x8") for each in ins))
+    binds = {x: tedsl.tir.decl_buffer((8,), offset_factor=1) for x in (a, b, both)}
+    x, y = te.placeholder((512,), name="x"), te.placeholder((512,), name="y")
+    total = te.compute((512,), lambda i: x[i] + y[i], "total")
+    rows = te.compute((5, 512), lambda r, i: total[i] * x[r], "rows")
+    s = te.create_schedule(rows.op)
+    s[total].tensorize(
+        s[total].split(total.op.axis[0], 8)[1], te.decl_tensor_intrin(both.op, add, binds=binds)
+    )
+    assert modelled(s, [x, y, rows])["total"].operations == 512
+    s[total].compute_at(s[rows], rows.op.axis[0])
+    stage = modelled(s, [x, y, rows])["total"]
+    assert (stage.operations, stage.needed_operations) == (5 * 512, 512)
+    [remark] = tedsl.lower(s, [x, y, rows]).remarks
+    assert remark.stage == "total" and "5.0 times the arithmetic" in remark.message
+
+
+def test_each_of_several_equal_nests_gets_its_remark():
+    layers = [blurred(f"powers{at}")[1:] for at in range(3)]
+    s = te.create_schedule([y for (_, y), _ in layers])
+    for (_, y), powers in layers:
+        s[powers].compute_at(s[y], y.op.axis[0])
+    program = tedsl.lower(s, [each for args, _ in layers for each in args])
+    assert sum(each.renaming is not None for each in program.nests) == 2
+    said = [each.stage for each in program.remarks if "2.9 times" in each.message]
+    assert sorted(said) == ["powers0", "powers1", "powers2"]

@@ -11,9 +11,11 @@ from tedsl.lower.generation.scopes import BandCount, Nested, Scope
 from tedsl.lower.generation.shared_loops import Partners
 from tedsl.lower.generation.stage_loops import Generator
 from tedsl.lower.program import Nest, Program
-from tedsl.schedule.analysis.model import StageModel
+from tedsl.schedule.analysis.model import StageModel, tile_axes
 from tedsl.schedule.analysis.storage import Storage
 from tedsl.schedule.sets import polyhedra as poly
+from tedsl.ir.stmt import Stmt
+from tedsl.lower.remarks import collecting
 
 
 def generate_loops(program: Program) -> Program:
@@ -23,13 +25,22 @@ def generate_loops(program: Program) -> Program:
         with poly.budget(f"`{nest.name}` ({nest.model.op.location})"):
             direct = {x.stage.key: x.stored_in for x in nest.model.family() if x.stored_in}
             storage = ChainMap({x: program.storage[y] for x, y in direct.items()}, program.storage)  # type: ignore[arg-type]
-            scope = Scope(poly.sizes_of(nest.model.domain), {}, BandCount())
-            return replace(nest, body=_generator(nest.model, storage, use_intrinsics).run(scope))
+            body = _loops(nest.model, storage, use_intrinsics)
+        spelt_out = None
+        if use_intrinsics and any(tile_axes(each.stage) for each in nest.model.family()):
+            with poly.optional(), collecting():
+                spelt_out = _loops(nest.model, storage, use_intrinsics=False)
+        return replace(nest, body=body, spelt_out=spelt_out)
 
     # The set-up runs on this machine, which may lack the target's instructions.
     setup = tuple(generated(nest, use_intrinsics=False) for nest in program.setup)
     nests = tuple(generated(nest, use_intrinsics=True) for nest in program.nests)
     return replace(program, nests=nests, setup=setup).map_bodies(lambda body: body)
+
+
+def _loops(model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool) -> Stmt:
+    scope = Scope(poly.sizes_of(model.domain), {}, BandCount())
+    return _generator(model, storage, use_intrinsics).run(scope)
 
 
 def _generator(
