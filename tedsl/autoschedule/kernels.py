@@ -236,7 +236,8 @@ class Kernel:
         if not is_private or not node.is_plain or not (node.op.reduce_axis or node.switches):
             return None
         first, *others = (each for each in self.consumer.accesses if each.node is node)
-        if any(each.loops != first.loops for each in others) or not node.layout.is_declared:
+        slopes = lambda access: [each.slopes for each in access.forms]
+        if any(slopes(each) != slopes(first) for each in others) or not node.layout.is_declared:
             return None
         part = Part(node, list(first.forms))
         for at, form in enumerate(first.forms):

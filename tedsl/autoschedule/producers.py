@@ -184,7 +184,8 @@ class ProducerScheduler:
             is_pair and is_windowed and not tile.target.can("multiply_by_lane")
         ):
             return loops[:-1], loops[-1:]
-        if most <= 1:
+        # With a free length, each version of the tile would need one more for the last steps.
+        if most <= 1 or (counts[-1] == math.inf and not tile.target.can("multiply_by_lane")):
             return loops, []
         steps, step = stage.split(loops[-1], most)
         return [*loops[:-1], steps], [step]

@@ -124,8 +124,9 @@ def _product(left: Terms, right: Terms) -> Terms:
     result: Terms = {}
     for first, a in left.items():
         for second, b in right.items():
-            if a and b:
-                both = first + second
+            both = first + second
+            # An axis of extent 1 is 0. Times a size, it would make an index that isl cannot follow.
+            if a and b and not (first and second and any(interval(x) == (0, 0) for x in both)):
                 both = tuple(sorted(both, key=_atom_order)) if first and second else both
                 result[both] = result.get(both, 0) + a * b
     return result

@@ -72,6 +72,8 @@ TABLE_LOOKUPS = 4
 
 # The most lanes that a vectorised loop gives one statement. Longer loops are strip-mined.
 MAX_LANES = 64
+# A stage of at most this many elements may be a register tile, which is computed whole.
+TILE_ELEMENTS = 512
 # A vector loop of up to this many vectors is written out, so that accumulators stay in registers.
 WRITTEN_OUT_VECTORS = 8
 # LLVM may unroll a loop of at most this many trips, into at most this many stores. Longer ones are

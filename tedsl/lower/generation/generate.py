@@ -16,6 +16,7 @@ from tedsl.schedule.analysis.storage import Storage
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.remarks import collecting
+from tedsl.target import Target
 
 
 def generate_loops(program: Program) -> Program:
@@ -25,11 +26,11 @@ def generate_loops(program: Program) -> Program:
         with poly.budget(f"`{nest.name}` ({nest.model.op.location})"):
             direct = {x.stage.key: x.stored_in for x in nest.model.family() if x.stored_in}
             storage = ChainMap({x: program.storage[y] for x, y in direct.items()}, program.storage)  # type: ignore[arg-type]
-            body = _loops(nest.model, storage, use_intrinsics)
+            body = _loops(nest.model, storage, program.target, use_intrinsics)
         spelt_out = None
         if use_intrinsics and any(tile_axes(each.stage) for each in nest.model.family()):
             with poly.optional(), collecting():
-                spelt_out = _loops(nest.model, storage, use_intrinsics=False)
+                spelt_out = _loops(nest.model, storage, program.target, use_intrinsics=False)
         return replace(nest, body=body, spelt_out=spelt_out)
 
     # The set-up runs on this machine, which may lack the target's instructions.
@@ -38,14 +39,11 @@ def generate_loops(program: Program) -> Program:
     return replace(program, nests=nests, setup=setup).map_bodies(lambda body: body)
 
 
-def _loops(model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool) -> Stmt:
-    scope = Scope(poly.sizes_of(model.domain), {}, BandCount())
-    return _generator(model, storage, use_intrinsics).run(scope)
+def _loops(
+    model: StageModel, storage: Mapping[Operation, Storage], target: Target, use_intrinsics: bool
+) -> Stmt:
+    def generator(model: StageModel) -> Nested:
+        members = [Generator(x, storage, target, use_intrinsics, generator) for x in model.members]
+        return Partners(members) if model.partners else members[0]
 
-
-def _generator(
-    model: StageModel, storage: Mapping[Operation, Storage], use_intrinsics: bool
-) -> Nested:
-    nested = lambda inner: _generator(inner, storage, use_intrinsics)
-    members = [Generator(each, storage, use_intrinsics, nested) for each in model.members]
-    return Partners(members) if model.partners else members[0]
+    return generator(model).run(Scope(poly.sizes_of(model.domain), {}, BandCount()))

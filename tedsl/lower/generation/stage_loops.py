@@ -8,6 +8,7 @@ constant bounds.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from tedsl.ir.expr import Const, Var
 from tedsl.ir.rewrite import substitute, substitute_in, substituter
 from tedsl.ir.stmt import NOTHING, Stmt
 from tedsl.lower.generation.prefetch import prefetches
-from tedsl.lower.generation.scopes import Guests, Nested, Scope, allocating
+from tedsl.lower.generation.scopes import BandCount, Guests, Nested, Scope, allocating
 from tedsl.lower.generation.statements import Shortcut, Statement, stage_code, vector_loop
 from tedsl.lower.generation.tiles import tile_tests
 from tedsl.lower.remarks import dropped, origin_of, remark, stage_origin
@@ -32,6 +33,8 @@ from tedsl.schedule.sets import ast_build
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.support.limits import EDGE_DEPTH
+from tedsl.target import Target
+from tedsl.lower.generation.whole_tiles import PartialTile, register_loops
 
 
 class Generator:
@@ -44,10 +47,12 @@ class Generator:
         self,
         model: StageModel,
         storage: Mapping[Operation, Storage],
+        target: Target,
         use_intrinsics: bool,
         nested: Callable[[StageModel], Nested],
     ) -> None:
-        self.model = model
+        self.model, self._storage, self._target = model, storage, target
+        self._register_loops = register_loops(model)
         self.buffers = [] if model.stored_in else list(storage[model.stage.key].buffers)
         self._load = loader(storage)
         self.code = stage_code(model, storage, use_intrinsics)
@@ -90,6 +95,8 @@ class Generator:
             edge = replace(edge, edges=scope.edges + 1)
             versions = (self.inside(statement, depth, each) for each in (full, edge))
             return s.branch(scope.test(test.holds), *versions)
+        if depth == 0 and self._register_loops and (filled := self._filled(scope)):
+            return filled
         prefetch = substitute_in(self.prefetches.get(depth, NOTHING), scope.names)
         whole, update = self.code.whole, self.model.update
 
@@ -101,6 +108,30 @@ class Generator:
             return self._own(depth, scope)
 
         return s.block([prefetch, self._guests.before(own, depth, scope)])
+
+    def _filled(self, scope: Scope) -> Stmt | None:
+        """A register tile whose shape varies here, computed whole: see `whole_tiles.py`."""
+        tile = PartialTile(self.model, self._register_loops, scope.known)
+        if not tile.can_be_filled:
+            return None
+        if (test := tile.shorter(self._target)) is not None:
+            short, long = scope.given(test), scope.given(test.complement())
+            whole = PartialTile(self.model, self._register_loops, long.known)
+            if not whole.can_be_filled:
+                return s.branch(scope.test(test), self.run(short), self.run(long))
+            if (longer := self._whole(whole, long)) is not None:
+                return s.branch(scope.test(test), self.run(short), longer)
+        return self._whole(tile, scope)
+
+    def _whole(self, tile: PartialTile, scope: Scope) -> Stmt | None:
+        if (model := tile.filled(self._storage, self._target)) is None:
+            return None
+        other = copy.copy(self)
+        other.model, other._register_loops = model, []
+        other.code = stage_code(model, self._storage, use_intrinsics=False)
+        other.tests = [each for each in self.tests if each.depth]
+        # These versions are few, and a thin product runs nothing else, so they are never cold.
+        return other.run(replace(scope, edges=0, effort=BandCount()))
 
     def _own(self, depth: int, scope: Scope) -> Stmt:
         code = self.code

@@ -15,6 +15,7 @@ from tedsl.ir.rewrite import (
     folder,
     map_children,
     map_expressions,
+    map_statements,
     nodes,
     rebuild,
     statements,
@@ -95,7 +96,7 @@ def _peeled(statement: Stmt, allowance: int, origin: s.Origin | None) -> Stmt:
 
 
 def _interior(binding: s.For | s.Let) -> Interior:
-    interior, tests = Interior(binding), _tests(binding.body)
+    interior, tests = Interior(binding), _tests(_without_edges(binding.body, binding.var))
     if not tests:
         return interior
     inner = [each for each in statements(binding.body) if isinstance(each, s.For | s.Let)]
@@ -106,6 +107,15 @@ def _interior(binding: s.For | s.Let) -> Interior:
         if test.free.isdisjoint(later):
             interior.admit(test)
     return interior
+
+
+def _without_edges(body: Stmt, var: e.Var) -> Stmt:
+    """Drops the code for partial tiles along a loop, which never runs in the loop's interior."""
+
+    def full(each: Stmt) -> Stmt:
+        return each.then if isinstance(each, s.If) and var in each.condition.free else each
+
+    return map_statements(body, full)
 
 
 def _is_long_row(statement: Stmt) -> bool:

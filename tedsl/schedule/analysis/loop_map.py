@@ -4,14 +4,15 @@ A split is affine, so its tail is simply a constraint. A fuse is not (nor is a s
 factor): its parts become variables of their own, which the program recovers by div and mod.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import index
-from tedsl.ir.expr import Compare, Expr, Var
-from tedsl.ir.rewrite import substitute
+from tedsl.ir.expr import Binary, Compare, Expr, Var, postorder
+from tedsl.ir.rewrite import substitute, substituter
 from tedsl.schedule.sets.boxes import Range, range_of
 from tedsl.schedule.sets.polyhedra import is_affine, relation, within
 from tedsl.schedule.state import Fuse, Skew, Split, StageState
@@ -294,3 +295,22 @@ def root_values(stage: StageState, loops: LoopMap) -> dict[Var, Expr]:
     for axis in stage.op.reduce_axis:
         values[axis.index] = index.add(substitute(ranges[axis].origin, values), loops.offsets[axis])
     return values
+
+
+def binder(stage: StageState, loops: LoopMap) -> Callable[[Expr], Expr]:
+    """A function that puts an expression of the stage's axes in terms of its steps.
+
+    It goes a split at a time. If `x` is split by 600 and the inner part by 16, then `x // 600` is
+    the outermost loop. That shows only while the inner part is one variable, known to be below 600.
+    """
+    nodes = postorder(*stage.op.expressions)
+    if not any(isinstance(each, Binary) and each.op.startswith("floor") for each in nodes):
+        return substituter(root_values(stage, loops))
+    names = {axis: index.counter(axis.name, 0, extent) for axis, extent in loops.extents.items()}
+    steps = [substituter(root_values(stage, replace(loops, offsets={**names})))]
+    for each in stage.relations:
+        if isinstance(each, Split) and (factor := index.constant(loops.extents[each.inner])):
+            whole = index.add(index.mul(names[each.outer], factor), names[each.inner])
+            steps.append(substituter({names[each.parent]: whole}))
+    steps.append(substituter({names[axis]: offset for axis, offset in loops.offsets.items()}))
+    return lambda value: functools.reduce(lambda done, step: step(done), steps, value)

@@ -17,6 +17,7 @@ from tedsl.schedule.analysis.loop_map import (
     Loop,
     LoopMap,
     Step,
+    binder,
     declared_ranges,
     loop_map,
     root_values,
@@ -105,6 +106,8 @@ class StageModel:
     # A scan's update, if that writes straight into the scan; and for such an update, that scan.
     update: StageModel | None = field(default=None, repr=False)
     stored_in: Operation | None = None
+    # Whether a condition, here or further on, may leave out part of the box that its loops cover.
+    is_cut: bool = False
 
     @property
     def op(self) -> ComputeOp:
@@ -210,7 +213,7 @@ def model_stage(
         loops, values, runtime_ranges = _loops(stage, spatial, shared)
     except _NoLoopsError as error:
         raise stage.refusal(*error.args, location=stage.culprit(_has_no_loops)) from None
-    bind, steps = substituter(values), loops.steps
+    bind, steps = binder(stage, loops), loops.steps
     bounds: list[Expr] = [each for _, each in loops.constraints]
     in_range = poly.where(each for is_reduce, each in loops.constraints if not is_reduce)
     elements = (_over_loops(stage, needed, values) & in_range).coalesce()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.errors import LimitError
 from tedsl.ir.expr import Var
-from tedsl.schedule.analysis.bounds import elements_read, with_history
+from tedsl.schedule.analysis.bounds import declared_set, elements_read, with_history
 from tedsl.schedule.analysis.dependences import check_order, own_uses
 from tedsl.schedule.analysis.groups import Membership, memberships, merged
 from tedsl.schedule.analysis.history import check_history, folded, write_update_directly
@@ -25,7 +25,10 @@ from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.boxes import Range
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState, State
-from tedsl.support.limits import LOOP_DEPTH
+from tedsl.support.limits import LOOP_DEPTH, TILE_ELEMENTS
+import math
+from tedsl.ir import index
+from tedsl.schedule.analysis.accesses import Access, Guard
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,8 @@ def model_stages(
         is_argument = any(tensor in arguments for tensor in key.outputs)
         with poly.budget(f"`{stage.name}` ({stage.op.location})"):
             site = _site(stage, result.models, [] if is_draft else result.uses[key], is_argument)
-            needed = demanded[key]
+            needed, boxed_in = demanded[key], None
+            is_cut = needed.n_basic_set() > 1 or _is_slanted(needed)
             if site is not None:
                 uses = [use for use in result.uses[key] if site.contains(use.site)]
                 if uses or not is_draft:
@@ -100,14 +104,44 @@ def model_stages(
                         )
                         & needed
                     )
-            model, result.storage[key] = _model(stage, site, needed, is_argument, groups.get(key))
-        model.rank, result.models[key] = rank, model
+                is_cut |= any(x.access.guard.conditions or x.site.model.is_cut for x in uses)
+                boxed_in = _whole_tile(stage, site, uses) if is_cut and uses else None
+            model, result.storage[key] = _model(
+                stage, site, needed, needed if boxed_in is None else boxed_in, is_argument, groups.get(key)
+            )
+        model.rank, model.is_cut, result.models[key] = rank, is_cut, model
         (site.model.attached if site else result.roots).insert(0, model)
         for use in model.uses:
             result.uses[use.access.read.tensor.op].append(use)
     for model in result.models.values() if groups else ():
         model.attached = merged(model.attached)
     return result
+
+
+def _is_slanted(points: Set) -> bool:
+    """Whether a side of the set ties two axes together, as a triangle's does."""
+    axes = [at for at, each in enumerate(poly.parameters(points)) if not poly.is_size(each)]
+    return len(axes) > 1 and not poly.existentials(points) and any(
+        sum(side.involves_dims(poly.PARAM, at, 1) for at in axes) > 1
+        for piece in points.get_basic_sets()
+        for side in piece.get_constraints()
+    )
+
+
+def _whole_tile(stage: StageState, site: Site, uses: list[Use]) -> Set | None:
+    """What a register tile's readers would demand but for their conditions.
+
+    With that box, a tile that straddles a diagonal has the corner and the shape of any other.
+    """
+    if not wants_boxes(stage) or stage.rolling or stage.op.carry or stage.sharing:
+        return None
+    loose = [
+        Use(Access(each.access.read, Guard()), poly.where(each.site.model.bounds), each.site)
+        for each in uses
+    ]
+    points = demand_at(site, _widened(stage, loose), stage.op, declared_set(stage.op))
+    sides = (index.interval(each.extent)[1] for each in laid_out_box(stage, points, None))
+    return points if math.prod(sides) <= TILE_ELEMENTS else None
 
 
 def _reading_themselves(state: State) -> State:
@@ -126,12 +160,18 @@ def _reading_themselves(state: State) -> State:
 
 
 def _model(
-    stage: StageState, site: Site | None, needed: Set, is_argument: bool, member: Membership | None
+    stage: StageState,
+    site: Site | None,
+    needed: Set,
+    around: Set,
+    is_argument: bool,
+    member: Membership | None,
 ) -> tuple[StageModel, Storage]:
+    """Its loops and its buffer cover the box of `around`, which holds what is `needed`."""
     layout = stage.layout
     loop_layout = layout if layout is not None and layout.axes else None
-    ranges = laid_out_box(stage, needed, loop_layout)
-    stored = ranges if layout is loop_layout else laid_out_box(stage, needed, layout)
+    ranges = laid_out_box(stage, around, loop_layout)
+    stored = ranges if layout is loop_layout else laid_out_box(stage, around, layout)
     if stage.op.is_opaque or (site is None and (member or stage.op.carry)):
         # Dependences were checked on loops that count from the declared start.
         ranges = [Range(axis.start, axis.extent) for axis in stage.spatial_roots]

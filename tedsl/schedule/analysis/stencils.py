@@ -1,17 +1,19 @@
-"""Widens the reads of a stencil to the box around them.
+"""Widens reads that leave small holes in what they demand.
 
-A five-point stencil leaves out the corners, so a chain of them demands an octagon. Vectors need
-rows of one length, and for them the few corners cost far less than leaving those out.
+A five-point stencil leaves out the corners, so a chain of them demands an octagon. A read under
+`i != j` leaves out a diagonal, and one under `j % 4 != 1` a lane in four. Vectors need whole rows,
+and for them such holes cost far less to compute than to leave out.
 """
 
 from collections.abc import Iterable
 
 from tedsl.ir import index
-from tedsl.ir.expr import Read, Var
+from tedsl.ir.expr import Binary, Compare, Expr, Read, Var, postorder
 from tedsl.schedule.analysis.accesses import Access, Guard
-from tedsl.schedule.sets.polyhedra import is_affine, within
+from tedsl.schedule.sets.polyhedra import is_affine, is_size, within
 from tedsl.schedule.state import StageState
 from tedsl.support.limits import STENCIL_REACH
+from tedsl.ir.builder import conjuncts
 
 
 def wants_boxes(producer: StageState) -> bool:
@@ -21,10 +23,25 @@ def wants_boxes(producer: StageState) -> bool:
 def boxed(accesses: Iterable[Access]) -> list[Access]:
     """Reads that cover these, with one in place of each group that differs by small constants."""
     groups: dict[tuple[object, ...], list[Access]] = {}
-    for each in accesses:
+    for each in map(_without_holes, accesses):
         varying = (index.from_terms({**index.terms(at), (): 0}) for at in each.read.indices)
         groups.setdefault((each.read.tensor, each.guard, *varying), []).append(each)
     return [each for group in groups.values() for each in _box(group) or group]
+
+
+def _without_holes(access: Access) -> Access:
+    tests = [each for condition in access.guard.conditions for each in conjuncts(condition)]
+    if not any(map(_makes_holes, tests)):
+        return access
+    kept = tuple(each for each in tests if not _makes_holes(each))
+    return Access(access.read, Guard(kept, exact=False))
+
+
+def _makes_holes(test: Expr) -> bool:
+    if not isinstance(test, Compare) or is_size(test):
+        return False
+    moduli = (x.b for x in postorder(test) if isinstance(x, Binary) and x.op == "floormod")
+    return test.op == "ne" or any(index.interval(each)[1] <= STENCIL_REACH for each in moduli)
 
 
 def _box(group: list[Access]) -> list[Access]:
