@@ -105,12 +105,12 @@ class Arrangement:
         if loop.size < _BLOCK_TERMS or not packing.can_pack(self._graph, main.node, access, loop):
             return None
         if access.node.is_constant:
-            size = access.node.elements * access.node.element_bytes
+            size = access.elements * access.node.element_bytes
             is_large = size > self._target.cache_bytes(1)
             return loop if is_large and tile.row in access.loops else None
         passes = ceil_div(tile.column.size, tile.columns) if tile.column else 1
         is_aliased = access.step(loop) * access.node.element_bytes % _ALIASING_BYTES == 0
-        uses = self._graph.instances(main.node) / tile.lanes / access.node.elements
+        uses = self._graph.instances(main.node) / tile.lanes / access.elements
         is_sparse = tile.row is not None and access.step(tile.row) > 1
         is_worth = is_aliased or (is_sparse and uses >= _USES_WORTH_GATHERING)
         pays = passes > _FEW_PASSES and (is_worth or self._target.can("multiply_by_lane"))

@@ -32,7 +32,7 @@ class Decisions:
             # An operator has a name of its own, and took its knobs when it was declared.
             self._knobs[node] = own
         elif graph.instances(node) >= _WORTH_TUNING and not node.is_constant:
-            terms = [graph.sizes(each.extent) for each in node.op.reduce_axis]
+            terms = [node.sizes(each.extent) for each in node.op.reduce_axis]
             reads = sorted({"constant " * each.is_constant + _typed(each) for each in sources})
             name = (
                 f"{_typed(node)}, {terms}, {node.operations:g}, {len(sources)}, {', '.join(reads)}"

@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from tedsl.autoschedule import costs
-from tedsl.autoschedule.indices import Sizes
+from tedsl.autoschedule.indices import Sizes, is_curved
 from tedsl.autoschedule.layouts import Layout
+from tedsl.compute.reshaping import is_reshape
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, Tensor
 from tedsl.ir import expr as e
 from tedsl.ir import index
@@ -33,6 +34,7 @@ class Node:
     op: Operation
     tensors: tuple[Tensor, ...]
     shape: tuple[int, ...]
+    sizes: Sizes
     layout: Layout
     is_constant: bool
     is_output: bool = False
@@ -64,6 +66,11 @@ class Node:
         return self.is_plain and not self.op.reduce_axis
 
     @property
+    def is_curved(self) -> bool:
+        """Whether it is a reshape by a free size, which isl cannot follow."""
+        return is_reshape(self.op) and any(map(is_curved, self.reads))
+
+    @property
     def is_padding(self) -> bool:
         """Whether it only pads or joins tensors. Their producers can then write straight in."""
         return self.is_map and self.is_guarded and self.operations == 0
@@ -91,22 +98,24 @@ def _operations(op: ComputeOp) -> float:
 class Graph:
     """`nodes` holds every stored tensor, by the operation that readers name."""
 
-    def __init__(self, s: Schedule, fixed: Collection[Operation] = ()) -> None:
+    def __init__(
+        self, s: Schedule, fixed: Collection[Operation], variants: Mapping[Operation, Sizes]
+    ) -> None:
         self.s = s
         stages = [(stage.origin_op, stage.op) for stage in s.stages]
-        self.sizes = Sizes(op.extents for _, op in stages)
+        sizes = Sizes(op.extents for _, op in stages)
         self.nodes: dict[Operation, Node] = {}
         # How many stored stages each inlined one is part of.
         self.copies: Counter[Operation] = Counter()
         outputs = set(s.outputs)
         for key, op in stages:
-            node = self.add(op, key.outputs)
+            node = self.add(op, key.outputs, variants.get(key, sizes))
             node.is_output, node.is_fixed = key in outputs, key in fixed
 
-    def add(self, op: Operation, tensors: tuple[Tensor, ...]) -> Node:
+    def add(self, op: Operation, tensors: tuple[Tensor, ...], sizes: Sizes) -> Node:
         """A node for a stage whose producers have theirs."""
-        shape = tuple(map(self.sizes, op.extents))
-        node = Node(op, tensors, shape, Layout.declared(len(shape)), isinstance(op, ConstantOp))
+        shape, layout = tuple(map(sizes, op.extents)), Layout.declared(len(op.extents))
+        node = Node(op, tensors, shape, sizes, layout, isinstance(op, ConstantOp))
         self.nodes[tensors[0].op] = node
         if isinstance(op, ComputeOp):
             units = (x.index for x in (*op.axis, *op.reduce_axis) if x.index.bounds == (0, 0))
@@ -142,4 +151,4 @@ class Graph:
 
     def instances(self, node: Node) -> int:
         """How many times the stage's expression is evaluated."""
-        return node.elements * math.prod(self.sizes(k.extent) for k in node.op.reduce_axis)
+        return node.elements * math.prod(node.sizes(k.extent) for k in node.op.reduce_axis)

@@ -3,6 +3,7 @@
 An axis that is used as `c // 40` and `c % 40` is two loops here, so that both indices are linear.
 """
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +11,13 @@ from itertools import pairwise
 
 from tedsl.compute.axis import IterVar
 from tedsl.ir import index
-from tedsl.ir.expr import Binary, Checked, Choice, Const, Expr, Poly, Var, postorder
+from tedsl.ir.expr import Binary, Checked, Choice, Const, Expr, Poly, Read, Var, postorder
+from tedsl.schedule.sets.polyhedra import is_size
 from tedsl.support.limits import TYPICAL_EXTENT
+
+
+# What a free batch is taken to be.
+BATCH = 2
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -75,6 +81,14 @@ class Sizes:
         shifted = (x for shape in listed for x in shape if isinstance(x, Poly) and x.constant)
         sides = {variable for each in shifted for variable in each.free}
         self._batches = {shape[0] for shape in listed if len(shape) > 2} - sides
+        self._known: Mapping[Var, int] = {}
+        self._typical = TYPICAL_EXTENT
+
+    def given(self, known: Mapping[Var, int], typical: int) -> "Sizes":
+        """Guesses for a variant, in which some sizes are `known`, and the others `typical`."""
+        other = copy.copy(self)
+        other._known, other._typical = known, typical
+        return other
 
     def __call__(self, extent: Expr) -> int:
         match extent:
@@ -89,7 +103,9 @@ class Sizes:
                 return (min if op == "min" else max)(self(a), self(b))
         if isinstance(extent, Var) and math.isfinite(extent.bounds[1]) and not extent.is_parameter:
             return max(1, int(extent.bounds[1]) // 2)
-        return 2 if extent in self._batches else TYPICAL_EXTENT
+        if isinstance(extent, Var) and extent in self._known:
+            return self._known[extent]
+        return BATCH if extent in self._batches else self._typical
 
 
 def divisors(axis: Var, expressions: Iterable[Expr], ops: Sequence[str]) -> set[int]:
@@ -173,3 +189,25 @@ def _divided(form: Form, by: int, is_quotient: bool) -> Form:
         return Form(rest.slopes, form.offset % by, form.is_exact and is_clean)
     slopes = {loop: slope / by for loop, slope in (whole if is_clean else form.slopes).items()}
     return Form(slopes, form.offset // by, form.is_exact and is_clean)
+
+
+def free_divisors(expressions: Iterable[Expr]) -> list[Binary]:
+    """The divisions of axes by free sizes, and their remainders."""
+    nodes = (x for x in postorder(*expressions) if isinstance(x, Binary) and x.dtype == "index")
+    divisions = (x for x in nodes if x.op.startswith("floor") and x.b.free and is_size(x.b))
+    return [each for each in divisions if not is_size(each.a) and not each.reads_memory]
+
+
+def free_strides(position: Expr) -> list[Expr]:
+    """The factors of an index's axes that are free sizes: `m`, for `i*m + j`."""
+    found = []
+    for atoms, factor in index.terms(position).items():
+        sizes = [each for each in atoms if is_size(each)]
+        if sizes and len(sizes) == len(atoms) - 1:
+            found.append(index.mul(factor, *sizes))
+    return found
+
+
+def is_curved(read: Read) -> bool:
+    """Whether a read multiplies or divides an axis by a free size."""
+    return bool(free_divisors(read.indices)) or any(map(free_strides, read.indices))

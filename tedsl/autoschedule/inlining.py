@@ -4,12 +4,14 @@ Consumers come first, so that a stage knows every place where it would be repeat
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph, Node
+from tedsl.autoschedule.indices import is_curved
 from tedsl.compute.hints import hints_of
 from tedsl.ir import expr as e
-from tedsl.ir.expr import Read, postorder
+from tedsl.ir.expr import Expr, Read, postorder
 from tedsl.ir.rewrite import substituter
 from tedsl.schedule.handles import because
 from tedsl.support.limits import STAGE_OPERATIONS
@@ -38,7 +40,11 @@ def inline_stages(graph: Graph, decisions: Decisions) -> None:
     uses: dict[Node, dict[Use, None]] = defaultdict(dict)
     for key, node in reversed(list(graph.nodes.items())):
         own = list(uses.pop(node, ()))
-        if _may_inline(node, own) and (why := _reason(graph, decisions, node, own, epilogues)):
+        if (
+            _may_inline(node, own)
+            and _stays_affine(node, own)
+            and (why := _reason(graph, decisions, node, own, epilogues))
+        ):
             with because(graph.s, why):
                 graph.s[key].compute_inline()
             del graph.nodes[key]
@@ -49,6 +55,22 @@ def inline_stages(graph: Graph, decisions: Decisions) -> None:
             made = [(node, each) for each in node.reads]
         for user, read in made:
             uses[graph.source(read)][user, read] = None
+    for node in graph.nodes.values():
+        # Lowering makes it a view, if it is left alone.
+        node.is_fixed |= node.is_curved
+
+
+def _stays_affine(node: Node, uses: list[Use]) -> bool:
+    """Whether inlining leaves no reshape by a free size, if there is one on either side."""
+    if not node.is_curved and not any(user.is_curved for user, _ in uses):
+        return True
+    binders = (_binder(node, read) for _, read in uses)
+    made = (bind(each) for bind in binders for each in node.reads)
+    return not any(isinstance(each, Read) and is_curved(each) for each in made)
+
+
+def _binder(node: Node, read: Read) -> Callable[[Expr], Expr]:
+    return substituter({k.index: at for k, at in zip(node.op.axis, read.indices, strict=True)})
 
 
 def _may_inline(node: Node, uses: list[Use]) -> bool:
@@ -117,7 +139,7 @@ def _is_linear(read: Read) -> bool:
 
 def _expand(node: Node, user: Node, read: Read) -> list[Read]:
     """Puts a stage's definition in place of one read of it. Returns the reads that this adds."""
-    bind = substituter({k.index: at for k, at in zip(node.op.axis, read.indices, strict=True)})
+    bind = _binder(node, read)
     made = [each for each in map(bind, node.reads) if isinstance(each, Read)]
     user.reads.pop(read, None)
     for each in made:

@@ -38,6 +38,12 @@ class ReadGroup:
     forms: tuple[Form, ...]
     reads: list[Read]
     offsets: list[tuple[int, ...]]
+    # The tensor's, at the sizes that its reader expects.
+    shape: Box
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
 
     @cached_property
     def loops(self) -> set[Loop]:
@@ -60,7 +66,7 @@ class ReadGroup:
         """How far a loop moves it in memory. 1 means that it reads on without a gap."""
         if loop not in self.loops:
             return 0
-        step = self.node.layout.step(self.forms, loop, self.node.shape)
+        step = self.node.layout.step(self.forms, loop, self.shape)
         return 1 if step == max(self.widths) and loop.is_reduce else step
 
     def dimension(self, loop: Loop) -> int | None:
@@ -88,7 +94,7 @@ class ReadGroup:
 
     def box(self, sizes: Mapping[Loop, int]) -> Box:
         """What it reads while the loops take these numbers of trips."""
-        sides = zip(self.forms, self.spread, self.node.shape, strict=True)
+        sides = zip(self.forms, self.spread, self.shape, strict=True)
         return tuple(
             int(min(whole, form.span(sizes) + spread + 1)) for form, spread, whole in sides
         )
@@ -155,7 +161,9 @@ class Kernel:
             if part is not None and not (_is_long(part) and is_taken):
                 self.producers.insert(0, part)
                 self.consumer.accesses = [x for x in self.consumer.accesses if x.node is not source]
-        self.stored = ReadGroup(node, tuple(self.consumer.place), [], [(0,) * len(node.shape)])
+        self.stored = ReadGroup(
+            node, tuple(self.consumer.place), [], [(0,) * len(node.shape)], node.shape
+        )
 
     @property
     def parts(self) -> list[Part]:
@@ -192,7 +200,7 @@ class Kernel:
         )
 
     def _form(self, value: Expr, known: Mapping[Var, Form]) -> Form:
-        return form_of(value, known, self.graph.sizes)
+        return form_of(value, known, self.node.sizes)
 
     def _loops(self, position: int) -> list[Loop]:
         """An axis, split wherever an index or a layout divides it."""
@@ -225,7 +233,9 @@ class Kernel:
         for read in part.node.reads:
             forms = tuple(self._form(each, known) for each in read.indices)
             key = read.tensor, *(frozenset(form.slopes.items()) for form in forms)
-            access = families.setdefault(key, ReadGroup(self.graph.source(read), forms, [], []))
+            source = self.graph.source(read)
+            shape = tuple(map(self.node.sizes, source.op.extents))
+            access = families.setdefault(key, ReadGroup(source, forms, [], [], shape))
             access.reads.append(read)
             access.offsets.append(tuple(form.offset for form in forms))
         part.accesses = list(families.values())
@@ -255,7 +265,7 @@ class Kernel:
         if part.intrinsic and any([*x.slopes.values()] not in ([], [1]) for x in first.forms[-2:]):
             return None
         for position, axis in enumerate(node.op.reduce_axis):
-            size = self.graph.sizes(axis.extent)
+            size = self.node.sizes(axis.extent)
             radices = [] if part.intrinsic else self._radices(node, axis.index)
             part.reduce += loops_of(axis, position, size, radices)
         known = self._known(part)

@@ -111,7 +111,7 @@ def _pays_to_pack(tile: Tile, lane: Loop, part: Part, access: ReadGroup) -> bool
     step, is_summed = access.step(lane), not access.loops.isdisjoint(part.reduce)
     if node.is_constant:
         return step != 1 or is_summed
-    reuse = graph.instances(user) * len(access.reads) / node.elements
+    reuse = graph.instances(user) * len(access.reads) / access.elements
     if step != 1:
         # An operand that is read once is transposed in registers, unless a guard separates the
         # loads.
@@ -177,9 +177,9 @@ def _moving_cost(tile: Tile) -> float:
     node = tile.kernel.node
     side = min(tile.lanes, _side(tile.target))
     moved = sum(
-        each.node.elements * COPY / tile.lanes
+        each.elements * COPY / tile.lanes
         if each.step(tile.lane) == tile.terms == 1
-        else each.node.elements * (TRANSPOSE + COPY) / side
+        else each.elements * (TRANSPOSE + COPY) / side
         for each in tile.packed
         if not each.node.is_constant
     )

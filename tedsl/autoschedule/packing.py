@@ -101,7 +101,7 @@ def copied(graph: Graph, user: Node, access: ReadGroup, reason: str) -> Node:
         copy = graph.s.cache_read(access.reads[0].tensor, "packed", list(makers))
     for read in access.reads:
         user.reads[Read(copy, read.indices)] = user.reads.pop(read)
-    node, users = graph.add(copy.op, (copy,)), access.node.users
+    node, users = graph.add(copy.op, (copy,), user.sizes), access.node.users
     users[users.index(user)], node.users = node, [user]
     return node
 
@@ -114,7 +114,7 @@ def computed_aside(graph: Graph, node: Node, reason: str) -> Node:
     node.tensors, node.layout = cached, Layout.declared(len(node.shape))
     node.is_output = node.is_laid_out = False
     graph.nodes[cached[0].op] = node
-    copy = graph.add(graph.s[old.tensors[0]].op, old.tensors)
+    copy = graph.add(graph.s[old.tensors[0]].op, old.tensors, old.sizes)
     copy.layout, copy.users, node.users = old.layout, old.users, [copy]
     copy.is_output, copy.is_laid_out = old.is_output, old.is_laid_out
     return copy

@@ -2,6 +2,7 @@
 
 from tedsl.autoschedule.arrange import Arrangement
 from tedsl.autoschedule.consumers import ConsumerScheduler, align_rows, schedule_constant
+from tedsl.autoschedule.coordinates import straighten
 from tedsl.autoschedule.cuts import BAND
 from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph
@@ -10,6 +11,7 @@ from tedsl.autoschedule.inlining import inline_stages
 from tedsl.autoschedule.producers import ProducerScheduler
 from tedsl.autoschedule.recurrences import schedule_recurrences
 from tedsl.autoschedule.sums import share_terms
+from tedsl.autoschedule.variants import add_variants
 from tedsl.schedule.handles import because
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.target import Target
@@ -19,9 +21,11 @@ from tedsl.te import Schedule
 def autoschedule(s: Schedule, target: Target) -> None:
     """Schedules every stage of `s`, on which no call has been made yet."""
     decisions = Decisions(target)
-    fixed = schedule_recurrences(s, target, decisions.cores)
+    fixed = set(schedule_recurrences(s, target, decisions.cores))
+    straighten(s, fixed)
+    variants = add_variants(s, fixed)
     share_terms(s, fixed)
-    graph = Graph(s, fixed)
+    graph = Graph(s, fixed, variants)
     inline_stages(graph, decisions)
     with poly.session():
         tiles = Arrangement(graph, target, decisions).tiles

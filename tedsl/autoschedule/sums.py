@@ -80,7 +80,7 @@ def terms_per_pass(tile: Tile) -> Passes:
         if tile.column not in access.loops or not strides or tile.kernel.switches:
             continue
         size = access.node.element_bytes
-        is_large = access.node.elements * size > cache
+        is_large = access.elements * size > cache
         if (
             is_large
             and min(strides) * size >= min(_STREAM_BYTES, cache // 128)

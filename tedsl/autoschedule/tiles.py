@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from tedsl.autoschedule.indices import Loop
+from tedsl.autoschedule.indices import BATCH, Loop
 from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.target import Target
 from tedsl.target.instructions import Row
@@ -123,7 +123,7 @@ def row_loops(kernel: Kernel, besides: Loop | None) -> list[Loop]:
         loop
         for loop in reversed(kernel.loops)
         if loop.size > 1 and loop not in kernel.switches and loop is not besides
-        if loop.is_fixed or loop.size > 4
+        if loop.is_fixed or loop.size > BATCH
         if all(_is_dense(part, loop, besides) for part in kernel.producers)
     ]
 

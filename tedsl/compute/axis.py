@@ -33,7 +33,7 @@ class IterVar(Operators):
     ) -> None:
         self.name, self.start, self.stop, self.is_reduce = name, start, stop, is_reduce
         self.index = index.counter(name, start, stop)
-        # A reduction inside another sees only this variable of the outer axis.
+        # For `index.is_within`, and for a reduction inside another, which sees only this variable.
         self.index.__dict__["stop"] = stop
         ends = [each for each in self.index.bounds if not math.isinf(each)]
         ends += [end for each in written if _is_symbolic(each) for end in each.dtype.range]

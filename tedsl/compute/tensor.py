@@ -181,10 +181,16 @@ class ComputeOp(Operation):
         combining = (*self.reduction.combiner.results, *self.reduction.combiner.identities)
         return [*self.body, self.reduction.where, *self.reduction.init, *bounds, *combining]
 
-    def mapped(self, function: Callable[[Expr], Expr], axis: Sequence[IterVar] = ()) -> ComputeOp:
+    def mapped(
+        self,
+        function: Callable[[Expr], Expr],
+        axis: Sequence[IterVar] = (),
+        reduce_axis: Sequence[IterVar] = (),
+    ) -> ComputeOp:
         """A definition with `function` applied to each expression, over other axes if given."""
         reduction = self.reduction and replace(
             self.reduction,
+            axes=tuple(reduce_axis) or self.reduction.axes,
             ranges=tuple((function(a), function(b)) for a, b in self.reduction.ranges),
             where=function(self.reduction.where),
             init=tuple(map(function, self.reduction.init)),

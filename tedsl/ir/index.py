@@ -217,9 +217,81 @@ def _single_quotient(value: Expr, divisor: int) -> int | None:
     return int(low // divisor)
 
 
+def exact_quotient(dividend: Expr, divisor: Expr) -> Expr | None:
+    """Long division of polynomials, or None if it leaves a remainder."""
+
+    def leading(value: Expr) -> tuple[Monomial, int]:
+        parts = (term for term in terms(value).items() if term[1])
+        return max(parts, key=lambda term: (len(term[0]), sorted(x.serial for x in term[0])))
+
+    atoms, factor = leading(divisor)
+    result: Expr = ZERO
+    while dividend is not ZERO:
+        monomial, count = leading(dividend)
+        rest = list(monomial)
+        for atom in atoms:
+            position = next((at for at, each in enumerate(rest) if each is atom), None)
+            if position is None:
+                return None
+            del rest[position]
+        if count % factor:
+            return None
+        step = mul(count // factor, *rest)
+        result, dividend = add(result, step), sub(dividend, mul(step, divisor))
+    return result
+
+
+def _last(atom: Expr) -> Expr | None:
+    """The most that an atom can be, in terms of sizes, if it is never negative."""
+    if interval(atom)[0] < 0:
+        return None
+    if all(each.is_parameter for each in atom.free) and not atom.reads_memory:
+        return atom
+    stop = atom.__dict__.get("stop")
+    if stop is not None and all(each.is_parameter for each in stop.free) and not stop.reads_memory:
+        return sub(stop, 1)
+    if isinstance(atom, Binary) and atom.op in ("floordiv", "floormod") and _last(atom.b) is atom.b:
+        # If the dividend stays below a multiple of the divisor, then that is not 0.
+        most = last_value(atom.a)
+        whole = None if most is None else exact_quotient(add(most, 1), atom.b)
+        if whole is not None:
+            return sub(whole if atom.op == "floordiv" else atom.b, 1)
+    return None if math.isinf(interval(atom)[1]) else lift(int(interval(atom)[1]))
+
+
+def last_value(value: Expr) -> Expr | None:
+    """A bound on an index of a declaration's axes: `n*m - 1` for `i*m + j`, in an n by m stage."""
+    total: Terms = {}
+    for monomial, factor in terms(value).items():
+        ends = [each for each in map(_last, monomial) if each is not None]
+        if len(ends) < len(monomial):
+            return None
+        if factor > 0 or all(a is b for a, b in zip(ends, monomial, strict=True)):
+            _accumulate(total, terms(mul(*ends)), factor)
+    return from_terms(total)
+
+
+def is_within(value: Expr, stop: Expr) -> bool:
+    """Whether an index of a declaration's axes is surely in `[0, stop)`, whatever the sizes."""
+    most = last_value(value) if interval(value)[0] >= 0 else None
+    return most is not None and interval(sub(stop, most))[0] > 0
+
+
+def _digits(value: Expr, base: Expr) -> tuple[Expr, Expr] | None:
+    """`(i, j)` for `i*base + j`, if `j` is an axis, or a sum of axes, that stays below `base`."""
+    if all(each.is_parameter for each in value.free) or _last(base) is not base:
+        return None
+    parts = (exact_quotient(from_terms(dict([term])), base) for term in terms(value).items())
+    quotient = add(*(each for each in parts if each is not None))
+    rest = sub(value, mul(quotient, base))
+    return (quotient, rest) if is_within(rest, base) else None
+
+
 def floordiv(a: Index, b: Index) -> Expr:
     a, divisor = lift(a), constant(b)
     if divisor is None:
+        if digits := _digits(a, lift(b)):
+            return digits[0]
         return ZERO if a is ZERO else Binary("floordiv", a, lift(b))
     if divisor <= 0:
         return floordiv(mul(a, -1), -divisor) if divisor else ZERO
@@ -236,6 +308,8 @@ def floordiv(a: Index, b: Index) -> Expr:
 def floormod(a: Index, b: Index) -> Expr:
     a, divisor = lift(a), constant(b)
     if divisor is None:
+        if digits := _digits(a, lift(b)):
+            return digits[1]
         return ZERO if a is ZERO else Binary("floormod", a, lift(b))
     if divisor <= 0:
         return mul(floormod(mul(a, -1), -divisor), -1) if divisor else ZERO

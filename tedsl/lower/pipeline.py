@@ -22,6 +22,7 @@ from tedsl.lower.passes.flatten import flatten
 from tedsl.lower.passes.inline import check_sizes, inline
 from tedsl.lower.passes.peel import peel_padding
 from tedsl.lower.passes.separate import separate_tails
+from tedsl.lower.passes.settled_sizes import settle_sizes
 from tedsl.lower.passes.sharing import share_equal_nests
 from tedsl.lower.passes.shuffles import strides_to_shuffles
 from tedsl.lower.passes.spread import spread_prefetches
@@ -62,6 +63,7 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     peel_clamps,
     peel_padding,
     flatten,
+    settle_sizes,
     vectorize_regular,
     unroll,
     vectorize,

@@ -135,7 +135,9 @@ def report_waste(program: Program, state: State) -> None:
     found = {**stage_work(program, counter, (x for x in program.nests if x.renaming is None))}
     # Nests that share their loops are counted only if the first of them wastes work.
     wasteful = {key for key, work in found.items() if work.waste()}
-    bodies = {each.body for each in program.nests if not wasteful.isdisjoint(_owners(program, each))}
+    bodies = {
+        each.body for each in program.nests if not wasteful.isdisjoint(_owners(program, each))
+    }
     twins = [each for each in program.nests if each.renaming and each.body in bodies]
     if twins:
         owners = {key for each in twins for key in _owners(program, each)}

@@ -13,7 +13,7 @@ from tedsl.errors import ScheduleError, TedslError, user_location
 from tedsl.ir.expr import Var
 from tedsl.schedule.events import Event
 from tedsl.schedule.journal import Journal
-from tedsl.schedule.primitives import cache, rfactor
+from tedsl.schedule.primitives import cache, reshape, rfactor, specialize
 from tedsl.schedule.printing.script import script
 from tedsl.schedule.stage import Stage
 from tedsl.schedule.state import State, initial_state
@@ -66,7 +66,7 @@ class Schedule:
                                     for i in range(8):
                                         B[i] = f(A.local[i])
         """
-        given = readers if isinstance(readers, list | tuple) else [readers]
+        given = _listed(readers)
         stages, source = [*map(self._journal.find, given)], self._journal.tensor(tensor)
         work = lambda state: cache.cache_read(state, source, scope, stages)
         return self._journal.call(
@@ -122,6 +122,56 @@ class Schedule:
             "rfactor", None, work, self._journal.tensor(tensor), axis, factor_axis
         )
 
+    def reshape(self, tensor: Tensor, shape: Any) -> Any:
+        """A stage of another shape that now does the work of `tensor`, which becomes a view of it.
+
+        ::
+
+            for x in range(n*m):            ->  for i in range(n):
+                B[x] = f(x // m, x % m)             for j in range(m):
+                                                        B[i*m + j] = f(i, j)
+        """
+        stage = self._journal.find(tensor)
+
+        def work(state: State) -> tuple[State, Any]:
+            state, outputs = reshape.reshape(state, stage, shape)
+            return state, outputs if len(outputs) > 1 else outputs[0]
+
+        return self._journal.call("reshape", None, work, self._journal.tensor(tensor), shape)
+
+    def reshape_read(self, tensor: Tensor, shape: Any, readers: Any) -> Tensor:
+        """A view of `tensor` in another shape, which `readers` now read.
+
+        ::
+
+            for i in range(n):              ->  for i in range(n):
+                for j in range(m):                  for j in range(m):
+                    B[i, j] = A[i*m + j]                B[i, j] = A.reshaped[i, j]
+        """
+        given = [*map(self._journal.tensor, _listed(readers))]
+        stages, source = [*map(self._journal.find, given)], self._journal.tensor(tensor)
+        work = lambda state: reshape.reshape_read(state, source, shape, stages)
+        return self._journal.call("reshape_read", None, work, source, shape, given)
+
+    def specialize(self, tensors: Any, condition: Any) -> list[Tensor]:
+        """Copies of these stages, to be scheduled apart, for wherever `condition` holds.
+
+        The last tensor then only chooses, which costs nothing. Returns each copy, and then the
+        stage that does the last one's work elsewhere.
+
+        ::
+
+            for i in range(n):  ->  if n == 1:
+                B[i] = f(i)             B[0] = f(0)
+                                    else:
+                                        for i in range(n):
+                                            B[i] = f(i)
+        """
+        given = [*map(self._journal.tensor, _listed(tensors) or [tensors])]
+        stages = [*map(self._journal.find, given)]
+        work = lambda state: specialize.specialize(state, stages, condition)
+        return self._journal.call("specialize", None, work, given, condition)
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
@@ -131,9 +181,13 @@ class Schedule:
         return f"Schedule({', '.join(op.name for op in self.outputs)})"
 
 
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
 def create_schedule(ops: Any) -> Schedule:
     """The default schedule for an operation or a list of them: each stage whole, in turn."""
-    given = list(ops) if isinstance(ops, list | tuple) else [ops]
+    given = _listed(ops)
     outputs = [each.op if isinstance(each, Tensor) else each for each in given]
     if not outputs or not all(isinstance(each, Operation) for each in outputs):
         raise ScheduleError(

@@ -50,7 +50,7 @@ class Journal:
         """Does the work of the method `name`, and records that it had these arguments."""
         before = self.state
         # A copy for a node belongs to that node, and not to the input that it copies.
-        readers = arguments[-1] if name == "cache_read" else ()
+        readers = arguments[-1] if name.endswith("_read") else ()
         subject = target or _first_tensor([*readers, *arguments]).op
         with calling(subject.origin or user_location(), self.reason) as site:
             try:

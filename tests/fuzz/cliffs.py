@@ -1,7 +1,7 @@
 """`python -m tests.fuzz.cliffs --pairs N [--seed S] [--timed]` lists spellings that cost too much.
 
-Each pair is a random program and another spelling of it, both under `ops.schedule`. Their cycles are
-counted by the cost module, at two sizes, so that a cost which grows faster shows.
+Each pair is a random program and another spelling of it, both under `ops.schedule`. Their cycles
+are counted by the cost module, at two sizes, so that a cost which grows faster shows.
 """
 
 import argparse
@@ -51,7 +51,9 @@ class Pair:
         found = [Program(self.layers, self.spelling(self.sizes, self.free), target), plain]
         if self.spelling.has_extra_work:
             shape = [eval(str(n), dict(self.sizes)) for n in plain.outputs[0].shape]
-            found.append(Program([], self.spelling(dict(zip("mk", shape, strict=True), n=1)), target))
+            found.append(
+                Program([], self.spelling(dict(zip("mk", shape, strict=True), n=1)), target)
+            )
         return found
 
 

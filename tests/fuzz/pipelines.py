@@ -39,7 +39,9 @@ def softmax(spelling, x, _):
 def norm(spelling, x, _):
     k, gain = over(x.shape[1]), spelling.operand(x.shape[1])
     squares = te.compute(x.shape[:1], lambda i: te.sum(x[i, k] * x[i, k], k), "squares")
-    return spelling.stage(x.shape, lambda i, j: x[i, j] * te.rsqrt(squares[i] + 1) * gain[j], "norm")
+    return spelling.stage(
+        x.shape, lambda i, j: x[i, j] * te.rsqrt(squares[i] + 1) * gain[j], "norm"
+    )
 
 
 def centred(spelling, x, _):
@@ -69,12 +71,16 @@ def blur(spelling, x, _):
     wide = padded(x)
     across = lambda i, j: wide[i, j] + wide[i, j + 1] + wide[i, j + 2]
     rows = te.compute((wide.shape[0], x.shape[1]), across, "across")
-    return spelling.stage(x.shape, lambda i, j: rows[i, j] + rows[i + 1, j] + rows[i + 2, j], "blur")
+    return spelling.stage(
+        x.shape, lambda i, j: rows[i, j] + rows[i + 1, j] + rows[i + 2, j], "blur"
+    )
 
 
 def filtered(spelling, x, _):
     wide, taps, r, c = padded(x), spelling.operand(3, 3), over(3), over(3)
-    return te.compute(x.shape, lambda i, j: te.sum(wide[i + r, j + c] * taps[r, c], [r, c]), "filter")
+    return te.compute(
+        x.shape, lambda i, j: te.sum(wide[i + r, j + c] * taps[r, c], [r, c]), "filter"
+    )
 
 
 def causal_convolution(spelling, x, size):
@@ -83,7 +89,9 @@ def causal_convolution(spelling, x, size):
     late = lambda c, t: te.if_then_else(t >= 2, x[c, t - 2], 0.0)
     wide, w = te.compute((channels, length + 2), late, "late"), spelling.operand(size, channels, 3)
     c, r = over(channels), over(3)
-    return te.compute((size, length), lambda o, t: te.sum(wide[c, t + r] * w[o, c, r], [c, r]), "conv")
+    return te.compute(
+        (size, length), lambda o, t: te.sum(wide[c, t + r] * w[o, c, r], [c, r]), "conv"
+    )
 
 
 def attention(spelling, x, size):

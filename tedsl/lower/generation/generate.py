@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tedsl.compute.tensor import Operation
+from tedsl.ir.stmt import Stmt
 from tedsl.lower.generation.scopes import BandCount, Nested, Scope
 from tedsl.lower.generation.shared_loops import Partners
 from tedsl.lower.generation.stage_loops import Generator
 from tedsl.lower.program import Nest, Program
+from tedsl.lower.remarks import collecting
 from tedsl.schedule.analysis.model import StageModel, tile_axes
 from tedsl.schedule.analysis.storage import Storage
 from tedsl.schedule.sets import polyhedra as poly
-from tedsl.ir.stmt import Stmt
-from tedsl.lower.remarks import collecting
 from tedsl.target import Target
 
 

@@ -24,6 +24,7 @@ from tedsl.lower.generation.prefetch import prefetches
 from tedsl.lower.generation.scopes import BandCount, Guests, Nested, Scope, allocating
 from tedsl.lower.generation.statements import Shortcut, Statement, stage_code, vector_loop
 from tedsl.lower.generation.tiles import tile_tests
+from tedsl.lower.generation.whole_tiles import PartialTile, register_loops
 from tedsl.lower.remarks import dropped, origin_of, remark, stage_origin
 from tedsl.schedule.analysis.loop_map import Definition, Loop
 from tedsl.schedule.analysis.model import StageModel, reached, tile_axes
@@ -34,7 +35,6 @@ from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.support.limits import EDGE_DEPTH
 from tedsl.target import Target
-from tedsl.lower.generation.whole_tiles import PartialTile, register_loops
 
 
 class Generator:
@@ -112,12 +112,12 @@ class Generator:
     def _filled(self, scope: Scope) -> Stmt | None:
         """A register tile whose shape varies here, computed whole: see `whole_tiles.py`."""
         tile = PartialTile(self.model, self._register_loops, scope.known)
-        if not tile.can_be_filled:
+        if not tile.can_be_filled(self._storage):
             return None
         if (test := tile.shorter(self._target)) is not None:
             short, long = scope.given(test), scope.given(test.complement())
             whole = PartialTile(self.model, self._register_loops, long.known)
-            if not whole.can_be_filled:
+            if not whole.can_be_filled(self._storage):
                 return s.branch(scope.test(test), self.run(short), self.run(long))
             if (longer := self._whole(whole, long)) is not None:
                 return s.branch(scope.test(test), self.run(short), longer)

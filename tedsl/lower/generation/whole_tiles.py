@@ -5,8 +5,8 @@
             t[i] += a[i, k] * b[k]                  t[i] += a[min(i, rows - 1), k] * b[k]
 
 The tile has a buffer of its own, and nothing reads the extra elements. What they are computed from
-must only be safe to load. A read stays as it is if it cannot leave its buffer, as in a padded panel.
-Otherwise a row repeats the last real one, and lanes are masked.
+must only be safe to load. A read stays as it is if it cannot leave its buffer, as in a padded
+panel. Otherwise a row repeats the last real one, and lanes are masked.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,7 @@ from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.support.limits import MAX_LANES
 from tedsl.target import Target
+from tedsl.lower.passes.ranges import slope_of
 
 
 def register_loops(model: StageModel) -> list[Loop]:
@@ -67,10 +68,16 @@ class PartialTile:
         outside = [each for each in poly.parameters(points) if each not in set(variables)]
         return not (poly.eliminate(points, outside) & self._started).is_subset(points)
 
-    @property
-    def can_be_filled(self) -> bool:
-        """Whether its shape varies, and all its elements take the same terms."""
+    def can_be_filled(self, storage: Mapping[Operation, Storage]) -> bool:
+        """Whether its shape varies, all its elements take the same terms, and it gathers none."""
         if self._elements.is_empty() or poly.existentials(self._elements):
+            return False
+        reads = (x for x in postorder(*self._model.values) if isinstance(x, Read))
+        places = (storage[x.tensor.op].place(x.indices) for x in reads if self._lane in x.free)
+        if self._lane is not None and any(
+            any(self._lane in at.free for at in rest) or slope_of(last, self._lane) != 1
+            for *rest, last in places
+        ):
             return False
         terms = poly.eliminate(self._model.domain & self._elements, self._variables)
         return self._varies(self._variables) and (terms & self._elements).is_subset(

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
+from tedsl.compute.reshaping import is_reshape
 from tedsl.compute.tensor import Operation
 from tedsl.ir import builder, index
-from tedsl.ir.buffer import Buffer
+from tedsl.ir.buffer import Buffer, row_major
 from tedsl.ir.expr import Expr, IfThenElse, Read
 from tedsl.lower.program import Nest, Program
+from tedsl.schedule.analysis.bounds import declared_set
 from tedsl.schedule.analysis.model import StageModel, model_stage
 from tedsl.schedule.analysis.storage import Storage, Window
 from tedsl.schedule.sets import polyhedra as poly
@@ -125,9 +127,12 @@ def _window_in(
     model: StageModel, own: Storage, read: Read, points: Set, producer: StageModel, source: Storage
 ) -> Window | None:
     """Where the producer would have to live for this copy to have nothing to do."""
-    if not all(map(poly.is_affine, read.indices)):
-        return None
     home = own.home()
+    if not all(map(poly.is_affine, read.indices)):
+        is_whole = is_reshape(model.op) and declared_set(model.op).is_subset(points)
+        if not is_whole or not (_is_declared(own, model) and _is_declared(source, producer)):
+            return None
+        return Window(home.base, home.offset, source.buffers[0].strides)
     address = own.offset([axis.index for axis in model.op.axis])
     stored = source.place(read.indices)
     for strides in (source.buffers[0].strides, home.strides):
@@ -137,6 +142,13 @@ def _window_in(
                 is_whole = _copies_all(producer, read, points)
                 return Window(home.base, offset, strides) if is_whole else None
     return None
+
+
+def _is_declared(storage: Storage, model: StageModel) -> bool:
+    """Whether a stage is stored whole and compact, in row-major order."""
+    axes = [axis.index for axis in model.op.axis]
+    gap = index.sub(storage.offset(axes), index.dot(axes, row_major(model.op.extents)))
+    return index.interval(index.sub(gap, storage.home().offset)) == (0, 0)
 
 
 def _copies_all(producer: StageModel, read: Read, points: Set) -> bool:

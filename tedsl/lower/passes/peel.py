@@ -5,7 +5,8 @@ for x in range(8):                  y[0] = 0
                                         y[x] = a[x - 1]
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
@@ -15,8 +16,7 @@ from tedsl.ir.rewrite import (
     folder,
     map_children,
     map_expressions,
-    map_statements,
-    nodes,
+    own_expressions,
     rebuild,
     statements,
 )
@@ -30,16 +30,29 @@ from tedsl.support.limits import (
     PEELED_LOOP_STATEMENTS,
     PEELED_NEST_STATEMENTS,
 )
+from tedsl.ir.buffer import Buffer
+from tedsl.lower.generation.whole_tiles import register_loops
 
 _LONG_ROW = 256
 
 
+class _Subject(NamedTuple):
+    """Where remarks on a nest point, and the buffers of its register tiles."""
+
+    origin: s.Origin | None
+    tiles: Collection[Buffer]
+
+
 def peel_padding(program: Program) -> Program:
     def peeled(nest: Nest) -> Stmt:
-        if not _tests(nest.code):
+        # The only tests in a register tile are those of its edge, which has code of its own.
+        models = nest.model.family() if nest.model else ()
+        tiles = (program.storage[each.stage.key] for each in models if register_loops(each))
+        subject = _Subject(nest.origin, {x for each in tiles for x in each.buffers})
+        if not _tests(nest.code, subject):
             return nest.code
         if _length(nest.code) <= PEELED_NEST_STATEMENTS:
-            return _peeled(nest.code, PEEL_DEPTH, nest.origin)
+            return _peeled(nest.code, PEEL_DEPTH, subject)
         report_unpeeled(nest.origin, f"the nest has over {PEELED_NEST_STATEMENTS} statements")
         return nest.code
 
@@ -55,8 +68,10 @@ def _length(body: Stmt) -> int:
     return sum(1 for _ in statements(body))
 
 
-def _tests(body: Stmt) -> list[e.Compare]:
-    choices = (node for node in nodes(body) if isinstance(node, e.IfThenElse))
+def _tests(body: Stmt, subject: _Subject) -> list[e.Compare]:
+    is_tile = lambda x: isinstance(x, s.Store) and (x.buffer.serves or x.buffer) in subject.tiles
+    roots = (x for each in statements(body) if not is_tile(each) for x in own_expressions(each))
+    choices = (node for node in e.postorder(*roots) if isinstance(node, e.IfThenElse))
     parts = dict.fromkeys(part for each in choices for part in builder.conjuncts(each.condition))
     return [
         part
@@ -76,13 +91,13 @@ def _is_written_out(statement: Stmt) -> bool:
     return statement.kind == "unrolled" or (statement.kind == "vectorized" and short)
 
 
-def _peeled(statement: Stmt, allowance: int, origin: s.Origin | None) -> Stmt:
+def _peeled(statement: Stmt, allowance: int, subject: _Subject) -> Stmt:
     if isinstance(statement, s.For | s.Let) and not _is_written_out(statement):
-        interior = _interior(statement)
+        interior = _interior(statement, subject)
         if interior.tests and _length(statement) > PEELED_LOOP_STATEMENTS:
-            report_unpeeled(origin, f"a loop has over {PEELED_LOOP_STATEMENTS} statements")
+            report_unpeeled(subject.origin, f"a loop has over {PEELED_LOOP_STATEMENTS} statements")
         elif interior.tests and not allowance:
-            report_unpeeled(origin, "peeling has made too many versions of the loops")
+            report_unpeeled(subject.origin, "peeling has made too many versions of the loops")
         elif interior.tests:
             inner_loops = (each for each in statements(statement.body) if isinstance(each, s.For))
             if (
@@ -90,13 +105,13 @@ def _peeled(statement: Stmt, allowance: int, origin: s.Origin | None) -> Stmt:
                 and statement.kind != "parallel"
                 and all(map(_is_written_out, inner_loops))
             ):
-                return _split(statement, interior, allowance - 1, origin)
-            return _versioned(statement, interior, allowance - 1, origin)
-    return map_children(statement, lambda inner: _peeled(inner, allowance, origin))
+                return _split(statement, interior, allowance - 1, subject)
+            return _versioned(statement, interior, allowance - 1, subject)
+    return map_children(statement, lambda inner: _peeled(inner, allowance, subject))
 
 
-def _interior(binding: s.For | s.Let) -> Interior:
-    interior, tests = Interior(binding), _tests(_without_edges(binding.body, binding.var))
+def _interior(binding: s.For | s.Let, subject: _Subject) -> Interior:
+    interior, tests = Interior(binding), _tests(binding.body, subject)
     if not tests:
         return interior
     inner = [each for each in statements(binding.body) if isinstance(each, s.For | s.Let)]
@@ -109,13 +124,6 @@ def _interior(binding: s.For | s.Let) -> Interior:
     return interior
 
 
-def _without_edges(body: Stmt, var: e.Var) -> Stmt:
-    """Drops the code for partial tiles along a loop, which never runs in the loop's interior."""
-
-    def full(each: Stmt) -> Stmt:
-        return each.then if isinstance(each, s.If) and var in each.condition.free else each
-
-    return map_statements(body, full)
 
 
 def _is_long_row(statement: Stmt) -> bool:
@@ -129,24 +137,24 @@ def _assuming(body: Stmt, tests: Mapping[Expr, object], truth: Expr = index.TRUE
 
 
 def _versioned(
-    binding: s.For | s.Let, interior: Interior, allowance: int, origin: s.Origin | None
+    binding: s.For | s.Let, interior: Interior, allowance: int, subject: _Subject
 ) -> Stmt:
     border = binding.body
     if len(interior.tests) == 1 and all(test is always for test, always in interior.tests.items()):
-        border = _peeled(_assuming(border, interior.tests, index.FALSE), allowance // 2, origin)
-    inside = _peeled(_assuming(binding.body, interior.tests), allowance, origin)
+        border = _peeled(_assuming(border, interior.tests, index.FALSE), allowance // 2, subject)
+    inside = _peeled(_assuming(binding.body, interior.tests), allowance, subject)
     body = s.branch(builder.all_of(interior.tests.values()), inside, border)
     return map_children(binding, lambda _: body)
 
 
-def _split(whole: s.For, interior: Interior, allowance: int, origin: s.Origin | None) -> Stmt:
+def _split(whole: s.For, interior: Interior, allowance: int, subject: _Subject) -> Stmt:
     begin, end = interior.ends(whole)
 
     def part(start: Expr, stop: Expr, body: Stmt) -> Stmt:
         piece = part_of(whole, start, stop, body)
         # Between constant bounds the tests just used have folded, so any that remain are new.
         is_fixed = index.constant(start) is not None and index.constant(stop) is not None
-        return _peeled(piece, allowance // 2, origin) if is_fixed else piece
+        return _peeled(piece, allowance // 2, subject) if is_fixed else piece
 
     return s.block(
         [

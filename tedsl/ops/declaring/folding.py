@@ -26,7 +26,6 @@ from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import rebuild
 from tedsl.ir.widen import Widener
 from tedsl.ops.declaring.checks import known_contents
-from tedsl.ops.declaring.sizes import exact_quotient
 from tedsl.te import Tensor
 
 # A tensor of up to this many elements is evaluated here. A larger one is left to the build.
@@ -271,5 +270,5 @@ def _on_indices(node: Expr, first: Expr, whole: list[Expr]) -> Expr | None:
         return builder.call("abs", *whole)
     if not isinstance(node, e.Binary) or node.op not in _ON_INDICES:
         return None
-    exact = exact_quotient(*whole) if node.op.endswith("div") and whole[1].free else None
+    exact = index.exact_quotient(*whole) if node.op.endswith("div") and whole[1].free else None
     return builder.binary(node.op, *whole) if exact is None else exact

@@ -68,32 +68,8 @@ def larger(a: Size, b: Size) -> Size:
 def quotient(dividend: Size, divisor: Size) -> Size:
     """`dividend // divisor`, with common factors cancelled: `6*n*m // (2*n)` is `3*m`."""
     top, bottom = as_index(dividend), as_index(divisor)
-    exact = exact_quotient(top, bottom) if bottom.free else None
+    exact = index.exact_quotient(top, bottom) if bottom.free else None
     return from_index(index.floordiv(top, bottom) if exact is None else exact)
-
-
-def exact_quotient(dividend: Expr, divisor: Expr) -> Expr | None:
-    """Long division of polynomials, or None if it leaves a remainder."""
-
-    def leading(value: Expr) -> tuple[e.Monomial, int]:
-        terms = (term for term in index.terms(value).items() if term[1])
-        return max(terms, key=lambda term: (len(term[0]), sorted(x.serial for x in term[0])))
-
-    atoms, factor = leading(divisor)
-    result: Expr = index.ZERO
-    while dividend is not index.ZERO:
-        monomial, count = leading(dividend)
-        rest = list(monomial)
-        for atom in atoms:
-            position = next((at for at, each in enumerate(rest) if each is atom), None)
-            if position is None:
-                return None
-            del rest[position]
-        if count % factor:
-            return None
-        step = index.mul(count // factor, *rest)
-        result, dividend = index.add(result, step), index.sub(dividend, index.mul(step, divisor))
-    return result
 
 
 def position_type(size: Size) -> str:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tedsl import te
+from tedsl.compute.reshaping import equal_runs
 from tedsl.compute.shapes import as_extents
 from tedsl.errors import suggestion
 from tedsl.ops.declaring.axes import checked_axes, checked_axis, replaced, without
 from tedsl.ops.declaring.checks import check_tensor, integers, refusal
-from tedsl.ops.declaring.sizes import product, quotient, same, same_shape, simplified
+from tedsl.ops.declaring.sizes import as_index, product, quotient, same, same_shape, simplified
 from tedsl.te import Tensor
 
 PAD_MODES = ("constant", "edge", "reflect", "wrap")
@@ -43,7 +44,7 @@ def regrouped(data: Tensor, shape: Sequence[Any]) -> Tensor:
     """`reshape`, for a caller that has made sure that both shapes hold as many elements."""
     if same(product(shape), 0):
         return te.compute(shape, lambda *_: te.const(0, data.dtype), "reshape")
-    runs = equal_runs(data.shape, shape)
+    runs = equal_runs(data.op.extents, [*map(as_index, shape)])
 
     def element(*indices: Any) -> Any:
         source = []
@@ -58,19 +59,6 @@ def regrouped(data: Tensor, shape: Sequence[Any]) -> Tensor:
         return data(*source)
 
     return te.compute(shape, element, "reshape")
-
-
-def equal_runs(old: Sequence[Any], new: Sequence[Any]) -> list[tuple[range, range]]:
-    """Cuts both shapes wherever they have had as many elements, which keeps the indices simple."""
-    runs, start, taken = [], 0, 0
-    counts = [product(new[:at]) for at in range(len(new) + 1)]
-    for stop in range(1, len(old) + 1):
-        count = product(old[:stop])
-        end = next((at for at in range(taken, len(counts)) if same(counts[at], count)), None)
-        if end is not None:
-            runs.append((range(start, stop), range(taken, end)))
-            start, taken = stop, end
-    return [*runs, (range(start, len(old)), range(taken, len(new)))] if old[start:] else runs
 
 
 def transpose(data: Tensor, axes: Sequence[int] | None = None) -> Tensor:

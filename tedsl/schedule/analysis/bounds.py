@@ -249,11 +249,10 @@ def _prove(
     if is_surely_inside(read):
         return set()
     pairs = list(enumerate(zip(read.indices, read.tensor.op.extents, strict=True)))
-    unproved = {at for at, (position, _) in pairs if not poly.is_affine(position)}
+    curved = {at for at, (position, _) in pairs if not poly.is_affine(position)}
+    unproved = {at for at, ends in pairs if at in curved and not index.is_within(*ends)}
     inside = {
-        at: poly.within(position, 0, extent)
-        for at, (position, extent) in pairs
-        if at not in unproved
+        at: poly.within(position, 0, extent) for at, (position, extent) in pairs if at not in curved
     }
     instances = needed & poly.where(access.guard.conditions) if access.guard.conditions else needed
     safe = poly.where(bound for bounds in inside.values() for bound in bounds)

@@ -1,12 +1,15 @@
 """Models every stage, consumers first: an attached stage computes what its readers demand there."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.errors import LimitError
+from tedsl.ir import index
 from tedsl.ir.expr import Var
+from tedsl.schedule.analysis.accesses import Access, Guard
 from tedsl.schedule.analysis.bounds import declared_set, elements_read, with_history
 from tedsl.schedule.analysis.dependences import check_order, own_uses
 from tedsl.schedule.analysis.groups import Membership, memberships, merged
@@ -26,9 +29,6 @@ from tedsl.schedule.sets.boxes import Range
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState, State
 from tedsl.support.limits import LOOP_DEPTH, TILE_ELEMENTS
-import math
-from tedsl.ir import index
-from tedsl.schedule.analysis.accesses import Access, Guard
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,12 @@ def model_stages(
                 is_cut |= any(x.access.guard.conditions or x.site.model.is_cut for x in uses)
                 boxed_in = _whole_tile(stage, site, uses) if is_cut and uses else None
             model, result.storage[key] = _model(
-                stage, site, needed, needed if boxed_in is None else boxed_in, is_argument, groups.get(key)
+                stage,
+                site,
+                needed,
+                needed if boxed_in is None else boxed_in,
+                is_argument,
+                groups.get(key),
             )
         model.rank, model.is_cut, result.models[key] = rank, is_cut, model
         (site.model.attached if site else result.roots).insert(0, model)
@@ -121,10 +126,14 @@ def model_stages(
 def _is_slanted(points: Set) -> bool:
     """Whether a side of the set ties two axes together, as a triangle's does."""
     axes = [at for at, each in enumerate(poly.parameters(points)) if not poly.is_size(each)]
-    return len(axes) > 1 and not poly.existentials(points) and any(
-        sum(side.involves_dims(poly.PARAM, at, 1) for at in axes) > 1
-        for piece in points.get_basic_sets()
-        for side in piece.get_constraints()
+    return (
+        len(axes) > 1
+        and not poly.existentials(points)
+        and any(
+            sum(side.involves_dims(poly.PARAM, at, 1) for at in axes) > 1
+            for piece in points.get_basic_sets()
+            for side in piece.get_constraints()
+        )
     )
 
 

@@ -8,12 +8,12 @@ and for them such holes cost far less to compute than to leave out.
 from collections.abc import Iterable
 
 from tedsl.ir import index
+from tedsl.ir.builder import conjuncts
 from tedsl.ir.expr import Binary, Compare, Expr, Read, Var, postorder
 from tedsl.schedule.analysis.accesses import Access, Guard
 from tedsl.schedule.sets.polyhedra import is_affine, is_size, within
 from tedsl.schedule.state import StageState
 from tedsl.support.limits import STENCIL_REACH
-from tedsl.ir.builder import conjuncts
 
 
 def wants_boxes(producer: StageState) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 from tedsl.frontend.graph.values import Operand, Quantized, Reshaped, Value, as_tensor, reshaped
 from tedsl.frontend.onnx.node import Node
 from tedsl.ops.declaring.sizes import Size, product, same, same_shape, simplified
-from tedsl.ops.moving.movement import equal_runs
+from tedsl.compute.reshaping import equal_runs
+from tedsl.ops.declaring.sizes import as_index
 from tedsl.te import Tensor
 
 # Declares a node's one output, or a tuple of them.
@@ -38,7 +39,7 @@ def lazily_reshaped(x: Operand | None, shape: Sequence[Size]) -> Value | Reshape
         inner = [each for each in run if not same(each, 1)][1:]
         return all(isinstance(simplified(each), int) for each in inner)
 
-    for old, new in equal_runs(source.shape, sizes):
+    for old, new in equal_runs(source.op.extents, [*map(as_index, sizes)]):
         runs = source.shape[old.start : old.stop], sizes[new.start : new.stop]
         if not all(map(has_constant_strides, runs)):
             return Reshaped(_in_rows(source, sizes[-1]), sizes)

@@ -1,0 +1,129 @@
+"""Gives a product with free sizes a variant for thin operands, chosen by a test at each call.
+
+In `sum(a[i, k] * b[k, j])`, packing `b` pays only if there are many `i` to use it, and lanes along
+`j` only if there are several. A constant operand is packed at build, so it needs no variant.
+
+A variant is of a *region*: the product, and the stages around it that it would be fused with.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tedsl.autoschedule.graph import Graph, Node
+from tedsl.autoschedule.indices import Sizes
+from tedsl.compute.hints import hints_of
+from tedsl.compute.shapes import user_extent
+from tedsl.compute.tensor import Operation
+from tedsl.ir import index
+from tedsl.ir.expr import Expr, Var
+from tedsl.schedule.handles import because
+from tedsl.support.limits import VARIANT_STAGES
+from tedsl.te import Schedule
+
+# With at most this many rows a product is thin, and is scheduled for the second number of them.
+_THIN, _USUALLY = 16, 3
+# Thinness matters most where the other sizes are long.
+_LONG = 1024
+# A sum of at most this many terms does not fill a vector.
+_TINY = 4
+# A stage before a product is copied with it if it has at most this many operations.
+_CHEAP = 2
+
+
+class Variant(NamedTuple):
+    condition: Any
+    known: Mapping[Var, int]
+    reason: str
+
+
+def add_variants(s: Schedule, fixed: set[Operation]) -> dict[Operation, Sizes]:
+    """Returns the sizes that each copy expects. The stages that only choose become `fixed`."""
+    expected: dict[Operation, Sizes] = {}
+    for region in _regions(Graph(s, fixed, {})) if s.variables else ():
+        tensors = [each.tensors[0] for each in region]
+        for variant in _variants(region):
+            with because(s, variant.reason):
+                *copies, rest = s.specialize(tensors, variant.condition)
+            fixed.add(tensors[-1].op)
+            expected |= {x.op: region[-1].sizes.given(variant.known, _LONG) for x in copies}
+            tensors[-1] = rest
+    return expected
+
+
+def _reuses(node: Node) -> Iterator[tuple[Expr, bool]]:
+    """For each operand of a product whose reuse is a free size that may be small: that size.
+
+    The flag says whether it is just the product's last axis.
+    """
+    op = node.op
+    for read in node.reads if op.reduce_axis and not hints_of(op).intrinsic else ():
+        lacking = [each for each in op.axis if each.index not in read.free]
+        count = index.mul(*(each.extent for each in lacking))
+        is_summed = any(each.index in read.free for each in op.reduce_axis)
+        # In self-attention, few queries mean few keys, and so little to pack.
+        is_small = any(each is count for each in read.tensor.op.extents)
+        if is_summed and count.free and not is_small and _least(count) <= _THIN:
+            yield count, lacking == op.axis[-1:]
+
+
+def _least(count: Expr) -> int:
+    return Sizes([]).given(dict.fromkeys(count.free, 1), 1)(count)
+
+
+def _variants(region: list[Node]) -> list[Variant]:
+    sums = [each for each in region if each.op.reduce_axis]
+    rows, columns = (
+        [count for each in sums for count, is_last in _reuses(each) if is_last == wanted]
+        for wanted in (False, True)
+    )
+    found = []
+    if len(sums) == 1 and columns and isinstance(width := columns[0], Var):
+        is_vector = user_extent(width).equal(1)
+        terms = index.mul(*(each.extent for each in sums[0].op.reduce_axis))
+        if isinstance(terms, Var) and terms is not width:
+            is_tiny = is_vector & (user_extent(terms) <= _TINY)
+            known = {width: 1, terms: _TINY - 1}
+            found.append(Variant(is_tiny, known, "short sums into one column get lanes down it"))
+        found.append(Variant(is_vector, {width: 1}, "one column is a matrix times a vector"))
+    for count in rows[:1]:
+        first, *others = sorted(count.free, key=lambda each: -each.serial)
+        known = dict.fromkeys(others, 1) | {first: math.ceil(_USUALLY / _least(count))}
+        is_thin = user_extent(count) <= _THIN
+        found.append(Variant(is_thin, known, "a few rows would not repay packing"))
+    return found
+
+
+def _regions(graph: Graph) -> list[list[Node]]:
+    """Each has its producers first, and only its last stage is read from outside."""
+    nodes = list(graph.nodes.values())
+    for node in nodes:
+        for source in graph.inputs(node):
+            source.users.append(node)
+    layers = {x for x in nodes if x.op.reduce_axis and any(y.is_constant for y in graph.inputs(x))}
+    open_ = {x for x in nodes if x.is_plain and not (x.is_constant or x.is_curved or x in layers)}
+    roots: dict[Node, Node] = {}
+    for node in (each for each in reversed(nodes) if each in open_):
+        owners = {roots.get(each) for each in node.users}
+        owner = owners.pop() if len(owners) == 1 and not node.is_output else None
+        if owner is not None or len(node.tensors) == 1:
+            roots[node] = owner or node
+    members: dict[Node, list[Node]] = {}
+    for node in (each for each in nodes if each in roots):
+        members.setdefault(roots[node], []).append(node)
+    regions = (_around_products(graph, each) for each in members.values())
+    return [each for each in regions if 0 < len(each) <= VARIANT_STAGES]
+
+
+def _around_products(graph: Graph, nodes: Collection[Node]) -> list[Node]:
+    """The products that may be thin, all that follows them, and the cheap stages before."""
+    kept: set[Node] = set()
+    for node in nodes:
+        if any(_reuses(node)) or not kept.isdisjoint(graph.inputs(node)):
+            kept.add(node)
+    for node in reversed(list(nodes)):
+        is_epilogue = any(each.op.reduce_axis for each in graph.inputs(node))
+        is_cheap = node.is_map and node.operations <= _CHEAP and not node.is_guarded
+        if is_cheap and not is_epilogue and node.users and kept.issuperset(node.users):
+            kept.add(node)
+    return [each for each in nodes if each in kept]
