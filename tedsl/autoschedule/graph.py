@@ -17,9 +17,11 @@ from tedsl.ir.expr import Expr, Read, postorder
 from tedsl.ir.rewrite import substituter
 from tedsl.schedule.analysis.accesses import definition_accesses
 from tedsl.te import Schedule
+from tedsl.support.limits import TYPICAL_EXTENT
 
 # Calls that are one instruction.
 _SIMPLE_CALLS = ("not", "neg", "abs", "popcount", "reinterpret", "muladd", "nearbyint", "floor")
+_GROWTH = 4
 
 
 @dataclass(eq=False)
@@ -51,6 +53,12 @@ class Node:
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def growth(self) -> int:
+        """How many times larger it may well be than guessed, with its free sizes long."""
+        pairs = zip(self.op.extents, self.shape, strict=True)
+        return math.prod(_GROWTH for extent, size in pairs if extent.free and size >= TYPICAL_EXTENT)
 
     @property
     def element_bytes(self) -> int:

@@ -3,6 +3,7 @@
 Consumers come first, so that a stage knows every place where it would be repeated.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
@@ -108,7 +109,7 @@ def _reason(
         is_joined = node.is_padding and len(graph.inputs(node)) > 1
         (user, read), *_ = uses
         # A switch can be unrolled away only if its index stays linear in the reader's loops.
-        is_scrambled = node.switches and not _is_linear(read)
+        is_scrambled = node.switches and not _is_linear(*read.indices)
         is_awkward = is_scrambled or (is_irregular and user.op.reduce_axis)
         return None if is_joined or is_awkward else "each element is used once"
     if is_irregular or node in epilogues or any(user.switches for user in users):
@@ -127,14 +128,21 @@ def _reason(
 
 
 def _only_renames(graph: Graph, copy: Node) -> bool:
-    """Whether a copy has linear indices, and does not repeat overlapping windows to pack them."""
+    """Whether a copy has linear indices, and does not repeat overlapping windows to pack them.
+
+    Axes before its last two may be divided, as the heads that share keys are.
+    """
     (read,) = copy.reads
+    leading = {each.index for each in copy.op.axis[:-2]}
+    rest = [x for x in read.indices if not (len(x.free) == 1 and x.free <= leading) or x.reads_memory]
     is_broadcast = len(read.free) < sum(each > 1 for each in copy.shape)
-    return _is_linear(read) and (is_broadcast or copy.elements <= graph.source(read).elements)
+    is_repeat = len(rest) < len(read.indices) and all(len(each.free) < 2 for each in rest)
+    source = math.prod(map(copy.sizes, graph.source(read).op.extents))
+    return _is_linear(*rest) and (is_broadcast or is_repeat or copy.elements <= source)
 
 
-def _is_linear(read: Read) -> bool:
-    return not any(isinstance(x, e.Binary | e.Choice | Read) for x in postorder(*read.indices))
+def _is_linear(*indices: Expr) -> bool:
+    return not any(isinstance(x, e.Binary | e.Choice | Read) for x in postorder(*indices))
 
 
 def _expand(node: Node, user: Node, read: Read) -> list[Read]:

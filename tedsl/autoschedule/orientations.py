@@ -68,16 +68,23 @@ def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
         # A range may depend on the axes before it, so those keep their order.
         for lane in main.reduce[-1:] if is_ragged or main.uneven else main.reduce:
             if lane.size > 2 and any(each.step(lane) == 1 for each in main.accesses):
-                yield from ((each, 1) for each in _dots(replace(plain, lane=lane), columns))
+                yield from ((each, 1) for each in _dots(replace(plain, lane=lane), main, columns))
 
 
 def _first(loops: list[Loop], count: int) -> list[Loop | None]:
     return [*loops[:count]] or [None]
 
 
-def _dots(tile: Tile, columns: list[Loop]) -> Iterator[Tile]:
+def _dots(tile: Tile, main: Part, columns: list[Loop]) -> Iterator[Tile]:
+    # A free loop needs code for the results that are left over. Only shared loads repay that.
+    operands = [each for each in main.accesses if tile.lane in each.loops]
+    shares = lambda loop: any(loop not in each.loops for each in operands)
+    if columns and not columns[0].is_fixed:
+        columns = [*filter(shares, columns)]
+    columns = [each for each in columns if each.is_fixed or shares(each)]
     for column in _first(columns, _CANDIDATES):
-        for row in _first(tiles.row_loops(tile.kernel, column) if column else [], 2):
+        rows = tiles.row_loops(tile.kernel, column) if column else []
+        for row in _first([each for each in rows if each in columns], 2):
             yield replace(tile, row=row, column=column)
 
 

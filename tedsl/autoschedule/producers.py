@@ -51,7 +51,10 @@ class ProducerScheduler:
                 with because(s, f"it stays in {'cache' if is_wide else 'registers'}"):
                     stage.compute_at(parent, site)
             with because(s, nests.reason_for(tile)):
-                last_term, last_point = self._tiled(stage, loops, is_wide, is_innermost=not each)
+                if is_wide and each > per_pass:
+                    last_term = last_point = self._in_rows(stage, loops)
+                else:
+                    last_term, last_point = self._tiled(stage, loops, is_wide, not each)
             parent, site = stage, last_point if is_wide and each <= per_pass else last_term
 
     def _ordered(self, stage: Stage) -> list[Terms]:
@@ -93,6 +96,18 @@ class ProducerScheduler:
         stage.reorder(*points, *terms, rows, columns, first, second, within)
         nests.annotate(stage, [rows, columns], [])
         stage.tensorize(first, matrices.intrinsic(tile, part, instruction))
+
+    def _in_rows(self, stage: Stage, terms: list[Terms]) -> IterVar:
+        """For a level that seldom runs, and only adds one panel of sums to another."""
+        extra, axes = len(stage.op.axis) - len(self._part.place), list(stage.op.axis)
+        moving = (at for at, x in enumerate(self._part.place) if self._tile.column in x.slopes)
+        column = extra + next(moving)
+        order = sorted(range(len(axes)), key=lambda at: at == column)
+        if order != sorted(order):
+            axes = stage.transform_layout(lambda *indices: [indices[at] for at in order])
+        nests.reorder(stage, [*(each.axis for each in terms), *axes])
+        stage.vectorize(axes[-1])
+        return terms[-1].axis
 
     def _tiled(
         self, stage: Stage, terms: list[Terms], is_wide: bool, is_innermost: bool
@@ -161,11 +176,14 @@ class ProducerScheduler:
         loops, counts = [x.axis for x in terms], [x.count or math.inf for x in terms]
         if part.is_unlikely or part.uneven:
             return loops, []
-        if math.prod(counts) <= SHORT_SUM and not self._has_lanes:
-            return [], loops
         if not loops:
             return [], []
         last, results = term_order(part, tile)[-1], tile.rows * ceil_div(tile.columns, tile.lanes)
+        # With a free length, each version of a tile would need one more for the last steps.
+        if not last.is_fixed and tile.rows > 1 and not tile.target.can("multiply_by_lane"):
+            return loops, []
+        if math.prod(counts) <= SHORT_SUM and not self._has_lanes:
+            return [], loops
         forms = (form for each in part.accesses for form in each.forms)
         if any({last, tile.row} <= form.slopes.keys() for form in forms):
             # Unrolling lets neighbouring taps share their loads, if there are registers to hold
@@ -184,8 +202,7 @@ class ProducerScheduler:
             is_pair and is_windowed and not tile.target.can("multiply_by_lane")
         ):
             return loops[:-1], loops[-1:]
-        # With a free length, each version of the tile would need one more for the last steps.
-        if most <= 1 or (counts[-1] == math.inf and not tile.target.can("multiply_by_lane")):
+        if most <= 1 or (tile.is_dots and not last.is_fixed):
             return loops, []
         steps, step = stage.split(loops[-1], most)
         return [*loops[:-1], steps], [step]

@@ -152,7 +152,7 @@ def cascade(
             outer = stage.split(loops[at].axis, factor)[0] if factor > 1 else loops[at].axis
             partial = s.rfactor(stage.origin_op.outputs[0], outer)
         counts[at : at + 1] = [factor] * (factor > 1)
-        loops[at : at + 1] = [Terms(outer, loops[at].count and factor)] * (factor > 1)
+        loops[at : at + 1] = [Terms(outer, factor)] * (factor > 1)
         yield stage, [Terms(stage.op.reduce_axis[0], None)], factor * inner
         stage = s[partial[0] if isinstance(partial, tuple) else partial]
         loops = [Terms(k, old.count) for k, old in zip(stage.op.reduce_axis, loops, strict=True)]

@@ -159,6 +159,8 @@ class _Step:
         self._spare = 2 * (self._operations > 1) + self._is_grouped
         self._finish = costs.FINISHING * self._is_looped
         if self._is_dots and tile.lane is not None:
+            # The last step of a free length needs a mask, and a register to blend through.
+            self._spare += 3 * (not tile.lane.is_fixed)
             self._trips *= ceil_div(tile.lane.size, tile.lanes) / tile.lane.size
             self._finish += costs.HALVING * math.log2(min(tile.lanes, tile.lane.size))
         if self._is_grouped:

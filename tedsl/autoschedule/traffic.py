@@ -55,7 +55,7 @@ class Traffic:
     def passing(self, node: Node) -> float:
         """The slots to read or write all of a tensor, in order."""
         size = node.elements * node.element_bytes
-        return size * self._rate(_WITH_A_RESULT * size)
+        return size * self._rate(_WITH_A_RESULT * size * node.growth)
 
     def keeping(self, node: Node, box: Box) -> float:
         """The slots to write and then read one box of an attached stage."""
@@ -67,7 +67,7 @@ class Traffic:
         size = node.element_bytes
         whole, band = node.elements * size, math.prod(demand.band) * size
         is_reread = plan.bands * band > 2 * whole
-        first = band * self._rate(whole * (_WHEN_REREAD if is_reread else _WITH_A_RESULT))
+        first = band * self._rate(whole * (_WHEN_REREAD if is_reread else _WITH_A_RESULT * node.growth))
         if first:
             first *= 1 + RAMP_BYTES / (size * _run(node, demand.panel))
         again = plan.panels * math.prod(demand.panel) * size - band

@@ -22,7 +22,7 @@ from tedsl.support.limits import VARIANT_STAGES
 from tedsl.te import Schedule
 
 # With at most this many rows a product is thin, and is scheduled for the second number of them.
-_THIN, _USUALLY = 16, 3
+_THIN, _USUALLY = 16, 8
 # Thinness matters most where the other sizes are long.
 _LONG = 1024
 # A sum of at most this many terms does not fill a vector.
@@ -58,7 +58,7 @@ def _reuses(node: Node) -> Iterator[tuple[Expr, bool]]:
     """
     op = node.op
     for read in node.reads if op.reduce_axis and not hints_of(op).intrinsic else ():
-        lacking = [each for each in op.axis if each.index not in read.free]
+        lacking = [x for x in op.axis if x.index not in read.free and x.extent is not index.ONE]
         count = index.mul(*(each.extent for each in lacking))
         is_summed = any(each.index in read.free for each in op.reduce_axis)
         # In self-attention, few queries mean few keys, and so little to pack.
@@ -87,6 +87,12 @@ def _variants(region: list[Node]) -> list[Variant]:
             found.append(Variant(is_tiny, known, "short sums into one column get lanes down it"))
         found.append(Variant(is_vector, {width: 1}, "one column is a matrix times a vector"))
     for count in rows[:1]:
+        if isinstance(count, Var):
+            is_one = user_extent(count).equal(1)
+            found.append(Variant(is_one, {count: 1}, "one row is a vector times a matrix"))
+            if len(sums) > 1:
+                # Attention has one query at a time, or many.
+                break
         first, *others = sorted(count.free, key=lambda each: -each.serial)
         known = dict.fromkeys(others, 1) | {first: math.ceil(_USUALLY / _least(count))}
         is_thin = user_extent(count) <= _THIN

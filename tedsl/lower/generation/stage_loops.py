@@ -75,6 +75,13 @@ class Generator:
             ]
         self.fork = model.reduce_depth if self.code.before else None
 
+    @property
+    def _has_several_tiles(self) -> bool:
+        """Whether a plain spatial loop is inside a reduce loop, as in a panel of partial sums."""
+        inner = (x for x in self.model.steps[self.fork :] if isinstance(x, Loop))
+        plain = (x for x in inner if not x.is_reduce and not self.model.stage.kind(x.axis))
+        return any(each.extent is not index.ONE for each in plain)
+
     def run(self, scope: Scope) -> Stmt:
         return self.inside(self.code.main, 0, scope)
 
@@ -220,6 +227,10 @@ class Generator:
             return NOTHING
         points = ast_build.scannable(points, scope.known, [loop.variable for loop in loops])
         kinds = self.kinds(loops, scope)
+        if statement is self.code.before and self._has_several_tiles:
+            # No test has found its tiles full, so each unrolled copy would need one.
+            is_free = any(map(poly.is_size, poly.mentioned(points)))
+            kinds = ["range" if is_free and x == "unrolled" else x for x in kinds]
         unrolled = (loop for loop, kind in zip(loops, kinds, strict=True) if kind == "unrolled")
         inside = replace(
             scope.given(points),
