@@ -3,12 +3,14 @@
     y[x] = f(p[x // m, x % m])     ->   y.reshaped[i, j] = f(p[i, j])
     y[i, j] = f(a[i*m + j])        ->   y[i, j] = f(a.reshaped[i, j])
 
-With a constant `m` a split does that. With a free one, isl can follow neither index.
+With a constant `m` a split does that. With a free one, isl can follow neither index. A stage that
+walks the rows of a flattened tensor is reshaped too, so that a softmax between a flatten and its
+inverse fuses like any other. A product is not: it gains by having all its rows in one loop.
 """
 
 from collections.abc import Collection, Iterable
 
-from tedsl.autoschedule.indices import free_divisors, free_strides
+from tedsl.autoschedule.indices import free_divisors, free_strides, is_curved
 from tedsl.compute.reshaping import is_reshape, reshaped
 from tedsl.compute.shapes import user_extent
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
@@ -16,6 +18,7 @@ from tedsl.ir import index
 from tedsl.ir.expr import Binary, Expr, Read, postorder
 from tedsl.schedule.handles import because
 from tedsl.te import Schedule
+from tedsl.ir.rewrite import substitute
 
 
 def straighten(s: Schedule, fixed: Collection[Operation]) -> None:
@@ -23,18 +26,20 @@ def straighten(s: Schedule, fixed: Collection[Operation]) -> None:
         if type(stage.op) is not ComputeOp or stage.origin_op in fixed or is_reshape(stage.op):
             continue
         tensor = stage.origin_op.outputs[0]
-        if len(stage.op.body) == 1 and (shape := _own_shape(stage.op)):
+        if len(stage.op.body) == 1 and (shape := _own_shape(s, stage.op)):
             with because(s, "with an axis for each part of the flat one, its indices are affine"):
                 tensor = s.reshape(tensor, [*map(user_extent, shape)])
         for source in s[tensor].op.input_tensors:
-            if shape := _shape_as_read(s[tensor].op, source):
+            shape = _shape_as_read(s[tensor].op, source)
+            if shape and not _undoes(s[tensor].op, source, s[source].op):
                 with because(s, "with an axis for each stride, it is read at affine indices"):
                     s.reshape_read(source, [*map(user_extent, shape)], [tensor])
 
 
 def _cut(extent: Expr, strides: Iterable[Expr]) -> list[Expr]:
     """The extent as factors with these strides, if each of those divides the one before."""
-    ordered = sorted(set(strides), key=lambda x: (-max(map(len, index.terms(x))), x.serial))
+    leading = lambda x: max((len(atoms), factor) for atoms, factor in index.terms(x).items())
+    ordered = sorted(dict.fromkeys(strides), key=leading, reverse=True)
     factors = []
     for stride in ordered:
         if (count := index.exact_quotient(extent, stride)) is None:
@@ -44,7 +49,8 @@ def _cut(extent: Expr, strides: Iterable[Expr]) -> list[Expr]:
     return [*factors, extent]
 
 
-def _own_shape(op: ComputeOp) -> list[Expr] | None:
+def _strides(op: Operation) -> dict[Expr, list[Expr]]:
+    """For each axis that a stage divides by free sizes, the steps of its parts."""
     strides: dict[Expr, list[Expr]] = {}
     for each in free_divisors(op.expressions):
         match each.a:
@@ -52,12 +58,38 @@ def _own_shape(op: ComputeOp) -> list[Expr] | None:
                 strides.setdefault(whole, []).extend([index.mul(inner, each.b), inner])
             case whole:
                 strides.setdefault(whole, []).append(each.b)
+    return strides
+
+
+def _reads(op: Operation) -> list[Read]:
+    return [each for each in postorder(*op.expressions) if isinstance(each, Read)]
+
+
+def _own_shape(s: Schedule, op: ComputeOp) -> list[Expr] | None:
+    strides, reads = _strides(op), _reads(op)
+    for read in reads:
+        source = s[read.tensor].op
+        parts = _strides(source) if is_reshape(source) else {}
+        for axis, position in zip(source.axis, read.indices, strict=False):
+            is_shared = op.reduce_axis and any(not position.free <= x.free for x in reads)
+            if axis.index in parts and not is_shared:
+                strides.setdefault(position, []).extend(parts[axis.index])
     shape = [x for axis in op.axis for x in _cut(axis.stop, strides.get(axis.index, ()))]
     return shape if len(shape) > len(op.axis) else None
 
 
+def _undoes(op: Operation, tensor: Tensor, source: Operation) -> bool:
+    """Whether a tensor is a reshape, which this stage's reads would undo if it were inlined."""
+    if not isinstance(source, ComputeOp) or not is_reshape(source):
+        return False
+    axes = [each.index for each in source.axis]
+    places = (dict(zip(axes, x.indices, strict=True)) for x in _reads(op) if x.tensor is tensor)
+    inlined = (substitute(source.body[0], each) for each in places)
+    return not any(isinstance(each, Read) and is_curved(each) for each in inlined)
+
+
 def _shape_as_read(op: Operation, source: Tensor) -> list[Expr] | None:
-    reads = [x for x in postorder(*op.expressions) if isinstance(x, Read) and x.tensor is source]
+    reads = [each for each in _reads(op) if each.tensor is source]
     extents, shape = source.op.extents, []
     for at, extent in enumerate(extents):
         shape += _cut(extent, (x for each in reads for x in free_strides(each.indices[at])))

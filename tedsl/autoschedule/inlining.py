@@ -99,6 +99,8 @@ def _reason(
     """
     users = {user for user, _ in uses}
     is_copy = node.operations == 0 and not node.is_guarded and len(node.reads) == 1
+    if node.is_curved:
+        return "its readers undo its reshape"
     if is_copy and _only_renames(graph, node) and (len(users) == 1 or all(x.is_map for x in users)):
         return "it only renames indices"
     if any(user.is_padding for user in users) and (node in epilogues or len(uses) > 1):

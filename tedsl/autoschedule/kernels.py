@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from tedsl.autoschedule.graph import Graph, Node
-from tedsl.autoschedule.indices import Form, Loop, ceil_div, divisors, form_of, loops_of, whole_axis
+from tedsl.autoschedule.indices import Form, Loop, ceil_div, divisors, form_of, is_curved, loops_of, whole_axis
 from tedsl.autoschedule.layouts import Layout
 from tedsl.compute.hints import hints_of
 from tedsl.compute.intrinsic import Intrinsic
@@ -48,6 +48,11 @@ class ReadGroup:
     @cached_property
     def loops(self) -> set[Loop]:
         return {loop for form in self.forms for loop in form.slopes}
+
+    @cached_property
+    def is_curved(self) -> bool:
+        """Whether isl cannot follow it, and so takes it to read the whole tensor."""
+        return any(map(is_curved, self.reads))
 
     @cached_property
     def spread(self) -> Box:
@@ -94,6 +99,8 @@ class ReadGroup:
 
     def box(self, sizes: Mapping[Loop, int]) -> Box:
         """What it reads while the loops take these numbers of trips."""
+        if self.is_curved:
+            return self.shape
         sides = zip(self.forms, self.spread, self.shape, strict=True)
         return tuple(
             int(min(whole, form.span(sizes) + spread + 1)) for form, spread, whole in sides
@@ -246,6 +253,8 @@ class Kernel:
         if not is_private or not node.is_plain or not (node.op.reduce_axis or node.switches):
             return None
         first, *others = (each for each in self.consumer.accesses if each.node is node)
+        if first.is_curved:
+            return None
         slopes = lambda access: [each.slopes for each in access.forms]
         if any(slopes(each) != slopes(first) for each in others) or not node.layout.is_declared:
             return None

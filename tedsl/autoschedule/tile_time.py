@@ -73,7 +73,8 @@ class TileTime:
             strict=True,
         ):
             extra += weight if loop and (sizes[loop] % size or not loop.is_fixed) else 0
-        time = self.time(sizes, shape)
+        time, lane = self.time(sizes, shape), self._tile.column
+        time *= 1 + costs.FREE_LANES * bool(lane and not lane.is_fixed and lane is self._tile.lane)
         return time + extra * min(time, costs.WORTH_ANY_CODE)
 
     def shapes(self, grain: int) -> Iterator[Shape]:

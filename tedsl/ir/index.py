@@ -281,6 +281,9 @@ def _digits(value: Expr, base: Expr) -> tuple[Expr, Expr] | None:
     """`(i, j)` for `i*base + j`, if `j` is an axis, or a sum of axes, that stays below `base`."""
     if all(each.is_parameter for each in value.free) or _last(base) is not base:
         return None
+    common = math.gcd(*terms(base).values())
+    if common > 1 and (digits := _digits(value, inner := floordiv(base, common))):
+        return floordiv(digits[0], common), add(mul(floormod(digits[0], common), inner), digits[1])
     parts = (exact_quotient(from_terms(dict([term])), base) for term in terms(value).items())
     quotient = add(*(each for each in parts if each is not None))
     rest = sub(value, mul(quotient, base))
@@ -292,7 +295,7 @@ def floordiv(a: Index, b: Index) -> Expr:
     if divisor is None:
         if digits := _digits(a, lift(b)):
             return digits[0]
-        return ZERO if a is ZERO else Binary("floordiv", a, lift(b))
+        return ZERO if a is ZERO else _quotient(a, lift(b))
     if divisor <= 0:
         return floordiv(mul(a, -1), -divisor) if divisor else ZERO
     quotient, rest = _split_multiples(a, divisor)
@@ -300,9 +303,19 @@ def floordiv(a: Index, b: Index) -> Expr:
         return add(quotient, band)
     if small := _split_small(rest, divisor):
         return add(quotient, floordiv(small[1], divisor // small[0]))
-    if isinstance(rest, Binary) and rest.op == "floordiv" and isinstance(rest.b, Const):
-        return add(quotient, floordiv(rest.a, rest.b.value * divisor))
-    return add(quotient, Binary("floordiv", rest, lift(divisor)))
+    return add(quotient, _quotient(rest, lift(divisor)))
+
+
+def _quotient(a: Expr, b: Expr) -> Expr:
+    """`a // b`, with `x // c // b` as `x // (c*b)`. Both are 0 if a divisor is."""
+    if isinstance(a, Binary) and a.op == "floordiv":
+        both = mul(a.b, b)
+        is_plain = isinstance(both, Const) or (_last(a.b) is a.b and _last(b) is b)
+        # The product of two free sizes could overflow, unless an axis is as long.
+        most = last_value(a.a) if is_plain and both.free else None
+        if is_plain and (not both.free or (most is not None and exact_quotient(add(most, 1), both) is not None)):
+            return floordiv(a.a, both)
+    return Binary("floordiv", a, b)
 
 
 def floormod(a: Index, b: Index) -> Expr:
