@@ -16,9 +16,9 @@ from tedsl.compute.shapes import user_extent
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Expr, Read, postorder
+from tedsl.ir.rewrite import substitute
 from tedsl.schedule.handles import because
 from tedsl.te import Schedule
-from tedsl.ir.rewrite import substitute
 
 
 def straighten(s: Schedule, fixed: Collection[Operation]) -> None:

@@ -1,16 +1,18 @@
 """The numbers in the scheduler's model of time.
 
 The unit is a *slot*: the time to issue one vector instruction, on a core that issues two a cycle.
-At 3 GHz that is about 0.17 ns. Each number is an estimate from how such cores work, and none is
-measured on the machine at hand. `tests/autoschedule/golden` shows what changing one does.
+At 3 GHz that is about 0.17 ns. What differs much between cores comes from `target/speeds.py`. The
+rest are estimates, and `tests/autoschedule/golden` shows what changing one does.
 """
+
+from tedsl.target import Target
+from tedsl.target.speeds import speeds_of
 
 # Arithmetic, in slots for one vector.
 
-# A division occupies its unit for four or five cycles.
-DIVISION = 8
-# `exp`, `log` and the like: a range reduction and a polynomial.
-FUNCTION = 20
+# By kind, wherever the choice does not depend on the CPU. A function such as `exp` is a range
+# reduction and a polynomial.
+USUAL_SLOTS = {"simple": 1, "division": 8, "function": 20}
 # Summing a vector's lanes takes a shuffle, an addition and their latency for each halving.
 HALVING = 3
 # After a sum's loop, its accumulator is cleared for the next tile and handed on.
@@ -42,9 +44,6 @@ AFTER_SHARING = 0.6
 # A matrix product's arithmetic hides all but this much of its waits for memory.
 UNHIDDEN_TRAFFIC = 0.4
 
-# Independent updates that keep two pipes busy, when each result takes four cycles.
-UPDATES_IN_FLIGHT = 8
-
 # Moving data between caches, whose sizes and speeds are the target's: see `cost/caches.py`.
 # The share of a fetch from the second cache, the last and memory that is spent waiting.
 # Prefetching overlaps the rest with other work.
@@ -69,3 +68,14 @@ EACH_ROW, ROW_EDGE, COLUMN_EDGE = 0.0005, 0.004, 0.02
 WORTH_ANY_CODE = 2e7
 # For a short last cache tile; for a loop nest of its own; and, over their number, for few tasks.
 TILE_EDGE, OWN_NEST, FEW_TASKS = 0.01, 0.02, 0.05
+
+
+def slots_by_kind(target: Target) -> dict[str, float]:
+    speeds = speeds_of(target)
+    return {**USUAL_SLOTS, "division": speeds.division * speeds.multiplies}
+
+
+def updates_in_flight(target: Target) -> float:
+    """The independent updates that keep every pipe busy while each waits for its last result."""
+    speeds = speeds_of(target)
+    return speeds.multiplies * speeds.latency

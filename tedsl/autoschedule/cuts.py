@@ -16,6 +16,8 @@ BAND, PANEL = 1, 2
 _PANEL_WIDTHS = 5
 # A loop of fewer grains than this may be cut unevenly even where an exact cut is near.
 _FEW_GRAINS = 16
+# The elements of a free row that one task of an elementwise stage takes.
+_LONG_ROW = 4096
 
 
 @dataclass(eq=False)
@@ -88,6 +90,9 @@ def candidates(tile: Tile, sizes: dict[Loop, int], widths: set[int]) -> Iterator
         )
         if tile.is_heavy and tile.row and not terms_per_pass(tile).is_streamed:
             options = {grain}
+        if not across.is_fixed and tile.kernel.main is None and not tile.is_transposing:
+            # A free row may be very long, and a task must outweigh the cost of handing it out.
+            options = {grain * ceil_div(_LONG_ROW, grain)}
         is_whole = across.is_fixed and max(options) >= size
         panels = [{across: each} for each in sorted(options) if each < size or not across.is_fixed]
         panels = [{}] * is_whole + panels[::-1]

@@ -13,15 +13,18 @@ from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, Tensor
 from tedsl.ir import expr as e
 from tedsl.ir import index
 from tedsl.ir.dtypes import INDEX
-from tedsl.ir.expr import Expr, Read, postorder
+from tedsl.ir.expr import Expr, Read, Var, postorder
 from tedsl.ir.rewrite import substituter
 from tedsl.schedule.analysis.accesses import definition_accesses
-from tedsl.te import Schedule
 from tedsl.support.limits import TYPICAL_EXTENT
+from tedsl.te import Schedule
 
 # Calls that are one instruction.
 _SIMPLE_CALLS = ("not", "neg", "abs", "popcount", "reinterpret", "muladd", "nearbyint", "floor")
 _GROWTH = 4
+
+# Counts of operations, by the variables that they depend on and their kind.
+Arithmetic = Counter[tuple[frozenset[Var], str]]
 
 
 @dataclass(eq=False)
@@ -42,7 +45,7 @@ class Node:
     is_output: bool = False
     reads: dict[Read, Operation | None] = field(default_factory=dict)
     switches: list[Expr] = field(default_factory=list)
-    operations: float = 0
+    arithmetic: Arithmetic = field(default_factory=Counter)
     is_guarded: bool = False
     users: list["Node"] = field(default_factory=list)
     # Whether some reader relies on the layout that it now has.
@@ -55,10 +58,17 @@ class Node:
         return math.prod(self.shape)
 
     @property
+    def operations(self) -> float:
+        """About how many instructions its expression takes, on any CPU."""
+        return sum(count * costs.USUAL_SLOTS[kind] for (_, kind), count in self.arithmetic.items())
+
+    @property
     def growth(self) -> int:
         """How many times larger it may well be than guessed, with its free sizes long."""
         pairs = zip(self.op.extents, self.shape, strict=True)
-        return math.prod(_GROWTH for extent, size in pairs if extent.free and size >= TYPICAL_EXTENT)
+        return math.prod(
+            _GROWTH for extent, size in pairs if extent.free and size >= TYPICAL_EXTENT
+        )
 
     @property
     def element_bytes(self) -> int:
@@ -84,9 +94,9 @@ class Node:
         return self.is_map and self.is_guarded and self.operations == 0
 
 
-def _operations(op: ComputeOp) -> float:
-    """About how many vector instructions a stage's expression takes, beside its loads."""
-    total = 0
+def _arithmetic(op: ComputeOp) -> Arithmetic:
+    """The vector operations in a stage's expression, beside its loads."""
+    found: Arithmetic = Counter()
     for node in postorder(*op.body):
         if op.reduce_axis and isinstance(node, e.Cast) and node.dtype.is_integer:
             # Instructions that sum narrow integers widen them as they go.
@@ -95,12 +105,12 @@ def _operations(op: ComputeOp) -> float:
         if is_indexing or isinstance(node, Read | e.Const | e.Var):
             continue
         if isinstance(node, e.Call) and node.name not in _SIMPLE_CALLS:
-            total += costs.FUNCTION
+            found[node.free, "function"] += 1
         elif isinstance(node, e.Binary) and ("div" in node.op or "mod" in node.op):
-            total += costs.DIVISION
+            found[node.free, "division"] += 1
         elif not isinstance(node, e.Choice) or node.condition.reads_memory:
-            total += 1
-    return total
+            found[node.free, "simple"] += 1
+    return found
 
 
 class Graph:
@@ -133,7 +143,7 @@ class Graph:
             node.reads = {each: None for each in reads if each.tensor.op in self.nodes}
             if op.is_opaque:
                 node.reads = {each.read: None for each in definition_accesses(op)}
-            node.operations = _operations(op)
+            node.arithmetic = _arithmetic(op)
             node.is_guarded = any(isinstance(each, e.IfThenElse) for each in parts)
             tests = (each.condition for each in parts if isinstance(each, e.Choice))
             node.switches = [

@@ -15,7 +15,6 @@ from tedsl.ir.expr import Binary, Checked, Choice, Const, Expr, Poly, Read, Var,
 from tedsl.schedule.sets.polyhedra import is_size
 from tedsl.support.limits import TYPICAL_EXTENT
 
-
 # What a free batch is taken to be.
 BATCH = 2
 

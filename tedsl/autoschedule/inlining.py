@@ -12,7 +12,7 @@ from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import is_curved
 from tedsl.compute.hints import hints_of
 from tedsl.ir import expr as e
-from tedsl.ir.expr import Expr, Read, postorder
+from tedsl.ir.expr import Expr, Read, Var, postorder
 from tedsl.ir.rewrite import substituter
 from tedsl.schedule.handles import because
 from tedsl.support.limits import STAGE_OPERATIONS
@@ -136,7 +136,9 @@ def _only_renames(graph: Graph, copy: Node) -> bool:
     """
     (read,) = copy.reads
     leading = {each.index for each in copy.op.axis[:-2]}
-    rest = [x for x in read.indices if not (len(x.free) == 1 and x.free <= leading) or x.reads_memory]
+    rest = [
+        x for x in read.indices if not (len(x.free) == 1 and x.free <= leading) or x.reads_memory
+    ]
     is_broadcast = len(read.free) < sum(each > 1 for each in copy.shape)
     is_repeat = len(rest) < len(read.indices) and all(len(each.free) < 2 for each in rest)
     source = math.prod(map(copy.sizes, graph.source(read).op.extents))
@@ -156,6 +158,9 @@ def _expand(node: Node, user: Node, read: Read) -> list[Read]:
         # A read that is made in two places has no one stage to redirect.
         user.reads[each] = each.tensor.op if each in user.reads else node.tensors[0].op
     user.switches += map(bind, node.switches)
-    user.operations += node.operations
+    places = {axis.index: at.free for axis, at in zip(node.op.axis, read.indices, strict=True)}
+    for (variables, kind), count in node.arithmetic.items():
+        moved = (places.get(each, frozenset()) for each in variables)
+        user.arithmetic[frozenset[Var]().union(*moved), kind] += count
     user.is_guarded |= node.is_guarded
     return made

@@ -7,25 +7,39 @@ move with each loop, and the others are reused along it.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
 from tedsl.autoschedule.graph import Graph, Node
-from tedsl.autoschedule.indices import Form, Loop, ceil_div, divisors, form_of, is_curved, loops_of, whole_axis
+from tedsl.autoschedule.indices import (
+    Form,
+    Loop,
+    ceil_div,
+    divisors,
+    form_of,
+    is_curved,
+    loops_of,
+    whole_axis,
+)
 from tedsl.autoschedule.layouts import Layout
+from tedsl.compute.axis import IterVar
 from tedsl.compute.hints import hints_of
 from tedsl.compute.intrinsic import Intrinsic
 from tedsl.compute.tensor import ComputeOp
+from tedsl.compute.ties import has_ties, position_among
 from tedsl.ir import builder, index
-from tedsl.ir.expr import Choice, Expr, Read, Var, postorder
+from tedsl.ir.expr import Expr, Read, Var, postorder
 from tedsl.schedule.sets.polyhedra import is_affine
-from tedsl.support.limits import SWITCH_COPIES, SWITCH_TRIPS
+from tedsl.support.limits import SWITCH_COPIES, SWITCH_TRIPS, TYPICAL_EXTENT
 
 _DIVISIONS = ("floordiv", "floormod")
 # How many times one axis may be split to make its indices linear.
 _MOST_SPLITS = 3
+# A row that the data delimit is taken to be at least this long.
+_SHORT_ROW = 10
 
 Box = tuple[int, ...]
 
@@ -121,6 +135,8 @@ class Part:
     inner: list[Loop] = field(default_factory=list)
     reduce: list[Loop] = field(default_factory=list)
     accesses: list[ReadGroup] = field(default_factory=list)
+    # Counts of operations, by the loops that they depend on and their kind.
+    arithmetic: Counter[tuple[frozenset[Loop], str]] = field(default_factory=Counter)
     uneven: set[Loop] = field(default_factory=set)
     is_ragged: bool = False
     # Whether it is declared `unlikely`, and one test of the data turns off all its terms.
@@ -141,9 +157,12 @@ class Part:
     @property
     def is_ordered(self) -> bool:
         """Whether its terms must keep their order, which decides ties in an argmax."""
-        reduction = getattr(self.node.op, "reduction", None)
-        results = reduction.combiner.results if reduction else ()
-        return len(results) > 1 and any(isinstance(each, Choice) for each in postorder(*results))
+        return has_ties(self.node.op)
+
+    @property
+    def may_fill_lanes(self) -> bool:
+        """Whether each lane may keep a partial result."""
+        return not self.is_ordered or position_among(self.node.op) is not None
 
 
 class Kernel:
@@ -218,6 +237,8 @@ class Kernel:
         if position == len(node.shape) - 1 and not divisors(axis.index, indices, ["floormod"]):
             # Lanes can repeat an element, as in `row[x // 2]`.
             radices = set()
+        elif position < len(node.shape) - 1:
+            radices |= self._divisors_in_sums(axis)
         layouts = [(node.layout, position)]
         for read in node.reads:
             own = (at for at, each in enumerate(read.indices) if each is axis.index)
@@ -226,6 +247,21 @@ class Kernel:
             # A tile covers whole blocks, so they need no loop of their own.
             radices |= set(layout.radices[at][: -1 if _is_blocked(layout, at) else None])
         return loops_of(axis, position, node.shape[position], sorted(radices)[-_MOST_SPLITS:])
+
+    def _divisors_in_sums(self, axis: IterVar) -> set[int]:
+        """By which the sums that it reads divide an axis, as with heads that share their keys."""
+        found: set[int] = set()
+        for read in self.node.reads:
+            source = self.graph.source(read)
+            if source.op.reduce_axis and source.users == [self.node]:
+                indices = [at for each in source.reads for at in each.indices]
+                own = (
+                    x
+                    for x, at in zip(source.op.axis, read.indices, strict=True)
+                    if at is axis.index
+                )
+                found.update(*(divisors(each.index, indices, ["floordiv"]) for each in own))
+        return {each for each in found if each <= SWITCH_TRIPS}
 
     def _known(self, part: Part) -> dict[Var, Form]:
         known = {k.index: at for k, at in zip(part.node.op.axis, part.place, strict=True)}
@@ -246,6 +282,12 @@ class Kernel:
             access.reads.append(read)
             access.offsets.append(tuple(form.offset for form in forms))
         part.accesses = list(families.values())
+        for (variables, kind), count in part.node.arithmetic.items():
+            loops = (loop for each in variables & known.keys() for loop in known[each].slopes)
+            part.arithmetic[frozenset(loops), kind] += count
+        if (reduction := getattr(part.node.op, "reduction", None)) and len(part.node.tensors) > 1:
+            steps = sum(bool(each.operands) for each in postorder(*reduction.combiner.results))
+            part.arithmetic[frozenset(self.loops), "simple"] += steps - len(part.node.tensors)
 
     def _fused(self, node: Node) -> Part | None:
         """A producer as part of this kernel, unless two tiles would compute the same element."""
@@ -274,7 +316,7 @@ class Kernel:
         if part.intrinsic and any([*x.slopes.values()] not in ([], [1]) for x in first.forms[-2:]):
             return None
         for position, axis in enumerate(node.op.reduce_axis):
-            size = self.node.sizes(axis.extent)
+            size = self._length(node, axis)
             radices = [] if part.intrinsic else self._radices(node, axis.index)
             part.reduce += loops_of(axis, position, size, radices)
         known = self._known(part)
@@ -282,6 +324,18 @@ class Kernel:
         self._note_switches(part, known)
         self._note_conditions(part, known)
         return part
+
+    def _length(self, node: Node, axis: IterVar) -> int:
+        """A reduce axis's. Rows that the data delimit are taken to share out what they index."""
+        sizes = self.node.sizes
+        if not axis.extent.reads_memory:
+            return sizes(axis.extent)
+        pairs = (
+            x for each in node.reads for x in zip(each.indices, each.tensor.op.extents, strict=True)
+        )
+        whole = min((sizes(n) for at, n in pairs if at is axis.index), default=TYPICAL_EXTENT)
+        rows = math.prod(sizes(x.extent) for x in node.op.axis if x.index in axis.extent.free)
+        return max(whole // rows, _SHORT_ROW)
 
     def _note_switches(self, part: Part, known: Mapping[Var, Form]) -> None:
         moved = {loop for each in part.node.switches for loop in self._form(each, known).slopes}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tedsl.autoschedule import matrices, tiles
-from tedsl.autoschedule.costs import COPY, TRANSPOSE
+from tedsl.autoschedule.costs import COPY, TRANSPOSE, USUAL_SLOTS
 from tedsl.autoschedule.indices import Loop
 from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.autoschedule.packing import block_of, can_pack, may_be_blocked
@@ -24,6 +24,8 @@ _TERMS_WORTH_PACKING, _NEAR_VECTORS = 16, 8
 _CANDIDATES = 3
 # A stencil of more operations than this has registers for two rows at a time, and not eight.
 _LONG_STENCIL = 64
+# The vectors in a long row; and the operations that repay a tile of rows, if its rows share them.
+_LONG_ROW, _WORTH_SHARING = 2, 8
 
 
 def ranked_tiles(kernel: Kernel, target: Target) -> list[tuple[float, Tile, Shape]]:
@@ -63,11 +65,13 @@ def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
         for each in (replace(tile, row=row) for row in _first(rows, _CANDIDATES)):
             matrix = matrices.instruction_for(each)
             yield replace(each, terms=matrix.terms, matrix=matrix) if matrix else each, grain
-    if main is not None and not main.is_ordered:
+    if main is not None and main.may_fill_lanes:
         columns = [] if is_ragged or main.uneven else spatial
         # A range may depend on the axes before it, so those keep their order.
         for lane in main.reduce[-1:] if is_ragged or main.uneven else main.reduce:
-            if lane.size > 2 and any(each.step(lane) == 1 for each in main.accesses):
+            # A ragged row's last terms are added one at a time, so it must be long.
+            is_long = lane.size > (_LONG_ROW * plain.lanes if is_ragged else 2)
+            if is_long and any(each.step(lane) == 1 for each in main.accesses):
                 yield from ((each, 1) for each in _dots(replace(plain, lane=lane), main, columns))
 
 
@@ -174,7 +178,15 @@ def _of_a_map(tile: Tile, lane: Loop, rows: list[Loop]) -> list[Tile]:
     if shared := tiles.stencil_rows(kernel, lane):
         most = min(shared.size, 8 if kernel.node.operations <= _LONG_STENCIL else 2)
         return [replace(tile, row=shared, rows=each) for each in (8, 4, 2, 1) if each <= most]
-    return [tile]
+    found = [tile]
+    for row in (each for each in rows if each.is_fixed):
+        # As with a pixel's channels, which are all sampled at one place.
+        common = (
+            x for x in kernel.consumer.arithmetic.items() if lane in x[0][0] and row not in x[0][0]
+        )
+        if sum(USUAL_SLOTS[kind] * count for (_, kind), count in common) >= _WORTH_SHARING:
+            found.append(replace(tile, row=row, rows=min(row.size, SMALL_STRIDE)))
+    return found
 
 
 def _moving_cost(tile: Tile) -> float:

@@ -51,6 +51,8 @@ class ProducerScheduler:
                 with because(s, f"it stays in {'cache' if is_wide else 'registers'}"):
                     stage.compute_at(parent, site)
             with because(s, nests.reason_for(tile)):
+                last_term: IterVar | None
+                last_point: IterVar | None
                 if is_wide and each > per_pass:
                     last_term = last_point = self._in_rows(stage, loops)
                 else:

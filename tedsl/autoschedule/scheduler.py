@@ -10,7 +10,9 @@ from tedsl.autoschedule.groups import Groups
 from tedsl.autoschedule.inlining import inline_stages
 from tedsl.autoschedule.producers import ProducerScheduler
 from tedsl.autoschedule.recurrences import schedule_recurrences
+from tedsl.autoschedule.siblings import alike_outputs, share_loops
 from tedsl.autoschedule.sums import share_terms
+from tedsl.autoschedule.terms import regroup_terms
 from tedsl.autoschedule.variants import add_variants
 from tedsl.schedule.handles import because
 from tedsl.schedule.sets import polyhedra as poly
@@ -23,6 +25,7 @@ def autoschedule(s: Schedule, target: Target) -> None:
     decisions = Decisions(target)
     fixed = set(schedule_recurrences(s, target, decisions.cores))
     straighten(s, fixed)
+    regroup_terms(s, fixed, target)
     variants = add_variants(s, fixed)
     share_terms(s, fixed)
     graph = Graph(s, fixed, variants)
@@ -32,7 +35,9 @@ def autoschedule(s: Schedule, target: Target) -> None:
     for node in graph.nodes.values():
         if node.is_plain and node.is_constant:
             schedule_constant(s, node)
-    for plan in Groups(graph, tiles, target, decisions).plans.values():
+    plans = Groups(graph, tiles, target, decisions).plans
+    siblings = alike_outputs(graph, plans, target)
+    for plan in plans.values():
         sites = ConsumerScheduler(s, plan, decisions).schedule()
         for part in plan.tile.kernel.producers:
             ProducerScheduler(s, plan.tile, part, decisions).schedule(sites)
@@ -40,3 +45,4 @@ def autoschedule(s: Schedule, target: Target) -> None:
             align_rows(s, tiles[member], box)
             with because(s, f"what a {'band' if level == BAND else 'panel'} needs stays in cache"):
                 s[member.tensors[0]].compute_at(sites.stage, sites.levels[level])
+    share_loops(s, siblings)

@@ -7,7 +7,7 @@ decides. Times are in the slots of `costs.py`.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tedsl.autoschedule import costs
@@ -74,7 +74,8 @@ class TileTime:
         ):
             extra += weight if loop and (sizes[loop] % size or not loop.is_fixed) else 0
         time, lane = self.time(sizes, shape), self._tile.column
-        time *= 1 + costs.FREE_LANES * bool(lane and not lane.is_fixed and lane is self._tile.lane)
+        if lane and not lane.is_fixed and self._tile.is_heavy:
+            time *= 1 + costs.FREE_LANES
         return time + extra * min(time, costs.WORTH_ANY_CODE)
 
     def shapes(self, grain: int) -> Iterator[Shape]:
@@ -133,6 +134,15 @@ def _load_cost(tile: Tile, access: ReadGroup) -> float:
     return costs.TRANSPOSE if is_square else costs.GATHERED_LANE * tile.lanes
 
 
+def _in_tile(counts: Sequence[float], rows: int, vectors: int) -> float:
+    """The total of something that is counted by the loops that it depends on."""
+    return (
+        counts[_NEITHER]
+        + vectors * counts[_COLUMN]
+        + rows * (counts[_ROW] + vectors * counts[_BOTH])
+    )
+
+
 class _Step:
     """The arithmetic and the loads that one stage of a kernel needs for one register tile."""
 
@@ -143,6 +153,7 @@ class _Step:
         self._is_looped = part.terms > SHORT_SUM
         self._is_dots, self._is_grouped = tile.lane in part.reduce, tile.dot in part.reduce
         self._is_in_order = tile.target.is_in_order and self._is_looped
+        self._in_flight = costs.updates_in_flight(tile.target)
         self._per_load = steps_per_load(tile, part)
         self._slowdown = (
             1 + (tile.lane in part.uneven) + costs.UNEVEN_ROWS * (tile.row in part.uneven)
@@ -150,14 +161,23 @@ class _Step:
         self._count_arithmetic()
         self._count_loads()
 
+    def _kind(self, loops: Collection[Loop]) -> int:
+        return _ROW * (self._tile.row in loops) + _COLUMN * (self._tile.column in loops)
+
     def _count_arithmetic(self) -> None:
         tile, node = self._tile, self._part.node
-        self._trips, self._operations = float(self._part.terms), max(node.operations, 1)
+        self._trips, self._operations = float(self._part.terms), [0.0] * 4
+        slots, written_out = costs.slots_by_kind(tile.target), [*tile.unrolled, *self._part.inner]
+        for (loops, kind), count in self._part.arithmetic.items():
+            copies = self._copies if loops.isdisjoint(written_out) and not node.switches else 1
+            self._operations[self._kind(loops)] += slots[kind] * count / copies
+        self._operations[_BOTH] = max(self._operations[_BOTH], 1)
         if node.switches and tile.unrolled:
             # Each unrolled copy keeps only the formula that its index selects.
-            self._operations *= costs.AFTER_SHARING / max(each.size for each in tile.unrolled)
+            kept = costs.AFTER_SHARING / max(each.size for each in tile.unrolled)
+            self._operations = [each * kept for each in self._operations]
         # The registers for temporary values.
-        self._spare = 2 * (self._operations > 1) + self._is_grouped
+        self._spare = 2 * (sum(self._operations) > 1) * len(node.tensors[:2]) + self._is_grouped
         self._finish = costs.FINISHING * self._is_looped
         if self._is_dots and tile.lane is not None:
             # The last step of a free length needs a mask, and a register to blend through.
@@ -165,20 +185,24 @@ class _Step:
             self._trips *= ceil_div(tile.lane.size, tile.lanes) / tile.lane.size
             self._finish += costs.HALVING * math.log2(min(tile.lanes, tile.lane.size))
         if self._is_grouped:
-            self._trips, self._operations = self._trips / tile.terms, 1
+            self._trips, self._operations = self._trips / tile.terms, [0, 0, 0, 1]
 
     def _count_loads(self) -> None:
         tile, part = self._tile, self._part
-        self._loads, self._wide = [0.0] * 4, [0.0] * 4
+        self._loads, self._wide, self._kept = [0.0] * 4, [0.0] * 4, [0.0] * 4
         # The loads for a stencil's border rows, which do not grow with the tile's height.
         self._halo = 0.0
         can_share = not self._is_looped or tile.sliding in part.reduce
         for access in part.accesses:
-            kind = _ROW * (tile.row in access.loops) + _COLUMN * (tile.column in access.loops)
+            kind = self._kind(access.loops)
             reads = len(set(access.offsets)) / max(access.widths, default=1)
             cost = _load_cost(tile, access) * reads
             if access.loops.isdisjoint([*tile.unrolled, *part.inner]):
                 cost /= self._copies
+            if self._is_looped and access.loops and access.loops.isdisjoint(part.reduce):
+                # It is loaded once, before the sum's loop.
+                cost /= self._trips
+                self._kept[kind] += reads
             if can_share and kind == _BOTH:
                 fresh = fresh_share(access, tile.row, part)
                 self._halo, cost = self._halo + cost * (1 - fresh), cost * fresh
@@ -189,17 +213,17 @@ class _Step:
     def time(self, rows: int, vectors: int, odd_lanes: int) -> float:
         results = rows * vectors
         loads, wide = (
-            x[_NEITHER] + vectors * (x[_COLUMN] + self._halo) + rows * x[_ROW] + results * x[_BOTH]
-            for x in (self._loads, self._wide)
+            _in_tile(each, rows, vectors) + vectors * self._halo
+            for each in (self._loads, self._wide)
         )
         if odd_lanes:
             # Part of a vector is moved in pieces that are powers of two.
             pieces = 2 * (odd_lanes.bit_count() - 1)
             loads += pieces * (self._wide[_COLUMN] + rows * self._loads[_BOTH])
-        latency = costs.UPDATES_IN_FLIGHT / self._copies * self._is_looped
+        latency = self._in_flight / self._copies * self._is_looped
         # Extra accumulators hide latency in small tiles: see `Tile.depth`.
         latency /= max(1, ACCUMULATORS // results) if self._is_dots else 1
-        arithmetic = max(results * self._operations, latency)
+        arithmetic = max(_in_tile(self._operations, rows, vectors), latency)
         if self._is_in_order:
             step = arithmetic + loads + costs.STALL / self._per_load
         else:
@@ -214,12 +238,13 @@ class _Step:
         held, registers = rows * vectors * len(tensors) * self._copies, tile.target.vector_registers
         if not self._part.reduce or rows * vectors == 1:
             return True
+        held += int(_in_tile(self._kept, rows, vectors))
         if self._halo:
             # A stencil also keeps the vectors that neighbouring rows share.
             return held <= (registers // 4 if self._is_looped else 4)
         if not self._is_looped or self._loads[_BOTH]:
             # No loads are shared, so a tile needs only enough results to hide the latency.
-            return held <= min(costs.UPDATES_IN_FLIGHT, registers // 2)
+            return held <= min(self._in_flight, registers // 2)
         if self._is_in_order and self._per_load > 1 and tensors[0].dtype.is_float:
             # For an in-order core, the loads of several steps are made before their arithmetic.
             return held + self._per_load * vectors + rows + self._spare <= registers

@@ -85,6 +85,8 @@ class Tile:
         """The terms that a result takes at each step: several vectors of them, in a small tile."""
         if self.lane is None or not self.is_dots:
             return 1
+        if self.kernel.main and self.kernel.main.is_ragged:
+            return self.lanes
         vectors = max(
             1, min(ACCUMULATORS // (self.rows * self.columns), self.lane.size // self.lanes // 2)
         )

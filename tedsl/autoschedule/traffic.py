@@ -67,7 +67,9 @@ class Traffic:
         size = node.element_bytes
         whole, band = node.elements * size, math.prod(demand.band) * size
         is_reread = plan.bands * band > 2 * whole
-        first = band * self._rate(whole * (_WHEN_REREAD if is_reread else _WITH_A_RESULT * node.growth))
+        first = band * self._rate(
+            whole * (_WHEN_REREAD if is_reread else _WITH_A_RESULT * node.growth)
+        )
         if first:
             first *= 1 + RAMP_BYTES / (size * _run(node, demand.panel))
         again = plan.panels * math.prod(demand.panel) * size - band

@@ -49,7 +49,9 @@ class ExternOp(ComputeOp):
     def expressions(self) -> list[Expr]:
         return [*self.body, *in_order(free_variables(self.extern.code))]
 
-    def mapped(self, function: Callable[[Expr], Expr], *_: Sequence[IterVar], **__: Sequence[IterVar]) -> ExternOp:
+    def mapped(
+        self, function: Callable[[Expr], Expr], *_: Sequence[IterVar], **__: Sequence[IterVar]
+    ) -> ExternOp:
         return self._with(code=map_expressions(self.extern.code, function))
 
     def redirected(self, tensors: Mapping[Tensor, Tensor]) -> ExternOp:

@@ -313,7 +313,9 @@ def _quotient(a: Expr, b: Expr) -> Expr:
         is_plain = isinstance(both, Const) or (_last(a.b) is a.b and _last(b) is b)
         # The product of two free sizes could overflow, unless an axis is as long.
         most = last_value(a.a) if is_plain and both.free else None
-        if is_plain and (not both.free or (most is not None and exact_quotient(add(most, 1), both) is not None)):
+        if is_plain and (
+            not both.free or (most is not None and exact_quotient(add(most, 1), both) is not None)
+        ):
             return floordiv(a.a, both)
     return Binary("floordiv", a, b)
 

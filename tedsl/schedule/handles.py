@@ -13,7 +13,7 @@ from tedsl.errors import ScheduleError, TedslError, user_location
 from tedsl.ir.expr import Var
 from tedsl.schedule.events import Event
 from tedsl.schedule.journal import Journal
-from tedsl.schedule.primitives import cache, reshape, rfactor, specialize
+from tedsl.schedule.primitives import cache, merge, phases, reshape, rfactor, specialize
 from tedsl.schedule.printing.script import script
 from tedsl.schedule.stage import Stage
 from tedsl.schedule.state import State, initial_state
@@ -171,6 +171,34 @@ class Schedule:
         stages = [*map(self._journal.find, given)]
         work = lambda state: specialize.specialize(state, stages, condition)
         return self._journal.call("specialize", None, work, given, condition)
+
+    def merge(self, tensors: Any) -> list[Tensor]:
+        """One stage that does the work of several reductions of one shape, over the same terms.
+
+        ::
+
+            for k in range(8):      ->  for k in range(8):
+                S += A[k]                   S, Q = S + A[k], Q + A[k]*A[k]
+            for k in range(8):
+                Q += A[k]*A[k]
+        """
+        given = [*map(self._journal.tensor, _listed(tensors) or [tensors])]
+        work = lambda state: merge.merge(state, [*map(self._journal.find, given)])
+        return self._journal.call("merge", None, work, given)
+
+    def split_phases(self, tensor: Tensor) -> list[Tensor]:
+        """A dense reduction for each remainder that the terms test. `tensor` interleaves them.
+
+        ::
+
+            for t in range(8):            ->  for t in range(4):
+                for r in range(4):                for r in range(2):
+                    if (t - r) % 2 == 0:              Y[2*t] += f(2*t, 2*r)
+                        Y[t] += f(t, r)               Y[2*t + 1] += f(2*t + 1, 2*r + 1)
+        """
+        stage = self._journal.find(tensor)
+        work = lambda state: phases.split_phases(state, stage)
+        return self._journal.call("split_phases", None, work, self._journal.tensor(tensor))
 
     if not TYPE_CHECKING:
 

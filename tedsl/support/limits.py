@@ -98,6 +98,8 @@ STAGE_OPERATIONS = 200
 UNROLLED_UPDATES = 128
 # Stages that are attached in one nest, and the register-tiled sums among them.
 NEST_MEMBERS, NEST_SUMS = 12, 2
+# The phases into which a sum is split, by the remainders that its terms test.
+PHASES = 16
 # Stages that are copied for one variant of a product with free sizes.
 VARIANT_STAGES = 48
 # A loop whose index chooses a formula is unrolled: the most trips of one, and the copies in all.

@@ -121,6 +121,10 @@ class Expressions:
             case e.Ramp(base, stride, lanes):
                 steps = builder.concatenate([builder.const(at, base.dtype) for at in range(lanes)])
                 scaled = builder.binary("mul", steps, builder.broadcast(stride, lanes))
+                if isinstance(base, e.Cast) and isinstance(whole := base.value, e.Poly):
+                    # Vectors that differ by a constant then share one broadcast.
+                    base = builder.cast(base.dtype, index.sub(whole, whole.constant))
+                    scaled = builder.binary("add", scaled, builder.const(whole.constant, node.dtype))
                 return emit(builder.binary("add", scaled, builder.broadcast(base, lanes)))
             case e.Address(buffer, position):
                 return self.address(buffer, position)

@@ -1,11 +1,13 @@
 """The statements of a stage: what one instance does, and the loops that it runs under."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from tedsl.compute.extern import ExternOp
 from tedsl.compute.tensor import Combiner, Operation
+from tedsl.compute.ties import has_ties, in_order, position_among
 from tedsl.errors import IntrinsicError
 from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
@@ -169,10 +171,12 @@ def _in_lanes(
 
         return loop("lane", index.ZERO, index.lift(count), "vectorized", body)
 
+    position = position_among(model.op) if has_ties(model.op) else None
+    fold = combine if position is None else functools.partial(in_order, combine, position)
     clear, folds = across(width, lambda _: combine.identities), []
     while half := width // 2:
         width -= half
-        folds.append(across(half, lambda at: combine(partials(at), partials(index.add(at, width)))))
+        folds.append(across(half, lambda at: fold(partials(at), partials(index.add(at, width)))))
     finish = s.block([*folds, _assign(targets, combine(init, partials(index.ZERO)))])
     lanes = partials(index.floordiv(lane.variable, terms))
     return StageCode(

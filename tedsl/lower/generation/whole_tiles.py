@@ -17,6 +17,7 @@ from tedsl.ir import builder, index
 from tedsl.ir.expr import Checked, Expr, External, IfThenElse, Read, Var, postorder
 from tedsl.ir.rewrite import rewriter, substitute
 from tedsl.lower.generation.statements import vector_loop
+from tedsl.lower.passes.ranges import slope_of
 from tedsl.schedule.analysis.loop_map import Loop
 from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.analysis.storage import Storage
@@ -25,7 +26,6 @@ from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.support.limits import MAX_LANES
 from tedsl.target import Target
-from tedsl.lower.passes.ranges import slope_of
 
 
 def register_loops(model: StageModel) -> list[Loop]:

@@ -1,12 +1,13 @@
-"""Vector loads whose lanes are not evenly spaced, and yet need not be made one at a time."""
+"""Vector loads whose lanes are not evenly spaced, with the least work a lane at a time."""
 
 from collections.abc import Callable, Sequence
 
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.dtypes import INDEX, make_dtype
+from tedsl.ir.dtypes import INDEX, INT32, make_dtype
 from tedsl.ir.expr import Expr, Var
+from tedsl.ir.rewrite import substitute
 from tedsl.ir.spans import is_data_integer, span_of
 from tedsl.support.limits import SHUFFLED_WINDOWS, TABLE_LOOKUPS
 from tedsl.target import Target
@@ -100,7 +101,7 @@ def from_table(
         return None
     positions = vector(converted.value)
     if isinstance(atom, e.Checked):
-        start = index.add(start, _zero_if_inside(positions, count, atom))
+        start = index.add(start, _zero_if_inside(positions, index.lift(count), atom))
     table = (
         from_windows(load.buffer, [index.add(start, at) for at in range(count)])
         if stride == 1
@@ -112,10 +113,85 @@ def from_table(
     return builder.call("lookup", table, positions)
 
 
-def _zero_if_inside(positions: Expr, count: int, check: e.Checked) -> Expr:
+def _zero_if_inside(positions: Expr, count: Expr, check: e.Checked) -> Expr:
     """An index that is 0, and that fails the check if any lane is not below `count`."""
     unsigned = builder.cast(make_dtype("uint", positions.dtype.bits, 1), positions)
-    outside = builder.compare("gt", unsigned, builder.const(count - 1, unsigned.dtype))
+    # A negative lane is past the type's greatest value, as an unsigned number.
+    stop = index.minimum(
+        index.maximum(count, 0), min(positions.dtype.range[1], INDEX.range[1] - 1) + 1
+    )
+    if index.interval(stop)[1] > unsigned.dtype.range[1]:
+        unsigned = builder.cast(make_dtype("uint", 2 * positions.dtype.bits, 1), unsigned)
+    limit = builder.broadcast(builder.cast(unsigned.dtype, stop), unsigned.dtype.lanes)
+    outside = builder.compare("ge", unsigned, limit)
     worst = builder.cast(INDEX, builder.cast(positions.dtype, builder.call("greatest", unsigned)))
     failing = index.sub(e.Checked(worst, check.extent, check.message), worst)
     return builder.if_then_else(builder.call("any", outside), failing, index.ZERO)
+
+
+def from_positions(
+    load: e.Load, lane: Var, count: int, vector: Callable[[Expr], Expr]
+) -> Expr | None:
+    """A load at positions that come from data or from floats, in lanes that are all active.
+
+    The positions are computed and checked as vectors. Only the loads are made a lane at a time.
+    """
+    base, lanes = load.index, [index.lift(0)] * count
+    # The parts that surely fit an int32 are added up as a vector. `reach` bounds that sum.
+    reach: float = 0
+    total: Expr | None = None
+    for atoms, factor in index.terms(load.index).items():
+        moving = [each for each in atoms if lane in each.free and each is not lane]
+        if not moving:
+            continue
+        atom, stride = moving[0], index.mul(factor, *(x for x in atoms if x is not moving[0]))
+        converted = atom.index if isinstance(atom, e.Checked) else atom
+        if lane in stride.free or not isinstance(converted, e.Cast):
+            return None
+        if not is_data_integer(converted.value.dtype):
+            return None
+        values, base = vector(converted.value), index.sub(base, index.mul(atom, stride))
+        if isinstance(atom, e.Checked):
+            base = index.add(base, _zero_if_inside(values, atom.extent, atom))
+        is_plain = isinstance(values, e.Load) and isinstance(values.index, e.Ramp)
+        low, high = (
+            index.interval(atom) if isinstance(atom, e.Checked) else span_of(converted.value)
+        )
+        step = index.constant(stride)
+        if step and not is_plain and (most := reach + max(-low, high) * abs(step)) < 2**31:
+            values, reach = builder.cast(INT32, values), most
+            values = builder.binary("mul", values, builder.const(step, values.dtype))
+            total = values if total is None else builder.binary("add", total, values)
+            continue
+        lanes = [
+            index.add(x, index.mul(_lane_of(values, at), stride)) for at, x in enumerate(lanes)
+        ]
+    if total is not None:
+        lanes = [index.add(each, _lane_of(total, at)) for at, each in enumerate(lanes)]
+    firsts = (substitute(base, {lane: index.lift(at)}) for at in range(count))
+    places = (index.add(*each) for each in zip(firsts, lanes, strict=True))
+    return builder.concatenate([e.Load(load.buffer, each, None) for each in places])
+
+
+def _lane_of(values: Expr, at: int) -> Expr:
+    """One lane as an index. Loading it again is cheaper than taking it out of a vector."""
+    match values:
+        case e.Load(buffer, e.Ramp(first, stride), None):
+            return builder.cast(
+                INDEX, e.Load(buffer, index.add(first, index.mul(stride, at)), None)
+            )
+    return builder.cast(INDEX, builder.shuffle([values], [at]))
+
+
+def checked_at_ends(position: Expr, lane: Var, count: int) -> Expr:
+    """An index whose checks of evenly spaced lanes are made on the first and the last alone."""
+
+    def lifted(atom: Expr) -> Expr:
+        if not isinstance(atom, e.Checked) or not (linear := index.linear_in(atom.index, lane)):
+            return atom
+        step, first = linear
+        ends = (first, index.add(first, index.mul(step, count - 1)))
+        zeros = (index.sub(builder.checked(x, atom.extent, atom.message), x) for x in ends)
+        return atom if step is index.ZERO else index.add(atom.index, *zeros)
+
+    return index.map_atoms(position, lifted) if isinstance(position, e.Poly) else lifted(position)

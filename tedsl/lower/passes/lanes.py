@@ -27,7 +27,13 @@ from tedsl.ir.rewrite import (
 )
 from tedsl.ir.spans import holds
 from tedsl.ir.stmt import Stmt
-from tedsl.lower.passes.gathers import from_table, from_windows, is_inside
+from tedsl.lower.passes.gathers import (
+    checked_at_ends,
+    from_positions,
+    from_table,
+    from_windows,
+    is_inside,
+)
 from tedsl.lower.passes.sums import added_term
 from tedsl.support.limits import COSTLY_LANES, SINGLE_LANES
 from tedsl.target import Target
@@ -61,6 +67,11 @@ def _both(active: Expr, condition: Expr) -> Expr:
     if condition.reads_memory and active is not TRUE:
         return builder.if_then_else(active, condition, FALSE)
     return builder.all_of([active, condition])
+
+
+def _has_data(position: Expr, lane: Var) -> bool:
+    """Whether its lanes differ by something that is not an index, such as a float."""
+    return any(lane in x.free and x.dtype not in (INDEX, "bool") for x in e.postorder(position))
 
 
 def _is_division(node: Expr) -> bool:
@@ -381,6 +392,8 @@ class Lanes:
         if self._lane not in position.free:
             used = TRUE if mask is None else builder.call("any", mask)
             return builder.if_then_else(used, node, builder.const(0, node.dtype))
+        if mask is None:
+            position = checked_at_ends(position, self._lane, self._count)
         ramp = self._ramp(position)
         if ramp is not None and (
             mask is None or (ramp.stride is index.ONE and not position.reads_memory)
@@ -391,6 +404,12 @@ class Lanes:
             found = from_table(self._target, node, self._lane, lambda x: self._or_zero(x, active))
         elif mask is None:
             found = from_windows(buffer, [at(position) for at in self._each])
+        if found is None and mask is None and _has_data(position, self._lane):
+            widened = lambda each: self.vector(each, active)
+            whole = e.Load(buffer, position, None)
+            if (found := from_positions(whole, self._lane, self._count, widened)) is not None:
+                self.scattered["loads from", buffer] = None
+                self._single += self._count
         return self._lane_by_lane(node, active) if found is None else found
 
     def _or_zero(self, value: Expr, active: Expr) -> Expr:

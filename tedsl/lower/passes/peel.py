@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
+from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import (
     folder,
@@ -21,6 +22,7 @@ from tedsl.ir.rewrite import (
     statements,
 )
 from tedsl.ir.stmt import Stmt
+from tedsl.lower.generation.whole_tiles import register_loops
 from tedsl.lower.passes.ranges import Interior, part_of
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import remark
@@ -30,8 +32,6 @@ from tedsl.support.limits import (
     PEELED_LOOP_STATEMENTS,
     PEELED_NEST_STATEMENTS,
 )
-from tedsl.ir.buffer import Buffer
-from tedsl.lower.generation.whole_tiles import register_loops
 
 _LONG_ROW = 256
 
@@ -122,8 +122,6 @@ def _interior(binding: s.For | s.Let, subject: _Subject) -> Interior:
         if test.free.isdisjoint(later):
             interior.admit(test)
     return interior
-
-
 
 
 def _is_long_row(statement: Stmt) -> bool:

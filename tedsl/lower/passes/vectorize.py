@@ -11,7 +11,7 @@ from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX
-from tedsl.ir.expr import Binary, Checked, Const, Expr, External, Interval, Load, Poly, Var
+from tedsl.ir.expr import Binary, Checked, Compare, Const, Expr, External, Interval, Load, Poly, Var
 from tedsl.ir.rewrite import (
     buffers_read,
     buffers_written,
@@ -119,7 +119,8 @@ class _VectorLoop:
         start, trips, most = whole.start, whole.trips, whole.most_trips
         if trips is not None:
             pixels = trips // 3 if trips % 3 == 0 and self._has_thirds() else trips
-            if trips <= native or (pixels <= MAX_LANES and pixels & (pixels - 1) == 0):
+            is_even = pixels <= MAX_LANES and pixels & (pixels - 1) == 0
+            if trips <= native or (is_even and not self._joins_masks()):
                 return self._vector(start, trips)
             last = native if self._may_overlap and trips % native else trips % native
             rest = self._vector(index.sub(whole.stop, last), last)
@@ -141,6 +142,12 @@ class _VectorLoop:
             index.maximum(count, 0),
             lambda count: _named(f"{name}.start", start, lambda at: self._strip_mined(at, count)),
         )
+
+    def _joins_masks(self) -> bool:
+        """Whether it combines tests of floats. In a long vector, LLVM packs and unpacks those."""
+        joins = (x for x in nodes(self._whole.body) if isinstance(x, Binary) and x.dtype == "bool")
+        tests = (x for each in joins for x in each.operands if isinstance(x, Compare))
+        return any(each.a.dtype.is_float and self._whole.var in each.free for each in tests)
 
     def _has_thirds(self) -> bool:
         """Whether the loop runs over three channels, all of which one vector should then have."""

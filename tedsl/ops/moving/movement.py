@@ -49,7 +49,11 @@ def regrouped(data: Tensor, shape: Sequence[Any]) -> Tensor:
     def element(*indices: Any) -> Any:
         source = []
         for old, own in runs:
-            flat = sum(indices[at] * product(shape[at + 1 : own.stop]) for at in own if not same(shape[at], 1))
+            flat = sum(
+                indices[at] * product(shape[at + 1 : own.stop])
+                for at in own
+                if not same(shape[at], 1)
+            )
             is_first = True
             for at in old:
                 position = flat // product(data.shape[at + 1 : old.stop])

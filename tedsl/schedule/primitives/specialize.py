@@ -37,7 +37,9 @@ def specialize(
     copies: dict[Tensor, Tensor] = {}
     added: list[Operation] = []
     for stage, each in zip(stages, definitions, strict=True):
-        added.append(_copy(each.redirected(copies), f"{stage.name.removesuffix('.general')}.special", test))
+        added.append(
+            _copy(each.redirected(copies), f"{stage.name.removesuffix('.general')}.special", test)
+        )
         copies.update(zip(stage.key.outputs, added[-1].outputs, strict=True))
     added.append(_copy(op, f"{last.name.removesuffix('.general')}.general", index.TRUE))
     element = tuple(axis.index for axis in op.axis)

@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tedsl.compute.reshaping import equal_runs
 from tedsl.frontend.graph.values import Operand, Quantized, Reshaped, Value, as_tensor, reshaped
 from tedsl.frontend.onnx.node import Node
-from tedsl.ops.declaring.sizes import Size, product, same, same_shape, simplified
-from tedsl.compute.reshaping import equal_runs
-from tedsl.ops.declaring.sizes import as_index
+from tedsl.ops.declaring.sizes import Size, as_index, product, same, same_shape, simplified
 from tedsl.te import Tensor
 
 # Declares a node's one output, or a tuple of them.
@@ -39,7 +38,7 @@ def lazily_reshaped(x: Operand | None, shape: Sequence[Size]) -> Value | Reshape
         inner = [each for each in run if not same(each, 1)][1:]
         return all(isinstance(simplified(each), int) for each in inner)
 
-    for old, new in equal_runs(source.op.extents, [*map(as_index, sizes)]):
+    for old, new in equal_runs(*([*map(as_index, each)] for each in (source.shape, sizes))):
         runs = source.shape[old.start : old.stop], sizes[new.start : new.stop]
         if not all(map(has_constant_strides, runs)):
             return Reshaped(_in_rows(source, sizes[-1]), sizes)

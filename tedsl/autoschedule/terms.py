@@ -1,0 +1,69 @@
+"""Regroups the terms of reductions, so that none is computed in vain or twice."""
+
+import math
+from collections.abc import Collection
+
+from tedsl.autoschedule.graph import Graph, Node
+from tedsl.compute.hints import Hints, hints_of
+from tedsl.compute.tensor import ComputeOp, Operation
+from tedsl.compute.ties import has_ties
+from tedsl.ir.expr import Call, Read, postorder
+from tedsl.schedule.handles import because, current_state
+from tedsl.schedule.primitives.merge import on_axes_of
+from tedsl.schedule.primitives.phases import Phases
+from tedsl.target import Target
+from tedsl.te import Schedule
+
+# Phases make more code, which a sum of fewer steps does not repay.
+_WORTH_PHASES = 1 << 14
+# The values in a merged stage. Each takes a register for every result in flight.
+_MOST_VALUES = 3
+
+
+def regroup_terms(s: Schedule, fixed: Collection[Operation], target: Target) -> None:
+    graph = Graph(s, fixed, {})
+    sums = [
+        x for x in graph.nodes.values() if x.is_plain and x.op.reduce_axis and not x.is_constant
+    ]
+    alike: dict[tuple[object, ...], list[list[Node]]] = {}
+    for node in (each for each in sums if hints_of(each.op) == Hints()):
+        op = node.op
+        assert isinstance(op, ComputeOp)
+        if graph.instances(node) >= _WORTH_PHASES and Phases(current_state(s), op).residues:
+            with because(s, "each remainder meets only some of the terms"):
+                s.split_phases(node.tensors[0])
+        elif len(op.body) == 1 and op.body[0].dtype.is_float and not has_ties(op):
+            # Only readers of one tensor can share anything.
+            keys = [(each, node.shape, op.body[0].dtype) for each in graph.inputs(node)]
+            groups = (group for key in keys for group in alike.get(key, ()))
+            group = next((x for x in groups if _gains(s, graph, x, node, target)), None)
+            if group is None:
+                group = []
+                for key in keys:
+                    alike.setdefault(key, []).append(group)
+            group.append(node)
+    for group in {id(x): x for groups in alike.values() for x in groups if len(x) > 1}.values():
+        # An earlier merge may have made one of these wait for another.
+        if _are_apart(s, group):
+            with because(s, "they share most of their work"):
+                s.merge([each.tensors[0] for each in group])
+
+
+def _are_apart(s: Schedule, nodes: list[Node]) -> bool:
+    keys, state = {each.tensors[0].op for each in nodes}, current_state(s)
+    return all(len(keys & state.needed_by([each]).stages.keys()) == 1 for each in keys)
+
+
+def _gains(s: Schedule, graph: Graph, group: list[Node], node: Node, target: Target) -> bool:
+    """Whether every step of a sum calls a function, or streams an operand, that the group's do."""
+    first = group[0].op
+    assert isinstance(first, ComputeOp) and isinstance(node.op, ComputeOp)
+    if len(group) == _MOST_VALUES or (moved := on_axes_of(node.op, first)) is None:
+        return False
+    axes = (x for x in (*first.axis, *first.reduce_axis) if x.index.bounds != (0, 0))
+    variables, common = {each.index for each in axes}, {*postorder(*moved.body)}
+    full = [x for x in postorder(*first.body) if x in common and x.free >= variables]
+    size = lambda read: math.prod(graph.source(read).shape) * read.dtype.bytes
+    is_streamed = any(isinstance(x, Read) and size(x) > target.cache_bytes(1) for x in full)
+    is_costly = any(isinstance(each, Call) for each in full)
+    return (is_streamed or is_costly) and _are_apart(s, [*group, node])
