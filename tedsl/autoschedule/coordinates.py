@@ -8,9 +8,10 @@ walks the rows of a flattened tensor is reshaped too, so that a softmax between 
 inverse fuses like any other. A product is not: it gains by having all its rows in one loop.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from tedsl.autoschedule.indices import free_divisors, free_strides, is_curved
+from tedsl.autoschedule.tiles import SMALL_STRIDE
 from tedsl.compute.reshaping import is_reshape, reshaped
 from tedsl.compute.shapes import user_extent
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
@@ -18,11 +19,13 @@ from tedsl.ir import index
 from tedsl.ir.expr import Binary, Expr, Read, postorder
 from tedsl.ir.rewrite import substitute
 from tedsl.schedule.handles import because
+from tedsl.schedule.sets.polyhedra import is_size
 from tedsl.te import Schedule
 
 
-def straighten(s: Schedule, fixed: Collection[Operation]) -> None:
-    for stage in s.stages if s.variables else ():
+def straighten(s: Schedule, fixed: set[Operation]) -> None:
+    """The views that it makes become `fixed`, so that they are not inlined again."""
+    for stage in s.stages:
         if type(stage.op) is not ComputeOp or stage.origin_op in fixed or is_reshape(stage.op):
             continue
         tensor = stage.origin_op.outputs[0]
@@ -33,7 +36,7 @@ def straighten(s: Schedule, fixed: Collection[Operation]) -> None:
             shape = _shape_as_read(s[tensor].op, source)
             if shape and not _undoes(s[tensor].op, source, s[source].op):
                 with because(s, "with an axis for each stride, it is read at affine indices"):
-                    s.reshape_read(source, [*map(user_extent, shape)], [tensor])
+                    fixed.add(s.reshape_read(source, [*map(user_extent, shape)], [tensor]).op)
 
 
 def _cut(extent: Expr, strides: Iterable[Expr]) -> list[Expr]:
@@ -93,8 +96,16 @@ def _shape_as_read(op: Operation, source: Tensor) -> list[Expr] | None:
     extents, shape = source.op.extents, []
     for at, extent in enumerate(extents):
         shape += _cut(extent, (x for each in reads for x in free_strides(each.indices[at])))
+    if op.reduce_axis and len(shape) == len(reads) == 1 and not source.op.axis:
+        # A flat input of a sum may have to be packed, and a layout is of dimensions.
+        steps = index.terms(reads[0].indices[0])
+        if len(steps) > 1 and all(
+            len(x) == 1 and x[0].free == {x[0]} for x, n in steps.items() if n
+        ):
+            shape = _cut(extents[0], (index.lift(n) for n in steps.values() if n > SMALL_STRIDE))
     if len(shape) == len(extents):
         return None
     is_inside = all(all(map(index.is_within, each.indices, extents)) for each in reads)
     places = (x for each in reads for x in reshaped(each.indices, extents, shape))
-    return shape if is_inside and not free_divisors(places) else None
+    is_affine = not any(isinstance(x, Binary) and not is_size(x) for x in postorder(*places))
+    return shape if is_inside and is_affine else None

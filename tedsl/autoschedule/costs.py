@@ -37,8 +37,8 @@ STALL = 10
 UNHIDDEN_LOADS = 0.3
 # How much slower a sum is if the rows of its tile take different terms, so that each needs a test.
 UNEVEN_ROWS = 0.3
-# How much more than guessed a free loop costs as the lanes, since it may be short or odd.
-FREE_LANES = 0.2
+# How much more than guessed it costs to store a free loop in blocks, since it may be short.
+FREE_LANES = 0.3
 # What is left of a formula's operations once its unrolled copies share their common parts.
 AFTER_SHARING = 0.6
 # A matrix product's arithmetic hides all but this much of its waits for memory.

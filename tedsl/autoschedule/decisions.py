@@ -28,15 +28,16 @@ class Decisions:
     def meet(self, graph: Graph, node: Node) -> None:
         """Names a stage for the records, while it still reads what it was declared to."""
         sources = [graph.source(each) for each in node.reads]
+        if node.sizes.is_variant:
+            # It would take the name of the general stage, whose choices do not suit it.
+            return
         if isinstance(own := node.op.attrs.get("knobs"), Knobs):
             # An operator has a name of its own, and took its knobs when it was declared.
             self._knobs[node] = own
         elif graph.instances(node) >= _WORTH_TUNING and not node.is_constant:
-            terms = [node.sizes(each.extent) for each in node.op.reduce_axis]
-            reads = sorted({"constant " * each.is_constant + _typed(each) for each in sources})
-            name = (
-                f"{_typed(node)}, {terms}, {node.operations:g}, {len(sources)}, {', '.join(reads)}"
-            )
+            terms = [graph.sizes(each.extent) for each in node.op.reduce_axis]
+            reads = sorted({"constant " * x.is_constant + _typed(graph, x) for x in sources})
+            name = f"{_typed(graph, node)}, {terms}, {node.operations:g}, {len(sources)}, {', '.join(reads)}"
             self._knobs[node] = knobs_for(f"{'sum' if terms else 'map'}({name})", self._target)
 
     def choice(self, node: Node, name: str, options: Sequence[Option]) -> Option:
@@ -56,5 +57,5 @@ class Decisions:
         return options[knobs.choice(name, labels[:most], labels[most:])]
 
 
-def _typed(node: Node) -> str:
-    return f"{node.tensors[0].dtype}{list(node.shape)}"
+def _typed(graph: Graph, node: Node) -> str:
+    return f"{node.tensors[0].dtype}{[*map(graph.sizes, node.op.extents)]}"

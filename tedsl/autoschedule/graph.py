@@ -16,12 +16,14 @@ from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Read, Var, postorder
 from tedsl.ir.rewrite import substituter
 from tedsl.schedule.analysis.accesses import definition_accesses
+from tedsl.schedule.analysis.stencils import makes_holes
 from tedsl.support.limits import TYPICAL_EXTENT
 from tedsl.te import Schedule
 
 # Calls that are one instruction.
 _SIMPLE_CALLS = ("not", "neg", "abs", "popcount", "reinterpret", "muladd", "nearbyint", "floor")
-_GROWTH = 4
+# How many times its guess a free size may well be.
+GROWTH = 4
 
 # Counts of operations, by the variables that they depend on and their kind.
 Arithmetic = Counter[tuple[frozenset[Var], str]]
@@ -42,16 +44,22 @@ class Node:
     sizes: Sizes
     layout: Layout
     is_constant: bool
+    # The stage that it is, or that the scheduler has made it for.
+    declared: Operation
     is_output: bool = False
     reads: dict[Read, Operation | None] = field(default_factory=dict)
     switches: list[Expr] = field(default_factory=list)
     arithmetic: Arithmetic = field(default_factory=Counter)
     is_guarded: bool = False
+    # Whether a test of its axes cuts out something other than a box, such as a triangle.
+    is_slanted: bool = False
     users: list["Node"] = field(default_factory=list)
     # Whether some reader relies on the layout that it now has.
     is_laid_out: bool = False
     # Whether it is already scheduled, as part of a recurrence or as a scatter.
     is_fixed: bool = False
+    # Whether it must have a loop nest of its own, since it turned out to waste work in another's.
+    is_apart: bool = False
 
     @property
     def elements(self) -> int:
@@ -66,9 +74,7 @@ class Node:
     def growth(self) -> int:
         """How many times larger it may well be than guessed, with its free sizes long."""
         pairs = zip(self.op.extents, self.shape, strict=True)
-        return math.prod(
-            _GROWTH for extent, size in pairs if extent.free and size >= TYPICAL_EXTENT
-        )
+        return math.prod(GROWTH for extent, size in pairs if extent.free and size >= TYPICAL_EXTENT)
 
     @property
     def element_bytes(self) -> int:
@@ -91,7 +97,7 @@ class Node:
     @property
     def is_padding(self) -> bool:
         """Whether it only pads or joins tensors. Their producers can then write straight in."""
-        return self.is_map and self.is_guarded and self.operations == 0
+        return self.is_map and self.is_guarded and not self.is_slanted and self.operations == 0
 
 
 def _arithmetic(op: ComputeOp) -> Arithmetic:
@@ -113,6 +119,12 @@ def _arithmetic(op: ComputeOp) -> Arithmetic:
     return found
 
 
+def _is_slanted(node: Expr) -> bool:
+    if not isinstance(node, e.Compare) or node.a.dtype != INDEX or node.reads_memory:
+        return False
+    return makes_holes(node) or sum(not each.is_parameter for each in node.free) > 1
+
+
 class Graph:
     """`nodes` holds every stored tensor, by the operation that readers name."""
 
@@ -121,19 +133,21 @@ class Graph:
     ) -> None:
         self.s = s
         stages = [(stage.origin_op, stage.op) for stage in s.stages]
-        sizes = Sizes(op.extents for _, op in stages)
+        self.sizes = Sizes(op.extents for _, op in stages)
         self.nodes: dict[Operation, Node] = {}
         # How many stored stages each inlined one is part of.
         self.copies: Counter[Operation] = Counter()
         outputs = set(s.outputs)
         for key, op in stages:
-            node = self.add(op, key.outputs, variants.get(key, sizes))
+            sizes = variants.get(key, self.sizes)
+            is_matrix = sum(each is not index.ONE for each in op.extents) == 2
+            node = self.add(op, key.outputs, sizes.of_matrix() if is_matrix else sizes)
             node.is_output, node.is_fixed = key in outputs, key in fixed
 
     def add(self, op: Operation, tensors: tuple[Tensor, ...], sizes: Sizes) -> Node:
         """A node for a stage whose producers have theirs."""
         shape, layout = tuple(map(sizes, op.extents)), Layout.declared(len(op.extents))
-        node = Node(op, tensors, shape, sizes, layout, isinstance(op, ConstantOp))
+        node = Node(op, tensors, shape, sizes, layout, isinstance(op, ConstantOp), tensors[0].op)
         self.nodes[tensors[0].op] = node
         if isinstance(op, ComputeOp):
             units = (x.index for x in (*op.axis, *op.reduce_axis) if x.index.bounds == (0, 0))
@@ -145,6 +159,7 @@ class Graph:
                 node.reads = {each.read: None for each in definition_accesses(op)}
             node.arithmetic = _arithmetic(op)
             node.is_guarded = any(isinstance(each, e.IfThenElse) for each in parts)
+            node.is_slanted = any(map(_is_slanted, parts))
             tests = (each.condition for each in parts if isinstance(each, e.Choice))
             node.switches = [
                 test.a

@@ -15,7 +15,7 @@ from functools import cache
 from tedsl.autoschedule import costs
 from tedsl.autoschedule.cuts import BAND, PANEL, Plan, candidates
 from tedsl.autoschedule.decisions import Decisions
-from tedsl.autoschedule.graph import Graph, Node
+from tedsl.autoschedule.graph import GROWTH, Graph, Node
 from tedsl.autoschedule.indices import Loop, ceil_div
 from tedsl.autoschedule.kernels import Box
 from tedsl.autoschedule.tile_time import TileTime, refitted
@@ -30,6 +30,8 @@ _FORESIGHT = 2
 _OPTIONS = 8
 # The tasks for a kernel that lowering will all but remove.
 _TOKEN_TASKS = 8
+# Past this many times its elements, a member does more than share a border with the next tile.
+_REPEATED = 1.5
 
 
 class Groups:
@@ -177,6 +179,11 @@ class Groups:
             box, cuts = demand.band if level == BAND else demand.panel, plan.cuts(level)
             count = max(plan.share(cuts), min(plan.count(cuts), node.elements / math.prod(box)))
             time = count * self._time(node, box)
+            if count * math.prod(box) > _REPEATED * node.elements and not all(
+                x.is_fixed for x in cuts
+            ):
+                # What is computed again for each tile of a free loop may be so any number of times.
+                time *= GROWTH
             if time == math.inf:
                 continue
             total, more = time - self._apart(node), self._demands(node, demand, level)
@@ -191,7 +198,7 @@ class Groups:
         return best
 
     def _may_join(self, node: Node, inside: set[Node]) -> bool:
-        if node not in self._tiles or node.is_output or node in self.plans:
+        if node not in self._tiles or node.is_output or node.is_apart or node in self.plans:
             return False
         if not self._readers[node] <= inside or len(inside) > NEST_MEMBERS:
             return False

@@ -15,8 +15,8 @@ from tedsl.ir.expr import Binary, Checked, Choice, Const, Expr, Poly, Read, Var,
 from tedsl.schedule.sets.polyhedra import is_size
 from tedsl.support.limits import TYPICAL_EXTENT
 
-# What a free batch is taken to be.
-BATCH = 2
+# What a free batch is taken to be, and what it is in a matrix.
+BATCH, _ROWS = 2, 32
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -79,14 +79,26 @@ class Sizes:
         # A size that is padded or cropped somewhere is an image's.
         shifted = (x for shape in listed for x in shape if isinstance(x, Poly) and x.constant)
         sides = {variable for each in shifted for variable in each.free}
-        self._batches = {shape[0] for shape in listed if len(shape) > 2} - sides
+        columns = {shape[-1] for shape in listed if len(shape) > 1}
+        self._batches = {shape[0] for shape in listed if len(shape) > 2} - sides - columns
+        self._batch = BATCH
         self._known: Mapping[Var, int] = {}
         self._typical = TYPICAL_EXTENT
+
+    @property
+    def is_variant(self) -> bool:
+        return bool(self._known)
 
     def given(self, known: Mapping[Var, int], typical: int) -> "Sizes":
         """Guesses for a variant, in which some sizes are `known`, and the others `typical`."""
         other = copy.copy(self)
         other._known, other._typical = known, typical
+        return other
+
+    def of_matrix(self) -> "Sizes":
+        """For a stage of two dimensions. Its batch is its rows, and may well fill a tile."""
+        other = copy.copy(self)
+        other._batch = _ROWS
         return other
 
     def __call__(self, extent: Expr) -> int:
@@ -104,7 +116,7 @@ class Sizes:
             return max(1, int(extent.bounds[1]) // 2)
         if isinstance(extent, Var) and extent in self._known:
             return self._known[extent]
-        return BATCH if extent in self._batches else self._typical
+        return self._batch if extent in self._batches else self._typical
 
 
 def divisors(axis: Var, expressions: Iterable[Expr], ops: Sequence[str]) -> set[int]:

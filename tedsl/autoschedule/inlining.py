@@ -163,4 +163,5 @@ def _expand(node: Node, user: Node, read: Read) -> list[Read]:
         moved = (places.get(each, frozenset()) for each in variables)
         user.arithmetic[frozenset[Var]().union(*moved), kind] += count
     user.is_guarded |= node.is_guarded
+    user.is_slanted |= node.is_slanted
     return made

@@ -291,7 +291,9 @@ class Kernel:
 
     def _fused(self, node: Node) -> Part | None:
         """A producer as part of this kernel, unless two tiles would compute the same element."""
-        is_private = node.users == [self.node] and not node.is_output and not node.is_constant
+        is_private = node.users == [self.node] and not (
+            node.is_output or node.is_constant or node.is_apart
+        )
         if not is_private or not node.is_plain or not (node.op.reduce_axis or node.switches):
             return None
         first, *others = (each for each in self.consumer.accesses if each.node is node)

@@ -102,6 +102,7 @@ def copied(graph: Graph, user: Node, access: ReadGroup, reason: str) -> Node:
     for read in access.reads:
         user.reads[Read(copy, read.indices)] = user.reads.pop(read)
     node, users = graph.add(copy.op, (copy,), user.sizes), access.node.users
+    node.is_apart, node.declared = access.node.is_apart, access.node.declared
     users[users.index(user)], node.users = node, [user]
     return node
 
@@ -117,4 +118,5 @@ def computed_aside(graph: Graph, node: Node, reason: str) -> Node:
     copy = graph.add(graph.s[old.tensors[0]].op, old.tensors, old.sizes)
     copy.layout, copy.users, node.users = old.layout, old.users, [copy]
     copy.is_output, copy.is_laid_out = old.is_output, old.is_laid_out
+    copy.is_apart, copy.declared, node.is_apart = old.is_apart, old.declared, False
     return copy

@@ -1,11 +1,12 @@
 """The steps from a graph of declarations to its schedule."""
 
 from tedsl.autoschedule.arrange import Arrangement
+from tedsl.autoschedule.checking import wasteful_stages
 from tedsl.autoschedule.consumers import ConsumerScheduler, align_rows, schedule_constant
 from tedsl.autoschedule.coordinates import straighten
-from tedsl.autoschedule.cuts import BAND
+from tedsl.autoschedule.cuts import BAND, Plan
 from tedsl.autoschedule.decisions import Decisions
-from tedsl.autoschedule.graph import Graph
+from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.groups import Groups
 from tedsl.autoschedule.inlining import inline_stages
 from tedsl.autoschedule.producers import ProducerScheduler
@@ -14,10 +15,14 @@ from tedsl.autoschedule.siblings import alike_outputs, share_loops
 from tedsl.autoschedule.sums import share_terms
 from tedsl.autoschedule.terms import regroup_terms
 from tedsl.autoschedule.variants import add_variants
-from tedsl.schedule.handles import because
+from tedsl.compute.tensor import Operation
+from tedsl.schedule.handles import because, history, undo_to
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.target import Target
 from tedsl.te import Schedule
+
+# How often the stages are scheduled, at the most, with more of them kept apart each time.
+_ATTEMPTS = 4
 
 
 def autoschedule(s: Schedule, target: Target) -> None:
@@ -28,7 +33,21 @@ def autoschedule(s: Schedule, target: Target) -> None:
     regroup_terms(s, fixed, target)
     variants = add_variants(s, fixed)
     share_terms(s, fixed)
-    graph = Graph(s, fixed, variants)
+    apart: set[Operation] = set()
+    start = len(history(s)[1])
+    for _ in range(_ATTEMPTS):
+        undo_to(s, start)
+        graph = Graph(s, fixed, variants)
+        for key in apart:
+            graph.nodes[key].is_apart = True
+        wasteful = wasteful_stages(graph, _schedule_stages(graph, target, decisions))
+        if wasteful <= apart:
+            break
+        apart |= wasteful
+
+
+def _schedule_stages(graph: Graph, target: Target, decisions: Decisions) -> dict[Node, Plan]:
+    s = graph.s
     inline_stages(graph, decisions)
     with poly.session():
         tiles = Arrangement(graph, target, decisions).tiles
@@ -46,3 +65,4 @@ def autoschedule(s: Schedule, target: Target) -> None:
             with because(s, f"what a {'band' if level == BAND else 'panel'} needs stays in cache"):
                 s[member.tensors[0]].compute_at(sites.stage, sites.levels[level])
     share_loops(s, siblings)
+    return plans

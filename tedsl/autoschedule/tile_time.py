@@ -74,7 +74,7 @@ class TileTime:
         ):
             extra += weight if loop and (sizes[loop] % size or not loop.is_fixed) else 0
         time, lane = self.time(sizes, shape), self._tile.column
-        if lane and not lane.is_fixed and self._tile.is_heavy:
+        if lane and not (lane.is_fixed or self._tile.is_dots or self._tile.is_stored_whole):
             time *= 1 + costs.FREE_LANES
         return time + extra * min(time, costs.WORTH_ANY_CODE)
 

@@ -42,7 +42,7 @@ def add_variants(s: Schedule, fixed: set[Operation]) -> dict[Operation, Sizes]:
     expected: dict[Operation, Sizes] = {}
     for region in _regions(Graph(s, fixed, {})) if s.variables else ():
         tensors = [each.tensors[0] for each in region]
-        for variant in _variants(region):
+        for variant in _variants(region)[: VARIANT_STAGES // len(region)]:
             with because(s, variant.reason):
                 *copies, rest = s.specialize(tensors, variant.condition)
             fixed.add(tensors[-1].op)
@@ -90,9 +90,6 @@ def _variants(region: list[Node]) -> list[Variant]:
         if isinstance(count, Var):
             is_one = user_extent(count).equal(1)
             found.append(Variant(is_one, {count: 1}, "one row is a vector times a matrix"))
-            if len(sums) > 1:
-                # Attention has one query at a time, or many.
-                break
         first, *others = sorted(count.free, key=lambda each: -each.serial)
         known = dict.fromkeys(others, 1) | {first: math.ceil(_USUALLY / _least(count))}
         is_thin = user_extent(count) <= _THIN

@@ -250,6 +250,11 @@ def history(schedule: Schedule) -> tuple[State, list[Event]]:
     return schedule._journal.declared, list(schedule._journal.history)
 
 
+def undo_to(schedule: Schedule, calls: int) -> None:
+    """Forgets all but the first calls."""
+    del schedule._journal.history[calls:]
+
+
 def refused_calls(schedule: Schedule) -> list[tuple[Event, TedslError]]:
     """The user's calls that were refused, and why."""
     return list(schedule._journal.refused)

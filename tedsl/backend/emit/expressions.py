@@ -124,7 +124,9 @@ class Expressions:
                 if isinstance(base, e.Cast) and isinstance(whole := base.value, e.Poly):
                     # Vectors that differ by a constant then share one broadcast.
                     base = builder.cast(base.dtype, index.sub(whole, whole.constant))
-                    scaled = builder.binary("add", scaled, builder.const(whole.constant, node.dtype))
+                    scaled = builder.binary(
+                        "add", scaled, builder.const(whole.constant, node.dtype)
+                    )
                 return emit(builder.binary("add", scaled, builder.broadcast(base, lanes)))
             case e.Address(buffer, position):
                 return self.address(buffer, position)

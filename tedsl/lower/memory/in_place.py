@@ -1,5 +1,6 @@
 """Proves that a stage may write over one of its inputs: no byte is read after it is overwritten."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from tedsl.ir.expr import Expr
 from tedsl.lower.memory.liveness import lifetimes
 from tedsl.lower.program import Nest, Program
 from tedsl.schedule.analysis.dependences import Writes
+from tedsl.schedule.analysis.groups import classes
 from tedsl.schedule.analysis.model import StageModel, Use
 from tedsl.schedule.analysis.storage import Storage
 from tedsl.schedule.sets import polyhedra as poly
@@ -44,8 +46,10 @@ def permissions(program: Program) -> dict[Buffer, tuple[Buffer, ...]]:
 def can_overwrite(program: Program, nest: Nest, written: Buffer, source: Buffer) -> bool:
     """Whether the nest computes the same with both buffers starting at one address."""
     model = nest.model
-    if model is None or written is source or model.is_rigid or model.group or model.update:
+    if model is None or written is source or model.is_rigid or model.update:
         return False
+    if model.group:
+        return _is_read_first(program, model.members, written, source)
     own = program.storage[model.stage.key]
     if own.circular:
         return False
@@ -55,6 +59,39 @@ def can_overwrite(program: Program, nest: Nest, written: Buffer, source: Buffer)
     with poly.optional():
         return not any(_may_conflict(program, model, output, use) for use in uses)
     return False
+
+
+def _is_read_first(
+    program: Program, members: Sequence[StageModel], written: Buffer, source: Buffer
+) -> bool:
+    """For maps that share all their loops: whether an element is read only just before it goes."""
+    depth = len(members[0].steps)
+    if any(
+        x.op.reduction or x.op.carry or x.attached or x.is_rigid or len(x.steps) != depth
+        for x in members
+    ):
+        return False
+    if any(each.steps_shared_with(members[0]) < len(each.loops) for each in members):
+        return False
+    order = [each for part in classes(members, depth) for each in part]
+    homes = [(x, at) for x in order for at in range(len(x.values))]
+    writers = [(x, at) for x, at in homes if program.storage[x.stage.key].home(at).base is written]
+    # Other iterations write other addresses, provided that the reader makes only the writer's.
+    if len(writers) != 1 or not all(x.elements.is_subset(writers[0][0].elements) for x in members):
+        return False
+    ((writer, output),) = writers
+    address = program.storage[writer.stage.key].offset(writer.element, output)
+    for model in order:
+        for read in (use.access.read for use in model.uses):
+            theirs, at = program.storage[read.tensor.op], read.tensor.value_index
+            is_same = (
+                theirs.offset(read.indices, at) is address
+                and read.dtype.bytes == written.dtype.bytes
+            )
+            is_early = order.index(model) <= order.index(writer)
+            if theirs.home(at).base is source and not (is_same and is_early):
+                return False
+    return True
 
 
 def _may_conflict(program: Program, model: StageModel, output: int, use: Use) -> bool:

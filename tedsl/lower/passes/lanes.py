@@ -342,12 +342,15 @@ class Lanes:
     def _comparison(self, node: Expr, op: str, value: Expr, bound: int) -> Expr:
         ramp = self._ramp(value)
         stride = None if ramp is None else index.constant(ramp.stride)
+        is_decided = all(isinstance(at(node), e.Const) for at in self._each)
+        if not is_decided and (remainders := self._remainders(value)) is not None:
+            return builder.compare(op, remainders, builder.const(bound, remainders.dtype))
         if (
             ramp is None
             or stride is None
             or op in ("le", "gt")
             or abs(stride) * self._count >= _MASK_RANGE
-            or all(isinstance(at(node), e.Const) for at in self._each)
+            or is_decided
         ):
             return self._lane_by_lane(node, TRUE)
         # In 32-bit lanes, which takes half the registers: only the distance to the bound matters.
@@ -360,6 +363,27 @@ class Lanes:
         steps = e.Ramp(builder.const(0, INT32), builder.const(stride, INT32), self._count)
         return builder.compare(
             op, steps, builder.broadcast(builder.cast(INT32, distance), self._count)
+        )
+
+    def _remainders(self, value: Expr) -> Expr | None:
+        """`(i + lane) % 3` as `i % 3` plus a constant vector, less 3 where that is too much."""
+        if not isinstance(value, e.Binary) or value.op != "floormod":
+            return None
+        ramp, period = self._ramp(value.a), index.constant(value.b) or 0
+        if (
+            ramp is None
+            or (stride := index.constant(ramp.stride)) is None
+            or not 0 < period < _MASK_RANGE
+        ):
+            return None
+        steps = [builder.const(at * stride % period, INT32) for at in range(self._count)]
+        first = builder.broadcast(
+            builder.cast(INT32, index.floormod(ramp.base, period)), self._count
+        )
+        total = builder.binary("add", first, builder.concatenate(steps))
+        whole = builder.const(period, total.dtype)
+        return builder.select(
+            builder.compare("ge", total, whole), builder.binary("sub", total, whole), total
         )
 
     def _choice(self, node: e.IfThenElse, active: Expr) -> Expr:

@@ -93,20 +93,20 @@ def _shuffled(statement: Stmt, target: Target) -> Stmt:
         if not isinstance(node, e.Load) or not isinstance(node.index, e.Ramp):
             return node
         stride = index.constant(node.index.stride)
-        if stride is None or stride == 1 or node.mask is not None:
+        if stride == 1 or node.mask is not None:
             return node
         key, base, constant = _column(node, node.index)
-        if abs(stride) <= SMALL_STRIDE:
+        if stride is not None and abs(stride) <= SMALL_STRIDE:
             channel = _channel(node, base, constant, columns[key], target)
             return _deinterleaved(node.buffer, node.index, stride) if channel is None else channel
         width = target.lanes(node.buffer.dtype.bits)
         while width > 1 and constant in (siblings := columns[key]):
             low, high = min(siblings), max(siblings)
             first = min(constant - (constant - low) % width, high + 1 - width)
-            if first >= low and 2 * len(siblings.intersection(range(first, first + width))) >= max(
-                width, 3
-            ):
-                starts = (index.add(base, first + stride * at) for at in range(node.index.lanes))
+            present = len(siblings.intersection(range(first, first + width)))
+            if first >= low and 2 * present >= max(width, 3):
+                steps = (index.mul(node.index.stride, at) for at in range(node.index.lanes))
+                starts = (index.add(base, first, each) for each in steps)
                 return _transposed_column(
                     [_row(node.buffer, each, width) for each in starts], constant - first
                 )

@@ -31,13 +31,13 @@ def boxed(accesses: Iterable[Access]) -> list[Access]:
 
 def _without_holes(access: Access) -> Access:
     tests = [each for condition in access.guard.conditions for each in conjuncts(condition)]
-    if not any(map(_makes_holes, tests)):
+    if not any(map(makes_holes, tests)):
         return access
-    kept = tuple(each for each in tests if not _makes_holes(each))
+    kept = tuple(each for each in tests if not makes_holes(each))
     return Access(access.read, Guard(kept, exact=False))
 
 
-def _makes_holes(test: Expr) -> bool:
+def makes_holes(test: Expr) -> bool:
     if not isinstance(test, Compare) or is_size(test):
         return False
     moduli = (x.b for x in postorder(test) if isinstance(x, Binary) and x.op == "floormod")
