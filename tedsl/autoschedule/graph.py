@@ -16,7 +16,7 @@ from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Read, Var, postorder
 from tedsl.ir.rewrite import substituter
 from tedsl.schedule.analysis.accesses import definition_accesses
-from tedsl.schedule.analysis.stencils import makes_holes
+from tedsl.schedule.analysis.widening import makes_holes
 from tedsl.support.limits import TYPICAL_EXTENT
 from tedsl.te import Schedule
 

@@ -8,16 +8,16 @@ A variant is of a *region*: the product, and the stages around it that it would 
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import Sizes
 from tedsl.compute.hints import hints_of
-from tedsl.compute.shapes import user_extent
 from tedsl.compute.tensor import Operation
-from tedsl.ir import index
+from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, Var
 from tedsl.schedule.handles import because
+from tedsl.schedule.sets.polyhedra import is_size
 from tedsl.support.limits import VARIANT_STAGES
 from tedsl.te import Schedule
 
@@ -32,7 +32,7 @@ _CHEAP = 2
 
 
 class Variant(NamedTuple):
-    condition: Any
+    condition: Expr
     known: Mapping[Var, int]
     reason: str
 
@@ -62,8 +62,10 @@ def _reuses(node: Node) -> Iterator[tuple[Expr, bool]]:
         count = index.mul(*(each.extent for each in lacking))
         is_summed = any(each.index in read.free for each in op.reduce_axis)
         # In self-attention, few queries mean few keys, and so little to pack.
-        is_small = any(each is count for each in read.tensor.op.extents)
-        if is_summed and count.free and not is_small and _least(count) <= _THIN:
+        extents = read.tensor.op.extents
+        is_small = any(each is count for each in extents)
+        is_small |= index.interval(index.mul(*extents))[1] < _LONG
+        if is_summed and count.free and not is_small and is_size(count) and _least(count) <= _THIN:
             yield count, lacking == op.axis[-1:]
 
 
@@ -79,20 +81,20 @@ def _variants(region: list[Node]) -> list[Variant]:
     )
     found = []
     if len(sums) == 1 and columns and isinstance(width := columns[0], Var):
-        is_vector = user_extent(width).equal(1)
+        is_vector = index.compare("eq", width, 1)
         terms = index.mul(*(each.extent for each in sums[0].op.reduce_axis))
         if isinstance(terms, Var) and terms is not width:
-            is_tiny = is_vector & (user_extent(terms) <= _TINY)
+            is_tiny = builder.all_of([is_vector, index.compare("le", terms, _TINY)])
             known = {width: 1, terms: _TINY - 1}
             found.append(Variant(is_tiny, known, "short sums into one column get lanes down it"))
         found.append(Variant(is_vector, {width: 1}, "one column is a matrix times a vector"))
     for count in rows[:1]:
         if isinstance(count, Var):
-            is_one = user_extent(count).equal(1)
+            is_one = index.compare("eq", count, 1)
             found.append(Variant(is_one, {count: 1}, "one row is a vector times a matrix"))
         first, *others = sorted(count.free, key=lambda each: -each.serial)
         known = dict.fromkeys(others, 1) | {first: math.ceil(_USUALLY / _least(count))}
-        is_thin = user_extent(count) <= _THIN
+        is_thin = index.compare("le", count, _THIN)
         found.append(Variant(is_thin, known, "a few rows would not repay packing"))
     return found
 

@@ -15,7 +15,7 @@ from tedsl.ir.printer import show
 from tedsl.ir.rewrite import folder, rebuild, substitute
 from tedsl.schedule.analysis.accesses import Access, definition_accesses
 from tedsl.schedule.analysis.plain_reads import is_surely_inside, surely_reads_all
-from tedsl.schedule.analysis.stencils import boxed, wants_boxes
+from tedsl.schedule.analysis.widening import boxed, squared, wants_boxes
 from tedsl.schedule.sets import ast_build
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
@@ -140,6 +140,8 @@ def _propagate(
             if not is_whole:
                 needed = poly.union(requests.pop(stage.key)) & declared
                 needed = _tidied(demand, needed, declared, may_relax, is_patient)
+                if may_relax and (square := squared(state, stage, needed)) is not needed:
+                    needed, demand.is_exact = square & declared, False
                 needed = with_history(stage, needed)
                 needed = _for_all_sizes(needed) if stage.key in constant else needed
             demand.sets[stage.key] = needed

@@ -16,13 +16,13 @@ from tedsl.schedule.analysis.groups import Membership, memberships, merged
 from tedsl.schedule.analysis.history import check_history, folded, write_update_directly
 from tedsl.schedule.analysis.loop_map import Definition, Loop
 from tedsl.schedule.analysis.model import Site, StageModel, Use, model_stage
-from tedsl.schedule.analysis.stencils import boxed, wants_boxes
 from tedsl.schedule.analysis.storage import (
     Storage,
     declared_storage,
     laid_out_box,
     temporary_storage,
 )
+from tedsl.schedule.analysis.widening import boxed, is_slanted, squared, wants_boxes
 from tedsl.schedule.calls import blaming, latest
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.boxes import Range
@@ -94,16 +94,14 @@ def model_stages(
         with poly.budget(f"`{stage.name}` ({stage.op.location})"):
             site = _site(stage, result.models, [] if is_draft else result.uses[key], is_argument)
             needed, boxed_in = demanded[key], None
-            is_cut = needed.n_basic_set() > 1 or _is_slanted(needed)
+            is_cut = needed.n_basic_set() > 1 or is_slanted(needed)
             if site is not None:
                 uses = [use for use in result.uses[key] if site.contains(use.site)]
                 if uses or not is_draft:
-                    needed = (
-                        with_history(
-                            stage, demand_at(site, _widened(stage, uses), stage.op, needed)
-                        )
-                        & needed
-                    )
+                    here = demand_at(site, _widened(stage, uses), stage.op, needed)
+                    if any(x.site.model.is_cut or x.access.guard.conditions for x in uses):
+                        here = squared(state, stage, here)
+                    needed = with_history(stage, here) & needed
                 is_cut |= any(x.access.guard.conditions or x.site.model.is_cut for x in uses)
                 boxed_in = _whole_tile(stage, site, uses) if is_cut and uses else None
             model, result.storage[key] = _model(
@@ -121,20 +119,6 @@ def model_stages(
     for model in result.models.values() if groups else ():
         model.attached = merged(model.attached)
     return result
-
-
-def _is_slanted(points: Set) -> bool:
-    """Whether a side of the set ties two axes together, as a triangle's does."""
-    axes = [at for at, each in enumerate(poly.parameters(points)) if not poly.is_size(each)]
-    return (
-        len(axes) > 1
-        and not poly.existentials(points)
-        and any(
-            sum(side.involves_dims(poly.PARAM, at, 1) for at in axes) > 1
-            for piece in points.get_basic_sets()
-            for side in piece.get_constraints()
-        )
-    )
 
 
 def _whole_tile(stage: StageState, site: Site, uses: list[Use]) -> Set | None:

@@ -11,6 +11,7 @@ from tedsl.ir.promote import as_expr
 from tedsl.ir.rewrite import substitute, substituter
 from tedsl.ir.widen import Widener
 from tedsl.schedule.primitives.restating import plain_definition, restated
+from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import StageState, State
 
 
@@ -22,12 +23,11 @@ def specialize(
     definitions = [plain_definition(each, "specialize") for each in stages]
     op, test = definitions[-1], Widener().value(as_expr(condition))
     own = {axis.index for axis in op.axis}
-    if (
-        test.dtype != "bool"
-        or test.reads_memory
-        or not all(each.is_parameter or each in own for each in test.free)
-    ):
-        why = f"`{test}` is not a condition on sizes and on its axes"
+    is_known = all(each.is_parameter or each in own for each in test.free)
+    with poly.session():
+        is_plain = test.dtype == "bool" and is_known and poly.is_affine(test)
+    if not is_plain:
+        why = f"`{test}` is not an affine condition on sizes and on its axes"
         raise last.refusal("specialize", why, "compare those, as in `n <= 8` or `j < i`")
     places = {key: at for at, key in enumerate(state.stages)}
     order = [places[each.key] for each in stages]

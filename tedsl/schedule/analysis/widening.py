@@ -5,14 +5,17 @@ A five-point stencil leaves out the corners, so a chain of them demands an octag
 and for them such holes cost far less to compute than to leave out.
 """
 
-from collections.abc import Iterable
+import functools
+import operator
+from collections.abc import Collection, Iterable
 
 from tedsl.ir import index
 from tedsl.ir.builder import conjuncts
 from tedsl.ir.expr import Binary, Compare, Expr, Read, Var, postorder
 from tedsl.schedule.analysis.accesses import Access, Guard
-from tedsl.schedule.sets.polyhedra import is_affine, is_size, within
-from tedsl.schedule.state import StageState
+from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets.polyhedra import Set, is_affine, is_size, within
+from tedsl.schedule.state import StageState, State
 from tedsl.support.limits import STENCIL_REACH
 
 
@@ -59,3 +62,26 @@ def _box(group: list[Access]) -> list[Access]:
         indices.append(index.add(position, offset, -side[0]))
         conditions += within(offset, min(side), max(side) + 1)
     return [Access(Read(first.tensor, tuple(indices)), Guard(tuple(conditions), guard.exact))]
+
+
+def is_slanted(points: Set, axes: Collection[Expr] | None = None) -> bool:
+    """Whether a side of the set ties two axes together, as a triangle's does."""
+    names = enumerate(poly.parameters(points))
+    own = [at for at, x in names if not is_size(x) and (axes is None or x in axes)]
+    if len(own) < 2 or poly.existentials(points):
+        return False
+    sides = (side for piece in points.get_basic_sets() for side in piece.get_constraints())
+    return any(sum(each.involves_dims(poly.PARAM, at, 1) for at in own) > 1 for each in sides)
+
+
+def squared(state: State, stage: StageState, points: Set) -> Set:
+    """The box around a slanted demand, for a vectorised map. One that ends a sum keeps its cut."""
+    op, axes = stage.op, {each.index for each in stage.op.axis}
+    sources = (state.stages.get(each.op) for each in op.input_tensors)
+    is_cheap = not (op.reduce_axis or op.carry or any(x and x.op.reduce_axis for x in sources))
+    if not (is_cheap and wants_boxes(stage)) or stage.rolling or stage.home:
+        return points
+    if not is_slanted(points, axes):
+        return points
+    sides = (poly.hull(poly.eliminate(points, axes - {x.index}).coalesce()) for x in op.axis)
+    return functools.reduce(operator.and_, sides).coalesce()
