@@ -37,7 +37,8 @@ class Decisions:
         elif graph.instances(node) >= _WORTH_TUNING and not node.is_constant:
             terms = [graph.sizes(each.extent) for each in node.op.reduce_axis]
             reads = sorted({"constant " * x.is_constant + _typed(graph, x) for x in sources})
-            name = f"{_typed(graph, node)}, {terms}, {node.operations:g}, {len(sources)}, {', '.join(reads)}"
+            counts = f"{terms}, {node.operations:g}, {len(sources)}"
+            name = f"{_typed(graph, node)}, {counts}, {', '.join(reads)}"
             self._knobs[node] = knobs_for(f"{'sum' if terms else 'map'}({name})", self._target)
 
     def choice(self, node: Node, name: str, options: Sequence[Option]) -> Option:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tedsl.autoschedule import costs
 from tedsl.autoschedule.indices import Sizes, is_curved
@@ -50,6 +51,8 @@ class Node:
     reads: dict[Read, Operation | None] = field(default_factory=dict)
     switches: list[Expr] = field(default_factory=list)
     arithmetic: Arithmetic = field(default_factory=Counter)
+    # About how many instructions that is, on any CPU.
+    operations: float = 0
     is_guarded: bool = False
     # Whether a test of its axes cuts out something other than a box, such as a triangle.
     is_slanted: bool = False
@@ -65,12 +68,7 @@ class Node:
     def elements(self) -> int:
         return math.prod(self.shape)
 
-    @property
-    def operations(self) -> float:
-        """About how many instructions its expression takes, on any CPU."""
-        return sum(count * costs.USUAL_SLOTS[kind] for (_, kind), count in self.arithmetic.items())
-
-    @property
+    @cached_property
     def growth(self) -> int:
         """How many times larger it may well be than guessed, with its free sizes long."""
         pairs = zip(self.op.extents, self.shape, strict=True)
@@ -158,6 +156,7 @@ class Graph:
             if op.is_opaque:
                 node.reads = {each.read: None for each in definition_accesses(op)}
             node.arithmetic = _arithmetic(op)
+            node.operations = sum(costs.USUAL_SLOTS[x[1]] * n for x, n in node.arithmetic.items())
             node.is_guarded = any(isinstance(each, e.IfThenElse) for each in parts)
             node.is_slanted = any(map(_is_slanted, parts))
             tests = (each.condition for each in parts if isinstance(each, e.Choice))

@@ -162,6 +162,7 @@ def _expand(node: Node, user: Node, read: Read) -> list[Read]:
     for (variables, kind), count in node.arithmetic.items():
         moved = (places.get(each, frozenset()) for each in variables)
         user.arithmetic[frozenset[Var]().union(*moved), kind] += count
+    user.operations += node.operations
     user.is_guarded |= node.is_guarded
     user.is_slanted |= node.is_slanted
     return made

@@ -171,7 +171,8 @@ class _Step:
         for (loops, kind), count in self._part.arithmetic.items():
             copies = self._copies if loops.isdisjoint(written_out) and not node.switches else 1
             self._operations[self._kind(loops)] += slots[kind] * count / copies
-        self._operations[_BOTH] = max(self._operations[_BOTH], 1)
+        own = self._kind([each for each in (tile.row, tile.column) if each])
+        self._operations[own] = max(self._operations[own], 1)
         if node.switches and tile.unrolled:
             # Each unrolled copy keeps only the formula that its index selects.
             kept = costs.AFTER_SHARING / max(each.size for each in tile.unrolled)

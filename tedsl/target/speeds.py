@@ -5,6 +5,7 @@ the memory of a common machine: for Cortex-A53, A72 and A76, the Raspberry Pi 3,
 `benchmarks/accuracy.py` checks the row of the machine that it runs on, which has been Zen 3 alone.
 """
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -68,8 +69,13 @@ _ROWS = {
 # fmt: on
 
 
+@functools.cache
+def _row_of(cpu: str) -> Speeds | None:
+    return next((row for names, row in _ROWS.items() if re.fullmatch(names, cpu)), None)
+
+
 def speeds_of(target: Target) -> Speeds:
-    row = next((x for names, x in _ROWS.items() if re.fullmatch(names, target.mcpu)), None)
+    row = _row_of(target.mcpu)
     if row is None and target.architecture.name == "x86_64":
         row = _GENERIC_X86
     elif row is None:
