@@ -39,6 +39,8 @@ UNHIDDEN_LOADS = 0.3
 UNEVEN_ROWS = 0.3
 # How much more than guessed it costs to store a free loop in blocks, since it may be short.
 FREE_LANES = 0.3
+# The same for a free loop as a tile's rows.
+FREE_ROWS = 0.1
 # What is left of a formula's operations once its unrolled copies share their common parts.
 AFTER_SHARING = 0.6
 # A matrix product's arithmetic hides all but this much of its waits for memory.

@@ -40,6 +40,7 @@ _DIVISIONS = ("floordiv", "floormod")
 _MOST_SPLITS = 3
 # A row that the data delimit is taken to be at least this long.
 _SHORT_ROW = 10
+_USUAL_LANES = 8
 
 Box = tuple[int, ...]
 
@@ -71,6 +72,12 @@ class ReadGroup:
     @cached_property
     def spread(self) -> Box:
         return tuple(max(each) - min(each) for each in zip(*self.offsets, strict=True))
+
+    @cached_property
+    def gaps(self) -> Box:
+        """Along each dimension, the distance between its two nearest reads, or 0."""
+        sides = (sorted(set(each)) for each in zip(*self.offsets, strict=True))
+        return tuple(min((b - a for a, b in pairwise(each)), default=0) for each in sides)
 
     @cached_property
     def widths(self) -> Box:
@@ -237,6 +244,8 @@ class Kernel:
         if position == len(node.shape) - 1 and not divisors(axis.index, indices, ["floormod"]):
             # Lanes can repeat an element, as in `row[x // 2]`.
             radices = set()
+        elif position == len(node.shape) - 1 and _stays_in_a_vector(node, axis.index, radices):
+            radices = set()
         elif position < len(node.shape) - 1:
             radices |= self._divisors_in_sums(axis)
         layouts = [(node.layout, position)]
@@ -372,6 +381,14 @@ class Kernel:
         for value in (*ends, *flags, *(each for each in tests if not each.reads_memory)):
             forms = (known.get(each, Form()) for each in value.free - own)
             part.uneven |= {loop for form in forms for loop in form.slopes}
+
+
+def _stays_in_a_vector(node: Node, axis: Var, radices: set[int]) -> bool:
+    """Whether an axis's parts only move lanes about within a vector, as a short butterfly's do."""
+    others = (at for read in node.reads for at in read.indices[:-1])
+    is_short = all(_USUAL_LANES % each == 0 for each in radices)
+    is_along = not any(axis in each.free for each in (*others, *node.switches))
+    return is_short and is_along and not any(x.tensor.op.reduce_axis for x in node.reads)
 
 
 def _is_long(part: Part) -> bool:

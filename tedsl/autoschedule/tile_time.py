@@ -76,6 +76,8 @@ class TileTime:
         time, lane = self.time(sizes, shape), self._tile.column
         if lane and not (lane.is_fixed or self._tile.is_dots or self._tile.is_stored_whole):
             time *= 1 + costs.FREE_LANES
+        if self._tile.row and not self._tile.row.is_fixed:
+            time *= 1 + costs.FREE_ROWS
         return time + extra * min(time, costs.WORTH_ANY_CODE)
 
     def shapes(self, grain: int) -> Iterator[Shape]:

@@ -8,6 +8,7 @@ from tedsl.autoschedule.indices import BATCH, Loop
 from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.target import Target
 from tedsl.target.instructions import Row
+from tedsl.support.limits import STENCIL_REACH
 
 # Up to this stride, lanes are picked out of whole vectors.
 SMALL_STRIDE = 4
@@ -115,6 +116,8 @@ def fresh_share(access: ReadGroup, row: Loop | None, part: Part) -> float:
         abs(form.slopes[row]) / (access.spread[at] + form.span(terms) + 1)
         for at, form in enumerate(access.forms)
         if row is not None and row in form.slopes and form.is_exact
+        # Reads that are further apart than a tile is tall, as a butterfly's are, share nothing.
+        if access.gaps[at] < abs(form.slopes[row]) * min(row.size, STENCIL_REACH)
     )
     return min(1, max(shares, default=1))
 
@@ -125,7 +128,7 @@ def row_loops(kernel: Kernel, besides: Loop | None) -> list[Loop]:
         loop
         for loop in reversed(kernel.loops)
         if loop.size > 1 and loop not in kernel.switches and loop is not besides
-        if loop.is_fixed or loop.size > BATCH
+        if loop.is_fixed or loop.size > BATCH or loop.position > 0
         if all(_is_dense(part, loop, besides) for part in kernel.producers)
     ]
 

@@ -33,7 +33,7 @@ from tedsl.support.limits import (
     PEELED_NEST_STATEMENTS,
 )
 
-_LONG_ROW = 256
+_LONG_ROW, _LARGE_PLANE = 256, 1024
 
 
 class _Subject(NamedTuple):
@@ -125,9 +125,13 @@ def _interior(binding: s.For | s.Let, subject: _Subject) -> Interior:
 
 
 def _is_long_row(statement: Stmt) -> bool:
-    if not isinstance(statement, s.For) or statement.kind != "vectorized":
+    """Whether it is a long vector loop, or a large plane of shorter ones."""
+    if not isinstance(statement, s.For):
         return False
-    return statement.var.bounds[1] - statement.var.bounds[0] >= _LONG_ROW
+    span = lambda loop: loop.var.bounds[1] - loop.var.bounds[0]
+    if isinstance(inner := statement.body, s.For) and inner.kind == "vectorized":
+        return statement.kind == "range" and span(statement) * span(inner) >= _LARGE_PLANE
+    return statement.kind == "vectorized" and span(statement) >= _LONG_ROW
 
 
 def _assuming(body: Stmt, tests: Mapping[Expr, object], truth: Expr = index.TRUE) -> Stmt:

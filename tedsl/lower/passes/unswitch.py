@@ -23,14 +23,19 @@ def hoist_tests(program: Program) -> Program:
 
 
 def _hoisted(loop: Stmt) -> Stmt:
-    match loop:
-        case s.For(var, start, stop, _, s.If(condition, then, otherwise)) if (
-            otherwise is NOTHING and condition.reads_memory and var not in condition.free
-        ):
-            is_opaque = any(isinstance(each, s.Evaluate) for each in statements(then))
-            if is_opaque or set(buffers_read(s.Evaluate(condition))) & set(buffers_written(then)):
-                return loop
-            # A loop that makes no trip must not read what the test reads.
-            runs = index.compare("lt", start, stop)
-            return s.branch(runs, s.branch(condition, replace(loop, body=then)))
-    return loop
+    if not isinstance(loop, s.For):
+        return loop
+    # The test of data may stand under others, such as that an inner loop makes a trip.
+    tests, body = [], loop.body
+    while isinstance(body, s.If) and body.otherwise is NOTHING and loop.var not in body.condition.free:
+        tests.append(body.condition)
+        body = body.then
+    read = {x for each in tests for x in buffers_read(s.Evaluate(each))}
+    is_opaque = any(isinstance(each, s.Evaluate) for each in statements(body))
+    if not read or is_opaque or read & set(buffers_written(body)):
+        return loop
+    result: Stmt = replace(loop, body=body)
+    # A loop that makes no trip must not read what the test reads.
+    for test in reversed([index.compare("lt", loop.start, loop.stop), *tests]):
+        result = s.branch(test, result)
+    return result

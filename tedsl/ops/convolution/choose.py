@@ -83,7 +83,7 @@ def _check_algorithm(conv: Convolution, algorithm: Any, tile: Any) -> None:
         raise refusal(
             "conv2d",
             "winograd needs floats or bytes, a 3x3 kernel with no stride, dilation or groups, a "
-            "constant height and width, and a tile of 2 or 4",
+            "tile of 2 or 4, and for bytes a constant height and width",
             'use algorithm="direct"',
         )
 

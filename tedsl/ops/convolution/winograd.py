@@ -13,29 +13,36 @@ from tedsl import te
 from tedsl.ops.convolution.cook_toom import Matrix, Transforms, apply_row, transforms
 from tedsl.ops.convolution.outliers import guarded
 from tedsl.ops.convolution.problem import Convolution
-from tedsl.ops.declaring.operands import BYTES, ceil_div, estimate
+from tedsl.ops.declaring.operands import BYTES, ceil_div, typical
 from tedsl.te import Tensor
 
 # Multiply-adds that a core makes in the time that it takes to stream one weight, per lane.
 _STREAMING_COST = 1.0
+# With fewer rows than this, a register tile waits for its loads.
+_FULL_ROWS = 4
 
 
 def applies(conv: Convolution) -> bool:
     plain = conv.kernel == (3, 3) and conv.stride == conv.dilation == (1, 1) and conv.groups == 1
-    is_typed = conv.data.dtype.is_float or conv.data.dtype in BYTES
-    return plain and is_typed and all(isinstance(each, int) for each in conv.shape[2:])
+    is_fixed = all(isinstance(each, int) for each in conv.shape[2:])
+    return plain and (conv.data.dtype.is_float or (conv.data.dtype in BYTES and is_fixed))
 
 
 def cost(conv: Convolution, outputs: int | None) -> float:
     """The time of F(outputs, 3), or of the direct algorithm for None, in multiply-adds."""
-    batch, filters, height, width = conv.shape
+    batch, filters = conv.shape[:2]
+    height, width = map(typical, conv.shape[2:])
     depth, lanes = conv.data.shape[1], conv.target.lanes(32)
     images = batch if isinstance(batch, int) else 1
     streaming = _STREAMING_COST * lanes * depth * filters
     if outputs is None:
-        return images * estimate(filters, height, width, depth, 9) + 9 * streaming
+        return images * filters * height * width * depth * 9 + 9 * streaming
     points = (outputs + 2) ** 2
     tiles = images * ceil_div(height, outputs) * ceil_div(width, outputs)
+    if not isinstance(conv.shape[3], int):
+        # Each row of tiles then reads the weights again, if from a nearer cache.
+        streaming *= (1 + ceil_div(height, outputs)) / 2
+        tiles *= max(1, _FULL_ROWS // ceil_div(width, outputs))
     return points * (
         tiles * (1.1 * depth * filters + 16 * (max(depth, lanes) + filters)) + streaming
     )
@@ -49,15 +56,15 @@ class Tiles:
     m: int
 
     @property
-    def down(self) -> int:
+    def down(self) -> Any:
         return ceil_div(self.conv.shape[2], self.m)
 
     @property
-    def across(self) -> int:
+    def across(self) -> Any:
         return ceil_div(self.conv.shape[3], self.m)
 
     @property
-    def data_size(self) -> tuple[int, int]:
+    def data_size(self) -> tuple[Any, Any]:
         """The height and width of the data under all the tiles."""
         return self.down * self.m + 2, self.across * self.m + 2
 
@@ -66,35 +73,40 @@ class Tiles:
     ) -> Callable[..., Any]:
         """The result at `n, c, h, w`, from padded data. The types are those of the products."""
         batch, filters = self.conv.shape[:2]
-        m, size, count, depth = self.m, self.m + 2, self.down * self.across, data.shape[1]
+        m, size, depth, across = self.m, self.m + 2, data.shape[1], self.across
+        # One axis over all the tiles gives the products long rows, but only a fixed one is affine.
+        is_flat = isinstance(across, int)
+        grid = (self.down * across,) if is_flat else (self.down, across)
+        tile_at = lambda down, right: (down * across + right,) if is_flat else (down, right)
+        tile_axes = ["t"] if is_flat else ["th", "tw"]
 
-        def columns(n: Any, t: Any, x: Any, a: Any, c: Any) -> Any:
-            top, left = t // self.across * m, t % self.across * m
-            read = lambda y: data[n, c, top + y, left + x].astype(factors)
+        def columns(n: Any, *at: Any) -> Any:
+            *tile, x, a, c = at
+            down, right = (tile[0] // across, tile[0] % across) if is_flat else tile
+            read = lambda y: data[n, c, down * m + y, right * m + x].astype(factors)
             return apply_row(matrices.data, a, read)
 
-        half = te.compute((batch, count, size, size, depth), columns, "data_half")
-        points = te.compute(
-            (batch, size, size, count, depth),
-            lambda n, a, b, t, c: apply_row(matrices.data, b, lambda x: half[n, t, x, a, c]),
-            "data_points",
-        )
-        weights, ci = (
-            _transformed(weight, matrices.weight, factors),
-            te.reduce_axis((0, depth), "ci"),
-        )
+        def rows(n: Any, a: Any, b: Any, *at: Any) -> Any:
+            return apply_row(matrices.data, b, lambda x: half(n, *at[:-1], x, a, at[-1]))
 
-        def product(n: Any, a: Any, b: Any, t: Any, c: Any) -> Any:
-            term = points[n, a, b, t, ci].astype(sums) * weights[c, a, b, ci].astype(sums)
-            return te.sum(term, axis=ci)
+        shape, names = (batch, *grid, size, size, depth), ["n", *tile_axes, "x", "a", "c"]
+        half = te.compute(shape, columns, "data_half", varargs_names=names[1:])
+        shape, names = (batch, size, size, *grid), [*tile_axes, "c"]
+        points = te.compute((*shape, depth), rows, "data_points", varargs_names=names)
+        weights = _transformed(weight, matrices.weight, factors)
+        ci = te.reduce_axis((0, depth), "ci")
+
+        def product(n: Any, a: Any, b: Any, *at: Any) -> Any:
+            factor = points(n, a, b, *at[:-1], ci).astype(sums)
+            return te.sum(factor * weights[at[-1], a, b, ci].astype(sums), axis=ci)
 
         products = te.compute(
-            (batch, size, size, count, filters), product, "products", attrs=self.conv.attrs
+            (*shape, filters), product, "products", attrs=self.conv.attrs, varargs_names=names
         )
         back = te.compute(
-            (batch, self.down, self.across, size, m, filters),
+            (batch, self.down, across, size, m, filters),
             lambda n, th, tw, b, y, c: apply_row(
-                matrices.output, y, lambda a: products[n, a, b, th * self.across + tw, c]
+                matrices.output, y, lambda a: products(n, a, b, *tile_at(th, tw), c)
             ),
             "output_half",
         )

@@ -11,6 +11,9 @@ from tedsl.records.knobs import knobs_for
 from tedsl.support.limits import TYPICAL_EXTENT
 from tedsl.target import Target
 from tedsl.te import Tensor
+from tedsl.ir import index
+from tedsl.ir.rewrite import substitute
+from tedsl.ops.declaring.sizes import as_index
 
 BYTES = ("uint8", "int8")
 
@@ -18,6 +21,12 @@ BYTES = ("uint8", "int8")
 def estimate(*extents: Any) -> int:
     """The product of extents, with a guess for each that is symbolic."""
     return math.prod(int(each) if isinstance(each, int) else TYPICAL_EXTENT for each in extents)
+
+
+def typical(size: Any) -> int:
+    """What a size is when each variable in it has its typical value."""
+    extent = as_index(size)
+    return index.constant(substitute(extent, dict.fromkeys(extent.free, index.lift(TYPICAL_EXTENT)))) or 1
 
 
 def ceil_div(a: Any, b: int) -> Any:
