@@ -122,10 +122,15 @@ class ReadGroup:
         """What it reads while the loops take these numbers of trips."""
         if self.is_curved:
             return self.shape
-        sides = zip(self.forms, self.spread, self.shape, strict=True)
-        return tuple(
-            int(min(whole, form.span(sizes) + spread + 1)) for form, spread, whole in sides
-        )
+        spans = [
+            form.span(sizes) + spread + 1
+            for form, spread in zip(self.forms, self.spread, strict=True)
+        ]
+        for at, form in enumerate(self.forms[:-1]):
+            if spans[at] == math.inf:
+                # Each iteration picks a row of its own, at the worst.
+                spans[at] = len(self.reads) * math.prod(sizes.get(each, 1) for each in form.slopes)
+        return tuple(int(min(each)) for each in zip(self.shape, spans, strict=True))
 
 
 @dataclass(eq=False)

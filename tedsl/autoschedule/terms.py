@@ -1,4 +1,4 @@
-"""Regroups the terms of reductions, so that none is computed in vain or twice."""
+"""Regroups the terms of sums and of formulas, so that none is computed in vain or twice."""
 
 import math
 from collections.abc import Collection
@@ -7,8 +7,9 @@ from tedsl.autoschedule.graph import Graph, Node
 from tedsl.compute.hints import Hints, hints_of
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.compute.ties import has_ties
-from tedsl.ir.expr import Call, Read, postorder
+from tedsl.ir.expr import Call, Cast, Read, postorder
 from tedsl.schedule.handles import because, current_state
+from tedsl.schedule.primitives.hoist import hoisted_parts
 from tedsl.schedule.primitives.merge import on_axes_of
 from tedsl.schedule.primitives.phases import Phases
 from tedsl.target import Target
@@ -18,6 +19,8 @@ from tedsl.te import Schedule
 _WORTH_PHASES = 1 << 14
 # The values in a merged stage. Each takes a register for every result in flight.
 _MOST_VALUES = 3
+# How many times each hoisted element must be used.
+_WORTH_HOISTING = 1.5
 
 
 def regroup_terms(s: Schedule, fixed: Collection[Operation], target: Target) -> None:
@@ -25,6 +28,8 @@ def regroup_terms(s: Schedule, fixed: Collection[Operation], target: Target) -> 
     sums = [
         x for x in graph.nodes.values() if x.is_plain and x.op.reduce_axis and not x.is_constant
     ]
+    for node in (each for each in graph.nodes.values() if each.is_map and not each.is_constant):
+        _hoist_rows(s, node)
     alike: dict[tuple[object, ...], list[list[Node]]] = {}
     for node in (each for each in sums if hints_of(each.op) == Hints()):
         op = node.op
@@ -47,6 +52,27 @@ def regroup_terms(s: Schedule, fixed: Collection[Operation], target: Target) -> 
         if _are_apart(s, group):
             with because(s, "they share most of their work"):
                 s.merge([each.tensors[0] for each in group])
+
+
+def _hoist_rows(s: Schedule, node: Node) -> None:
+    """Only where rows are gathered from, since it costs a pass through memory."""
+    op = node.op
+    is_gathered = lambda read: any(isinstance(each, Cast) for each in postorder(*read.indices))
+    if not isinstance(op, ComputeOp) or sum(map(is_gathered, node.reads)) < 2:
+        return
+    for at, axis in enumerate(op.axis[:-1]):
+        found = hoisted_parts(op, axis)
+        before = sum(len(reads) for _, reads in found) * node.elements
+        after = sum(math.prod(map(node.sizes, stage.extents)) for stage, _ in found)
+        reads = (x for stage, _ in found for x in postorder(*stage.body) if isinstance(x, Read))
+        if (
+            node.shape[at] > 1
+            and before >= _WORTH_HOISTING * after
+            and any(map(is_gathered, reads))
+        ):
+            with because(s, "several results read each row, so its part is computed once"):
+                s.hoist(node.tensors[0], axis)
+            return
 
 
 def _are_apart(s: Schedule, nodes: list[Node]) -> bool:

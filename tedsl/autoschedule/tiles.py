@@ -6,9 +6,9 @@ from functools import cached_property
 
 from tedsl.autoschedule.indices import BATCH, Loop
 from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
+from tedsl.support.limits import STENCIL_REACH
 from tedsl.target import Target
 from tedsl.target.instructions import Row
-from tedsl.support.limits import STENCIL_REACH
 
 # Up to this stride, lanes are picked out of whole vectors.
 SMALL_STRIDE = 4
@@ -88,9 +88,10 @@ class Tile:
             return 1
         if self.kernel.main and self.kernel.main.is_ragged:
             return self.lanes
-        vectors = max(
-            1, min(ACCUMULATORS // (self.rows * self.columns), self.lane.size // self.lanes // 2)
-        )
+        # The last tile of a free loop may have one result, whose sums must still overlap.
+        results = self.rows * self.columns
+        least = 1 + bool(self.column and not self.column.is_fixed and results <= ACCUMULATORS)
+        vectors = max(1, min(max(least, ACCUMULATORS // results), self.lane.size // self.lanes // 2))
         return min(self.lanes << vectors.bit_length() - 1, _MOST_DEPTH)
 
     @cached_property

@@ -13,7 +13,7 @@ from tedsl.errors import ScheduleError, TedslError, user_location
 from tedsl.ir.expr import Var
 from tedsl.schedule.events import Event
 from tedsl.schedule.journal import Journal
-from tedsl.schedule.primitives import cache, merge, phases, reshape, rfactor, specialize
+from tedsl.schedule.primitives import cache, hoist, merge, phases, reshape, rfactor, specialize
 from tedsl.schedule.printing.script import script
 from tedsl.schedule.stage import Stage
 from tedsl.schedule.state import State, initial_state
@@ -199,6 +199,20 @@ class Schedule:
         stage = self._journal.find(tensor)
         work = lambda state: phases.split_phases(state, stage)
         return self._journal.call("split_phases", None, work, self._journal.tensor(tensor))
+
+    def hoist(self, tensor: Tensor, axis: IterVar) -> list[Tensor]:
+        """Stages for the parts of `tensor` that `axis` only tells which row to read.
+
+        ::
+
+            for i in range(8):          ->  for row in range(4):
+                B[i] = f(A[i // 2]) + i         B.rows[row] = f(A[row])
+                                            for i in range(8):
+                                                B[i] = B.rows[i // 2] + i
+        """
+        stage = self._journal.find(tensor)
+        work = lambda state: hoist.hoist(state, stage, axis)
+        return self._journal.call("hoist", None, work, self._journal.tensor(tensor), axis)
 
     if not TYPE_CHECKING:
 

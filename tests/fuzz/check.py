@@ -19,7 +19,7 @@ from tests.verifier import lower_verified
 
 
 def _namespace(language):
-    namespace = {"te": language, "table": table, "intrinsics": intrinsics}
+    namespace = {"te": language, "table": table, "intrinsics": intrinsics, "math": math}
     namespace |= {"donate": {}, "may_refuse": False}
     namespace["loops"] = lambda tensor: namespace["s"][tensor].leaf_iter_vars
     namespace["first"] = lambda result: result[0] if isinstance(result, tuple) else result

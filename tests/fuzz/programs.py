@@ -97,6 +97,8 @@ class Writer:
         for _ in range(2 if self.chance(0.12) else 1):
             shape = [self.extent() for _ in range(self.random.choice([1, 1, 2, 2, 2, 2, 3, 3, 0]))]
             program.outputs += self.stage(shape, self.dtype())
+            if "reduce_axis" in "".join(program.lines[-5:-1]) and self.chance(0.2):
+                program.outputs += self.twin(program.outputs[-1])
         extra = [each for each in self.stages if each not in program.outputs and self.chance(0.06)]
         tensors = [*self.inputs, *program.outputs, *extra]
         shown = {extent for each in self.inputs for extent in each.shape}
@@ -116,6 +118,15 @@ class Writer:
         program.lines[:0] = [f'{name} = te.var("{name}")' for name in "nmp" if self.symbols]
         program.lines.append(f"args = [{', '.join(program.arguments + scalars)}]")
         return program
+
+    def twin(self, tensor):
+        """A second stage from the last one's function, if that has one value."""
+        if not self.program.lines[-1].startswith(f"{tensor.name} = "):
+            return []
+        other = self.declare(tensor.shape, tensor.dtype, tensor.bound)
+        self.program.lines.append(self.program.lines[-1].replace(tensor.name, other.name))
+        self.program.ragged |= {other.name} if tensor.name in self.program.ragged else set()
+        return [other]
 
     def declare(self, shape, dtype, bound, prefix="T"):
         tensor = Tensor(f"{prefix}{len(self.tensors)}", shape, dtype, bound)
@@ -323,7 +334,14 @@ class Writer:
         terms = math.prod(largest(axes[name]) for name in names)
         text, dtype, bound = self.value(axes, dtype, terms)
         options = f"axis=[{', '.join(names)}]"
-        if self.chance(0.2):
+        if spatial and self.chance(0.15):
+            axis, sign = self.random.choice(list(spatial)), self.random.choice("+-")
+            test = f"({axis} {sign} k + 1) % {self.random.choice('223')} == 0"
+            if self.chance(0.5):
+                options += f", where={test}"
+            else:
+                text = f'te.if_then_else({test}, {text}, te.const(1, "{dtype}"))'
+        elif self.chance(0.2):
             options += f", where={self.condition(axes)}"
         elif spatial and self.chance(0.12):
             key = _read(self.input([axes["k"]], self.random.choice(["uint8", "int32"])), "k")

@@ -5,7 +5,7 @@ Each call is run as it is written, so that the next can look at the loops that i
 
 import itertools
 
-from tedsl import te
+from tedsl import ScheduleError, te
 from tests.fuzz.programs import largest
 
 _FACTORS = [2, 4, 3, 8, 1, 4, 5, 16, 7, 32]
@@ -69,7 +69,53 @@ class Scheduler:
         """Whether an intrinsic addresses this stage's buffer, which must then be strided."""
         return name in self.tiles or any(each in self.tiles for each in self.readers(name))
 
+    def restate(self, name):
+        """One of the calls that give a stage another definition, if it applies."""
+        op, others = self.stage(name).op, [each for each in self.stages() if each != name]
+        if name in self.ragged or name in self.program.tileable or not op.axis:
+            return
+        shape = f"s[{name}].op.shape"
+        axis = f"s[{name}].op.axis[{self.random.randrange(len(op.axis))}]"
+        tests = [f"{axis} < 3", f"{axis} % 2 == 1", f"{axis} != s[{name}].op.axis[0]"]
+        tests += ["n == 1", "n <= 5", "(m > 3) & (n == 7)"] * 2 * ("n" in self.namespace)
+        alone = all(each not in self.program.tileable for each in self.readers(name))
+        sources = [x for x in others if self.readers(x) == [name] and x not in self.ragged]
+        sources = [each for each in sources if each not in self.program.tileable]
+        calls = [
+            f"s.specialize([{', '.join([*sources[:1], name])}], {self.random.choice(tests)})",
+            f"s.reshape({name}, [math.prod({shape})])",
+            f"s.reshape({name}, [1, *{shape}[::-1]])",
+            f"s.split_phases({name})",
+            f"s.hoist({name}, {axis})",
+            *(
+                f"s.merge([{name}, {x}])"
+                for x in others
+                if x not in self.ragged | {*self.program.tileable}
+            ),
+            *(
+                f"s.reshape_read({x}, [*{x}.shape[::-1], 1], [{name}])"
+                for x, tensor in self.tensors().items()
+                if any(each is tensor for each in op.input_tensors)
+            ),
+        ]
+        # Those that apply to few stages are tried first.
+        calls = self.random.sample(calls, len(calls))
+        calls.sort(key=lambda call: not call.startswith(("s.merge", "s.split_phases", "s.hoist")))
+        for call in calls if alone else ():
+            try:
+                exec(call, self.namespace)
+            except ScheduleError:
+                continue
+            self.lines.append(call)
+            named = {tensor.op for tensor in self.tensors().values()}
+            for at, stage in enumerate(self.s.stages):
+                if stage.origin_op not in named:
+                    self.run(f"R{len(self.lines)} = s.stages[{at}].origin_op.output(0)")
+            return
+
     def write(self):
+        if self.chance(0.3):
+            self.restate(self.random.choice(self.stages()))
         for name in self.stages():
             if name in self.program.tileable and self.chance(0.8):
                 self.tensorize(name, *self.program.tileable[name])

@@ -20,7 +20,7 @@ FINDINGS = [
 ]
 PRIMITIVES = """split tile fuse reorder vectorize unroll parallel tensorize compute_at
     compute_inline compute_root prefetch storage_align transform_layout rolling_buffer cache_read
-    cache_write rfactor skew"""
+    cache_write rfactor skew specialize reshape reshape_read merge split_phases hoist"""
 
 ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
 pytestmark = pytest.mark.usefixtures("threads")
@@ -71,7 +71,7 @@ def test_finding(path):
 
 
 def test_the_generator_uses_every_primitive():
-    text = "".join(random_case(random.Random(seed)) for seed in range(60))
+    text = "".join(random_case(random.Random(seed)) for seed in range(200))
     assert [name for name in PRIMITIVES.split() if f".{name}(" not in text] == []
 
 

@@ -39,6 +39,8 @@ from tedsl.support.limits import COSTLY_LANES, SINGLE_LANES
 from tedsl.target import Target
 
 _MASK_RANGE = 2**30
+# Checking this many lanes as a vector takes as much code as checking one alone.
+_CHECKS_IN_ONE = 2
 Part = TypeVar("Part", Stmt, Expr)
 
 
@@ -327,17 +329,21 @@ class Lanes:
         lanes = []
         for at in self._each:
             lanes.append(at(safe))
-            self._single += 1
             is_costly = any(
                 isinstance(x, (e.IfThenElse, e.Checked)) or (divides and _is_division(x))
                 for x in e.postorder(lanes[-1])
             )
-            self._allowance.lanes -= is_costly
-            if self._single > SINGLE_LANES or (is_costly and self._allowance.lanes < 0):
-                raise NotVectorizableError(*TOO_MANY_LANES)
+            self._spend(1, is_costly)
         is_constant = all(isinstance(each, e.Const) for each in lanes)
         self.computes_by_lane |= not is_constant and not isinstance(node, e.Load)
         return builder.concatenate(lanes)
+
+    def _spend(self, lanes: int, costly: int) -> None:
+        """Counts lanes that are made one at a time, and those of them that test or divide."""
+        self._single += lanes
+        self._allowance.lanes -= costly
+        if self._single > SINGLE_LANES or (costly and self._allowance.lanes < 0):
+            raise NotVectorizableError(*TOO_MANY_LANES)
 
     def _comparison(self, node: Expr, op: str, value: Expr, bound: int) -> Expr:
         ramp = self._ramp(value)
@@ -433,7 +439,8 @@ class Lanes:
             whole = e.Load(buffer, position, None)
             if (found := from_positions(whole, self._lane, self._count, widened)) is not None:
                 self.scattered["loads from", buffer] = None
-                self._single += self._count
+                checks = sum(isinstance(each, e.Checked) for each in e.postorder(position))
+                self._spend(self._count, self._count * checks // _CHECKS_IN_ONE)
         return self._lane_by_lane(node, active) if found is None else found
 
     def _or_zero(self, value: Expr, active: Expr) -> Expr:

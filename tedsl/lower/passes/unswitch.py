@@ -27,7 +27,9 @@ def _hoisted(loop: Stmt) -> Stmt:
         return loop
     # The test of data may stand under others, such as that an inner loop makes a trip.
     tests, body = [], loop.body
-    while isinstance(body, s.If) and body.otherwise is NOTHING and loop.var not in body.condition.free:
+    while (
+        isinstance(body, s.If) and body.otherwise is NOTHING and loop.var not in body.condition.free
+    ):
         tests.append(body.condition)
         body = body.then
     read = {x for each in tests for x in buffers_read(s.Evaluate(each))}

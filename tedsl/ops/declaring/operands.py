@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from tedsl import te
+from tedsl.ir import index
 from tedsl.ir.promote import convert
+from tedsl.ir.rewrite import substitute
 from tedsl.ops.declaring.checks import same_extent
+from tedsl.ops.declaring.sizes import as_index
 from tedsl.records.knobs import knobs_for
 from tedsl.support.limits import TYPICAL_EXTENT
 from tedsl.target import Target
 from tedsl.te import Tensor
-from tedsl.ir import index
-from tedsl.ir.rewrite import substitute
-from tedsl.ops.declaring.sizes import as_index
 
 BYTES = ("uint8", "int8")
 
@@ -26,7 +26,10 @@ def estimate(*extents: Any) -> int:
 def typical(size: Any) -> int:
     """What a size is when each variable in it has its typical value."""
     extent = as_index(size)
-    return index.constant(substitute(extent, dict.fromkeys(extent.free, index.lift(TYPICAL_EXTENT)))) or 1
+    return (
+        index.constant(substitute(extent, dict.fromkeys(extent.free, index.lift(TYPICAL_EXTENT))))
+        or 1
+    )
 
 
 def ceil_div(a: Any, b: int) -> Any:

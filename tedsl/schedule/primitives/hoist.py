@@ -1,0 +1,80 @@
+"""hoist: what depends on an axis only through the row that it reads is computed once for each row.
+
+    y[i, j] = g(f(x[top(i), j]), f(x[bottom(i), j]))   ->   y.rows[r, j] = f(x[r, j])
+                                                            y[i, j] = g(y.rows[top(i), j], ...)
+
+That makes a bilinear resize separable.
+"""
+
+from typing import Any
+
+from tedsl.compute.axis import IterVar
+from tedsl.compute.tensor import ComputeOp, Operation, Tensor
+from tedsl.ir import index
+from tedsl.ir.expr import Expr, IfThenElse, Read, postorder
+from tedsl.ir.rewrite import folder, rebuild, substitute
+from tedsl.schedule.primitives.restating import plain_definition, restated
+from tedsl.schedule.state import StageState, State
+
+# An index, and the extent of the dimension that it indexes.
+_Row = tuple[Expr, Expr]
+
+
+def _rows(op: ComputeOp, axis: IterVar) -> dict[Expr, _Row]:
+    """The parts of a stage that depend on the axis through one index alone, with that index."""
+    found: dict[Expr, _Row] = {}
+    for node in (each for each in postorder(*op.body) if axis.index in each.free):
+        moving = [each for each in node.operands if axis.index in each.free]
+        if isinstance(node, Read):
+            sides = zip(node.indices, node.tensor.op.extents, strict=True)
+            row = next(each for each in sides if each[0] is moving[0])
+            if len(moving) == 1 and all(x is axis.index or x.is_parameter for x in row[0].free):
+                found[node] = row
+        elif not isinstance(node, IfThenElse) and moving and all(x in found for x in moving):
+            rows = {tuple(each.serial for each in found[x]) for x in moving}
+            found |= {node: found[moving[0]]} if len(rows) == 1 else {}
+    return found
+
+
+def hoisted_parts(op: ComputeOp, axis: IterVar) -> list[tuple[ComputeOp, dict[Expr, Read]]]:
+    """Each stage that `hoist` would add, with the parts that it replaces and their new reads."""
+    if op.reduction is not None:
+        return []
+    rows, parts, pending = _rows(op, axis), dict[Expr, None](), list(op.body)
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if node in rows and not isinstance(node, Read) and node.dtype != "index":
+            parts[node] = None
+        elif not isinstance(node, IfThenElse | Read):
+            # What a condition guards may be out of bounds in other rows.
+            pending += (each for each in node.operands if each not in seen)
+            seen.update(node.operands)
+    stages: dict[Expr, tuple[ComputeOp, dict[Expr, Read]]] = {}
+    names: dict[Expr, IterVar] = {}
+    for part in parts:
+        row, extent = rows[part]
+        own = names.setdefault(extent, IterVar("row", index.ZERO, extent))
+        value = folder(rebuild, results={row: own.index})(part)
+        kept = [each for each in op.axis if each.index in part.free]
+        if value not in stages:
+            axes = [IterVar(x.name, index.ZERO, extent if x is axis else x.stop) for x in kept]
+            fresh = {
+                (own if x is axis else x).index: y.index for x, y in zip(kept, axes, strict=True)
+            }
+            stages[value] = ComputeOp(f"{op.name}.rows", axes, [substitute(value, fresh)]), {}
+        stage, reads = stages[value]
+        reads[part] = Read(stage.outputs[0], tuple(row if x is axis else x.index for x in kept))
+    return list(stages.values())
+
+
+def hoist(state: State, stage: StageState, axis: Any) -> tuple[State, list[Tensor]]:
+    op = plain_definition(stage, "hoist from")
+    found = hoisted_parts(op, stage.leaves[stage.position(axis, "hoist along")])
+    if not found:
+        why = "it is a reduction, or nothing in it depends on that axis through one index alone"
+        raise stage.refusal("hoist from", why, "give an axis that only chooses a row to read")
+    reads: dict[Expr, Expr] = {part: read for _, each in found for part, read in each.items()}
+    added: list[Operation] = [each for each, _ in found]
+    rest = op.mapped(folder(rebuild, results=reads))
+    return restated(state, stage, rest, added), [each.outputs[0] for each in added]

@@ -1,0 +1,140 @@
+"""Equal work costs the same however it is spelt, by counts and not by times."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tedsl
+from tedsl import ops, te
+from tedsl.lower.work import StageWork
+from tedsl.profiling.explaining import study_of
+from tests.fuzz import cliffs, pipelines, spellings
+from tests.schedule.test_restating import transposed_convolution
+from tests.support import AARCH64, fenced, runnable
+
+X86 = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell -num-cores=1"
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape, "float32")
+
+
+def operations(outputs, args):
+    study = study_of(tedsl.lower(ops.schedule(outputs, X86), args, target=X86), {})
+    return StageWork(*map(sum, zip(*study.work.values(), strict=True))).operations
+
+
+@pytest.mark.parametrize("spelling", spellings.RESPELLINGS, ids=lambda each: each.__name__)
+def test_a_respelt_product_costs_no_more(spelling):
+    pair = cliffs.Pair([pipelines.product], spelling, {"m": 150, "k": 200, "n": 100}, "")
+    own, *fair = (each.counted() for each in pair.programs(X86))
+    assert own < cliffs.NEAR * sum(fair)
+    cliffs.check_results(pair)
+
+
+@pytest.mark.parametrize(
+    "spelling", [spellings.FlatOperands, spellings.FlatBetween, spellings.ScaledFlatResult]
+)
+def test_a_reshape_by_a_free_size_costs_nothing(spelling):
+    layers, sizes = [pipelines.gated, pipelines.softmax], {"m": 70, "k": 100, "n": 1}
+    pair = cliffs.Pair(layers, spelling, sizes, "mk")
+    assert cliffs.slowdown(pair, X86) < cliffs.NEAR
+    cliffs.check_results(pair)
+
+
+@pytest.mark.parametrize("seed", [300, 301, 303, 304])
+def test_a_random_pair_has_no_cliff(seed):
+    assert cliffs.slowdown(cliffs.random_pair(seed), X86) < cliffs.CLIFF
+
+
+def test_the_finder_sees_a_cliff(monkeypatch):
+    monkeypatch.setattr("tedsl.autoschedule.scheduler.add_variants", lambda *_: {})
+    pair = cliffs.Pair([pipelines.product], spellings.Plain, {"m": 1, "k": 128, "n": 128}, "m")
+    assert cliffs.slowdown(pair, X86) > cliffs.CLIFF
+
+
+@pytest.mark.parametrize("target", ["llvm", AARCH64], ids=["host", "aarch64"])
+def test_one_build_of_a_product_is_right_at_every_edge_and_reads_nothing_outside(target):
+    plain = spellings.Plain(dict.fromkeys("mkn", 0), "mkn")
+    (y,) = pipelines.declare([pipelines.product], plain)
+    f = runnable(tedsl.lower(ops.schedule(y, target), [*plain.inputs, y], target=target))
+    shapes = [(m, 5, n) for m in (0, 1, 2, 7, 17, 20, 23) for n in (1, 2, 9, 16, 27)]
+    for at, (m, k, n) in enumerate([*shapes, (40, 3, 1), (40, 0, 1), (19, 0, 5), (3, 300, 33)]):
+        a, b = (RANDOM.integers(-3, 4, each).astype("float32") for each in [(m, k), (k, n)])
+        result = fenced(np.ones((m, n), "float32"), at % 2)
+        f(fenced(a, at % 2), fenced(b, at % 2), result)
+        assert_array_equal(result, a @ b)
+
+
+def test_a_thin_product_with_free_sizes_costs_little_more_than_a_fixed_one():
+    free = cliffs.Program([pipelines.product], spellings.Plain(dict.fromkeys("mkn", 0), "mkn"), X86)
+    for sizes in [(1, 1024, 1024), (1024, 1024, 1), (1, 50000, 1), (8, 512, 512), (65, 65, 65)]:
+        free.spelling.sizes = dict(zip("mkn", sizes, strict=True))
+        fixed = cliffs.Program([pipelines.product], spellings.Plain(free.spelling.sizes), X86)
+        assert free.counted() < cliffs.CLIFF * fixed.counted(), sizes
+
+
+def test_attention_of_a_free_length_whose_heads_are_merged_does_its_work_once():
+    n = te.var("n")
+    q, k, v = (te.placeholder(shape) for shape in [(1, 3, n, 64), (1, 3, 64, n), (1, 3, n, 64)])
+    mixed = ops.matmul(ops.softmax(ops.matmul(q, k)), v)
+    y = ops.reshape(ops.transpose(mixed, [0, 2, 1, 3]), (1, n, 192))
+    assert operations(y, [q, k, v, y]) < 1.1 * 3 * 256 * 256 * 4 * 64
+
+
+def test_a_triangle_of_a_product_does_about_half_the_work():
+    a, k = te.placeholder((300, 100)), te.reduce_axis((0, 100))
+    gram = te.compute((300, 300), lambda i, j: te.sum(a[i, k] * a[j, k], k))
+    y = te.compute(gram.shape, lambda i, j: te.if_then_else(i <= j, gram[i, j], gram[j, i]))
+    assert operations(y, [a, y]) < 0.6 * 2 * 300 * 300 * 100
+    given = normal(300, 100)
+    assert_allclose(tedsl.build(ops.schedule(y), [a, y])(given), given @ given.T, atol=1e-3)
+
+
+@pytest.mark.parametrize("spelling", ["where", "choice", "stage"])
+def test_inserted_zeros_are_not_multiplied(spelling):
+    x, w, y = transposed_convolution(spelling, 1000, 4, 8)
+    assert operations(y, [x, w, y]) < 1.2 * 2 * 2 * 3 * 8 * 1000
+    data, weight = normal(3, 1000), normal(2, 3, 8)
+    spread = np.zeros((3, 3997), "float32")
+    spread[:, ::4] = data
+    wanted = [sum(map(np.convolve, spread, each)) for each in weight]
+    assert_allclose(tedsl.build(ops.schedule(y), [x, w, y])(data, weight), wanted, atol=1e-4)
+
+
+def test_a_fusion_that_would_repeat_a_whole_stage_is_undone():
+    x, rows = te.placeholder((4096, 512)), te.placeholder((4096,), "int32")
+    powers = te.compute(x.shape, lambda i, j: te.exp(x[i, j]))
+    y = te.compute(
+        x.shape, lambda i, j: powers[rows[i], j] + powers[rows[i], 511 - j] * te.sin(x[i, j])
+    )
+    assert operations(y, [x, rows, y]) < 1.1 * 4 * 4096 * 512
+
+
+def test_outputs_that_stream_the_same_data_share_a_loop_and_stay_in_place():
+    n = te.var("n")
+    p, m, g = (te.placeholder((n,), name=name) for name in "pmg")
+    velocity = te.compute((n,), lambda i: 0.5 * m[i] + g[i] + p[i], "velocity")
+    moved = te.compute((n,), lambda i: p[i] - velocity[i], "moved")
+    s, args = ops.schedule([moved, velocity]), [p, m, g, moved, velocity]
+    program = tedsl.lower(s, args, donate={moved: p, velocity: m})
+    assert len(program.nests) == 1 and "aside" not in str(program)
+    given = [RANDOM.integers(-9, 9, 5001).astype("float32") for _ in range(3)]
+    wanted = 0.5 * given[1] + given[2] + given[0]
+    wanted = [given[0] - wanted, wanted]
+    tedsl.build(program)(*given, *given[:2])
+    assert_array_equal(given[:2], wanted)
+
+
+def test_shared_loops_do_not_overwrite_what_a_later_stage_reads():
+    p, m = (te.placeholder((20000,), name=name) for name in "pm")
+    first = te.compute(p.shape, lambda i: m[i] * 2, "first")
+    second = te.compute(p.shape, lambda i: p[i] + m[i] + first[i], "second")
+    f = tedsl.build(
+        ops.schedule([first, second]), [p, m, first, second], donate={first: m, second: p}
+    )
+    a, b = (RANDOM.integers(-9, 9, 20000).astype("float32") for _ in range(2))
+    wanted = [b * 2, a + 3 * b]
+    f(a, b, b, a)
+    assert_array_equal([b, a], wanted)

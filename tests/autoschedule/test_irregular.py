@@ -1,0 +1,133 @@
+"""Reducers of several values, computed indices, short axes and ragged rows get vector lanes."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tedsl
+from tedsl import ops, te, tir
+from tests.autoschedule.test_cliffs import RANDOM, X86, normal, operations
+from tests.support import fenced
+
+
+def reasons(outputs):
+    return ops.schedule(outputs, X86).script()
+
+
+@pytest.mark.parametrize("length", [5, 64, 1003, 70001, te.var("n")], ids=str)
+@pytest.mark.parametrize(("is_last", "nowhere"), [(False, -1), (True, -1), (True, 2**31 - 1)])
+def test_an_argmax_in_lanes_breaks_ties_as_its_order_does(length, is_last, nowhere):
+    def better(x, y):
+        keeps = x[1] > y[1] if is_last else x[1] >= y[1]
+        return tir.Select(keeps, x[0], y[0]), tir.Select(keeps, x[1], y[1])
+
+    best = te.comm_reducer(better, lambda *types: (te.const(nowhere), te.const(-np.inf)))
+    x, k = te.placeholder((3, length)), te.reduce_axis((0, length), "k")
+    at, value = te.compute((3,), lambda i: best((k, x[i, k]), k))
+    count = length if isinstance(length, int) else 77
+    assert count < 64 or "lanes along k" in reasons(at)
+    given = RANDOM.integers(0, 4, (3, count)).astype("float32")
+    given[2] = -np.inf if is_last else 1
+    wanted = count - 1 - given[:, ::-1].argmax(1) if is_last else given.argmax(1)
+    got = tedsl.build(ops.schedule(at), [x, at, value])(given)
+    assert_array_equal(got, [wanted, given.max(1)])
+
+
+def sparse_product(rows, terms, kind="int32"):
+    values, x = te.placeholder((terms,)), te.placeholder((50,))
+    columns, starts = te.placeholder((terms,), kind), te.placeholder((rows + 1,), "int32")
+
+    def row(i):
+        k = te.reduce_axis((starts[i], starts[i + 1]), "k")
+        return te.sum(values[k] * x[columns[k]], k)
+
+    return values, columns, starts, x, te.compute((rows,), row)
+
+
+@pytest.mark.parametrize("kind", ["int32", "int64", "uint8", "int8"])
+def test_long_ragged_rows_get_lanes_and_keep_every_check(kind):
+    *inputs, y = sparse_product(10, 600, kind)
+    assert "lanes along k" in reasons(y)
+    assert "lanes along k" not in reasons(sparse_product(100, 600)[-1])
+    f = tedsl.build(ops.schedule(y), [*inputs, y])
+    starts = np.array([0, 0, 3, 70, 78, 200, 300, 301, 400, 555, 600], "int32")
+    values, columns, x = fenced(normal(600)), RANDOM.integers(0, 50, 600).astype(kind), normal(50)
+    terms = np.split(values * x[columns], starts[1:-1])
+    assert_allclose(f(values, columns, starts, x), [*map(np.sum, terms)], atol=1e-4)
+    for bad in (50, np.iinfo(kind).min or 255):
+        with pytest.raises(tedsl.BoundsError, match=str(bad)):
+            f(values, np.where(np.arange(600) == 85, bad, columns).astype(kind), starts, x)
+    with pytest.raises(tedsl.BoundsError):
+        f(values, columns, np.where(starts == 600, 619, starts).astype("int32"), x)
+
+
+def test_positions_that_only_an_int64_holds_are_not_narrowed():
+    table, at = te.placeholder((3000,)), te.placeholder((64,), "int64")
+    first = te.const(2**40, "int64")
+    y = te.compute((64,), lambda i: table[te.min(te.max(at[i], first), first + 2999) - first])
+    given, places = normal(3000), RANDOM.integers(-500, 3500, 64)
+    got = tedsl.build(ops.schedule(y), [table, at, y])(given, places + 2**40)
+    assert_array_equal(got, given[places.clip(0, 2999)])
+
+
+def test_a_resize_blends_each_row_once():
+    x = te.placeholder((20, 30, 3), "uint8")
+
+    def blended(at, side, read):
+        place = at.astype("float32") * 0.5
+        low = te.floor(place)
+        near = [read(te.min(low.astype("int32") + each, side - 1)) for each in (0, 1)]
+        return near[0] + (near[1] - near[0]) * (place - low)
+
+    row = lambda r, j, c: blended(j, 30, lambda at: x[r, at, c].astype("float32"))
+    y = te.compute((40, 60, 3), lambda i, j, c: blended(i, 20, lambda r: row(r, j, c)))
+    assert "s.hoist" in reasons(y)
+    wanted = given = RANDOM.integers(0, 256, x.shape, "uint8")
+    for axis in (0, 1):
+        at, wide = np.arange(2 * given.shape[axis]), wanted.astype("float32")
+        ends = (np.minimum(each, given.shape[axis] - 1) for each in (at // 2, (at + 1) // 2))
+        wanted = sum(wide.take(each, axis) for each in ends) / 2
+    assert_array_equal(tedsl.build(ops.schedule(y), [x, y])(given), wanted)
+
+
+def test_what_a_short_axis_shares_is_computed_once_for_all_of_it():
+    p, j = te.placeholder((64, 3)), te.reduce_axis((0, 64))
+    pull = lambda i: te.exp(-sum((p[j, c] - p[i, c]) ** 2 for c in range(3)))
+    y = te.compute((64, 3), lambda i, c: te.sum((p[j, c] - p[i, c]) * pull(i), j))
+    assert operations(y, [p, y]) <= 64 * 64 * (11 + 3 * 3)
+    given = normal(64, 3)
+    gaps = given[None] - given[:, None]
+    wanted = (gaps * np.exp(-(gaps**2).sum(2, keepdims=True))).sum(1)
+    assert_allclose(tedsl.build(ops.schedule(y), [p, y])(given), wanted, atol=1e-4)
+
+
+def test_two_sums_that_share_a_function_call_it_once():
+    x, k = te.placeholder((30, 200)), te.reduce_axis((0, 200))
+    top = te.compute((30,), lambda i: te.sum(te.exp(x[i, k]) * x[i, k], k))
+    y = top / te.compute((30,), lambda i: te.sum(te.exp(x[i, k]), k))
+    assert operations(y, [x, y]) < 4.5 * 30 * 200
+    given = normal(30, 200)
+    wanted = (np.exp(given) * given).sum(1) / np.exp(given).sum(1)
+    assert_allclose(tedsl.build(ops.schedule(y), [x, y])(given), wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize("span", [1, 2, 4, 8])
+def test_a_butterfly_stores_whole_vectors(span):
+    x, w = te.placeholder((4, 256)), te.placeholder((2 * span,))
+    source = lambda o: o // (2 * span) * span + o % span
+    y = te.compute(
+        x.shape, lambda b, o: x[b, source(o)] + w[o % (2 * span)] * x[b, source(o) + 128]
+    )
+    assert tedsl.lower(ops.schedule(y, X86), [x, w, y], target=X86).remarks == ()
+    a, b, o = normal(4, 256), normal(2 * span), np.arange(256)
+    wanted = a[:, source(o)] + b[o % (2 * span)] * a[:, source(o) + 128]
+    assert_allclose(tedsl.build(ops.schedule(y), [x, w, y])(a, b), wanted, atol=1e-5)
+
+
+def test_a_transposition_with_free_sizes_is_made_in_registers():
+    x = te.placeholder((te.var("m"), te.var("n")))
+    y = ops.transpose(x)
+    assert "shuffle(shuffle(" in str(tedsl.lower(ops.schedule(y, X86), [x, y], target=X86))
+    f = tedsl.build(ops.schedule(y), [x, y])
+    for shape in [(8, 8), (19, 35), (1, 40), (64, 3)]:
+        assert_array_equal(f(given := fenced(normal(*shape))), given.T)
