@@ -4,6 +4,7 @@ SCHEDULES ?= 20000
 RECURRENCES ?= 10000
 PROGRAMS ?= 5000
 GRAPHS ?= 5000
+PAIRS ?= 2000
 
 BASE := .venv/demo
 DEV := .venv/dev
@@ -22,7 +23,7 @@ ARM_TESTS := $(ARM_SHORT_TESTS) tests/test_examples.py::test_example_runs \
 	tests/tuning/test_search.py::test_a_templates_name_stays_the_same_from_release_to_release
 
 .PHONY: demo test test-all test-arm test-arm-short test-oldest lint golden bench clean
-.PHONY: fuzz fuzz-recurrences fuzz-automatic fuzz-graphs
+.PHONY: fuzz fuzz-recurrences fuzz-automatic fuzz-cliffs fuzz-graphs
 
 demo: $(BASE)/ready
 	$(BASE)/bin/python examples/spatial_pack_conv.py
@@ -65,6 +66,9 @@ fuzz-recurrences: $(DEV)/ready
 
 fuzz-automatic: $(DEV)/ready
 	$(DEV)/bin/python -m tests.fuzz.automatic --programs $(PROGRAMS) --timed
+
+fuzz-cliffs: $(DEV)/ready
+	$(DEV)/bin/python -m tests.fuzz.cliffs --pairs $(PAIRS) --timed
 
 fuzz-graphs: $(DEV)/ready
 	$(DEV)/bin/python -m tests.frontend.fuzz --graphs $(GRAPHS)

@@ -15,6 +15,8 @@ from tedsl.target.host import usable_cpus
 # Sections that are a module, whose `measure` returns their text.
 MODULES = (
     "scheduling",
+    "spellings",
+    "free_sizes",
     "batches",
     "images",
     "recurrences",
@@ -31,6 +33,7 @@ MODULES = (
 CHARTED = {
     "declarations": "plain declarations",
     "others": "other plain declarations",
+    "written": "kernels that people write",
     "float32": "ResNet-18's convolutions, float32",
     "int8": "ResNet-18's convolutions, int8",
     "products": "matrix products",

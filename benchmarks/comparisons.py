@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benchmarks import declarations, families, jobs, ordering
+from benchmarks import declarations, families, jobs, ordering, sequences, written
 from benchmarks.harness import Bench, Result
 from benchmarks.networks import Family, Network
 from benchmarks.report import table
@@ -13,6 +13,7 @@ _LAYERS = jobs.RESNET18_LAYERS
 COMPARISONS: dict[str, Sequence[Any]] = {
     "declarations": [*map(declarations.Declaration, declarations.SAMPLE)],
     "others": [*map(declarations.Declaration, declarations.OTHERS)],
+    "written": written.KERNELS,
     "float32": [jobs.Convolution(*each) for each in _LAYERS],
     "direct": [jobs.Convolution(*each, "direct") for each in _LAYERS[1:8:3]],
     "spatial_pack": [jobs.Convolution(*_LAYERS[0], "spatial_pack")],
@@ -23,6 +24,7 @@ COMPARISONS: dict[str, Sequence[Any]] = {
     "networks": [Network("resnet18"), Network("resnet50")],
     "families": [*map(Family, families.FAMILIES)],
     "quantised": [Family(each, quantised=True) for each in families.INT8],
+    "sequences": [*map(sequences.Sequence, sequences.SOURCES)],
     "ordering": [*map(ordering.SmallModel, ordering.MODELS)],
 }
 

@@ -3,6 +3,7 @@
 Each function declares one program on its inputs. The function below it does the same in PyTorch.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -185,11 +186,16 @@ class Program:
     shapes: Sequence[tuple[int, ...]]
     declare: Callable[..., Any]
     in_torch: Callable[..., Any]
+    in_numpy: Callable[..., Any] | None = None
 
 
 SAMPLE = {
-    "matrix product, 512 cubed": Program([(512, 512)] * 2, product, lambda _, a, b: a @ b),
-    "attention scores": Program([(12, 200, 64)] * 2, scores, lambda _, q, k: q @ k.mT),
+    "matrix product, 512 cubed": Program(
+        [(512, 512)] * 2, product, lambda _, a, b: a @ b, np.matmul
+    ),
+    "attention scores": Program(
+        [(12, 200, 64)] * 2, scores, lambda _, q, k: q @ k.mT, lambda q, k: q @ k.mT
+    ),
     "NHWC convolution and ReLU": Program(
         [(1, 58, 58, 64), (3, 3, 64, 96)], convolution, torch_convolution
     ),
@@ -204,9 +210,14 @@ OTHERS = {
         [(333, 450), (450, 275), (275, 390)],
         lambda a, b, c: product(product(a, b), c),
         lambda _, a, b, c: a @ b @ c,
+        lambda a, b, c: a @ b @ c,
     ),
-    "A.T @ (A @ x)": Program([(1900, 2100), (2100,)], normal_equations, lambda _, a, x: a @ x @ a),
-    "covariance": Program([(1400, 300)], covariance, lambda _, x: x.T.cov()),
+    "A.T @ (A @ x)": Program(
+        [(1900, 2100), (2100,)], normal_equations, lambda _, a, x: a @ x @ a, lambda a, x: a @ x @ a
+    ),
+    "covariance": Program(
+        [(1400, 300)], covariance, lambda _, x: x.T.cov(), lambda x: np.cov(x.T, dtype=x.dtype)
+    ),
     "min-plus product": Program(
         [(200, 200)] * 2, shortest_paths, lambda _, a, b: (a[:, :, None] + b).amin(1)
     ),
@@ -233,7 +244,11 @@ class Declaration:
     """One of the programs above. Every operand is an argument, so packing is inside the time."""
 
     name: str
-    sides = ("tedsl", "pytorch", "halide_adams", "halide_mullapudi")
+
+    @property
+    def sides(self) -> list[str]:
+        always = ["tedsl", "pytorch", "torch_compile", "halide_adams", "halide_mullapudi"]
+        return always + ["numpy"] * bool(self.program.in_numpy)
 
     def __str__(self) -> str:
         return self.name
@@ -253,13 +268,23 @@ class Declaration:
     def check(self, side: str, result: np.ndarray) -> None:
         import torch
 
-        torch.set_num_threads(torch.get_num_threads() if side == "pytorch" else 1)
+        torch.set_num_threads(torch.get_num_threads() if "torch" in side else 1)
         wide = (torch.from_numpy(each).double() for each in self.arrays())
         expected = self.program.in_torch(torch, *wide).numpy()
         np.testing.assert_allclose(result, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
 
     def tedsl(self, threads: int) -> Run:
         return with_tedsl(threads, *self.declared())
+
+    def numpy(self, _: int) -> Run:
+        assert self.program.in_numpy is not None
+        return functools.partial(self.program.in_numpy, *self.arrays())
+
+    def torch_compile(self, threads: int) -> Run:
+        import torch
+
+        torch.compiler.reset()
+        return torch.compile(self.pytorch(threads))
 
     def pytorch(self, threads: int) -> Run:
         import torch

@@ -91,7 +91,9 @@ class Tile:
         # The last tile of a free loop may have one result, whose sums must still overlap.
         results = self.rows * self.columns
         least = 1 + bool(self.column and not self.column.is_fixed and results <= ACCUMULATORS)
-        vectors = max(1, min(max(least, ACCUMULATORS // results), self.lane.size // self.lanes // 2))
+        vectors = max(
+            1, min(max(least, ACCUMULATORS // results), self.lane.size // self.lanes // 2)
+        )
         return min(self.lanes << vectors.bit_length() - 1, _MOST_DEPTH)
 
     @cached_property

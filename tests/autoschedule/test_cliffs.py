@@ -69,7 +69,7 @@ def test_one_build_of_a_product_is_right_at_every_edge_and_reads_nothing_outside
 
 def test_a_thin_product_with_free_sizes_costs_little_more_than_a_fixed_one():
     free = cliffs.Program([pipelines.product], spellings.Plain(dict.fromkeys("mkn", 0), "mkn"), X86)
-    for sizes in [(1, 1024, 1024), (1024, 1024, 1), (1, 50000, 1), (8, 512, 512), (65, 65, 65)]:
+    for sizes in [(1, 1024, 1024), (1024, 1024, 1), (1, 500000, 1), (8, 512, 512), (65, 65, 65)]:
         free.spelling.sizes = dict(zip("mkn", sizes, strict=True))
         fixed = cliffs.Program([pipelines.product], spellings.Plain(free.spelling.sizes), X86)
         assert free.counted() < cliffs.CLIFF * fixed.counted(), sizes

@@ -6,6 +6,7 @@ Each call is run as it is written, so that the next can look at the loops that i
 import itertools
 
 from tedsl import ScheduleError, te
+from tedsl.compute.tensor import tensors_read
 from tests.fuzz.programs import largest
 
 _FACTORS = [2, 4, 3, 8, 1, 4, 5, 16, 7, 32]
@@ -111,11 +112,22 @@ class Scheduler:
             for at, stage in enumerate(self.s.stages):
                 if stage.origin_op not in named:
                     self.run(f"R{len(self.lines)} = s.stages[{at}].origin_op.output(0)")
+            for each in self.stages():
+                self.note_early_reads(each)
             return
 
+    def note_early_reads(self, name):
+        """What a new stage reads outside its reduce loops, and whether their ranges are affine."""
+        if (reduction := self.stage(name).op.reduction) is not None:
+            early = set(tensors_read(reduction.init))
+            self.program.read_early |= {x for x, each in self.tensors().items() if each in early}
+            ends = str(reduction.ranges)
+            self.ragged |= {name} if "//" in ends or "%" in ends else set()
+
     def write(self):
-        if self.chance(0.3):
-            self.restate(self.random.choice(self.stages()))
+        tested = [x for x in self.stages() if "%" in str(self.stage(x).op.expressions)]
+        if self.chance(0.3 + 0.3 * bool(tested)):
+            self.restate(self.random.choice(tested * 3 + self.stages()))
         for name in self.stages():
             if name in self.program.tileable and self.chance(0.8):
                 self.tensorize(name, *self.program.tileable[name])
@@ -262,6 +274,8 @@ class Scheduler:
         return found
 
     def place(self, name):
+        if name in self.program.read_early:
+            return
         if self.is_argument(name):
             return
         if not self.stage(name).op.reduce_axis and not self.touches_tile(name) and self.chance(0.2):

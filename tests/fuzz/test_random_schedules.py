@@ -71,7 +71,7 @@ def test_finding(path):
 
 
 def test_the_generator_uses_every_primitive():
-    text = "".join(random_case(random.Random(seed)) for seed in range(200))
+    text = "".join(random_case(random.Random(seed)) for seed in range(250))
     assert [name for name in PRIMITIVES.split() if f".{name}(" not in text] == []
 
 

@@ -39,8 +39,6 @@ from tedsl.support.limits import COSTLY_LANES, SINGLE_LANES
 from tedsl.target import Target
 
 _MASK_RANGE = 2**30
-# Checking this many lanes as a vector takes as much code as checking one alone.
-_CHECKS_IN_ONE = 2
 Part = TypeVar("Part", Stmt, Expr)
 
 
@@ -439,8 +437,8 @@ class Lanes:
             whole = e.Load(buffer, position, None)
             if (found := from_positions(whole, self._lane, self._count, widened)) is not None:
                 self.scattered["loads from", buffer] = None
-                checks = sum(isinstance(each, e.Checked) for each in e.postorder(position))
-                self._spend(self._count, self._count * checks // _CHECKS_IN_ONE)
+                is_checked = any(isinstance(each, e.Checked) for each in e.postorder(position))
+                self._spend(self._count, self._count * is_checked)
         return self._lane_by_lane(node, active) if found is None else found
 
     def _or_zero(self, value: Expr, active: Expr) -> Expr:
