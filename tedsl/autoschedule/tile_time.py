@@ -156,6 +156,9 @@ class _Step:
         self._is_dots, self._is_grouped = tile.lane in part.reduce, tile.dot in part.reduce
         self._is_in_order = tile.target.is_in_order and self._is_looped
         self._in_flight = costs.updates_in_flight(tile.target)
+        if self._is_dots:
+            # Each step loads all that it adds, so more pipes do not help.
+            self._in_flight = min(self._in_flight, 2 * ACCUMULATORS)
         self._per_load = steps_per_load(tile, part)
         self._slowdown = (
             1 + (tile.lane in part.uneven) + costs.UNEVEN_ROWS * (tile.row in part.uneven)

@@ -178,6 +178,10 @@ class _Tally:
         if all(each.dtype.lanes == 1 for each in node.vectors):
             self.add(leaf, "gathers", share * len(node.vectors))
             return 3
+        if node.dtype.lanes == 1 and node.dtype.is_integer:
+            # The position of one lane's load.
+            self.add(leaf, "gathers", share)
+            return 3
         # A register that is taken whole from the operands costs nothing.
         lanes = max(self.target.lanes(node.dtype.bits), 1)
         count = 0

@@ -4,7 +4,7 @@ An operation is one lane of an operator, a comparison or a function, on data. So
 two and `exp` is one. Casts, selects, and the arithmetic of indices are none.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -17,6 +17,7 @@ from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Var
+from tedsl.ir.rewrite import own_expressions
 from tedsl.schedule.analysis.bounds import Demand, declared_set
 from tedsl.schedule.calls import is_automatic
 from tedsl.schedule.sets import ast_build
@@ -49,12 +50,23 @@ def operations_of(node: Expr) -> int:
     return 0 if getattr(node, "name", "") in ("reinterpret", "not") else node.dtype.lanes
 
 
+def _values(roots: Iterable[Expr]) -> set[Expr]:
+    """The nodes that do more than go into an index."""
+    found, pending = set(), list(roots)
+    while pending:
+        if (node := pending.pop()) not in found and node.dtype.scalar != INDEX:
+            found.add(node)
+            pending += node.operands
+    return found
+
+
 def add_work(
     totals: dict[Owner, Work], block: Block, counter: Counter, owner: Callable[[s.Stmt], Owner]
 ) -> None:
     done: dict[s.Stmt, float] = {}
+    values = _values(x for leaf, _ in block.leaves for x in own_expressions(leaf))
     for leaf, node, runs in evaluations(block, counter):
-        if count := operations_of(node):
+        if node in values and (count := operations_of(node)):
             done[leaf] = done.get(leaf, 0) + count * runs
     shares: dict[Expr, float] = {}
     for leaf, frames in block.leaves:
@@ -150,6 +162,7 @@ def _declared_work(need: Need, counter: Counter) -> Work:
             runs, is_guess = counter.count(around)
             evaluator = Evaluator(counter, lambda node: isinstance(node, e.Choice), 1)
             nodes = evaluator.nodes(roots, around, runs)
-            work.operations += sum(operations_of(node) * count for node, count in nodes)
+            values = _values(roots)
+            work.operations += sum(operations_of(x) * count for x, count in nodes if x in values)
             work.is_guess |= is_guess
     return work

@@ -85,7 +85,7 @@ class Scheduler:
         calls = [
             f"s.specialize([{', '.join([*sources[:1], name])}], {self.random.choice(tests)})",
             f"s.reshape({name}, [math.prod({shape})])",
-            f"s.reshape({name}, [1, *{shape}[::-1]])",
+            f"s.reshape({name}, [1, *{shape}[1::-1], *{shape}[2:]])",
             f"s.split_phases({name})",
             f"s.hoist({name}, {axis})",
             *(
@@ -94,7 +94,7 @@ class Scheduler:
                 if x not in self.ragged | {*self.program.tileable}
             ),
             *(
-                f"s.reshape_read({x}, [*{x}.shape[::-1], 1], [{name}])"
+                f"s.reshape_read({x}, [1, math.prod({x}.shape[:2]), *{x}.shape[2:]], [{name}])"
                 for x, tensor in self.tensors().items()
                 if any(each is tensor for each in op.input_tensors)
             ),
