@@ -156,15 +156,15 @@ class _Step:
         self._is_dots, self._is_grouped = tile.lane in part.reduce, tile.dot in part.reduce
         self._is_in_order = tile.target.is_in_order and self._is_looped
         self._in_flight = costs.updates_in_flight(tile.target)
-        if self._is_dots:
-            # Each step loads all that it adds, so more pipes do not help.
-            self._in_flight = min(self._in_flight, 2 * ACCUMULATORS)
         self._per_load = steps_per_load(tile, part)
         self._slowdown = (
             1 + (tile.lane in part.uneven) + costs.UNEVEN_ROWS * (tile.row in part.uneven)
         )
         self._count_arithmetic()
         self._count_loads()
+        if self._is_dots or self._loads[_BOTH] or self._halo:
+            # Each step loads all that it adds, so more pipes would not help.
+            self._in_flight = min(self._in_flight, 2 * ACCUMULATORS)
 
     def _kind(self, loops: Collection[Loop]) -> int:
         return _ROW * (self._tile.row in loops) + _COLUMN * (self._tile.column in loops)
@@ -175,6 +175,9 @@ class _Step:
         slots, written_out = costs.slots_by_kind(tile.target), [*tile.unrolled, *self._part.inner]
         for (loops, kind), count in self._part.arithmetic.items():
             copies = self._copies if loops.isdisjoint(written_out) and not node.switches else 1
+            if tile.column and tile.column not in loops and not tile.kernel.producers:
+                # It is the same along a row, so LLVM computes it before the row's loop.
+                copies *= ceil_div(tile.column.size, tile.lanes)
             self._operations[self._kind(loops)] += slots[kind] * count / copies
         own = self._kind([each for each in (tile.row, tile.column) if each])
         self._operations[own] = max(self._operations[own], 1)
