@@ -10,7 +10,7 @@ from tedsl.autoschedule.costs import COPY, TRANSPOSE, USUAL_SLOTS
 from tedsl.autoschedule.indices import Loop
 from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.autoschedule.packing import block_of, can_pack, may_be_blocked
-from tedsl.autoschedule.tile_time import Shape, TileTime
+from tedsl.autoschedule.tile_time import ALIASING_BYTES, Shape, TileTime
 from tedsl.autoschedule.tiles import SMALL_STRIDE, Tile
 from tedsl.compute.tensor import ComputeOp
 from tedsl.lower.sum_instructions import terms_per_instruction
@@ -177,6 +177,12 @@ def _of_a_map(tile: Tile, lane: Loop, rows: list[Loop]) -> list[Tile]:
             return [replace(square, row=row, rows=min(side, row.size))]
     if shared := tiles.stencil_rows(kernel, lane):
         most = min(shared.size, 8 if kernel.node.operations <= _LONG_STENCIL else 2)
+        steps = (
+            x.step(shared) * x.node.element_bytes
+            for x in (kernel.stored, *kernel.consumer.accesses)
+        )
+        # Rows that share a set of the first cache would evict one another.
+        most = min(most, 2) if any(each and each % ALIASING_BYTES == 0 for each in steps) else most
         return [replace(tile, row=shared, rows=each) for each in (8, 4, 2, 1) if each <= most]
     found = [tile]
     for row in (each for each in rows if each.is_fixed):

@@ -26,7 +26,7 @@ from tedsl.target.cpus import CACHE_LINE
 # The most vectors across a tile. With a symbolic extent, the last tile may be of any width.
 _MOST_VECTORS, _MOST_VECTORS_IF_SYMBOLIC = 8, 4
 # Addresses this many bytes apart share a set of the first cache, which has at least 8 ways.
-_ALIASING_BYTES, _WAYS = 4096, 8
+ALIASING_BYTES, _WAYS = 4096, 8
 _MOST_ROWS = 16
 # An operand depends on neither of a tile's loops, on one of them, or on both.
 _NEITHER, _COLUMN, _ROW, _BOTH = range(4)
@@ -76,8 +76,13 @@ class TileTime:
         time, lane = self.time(sizes, shape), self._tile.column
         if lane and not (lane.is_fixed or self._tile.is_dots or self._tile.is_stored_whole):
             time *= 1 + costs.FREE_LANES
-        if self._tile.row and not self._tile.row.is_fixed:
-            time *= 1 + costs.FREE_ROWS
+        if row := self._tile.row:
+            # A long fixed loop makes safer rows than a free one. A short one leaves no band to cut.
+            others = [x for x in self._tile.kernel.loops if x is not row and x is not lane]
+            is_long = lambda loop: loop.is_fixed and loop.size >= _MOST_ROWS
+            is_inside = lambda loop: not loop.is_fixed and loop.position > row.position
+            is_worse = any(map(is_inside if row.is_fixed else is_long, others)) and not is_long(row)
+            time *= 1 + costs.FREE_ROWS * is_worse
         return time + extra * min(time, costs.WORTH_ANY_CODE)
 
     def shapes(self, grain: int) -> Iterator[Shape]:
@@ -111,7 +116,7 @@ def _most_rows(tile: Tile, row: Loop) -> int:
     """Fewer if the rows would evict each other, and on NEON, where a multiplication by a lane can
     name only some of the registers."""
     steps = (each.step(row) * each.node.element_bytes for _, each in tile.kernel.accesses)
-    is_crowded = any(step and step % _ALIASING_BYTES == 0 for step in steps)
+    is_crowded = any(step and step % ALIASING_BYTES == 0 for step in steps)
     return _WAYS if is_crowded or tile.target.can("multiply_by_lane") else _MOST_ROWS
 
 

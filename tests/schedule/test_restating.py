@@ -111,6 +111,8 @@ def test_phases_give_a_transposed_convolution(spelling, length, stride, taps):
     x, w, y = transposed_convolution(spelling, length, stride, taps)
     s = te.create_schedule(y.op)
     assert len(s.split_phases(y)) == stride
+    for stage in (each for each in s.stages if each.op.axis):
+        stage.parallel(stage.op.axis[0])
     f, count = built(s, [x, w, y]), length if isinstance(length, int) else 11
     data, weight = integers(3, count), integers(2, 3, taps)
     spread = np.zeros((3, (count - 1) * stride + 1), "float32")

@@ -135,13 +135,14 @@ class PartialTile:
     def _limited(self, read: Read, real: Set, whole: Set) -> Expr:
         """A value that loads only what some real element loads too."""
         moving = [each for each in self._variables if each in read.free]
-        points = poly.eliminate(real, [each for each in self._variables if each not in read.free])
+        others = [each for each in self._variables if each not in read.free]
+        points = poly.eliminate(real, others)
         if whole.is_subset(points):
             return read
         if len(moving) > 1 or moving[0] is self._lane or points.coalesce().n_basic_set() > 1:
             test = ast_build.condition(points, whole)
             return builder.if_then_else(test, read, builder.const(0, read.dtype))
-        line = poly.along(poly.eliminate(self._elements, set(self._variables) - {*moving}), moving)
+        line = poly.along(poly.eliminate(self._elements, others), moving)
         first, last = (
             ast_build.function(each.gist_params(self._started).coalesce())
             for each in (line.dim_min(0), line.dim_max(0))

@@ -83,5 +83,8 @@ def squared(state: State, stage: StageState, points: Set) -> Set:
         return points
     if not is_slanted(points, axes):
         return points
-    sides = (poly.hull(poly.eliminate(points, axes - {x.index}).coalesce()) for x in op.axis)
+    sides = (
+        poly.hull(poly.eliminate(points, [y.index for y in op.axis if y is not x]).coalesce())
+        for x in op.axis
+    )
     return functools.reduce(operator.and_, sides).coalesce()

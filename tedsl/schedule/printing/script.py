@@ -77,11 +77,15 @@ class _Writer:
         return self._names.add(tensor, tensor.name)
 
     def _stage(self, key: Operation) -> str:
+        if key not in self._stages:
+            # A call added it beside those that it returned.
+            at = [*self._state.needed_by(self._state.outputs).stages].index(key)
+            self.lines.append(f"{self._add(key.outputs[0])} = s.stages[{at}].origin_op.output(0)")
         return self._names.known[self._stages[key]]
 
     def write(self, event: Event, is_new_reason: bool) -> None:
         given = [*event.arguments, *event.named.values()]
-        first = given[0][0] if given and isinstance(given[0], list) else next(iter(given), None)
+        first = given[0][-1] if given and isinstance(given[0], list) else next(iter(given), None)
         key = event.target or first.op  # type: ignore[union-attr]
         if key is not self._last and is_new_reason | (event.location.reason is None):
             self.lines.append("")
