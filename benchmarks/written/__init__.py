@@ -65,7 +65,7 @@ class Written:
         return lambda: (kernel(*arguments), results[0])[1]
 
     def __getattr__(self, side: str) -> Any:
-        if side.startswith("_") or side == "title":
+        if side.startswith("_") or side in ("title", "sides"):
             raise AttributeError(side)
         return lambda threads: _case(self.title, threads).peers[side]
 

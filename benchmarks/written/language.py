@@ -161,5 +161,5 @@ def top8():
 
         return te.recurrence((16, 8), step, name="top")
 
-    tx = shared(x)
-    return Case(declare, [x], tx.topk(8).values.numpy(), {"pytorch": lambda: tx.topk(8)}, tol=0)
+    top = lambda: shared(x).topk(8).values
+    return Case(declare, [x], top().numpy(), {"pytorch": top}, tol=0)
