@@ -8,6 +8,8 @@ import time
 import numpy as np
 import pytest
 
+from tedsl import te
+from tedsl.backend.compile import compiler
 from tedsl.support.interrupts import interruptible
 from tests.driver.test_calls import declare_stencil
 from tests.driver.test_emulation import with_function
@@ -47,6 +49,39 @@ def test_one_that_a_library_turns_into_another_error_is_still_an_interrupt():
             signal.raise_signal(signal.SIGINT)
         except KeyboardInterrupt:
             raise ValueError from None
+
+
+@pytest.mark.parametrize("step", ["optimise", "emit"])
+def test_one_is_heard_while_llvm_works_on_a_single_kernel(step, monkeypatch, tmp_path):
+    monkeypatch.setenv("TEDSL_CACHE", str(tmp_path))
+    real, heard = getattr(compiler, step), threading.Event()
+
+    def deaf(*arguments, **named):
+        """Like native code, it runs no handler on its own thread."""
+        assert threading.current_thread() is not threading.main_thread()
+        press_soon()
+        heard.wait()
+        return real(*arguments, **named)
+
+    monkeypatch.setattr(compiler, step, deaf)
+    A = te.placeholder((len(step), 7919))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            build_default(A, te.compute(A.shape, lambda i, j: A[i, j] + 1))
+    finally:
+        monkeypatch.undo()
+        heard.set()
+
+
+def test_a_build_does_without_threads_where_none_can_start(monkeypatch, tmp_path):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setenv("TEDSL_CACHE", str(tmp_path))
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    A = te.placeholder((7907,))
+    f = build_default(A, te.compute(A.shape, lambda i: A[i] + 1))
+    assert (f(np.ones(7907, "float32")) == 2).all()
 
 
 def test_a_profile_stops():

@@ -35,7 +35,10 @@ def in_background(
 
     try:
         for _ in range(min(threads, len(jobs))):
-            threading.Thread(target=work, name="tedsl").start()
+            try:
+                threading.Thread(target=work, name="tedsl").start()
+            except RuntimeError:  # From Python 3.12, `atexit` functions may start none.
+                work()
         yield futures
     finally:
         for future in futures:

@@ -68,10 +68,10 @@ class Compiled:
         """Comments give, among other things, each basic block's name in the LLVM IR."""
         machine = target_machine(self.target, self.effort.value[1])
         machine.set_asm_verbosity(has_comments)
-        return emit(self.module(), machine, as_object=False).decode()
+        return _each(lambda x: emit(x, machine, as_object=False), [self.module()])[0].decode()
 
     def object_code(self) -> bytes:
-        return self._object(self.module())
+        return _each(self._object, [self.module()])[0]
 
     def objects(self) -> tuple[bytes, ...]:
         """An object for each part, which is quicker than one for them all."""
@@ -110,8 +110,7 @@ def compile_text(
 
 
 def _each(function: Callable[[Part], Result], parts: Sequence[Part]) -> tuple[Result, ...]:
-    if len(parts) == 1:
-        return (function(parts[0]),)
+    """Even one part goes to another thread, since LLVM may take seconds over it."""
     jobs = [functools.partial(function, each) for each in parts]
     with in_background(jobs, usable_cpus()) as futures:
         return tuple(each.result() for each in futures)
