@@ -137,7 +137,7 @@ def _input_shapes(text: str) -> dict[str, list[str]]:
 
 def _model_files(options: Any) -> list[Path]:
     """The model, and the files that hold its weights if the output could be one of them."""
-    from tedsl.frontend.onnx.external import external_files
+    from tedsl.frontend.onnx.files import external_files
 
     could_clash = os.path.isfile(options.output) and os.path.isfile(options.model)
     return [options.model, *(external_files(options.model) if could_clash else ())]
@@ -269,7 +269,9 @@ def _cache(options: Any) -> None:
     for path in entries(folder) if options.clear else ():
         path.unlink(missing_ok=True)
     sizes = [each.st_size for each in entries(folder).values()]
-    print(f"{folder}: {len(sizes)} kernel{'s' * (len(sizes) != 1)}, {sum(sizes) / 1e6:.1f} MB")
+    print(
+        f"{folder}: {len(sizes)} entr{'y' if len(sizes) == 1 else 'ies'}, {sum(sizes) / 1e6:.1f} MB"
+    )
 
 
 @contextlib.contextmanager

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tedsl
+from tedsl.driver.cache import memo
 from tedsl.lower import pipeline
-from tedsl.lower.pipeline import lower_state
+from tedsl.lower.pipeline import lower_nests
 from tedsl.target.host import host
 from tedsl.target.systems import LINUX
 from tests.verifier import verifying
@@ -54,10 +55,12 @@ def pytest_runtest_call(item):
 def verified_passes(monkeypatch):
     """Whatever a test lowers is verified after each pass."""
 
-    def lower_verifying(state, interface, name, target, *observe):
-        return lower_state(state, interface, name, target, verifying(*observe))
+    def lower_verifying(program, *observe, **options):
+        return lower_nests(program, verifying(*observe), **options)
 
-    monkeypatch.setattr(pipeline, "lower_state", lower_verifying)
+    monkeypatch.setattr(pipeline, "lower_nests", lower_verifying)
+    # A test may change a limit or a pass, which no key would show.
+    memo.REMEMBERED.clear()
 
 
 @pytest.fixture

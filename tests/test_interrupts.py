@@ -71,6 +71,9 @@ def test_one_is_heard_while_llvm_works_on_a_single_kernel(step, monkeypatch, tmp
     finally:
         monkeypatch.undo()
         heard.set()
+        for each in threading.enumerate():
+            if each.name == "tedsl":
+                each.join()
 
 
 def test_a_build_does_without_threads_where_none_can_start(monkeypatch, tmp_path):

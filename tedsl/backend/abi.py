@@ -23,9 +23,9 @@ TRAILER = ("constants", "workspace", "threads", "tick", "status", "index", "heap
 INDEX_SLOT = TRAILER.index("index") - len(TRAILER)
 
 
-def scoped(scope: str, name: str = ENTRY) -> str:
-    """What a function is called once its module is part of a larger one."""
-    return f"tedsl.{scope}.{name}"
+def scoped(scope: str | None, name: str = ENTRY) -> str:
+    """What a function is called if its module is to be linked beside others."""
+    return name if scope is None else f"tedsl.{scope}.{name}"
 
 
 @dataclass
@@ -47,9 +47,9 @@ class Machine(Protocol):
         ...
 
 
-def aligned_bytes(count: int, alignment: int = CACHE_LINE) -> np.ndarray:
-    """Uninitialised bytes that start on a cache line."""
-    block = np.empty(count + alignment, np.uint8)
+def aligned_bytes(count: int, alignment: int = CACHE_LINE, zeroed: bool = False) -> np.ndarray:
+    """Bytes that start on a cache line."""
+    block = (np.zeros if zeroed else np.empty)(count + alignment, np.uint8)
     start = -block.ctypes.data % alignment
     return block[start : start + count]
 

@@ -18,7 +18,8 @@ from tedsl.ir import stmt as s
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import own_expressions
-from tedsl.schedule.analysis.bounds import Demand, declared_set
+from tedsl.schedule.analysis.accesses import declared_set
+from tedsl.schedule.analysis.bounds import Demand
 from tedsl.schedule.calls import is_automatic
 from tedsl.schedule.sets import ast_build
 from tedsl.schedule.sets import polyhedra as poly

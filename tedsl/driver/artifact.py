@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from tedsl.backend.compile.compiler import Compiled
 from tedsl.driver.signature import Formula, Signature
 
 if TYPE_CHECKING:
-    from tedsl.driver.cache.key import Key
     from tedsl.lower.memory.report import MemoryPlan
     from tedsl.lower.remarks import Remark
     from tedsl.lower.work import LoopCost
@@ -23,7 +22,8 @@ class Setup:
     Each of its `pointers` says whether it is into the sources or the block, and at what offset.
     """
 
-    text: str
+    entry: str
+    parts: Sequence[str]
     pointers: Sequence[tuple[bool, int]]
 
 
@@ -48,15 +48,12 @@ class Artifact:
 
     `objects` is the machine code, unless it is for another machine than the one that built it.
     `strided` names the arguments that `binds` gave strides. `conditions` are for a front end: see
-    `build_with_conditions`. So are `suspects`: for a status of a host graph's check, the name of
-    the variable whose value is given as the index. `loops` are by function and label. `key` finds
-    it in the cache.
+    `blueprint_of`. So are `suspects`: for a status of a host graph's check, the name of
+    the variable whose value is given as the index. `loops` are by function and label.
     """
 
     compiled: Compiled
     objects: tuple[bytes, ...]
-    constants: np.ndarray
-    expansion: Expansion | None
     signature: Signature
     strided: tuple[str, ...]
     memory: "MemoryPlan"
@@ -64,4 +61,32 @@ class Artifact:
     loops: "Mapping[tuple[str, str], LoopCost]" = field(default_factory=dict)
     conditions: tuple[Formula, ...] = ()
     suspects: Mapping[int, str] = field(default_factory=dict)
-    key: "Key | None" = None
+    constants: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
+    expansion: Expansion | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How this machine fills a block of constants from the declared ones, which it has by number.
+
+    The kernel reads the first `read_bytes`. `copies` has a constant's number and its offset. The
+    set-up is `objects`, and each of its `pointers` is a declared constant, an offset in the block,
+    or so many bytes that only the set-up uses.
+    """
+
+    read_bytes: int
+    size: int
+    copies: Sequence[tuple[int, int]]
+    expansion: Expansion | None = None
+    objects: Sequence[bytes] = ()
+    pointers: Sequence[tuple[Literal["declared", "block", "spare"], int]] = ()
+    # The bytes of its arena, and of each thread.
+    workspace: tuple[int, int] = (0, 0)
+    messages: Sequence[str] = ()
+
+
+class Blueprint(NamedTuple):
+    """An artifact that lacks only its constants, and the recipe for those of each of its units."""
+
+    artifact: Artifact
+    recipes: Sequence[Recipe]

@@ -81,6 +81,12 @@ def from_terms(parts: Terms) -> Expr:
     return Poly(tuple(kept), offset)
 
 
+def sorted_sum(parts: Iterable[tuple[Monomial, int]], offset: int) -> Poly:
+    """A sum that was already simplified, of atoms that have since been made anew."""
+    own = ((tuple(sorted(atoms, key=_atom_order)), factor) for atoms, factor in parts)
+    return Poly(tuple(sorted(own, key=_term_order)), offset)
+
+
 def _term_order(term: tuple[Monomial, int]) -> tuple[object, ...]:
     monomial, factor = term
     ranks = [_atom_order(atom) for atom in monomial]

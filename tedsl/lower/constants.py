@@ -5,6 +5,7 @@ from dataclasses import replace
 from tedsl.ir.buffer import Buffer
 from tedsl.lower.program import Nest, Program
 from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.state import Split
 
 
 def hoist_constants(program: Program) -> Program:
@@ -30,14 +31,13 @@ def hoist_constants(program: Program) -> Program:
 
 
 def _has_parameters(nest: Nest) -> bool:
-    assert nest.model is not None
-    for model in nest.model.family():
-        parts = (
-            *model.op.expressions,
-            *model.op.extents,
-            *model.bounds,
-            *poly.mentioned(model.domain),
-        )
+    assert nest.cluster is not None
+    for stage, needed in nest.cluster.parts:
+        splits = (each for each in stage.relations if isinstance(each, Split))
+        factors = (x.stop for each in splits for x in (each.outer, each.inner))
+        parts = *stage.op.expressions, *stage.op.extents, *factors
         if any(variable.is_parameter for part in parts for variable in part.free):
+            return True
+        if any(x.is_parameter for part in poly.mentioned(needed) for x in part.free):
             return True
     return False

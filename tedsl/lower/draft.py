@@ -13,8 +13,7 @@ from tedsl.lower.listing import ListedProgram
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import dropped, remark
 from tedsl.schedule.analysis.bounds import Demand, Precondition, find_demand
-from tedsl.schedule.analysis.model import StageModel
-from tedsl.schedule.analysis.regions import model_schedule
+from tedsl.schedule.analysis.clusters import cut_schedule
 from tedsl.schedule.analysis.scatter import obstacle, scatter_keys, scattering
 from tedsl.schedule.analysis.storage import declared_storage
 from tedsl.schedule.state import State
@@ -78,19 +77,16 @@ def _distinct(preconditions: Iterable[Precondition]) -> Iterable[Precondition]:
     return found.values()
 
 
-def _homes(root: StageModel) -> dict[Operation, Operation]:
-    return {each.stage.key: each.stored_in or each.stage.key for each in root.family()}
-
-
 def infer_regions(draft: Draft) -> Program:
     """Cuts each stage's loops and storage down to what its readers demand."""
     interface, demand = draft.interface, draft.demand
     assert demand is not None
     arguments = set(interface.tensors)
-    model = model_schedule(_with_scatters(draft.state), demand.sets, arguments)
-    for each in model.models.values():
-        report_idle_calls(each, model.storage[each.stage.key], arguments)
-    storage = {each.op: declared_storage(each.op) for each in interface.tensors} | model.storage
+    state = _with_scatters(draft.state)
+    clusters, stored = cut_schedule(state, demand.sets, arguments)
+    for stage in reversed(list(state)):
+        report_idle_calls(stage, arguments)
+    storage = {each.op: declared_storage(each.op) for each in interface.tensors} | stored
     known = {*interface.sizes, *interface.scalars}
     required = (Precondition(*x) for key in demand.sets for x in key.requires if x[0].free <= known)
     preconditions = [*required, *demand.preconditions, *demand.narrow_axes]
@@ -98,12 +94,12 @@ def infer_regions(draft: Draft) -> Program:
         draft.name,
         draft.target,
         interface,
-        nests=tuple(Nest(root.stage.name, root, stages=_homes(root)) for root in model.roots),
+        nests=tuple(
+            Nest(x.root.name, x, tuple(each.stage.key for each in x.members)) for x in clusters
+        ),
         storage=storage,
         arguments={each: storage[each.op].buffers[each.value_index] for each in interface.tensors},
-        constants={
-            storage[op].buffers[0]: op.array for op in storage if isinstance(op, ConstantOp)
-        },
+        constants={storage[op].buffers[0]: op for op in storage if isinstance(op, ConstantOp)},
         preconditions=tuple(_distinct(preconditions)),
         imports=tuple(dict.fromkeys(text for stage in draft.state for text in stage.imports)),
         needs=needs_of(demand),

@@ -1,19 +1,17 @@
-"""Reports the scheduling calls that the stage models show to have no effect."""
+"""Reports the scheduling calls that have no effect."""
 
 from collections.abc import Collection
 
 from tedsl.compute.tensor import Tensor
 from tedsl.ir.stmt import Origin
 from tedsl.lower.remarks import dropped, remark
-from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.analysis.storage import Storage
+from tedsl.schedule.state import StageState
 
 _COPY_IT = "do this to a s.cache_write or s.cache_read of it"
 
 
-def report_idle_calls(model: StageModel, storage: Storage, arguments: Collection[Tensor]) -> None:
-    stage = model.stage
-
+def report_idle_calls(stage: StageState, arguments: Collection[Tensor]) -> None:
     def origin(primitive: str, location: str | None, axis: str | None = None) -> Origin:
         return Origin(stage.name, axis, location or stage.op.location, primitive)
 
@@ -31,11 +29,18 @@ def report_idle_calls(model: StageModel, storage: Storage, arguments: Collection
         location = stage.culprit(lambda each: dimension in each.alignments)
         if is_argument:
             dropped(origin("storage_align", location), "an argument is never padded", _COPY_IT)
-        elif dimension >= len(storage.ranges) - 1:
+        elif dimension >= len(stage.layout.indices if stage.layout else stage.op.extents) - 1:
             why = "the last dimension always has the stride 1"
             dropped(origin("storage_align", location), why, "align the axis before it")
+
+
+def report_still_buffer(stage: StageState, storage: Storage) -> None:
     if stage.rolling and not storage.circular:
         what = (
             "what the stage computes does not slide with the loop, so its storage is not circular"
         )
-        remark(origin("rolling_buffer", stage.rolling), what, "attach it at a loop that it follows")
+        remark(
+            Origin(stage.name, None, stage.rolling, "rolling_buffer"),
+            what,
+            "attach it at a loop that it follows",
+        )

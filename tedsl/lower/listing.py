@@ -76,7 +76,8 @@ def listing(program: Program, sketcher: Sketcher | None = None) -> list[Section]
                 yield f"{line}  # in {printable(place.home)} at {place.offset}" if place else line
             yield from views_of(buffer)
         for buffer in footprint.writes if program.plan is None else ():
-            if sources := " or ".join(map(printer.name, program.overwrites.get(buffer, ()))):
+            proved = (source for written, source in nest.overwrites if written is buffer)
+            if sources := " or ".join(map(printer.name, proved)):
                 yield f"# {printer.name(buffer)} may overwrite {sources}"
         if nest.body is not None:
             yield from printer.statement(nest.code)

@@ -1,6 +1,6 @@
 """The one ordered list of passes, which `lower`, `build` and `visualize_ir` all run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from tedsl.lower.memory.in_place import prove_in_place
 from tedsl.lower.memory.order import order_stages
 from tedsl.lower.memory.plan import plan_memory
 from tedsl.lower.memory.views import copies_to_views, write_into_consumers
+from tedsl.lower.models import with_models
 from tedsl.lower.passes.annotations import report_lost_annotations
 from tedsl.lower.passes.channels import interleave_stores, unroll_channels
 from tedsl.lower.passes.clamps import peel_clamps
@@ -23,10 +24,8 @@ from tedsl.lower.passes.inline import check_sizes, inline
 from tedsl.lower.passes.peel import peel_padding
 from tedsl.lower.passes.separate import separate_tails
 from tedsl.lower.passes.settled_sizes import settle_sizes
-from tedsl.lower.passes.sharing import share_equal_nests
 from tedsl.lower.passes.shuffles import strides_to_shuffles
 from tedsl.lower.passes.spread import spread_prefetches
-from tedsl.lower.passes.stored_spans import record_stored_spans
 from tedsl.lower.passes.strip_mine import strip_mine_reductions
 from tedsl.lower.passes.sums import group_sums
 from tedsl.lower.passes.unroll import unroll
@@ -34,7 +33,9 @@ from tedsl.lower.passes.unswitch import hoist_tests
 from tedsl.lower.passes.vectorize import vectorize, vectorize_regular
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import collecting, warn_of
-from tedsl.lower.work import report_waste
+from tedsl.lower.roles import assign_roles
+from tedsl.lower.summary import summary_of
+from tedsl.lower.work import nest_work, report_waste
 from tedsl.schedule.handles import Schedule, current_state
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import State
@@ -48,16 +49,19 @@ STAGE_PASSES: tuple[Callable[[Draft], Draft], ...] = (
     inline,
     strip_mine_reductions,
 )
-PASSES: tuple[Callable[[Program], Program], ...] = (
+Pass = Callable[[Program], Program]
+# These decide which nests there are, and where the buffers between them lie.
+PLACING_PASSES: tuple[Pass, ...] = (
     hoist_constants,
     write_into_consumers,
     copies_to_views,
     honour_donations,
-    order_stages,
+)
+# These see one nest at a time, so `build` runs them once for equal nests, and on several cores.
+NEST_PASSES: tuple[Pass, ...] = (
     prove_in_place,
     generate_loops,
     remove_dead_stores,
-    share_equal_nests,
     hoist_tests,
     separate_tails,
     peel_clamps,
@@ -72,12 +76,47 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     interleave_stores,
     spread_prefetches,
     strides_to_shuffles,
-    plan_memory,
 )
-STEPS: tuple[Callable[[Any], object], ...] = (*STAGE_PASSES, infer_regions, *PASSES)
+MEMORY_PASSES: tuple[Pass, ...] = (order_stages, plan_memory)
+STEPS: tuple[Callable[[Any], object], ...] = (
+    *STAGE_PASSES,
+    infer_regions,
+    *PLACING_PASSES,
+    *NEST_PASSES,
+    *MEMORY_PASSES,
+)
 
 # Called with each step's name and result, while the isl sets in it can still be used.
-Observer = Callable[[str, State | Program], None]
+Observer = Callable[[str, State | Program], object]
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+def _run(passes: Sequence[Pass], program: Program, observe: Observer) -> Program:
+    for each in passes:
+        with poly.budget(f"the program `{program.name}`"):
+            program = each(program)
+        observe(each.__name__, program)
+    return program
+
+
+def lower_nests(
+    program: Program,
+    observe: Observer = _ignore,
+    passes: Sequence[Pass] = NEST_PASSES,
+    counts_work: bool = True,
+) -> Program:
+    """Gives each nest its final loops, and their summary."""
+    program = _run(passes, with_models(program), observe)
+
+    def summarised(nest: Nest) -> Nest:
+        facts = summary_of(nest.code, program.interface.scalars, program.target)
+        is_counted = counts_work and nest in program.nests
+        return replace(nest, facts=facts, work=nest_work(program, nest) if is_counted else None)
+
+    return program.each_nest(summarised)
 
 
 def lower_state(
@@ -85,29 +124,29 @@ def lower_state(
     interface: Interface,
     name: str,
     target: Target,
-    observe: Observer = lambda *_: None,
+    observe: Observer = _ignore,
+    nests: Pass | None = None,
 ) -> Program:
+    """`nests` stands in for `lower_nests`. Until then, the nests that are observed lack models."""
     check_sizes(state)
     draft = Draft(name, target, interface, state)
     with poly.session(), bounded_nesting(), default_float_mode(), collecting() as outcomes:
+        show = lambda step, x: observe(step, replace(x, remarks=outcomes.remarks()))
         for rewrite in STAGE_PASSES:
             draft = rewrite(draft)
             observe(rewrite.__name__, draft.state)
-        program = infer_regions(draft)
-        observe(infer_regions.__name__, program)
-        for each in PASSES:
-            with poly.budget(f"the program `{name}`"):
-                program = each(program)
-            if each is generate_loops:
-                report_lost_annotations(state, program)
-                record_stored_spans(program)
-            if each is strides_to_shuffles:
-                report_waste(program, state)
-            program = replace(program, remarks=outcomes.remarks())
-            observe(each.__name__, program)
+        modelled = with_models if nests is None else lambda program: program
+        program = modelled(infer_regions(draft))
+        show(infer_regions.__name__, program)
+        for each in PLACING_PASSES:
+            show(each.__name__, program := modelled(_run([each], program, _ignore)))
+        program = assign_roles(program)
+        program = lower_nests(program, show) if nests is None else nests(program)
+        report_lost_annotations(state, program)
+        report_waste(program, state)
+        program = _run(MEMORY_PASSES, program, show)
     # isl sets must not outlive their session, which belongs to this thread.
-    nests, setup = (tuple(map(Nest.unmodelled, part)) for part in (program.nests, program.setup))
-    return replace(program, nests=nests, setup=setup, state=state)
+    return replace(program.each_nest(Nest.unmodelled), state=state, remarks=outcomes.remarks())
 
 
 def lower(

@@ -4,64 +4,107 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from tedsl.compute.tensor import Operation, Tensor
+from tedsl.compute.tensor import ConstantOp, Operation, Tensor
 from tedsl.cost.operations import Need
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.expr import Expr
 from tedsl.ir.printer import printable
-from tedsl.ir.rewrite import buffers_read, buffers_written, free_buffers, nodes
+from tedsl.ir.rewrite import buffers_read, buffers_written, free_buffers
+from tedsl.ir.spans import Span
 from tedsl.ir.stmt import NOTHING, Origin, Stmt
 from tedsl.lower.interface import Interface
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.lower.remarks import Remark, stage_origin
-from tedsl.lower.renaming import Renaming
+from tedsl.lower.summary import Summary
 from tedsl.schedule.analysis.bounds import Precondition
+from tedsl.schedule.analysis.clusters import Cluster
 from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.analysis.storage import Storage
 from tedsl.schedule.printing.sketch import Sketcher
 from tedsl.schedule.state import State
 from tedsl.target import Target
 
+if TYPE_CHECKING:
+    from tedsl.backend.emit.functions import Emitted
+    from tedsl.lower.work import NestWork
+
+
+@dataclass(frozen=True, eq=False)
+class Role:
+    """What the rest of the program asks of the buffers that a nest writes.
+
+    Nothing reads those that are `unread`. The caller or another nest also fills the `shared` ones,
+    and the `donated` ones lie on an input. `questions` has each buffer that it might write over one
+    that it reads, with that one.
+    """
+
+    unread: tuple[Buffer, ...] = ()
+    shared: tuple[Buffer, ...] = ()
+    donated: tuple[Buffer, ...] = ()
+    questions: tuple[tuple[Buffer, Buffer], ...] = ()
+
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """A root stage and the stages inside it. `body` is None until loops are generated.
+    """A root stage and the stages inside it. The passes fill in the fields from `model` on.
 
-    A nest with no `model` is a copy that lowering added. One with a `renaming` shares the `body`
-    of an earlier nest, and `code` is that body on its own buffers.
+    A nest with no `cluster` is a copy that lowering added. One that was lowered apart from the
+    others comes back with no `model` and no `body`, and with its functions `emitted`.
     """
 
     name: str
-    model: StageModel | None
-    body: Stmt | None = None
-    renaming: Renaming | None = None
+    cluster: Cluster | None = None
+    # The stages that it computes for others.
+    members: tuple[Operation, ...] = ()
+    role: Role = field(default_factory=Role)
+    model: StageModel | None = None
     # The key of each stage in it, the root's first, and that of the stage whose storage it writes.
     stages: Mapping[Operation, Operation] = field(default_factory=dict)
+    # Those of them whose code the user wrote, and those that are declared `unlikely`.
+    rigid: tuple[Operation, ...] = ()
+    unlikely: tuple[Operation, ...] = ()
+    # The role's questions that have been proved.
+    overwrites: tuple[tuple[Buffer, Buffer], ...] = ()
+    body: Stmt | None = None
     # If it calls an intrinsic: the same loops with the declared arithmetic, which can be counted.
     spelt_out: Stmt | None = None
+    # The calls that annotated its loops, as they were generated.
+    calls: tuple[str, ...] = ()
+    # The range of the integers that it stores in each buffer, if that is known.
+    spans: Mapping[Buffer, Span | None] = field(default_factory=dict)
+    facts: Summary | None = None
+    work: NestWork | None = None
+    emitted: Mapping[Target, Emitted] = field(default_factory=dict)
+    # The elements by which it writes further into a buffer than its loops say.
+    shifts: Mapping[Buffer, int] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def code(self) -> Stmt:
         assert self.body is not None
-        return self.body if self.renaming is None else self.renaming.applied(self.body)
+        return self.body
+
+    @property
+    def summary(self) -> Summary:
+        assert self.facts is not None
+        return self.facts
+
+    @property
+    def in_place(self) -> set[Buffer]:
+        """The buffers that it writes and that may lie on one that it reads."""
+        return {*self.role.donated, *(written for written, _ in self.overwrites)}
 
     @property
     def origin(self) -> Origin | None:
         """Where a remark on the whole nest points."""
-        return stage_origin(self.model.stage) if self.model else None
+        return stage_origin(self.cluster.root) if self.cluster else None
 
     def unmodelled(self) -> Nest:
-        """A copy that holds no isl sets, and that need not rename its `code` again."""
-        copy = replace(self, model=None)
-        vars(copy)["code"] = self.code
-        return copy
+        """A copy that holds no isl sets."""
+        return replace(self, cluster=None, model=None)
 
     def title(self, sketcher: Sketcher) -> str:
-        return sketcher.title(self.model.stage.key) if self.model else printable(self.name)
+        return sketcher.title(self.cluster.root.key) if self.cluster else printable(self.name)
 
 
 @dataclass(frozen=True)
@@ -85,14 +128,12 @@ class Program:
     nests: tuple[Nest, ...]
     storage: Mapping[Operation, Storage]
     arguments: Mapping[Tensor, Buffer]
-    constants: Mapping[Buffer, np.ndarray]
+    constants: Mapping[Buffer, ConstantOp]
     preconditions: tuple[Precondition, ...] = ()
     imports: tuple[str, ...] = ()
     setup: tuple[Nest, ...] = ()
     precomputed: tuple[Buffer, ...] = ()
     overwrites: Mapping[Buffer, tuple[Buffer, ...]] = field(default_factory=dict)
-    # What `can_overwrite` has answered so far. No order of the nests changes that.
-    proofs: dict[tuple[Nest, Buffer, Buffer], bool] = field(default_factory=dict)
     plan: MemoryPlan | None = None
     remarks: tuple[Remark, ...] = ()
     needs: Mapping[Operation, Need] = field(default_factory=dict)
@@ -110,49 +151,39 @@ class Program:
         return {*self.arguments.values(), *self.constants, *self.precomputed}
 
     @property
-    def distinct_nests(self) -> list[Nest]:
-        """Those of the set-up and the kernel that have loops of their own."""
-        return [nest for nest in (*self.setup, *self.nests) if nest.renaming is None]
-
-    @cached_property
-    def kernel_nodes(self) -> list[Expr]:
-        """The expressions in the loops that the kernel's functions are made from."""
-        return [x for nest in self.nests if nest.renaming is None for x in nodes(nest.code)]
+    def all_nests(self) -> tuple[Nest, ...]:
+        return *self.setup, *self.nests
 
     def footprint(self, nest: Nest) -> Footprint:
         """The buffers that a nest shares with others."""
-        if nest.body is not None:
-            outside = set(free_buffers(nest.code))
-            writes = list(buffers_written(nest.code))
-            reads = buffers_read(nest.code)
-            # An external call may write through any pointer to what the stage computes.
-            writes += [
-                each for each in self._outputs(nest) if each in outside and each not in writes
-            ]
-            return Footprint(
-                *([each for each in side if each in outside] for side in (reads, writes))
-            )
-        assert nest.model is not None
-        inside = {each.stage.key for each in nest.model.family()}
-        tensors = (use.access.read.tensor for each in nest.model.family() for use in each.uses)
-        homes = (self.storage[t.op].home(t.value_index).base for t in tensors if t.op not in inside)
-        return Footprint(list(dict.fromkeys(homes)), self._outputs(nest))
+        stored = (self.storage[key] for key in nest.members)
+        outputs = [each.home(at).base for each in stored for at in range(len(each.buffers))]
+        if nest.facts is not None:
+            reads, writes = nest.facts.reads, nest.facts.writes
+            local = {each.buffer for each in nest.facts.allocations}
+        elif nest.body is not None:
+            reads, writes = buffers_read(nest.body), buffers_written(nest.body)
+            local = {*reads, *writes}.difference(free_buffers(nest.body))
+        else:
+            assert nest.cluster is not None
+            tensors = (each for each in nest.cluster.inputs if each.op in self.storage)
+            homes = (self.storage[each.op].home(each.value_index).base for each in tensors)
+            return Footprint(list(dict.fromkeys(homes)), outputs)
+        # An external call may write through any pointer to what the stage computes.
+        writes = list(dict.fromkeys([*writes, *(each for each in outputs if each in reads)]))
+        return Footprint(*([x for x in side if x not in local] for side in (reads, writes)))
 
-    def _outputs(self, nest: Nest) -> list[Buffer]:
-        if nest.model is None:
-            return []
-        stored = (self.storage[each.stage.key] for each in nest.model.members)
-        return [storage.home(at).base for storage in stored for at in range(len(storage.buffers))]
+    def each_nest(self, function: Callable[[Nest], Nest]) -> Program:
+        """The program with each nest replaced. One that is left with nothing to do is dropped."""
+
+        def mapped(nests: tuple[Nest, ...]) -> tuple[Nest, ...]:
+            return tuple(each for each in map(function, nests) if each.body is not NOTHING)
+
+        return replace(self, setup=mapped(self.setup), nests=mapped(self.nests))
 
     def map_bodies(self, function: Callable[[Stmt], Stmt]) -> Program:
         return self.map_nests(lambda nest: function(nest.code))
 
     def map_nests(self, function: Callable[[Nest], Stmt]) -> Program:
-        """The program with a new body for each nest. One that is shared is rewritten once."""
-
-        def mapped(nests: tuple[Nest, ...]) -> tuple[Nest, ...]:
-            new = {nest.body: function(nest) for nest in nests if nest.renaming is None}
-            results = (replace(nest, body=new[nest.body]) for nest in nests)
-            return tuple(nest for nest in results if nest.body is not NOTHING)
-
-        return replace(self, nests=mapped(self.nests), setup=mapped(self.setup))
+        """The program with a new body for each nest."""
+        return self.each_nest(lambda nest: replace(nest, body=function(nest)))

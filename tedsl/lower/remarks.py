@@ -4,8 +4,7 @@ A loop may be written several times, as a full tile and an edge, and its annotat
 only some of them. So passes report each outcome, and the remarks are drawn from all of them.
 """
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -55,15 +54,6 @@ class Outcomes:
     # The vector loops that access each buffer with each stride.
     strides: dict[tuple[Buffer, Expr], dict[Origin, None]] = field(default_factory=dict)
 
-    # For an origin in loops that are shared: its counterparts, each with its names for the buffers.
-    alike: dict[Origin, list[tuple[Origin, dict[str, str]]]] = field(default_factory=dict)
-
-    def report(self, origin: Origin, message: str, is_drop: bool) -> None:
-        self.reports[origin, message] = is_drop
-        for other, names in self.alike.get(origin, ()):
-            own = re.sub(r"`([^`]*)`", lambda name: f"`{names.get(name[1], name[1])}`", message)
-            self.reports[other, own] = is_drop
-
     def remarks(self) -> tuple[Remark, ...]:
         found = []
         for (origin, message), is_drop in self.reports.items():
@@ -111,32 +101,24 @@ def stage_origin(stage: StageState) -> Origin:
 def honoured(origin: Origin | None) -> None:
     """Reports that some version of a loop runs as its annotation asks."""
     if origin is not None:
-        found = outcomes()
-        found.honoured.update([origin], (other for other, _ in found.alike.get(origin, ())))
+        outcomes().honoured.add(origin)
 
 
 def dropped(origin: Origin | None, why: str, remedy: str) -> None:
     """Reports that some version of a loop ignores its annotation. If all do, that is a warning."""
     if origin is not None:
-        outcomes().report(origin, _advised(origin, why, remedy), is_drop=True)
+        outcomes().reports[origin, _advised(origin, why, remedy)] = True
 
 
 def remark(origin: Origin | None, what: str, remedy: str) -> None:
     """Reports something that costs speed, such as a gather or a cap on code growth."""
     if origin is not None:
-        outcomes().report(origin, _advised(origin, what, remedy), is_drop=False)
+        outcomes().reports[origin, _advised(origin, what, remedy)] = False
 
 
 def _advised(origin: Origin, what: str, remedy: str) -> str:
     """A remedy is a change to a call, so it is only for calls that the user made."""
     return what if is_automatic(origin.location) else f"{what}; {remedy}"
-
-
-def report_alike(origins: Mapping[Origin, Origin], buffers: Mapping[Buffer, Buffer]) -> None:
-    """From now on, what is reported of a nest is also reported of one that shares its loops."""
-    names = {old.name: new.name for old, new in buffers.items()}
-    for old, new in origins.items():
-        outcomes().alike.setdefault(old, []).append((new, names))
 
 
 def report_scattered(origin: Origin | None, verb: str, buffer: Buffer) -> None:

@@ -1,10 +1,9 @@
 """The work of a lowered program, stage by stage, and a remark on any that is wasted."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tedsl.compute.hints import hints_of
 from tedsl.compute.tensor import Operation
 from tedsl.cost.blocks import Block, blocks_of, loop_numbers
 from tedsl.cost.operations import Work, add_work, needed_operations
@@ -13,12 +12,12 @@ from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Address, Var, postorder
 from tedsl.ir.printer import printable
-from tedsl.ir.rewrite import statements
+from tedsl.ir.rewrite import free_variables, statements
 from tedsl.lower.interface import Interface
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import remark, stage_origin
 from tedsl.schedule.state import State
-from tedsl.support.limits import QUICKLY_COUNTED_POINTS, bounded_nesting
+from tedsl.support.limits import QUICKLY_COUNTED_POINTS
 
 # A stage, or the name of a copy that lowering added.
 Owner = Operation | str
@@ -57,13 +56,38 @@ class StageWork(NamedTuple):
         return what, "compute it, or what is inlined into it, at an outer loop or at the root"
 
 
+@dataclass(frozen=True, eq=False)
+class NestWork:
+    """By stage: what a nest does, and what its intrinsics stand for. `loops` has each loop that
+    runs, by its number, with the stage of its first statement and how often its body runs."""
+
+    done: Mapping[Owner, Work]
+    replaced: Mapping[Owner, Work]
+    loops: Mapping[int, tuple[Owner, float]]
+
+
 def usual_sizes(interface: Interface, size: int = USUAL_SIZE) -> dict[Var, int]:
-    free = (x for x in (*interface.sizes, *interface.scalars) if x.dtype == "index")
+    return _usual((*interface.sizes, *interface.scalars), size)
+
+
+def _usual(variables: Iterable[Var], size: int = USUAL_SIZE) -> dict[Var, int]:
+    free = (each for each in variables if each.dtype == "index")
     return {x: int(min(max(size, x.bounds[0]), x.bounds[1])) for x in free}
 
 
+def _served(program: Program, key: Owner) -> Owner:
+    """A stage, or the one that tedsl added it for."""
+    need = None if isinstance(key, str) else program.needs.get(key)
+    return key if need is None else need.owner
+
+
 def owner_in(program: Program, nest: Nest) -> Callable[[s.Stmt], Owner]:
-    """A function that gives the stage for which a statement of the nest works."""
+    """A function that gives the declared stage for which a statement of the nest works."""
+    stage = _stage_in(program, nest)
+    return lambda statement: _served(program, stage(statement))
+
+
+def _stage_in(program: Program, nest: Nest) -> Callable[[s.Stmt], Owner]:
     # An inner stage wins a buffer that it shares, as a scan's update does the scan's.
     places: dict[Buffer, Operation] = {}
     for key, home in nest.stages.items():
@@ -72,8 +96,8 @@ def owner_in(program: Program, nest: Nest) -> Callable[[s.Stmt], Owner]:
             places |= dict.fromkeys([own, storage.home(at).base], key)
 
     # A buffer of no stage is an intrinsic's scratch, or an extern's.
-    opaque = [x for x in nest.stages if x in program.needs and program.needs[x].is_opaque]
-    default = next(iter([*opaque, *nest.stages]), None)
+    default = next(iter([*nest.rigid, *nest.stages]), nest.name)
+    ranks = {key: at for at, key in enumerate(nest.stages)}
 
     def owner(statement: s.Stmt) -> Owner:
         written = (x for x in statements(statement) if isinstance(x, s.Store | s.Evaluate))
@@ -84,35 +108,51 @@ def owner_in(program: Program, nest: Nest) -> Callable[[s.Stmt], Owner]:
             case s.Evaluate(call):
                 buffers = [each.buffer for each in postorder(call) if isinstance(each, Address)]
         keys = [key for x in buffers if (key := places.get(x.serves or x))]
-        key = min(keys, key=[*nest.stages].index, default=default)
-        if key is None:
-            return nest.name
-        return program.needs[key].owner if key in program.needs else key
+        return min(keys, key=ranks.__getitem__) if keys else default
 
     return owner
 
 
 def nest_blocks(program: Program, nest: Nest, code: s.Stmt, counter: Counter) -> list[Block]:
     """Those of `code`, which is the nest's own or its form for a target."""
-    owner = owner_in(program, nest)
+    stage = _stage_in(program, nest)
+    return blocks_of(code, counter, lambda branch: 0 if stage(branch) in nest.unlikely else 0.5)
 
-    def chance(branch: s.If) -> float:
-        key = owner(branch)
-        return 0 if isinstance(key, Operation) and hints_of(key).is_unlikely else 0.5
 
-    return blocks_of(code, counter, chance)
+def nest_work(program: Program, nest: Nest, counter: Counter | None = None) -> NestWork:
+    """At the usual sizes and counted roughly, unless a `counter` is given."""
+    if counter is None:
+        codes = filter(None, (nest.code, nest.spelt_out))
+        sizes = _usual(each for code in codes for each in free_variables(code))
+        counter = Counter(sizes, QUICKLY_COUNTED_POINTS)
+    stage, numbers = _stage_in(program, nest), loop_numbers(nest.code)
+    done: dict[Owner, Work] = {}
+    replaced: dict[Owner, Work] = {}
+    blocks = nest_blocks(program, nest, nest.code, counter)
+    for block in blocks:
+        add_work(done, block, counter, stage)
+    for block in nest_blocks(program, nest, nest.spelt_out, counter) if nest.spelt_out else ():
+        add_work(replaced, block, counter, stage)
+    innermost = dict.fromkeys(loop for each in blocks for loop in each.loops[-1:])
+    loops = {numbers[each.statement]: (stage(each.statement), each.runs) for each in innermost}
+    return NestWork(done, replaced, loops)
+
+
+def _by_owner(program: Program, parts: Iterable[Mapping[Owner, Work]]) -> dict[Owner, Work]:
+    totals: dict[Owner, Work] = {}
+    for key, work in (pair for each in parts for pair in each.items()):
+        total = totals.setdefault(_served(program, key), Work())
+        total.operations += work.operations
+        total.live += work.live
+        total.is_guess |= work.is_guess
+    return totals
 
 
 def stage_work(
-    program: Program, counter: Counter, nests: Iterable[Nest]
+    program: Program, counter: Counter, nests: Sequence[NestWork]
 ) -> Mapping[Owner, StageWork]:
-    done: dict[Owner, Work] = {}
-    replaced: dict[Owner, Work] = {}
-    for nest in nests:
-        owner = owner_in(program, nest)
-        for totals, code in ((done, nest.code), (replaced, nest.spelt_out)):
-            for block in nest_blocks(program, nest, code, counter) if code else ():
-                add_work(totals, block, counter, owner)
+    done = _by_owner(program, (each.done for each in nests))
+    replaced = _by_owner(program, (each.replaced for each in nests))
     needed: Mapping[Operation, Work] = needed_operations(program.needs, counter)
     results: dict[Owner, StageWork] = {}
     for key, work in done.items():
@@ -129,29 +169,18 @@ def stage_work(
 
 
 def report_waste(program: Program, state: State) -> None:
+    if not any(each.work for each in program.nests):
+        return
     sizes = usual_sizes(program.interface)
     counter = Counter(sizes, QUICKLY_COUNTED_POINTS)
     given = ", ".join(f"{printable(each.name)} = {size}" for each, size in sizes.items())
-    found = {**stage_work(program, counter, (x for x in program.nests if x.renaming is None))}
-    # Nests that share their loops are counted only if the first of them wastes work.
-    wasteful = {key for key, work in found.items() if work.waste()}
-    bodies = {
-        each.body for each in program.nests if not wasteful.isdisjoint(_owners(program, each))
-    }
-    twins = [each for each in program.nests if each.renaming and each.body in bodies]
-    if twins:
-        owners = {key for each in twins for key in _owners(program, each)}
-        found |= {x: y for x, y in stage_work(program, counter, twins).items() if x in owners}
+    found = stage_work(program, counter, [each.work for each in program.nests if each.work])
     for key, work in found.items():
         if isinstance(key, Operation) and (waste := work.waste()):
             stage, origin = state[key], stage_origin(state[key])
             if stage.attachment is not None and not work.has_dead_lanes:
                 origin = replace(origin, location=stage.attachment.location or origin.location)
             remark(origin, waste[0] + (given and f", with {given}"), waste[1])
-
-
-def _owners(program: Program, nest: Nest) -> list[Owner]:
-    return [program.needs[key].owner for key in nest.stages if key in program.needs]
 
 
 class LoopCost(NamedTuple):
@@ -163,17 +192,10 @@ class LoopCost(NamedTuple):
 
 
 def loop_runs(program: Program) -> list[dict[int, LoopCost]]:
-    """For each nest, each loop that runs, by its number. Shared loops have their first nest's."""
-    counter = Counter(usual_sizes(program.interface), QUICKLY_COUNTED_POINTS)
-    found: dict[s.Stmt | None, dict[int, LoopCost]] = {}
-    for nest in program.nests:
-        if nest.body not in found:
-            owner, numbers = owner_in(program, nest), loop_numbers(nest.code)
-            with bounded_nesting():
-                blocks = nest_blocks(program, nest, nest.code, counter)
-            owners = {x: owner(x.statement) for each in blocks for x in each.loops[-1:]}
-            found[nest.body] = {
-                numbers[x.statement]: LoopCost(key if isinstance(key, str) else key.name, x.runs)
-                for x, key in owners.items()
-            }
-    return [found[each.body] for each in program.nests]
+    """For each nest, each loop that runs, by its number."""
+
+    def name(key: Owner) -> str:
+        return owner if isinstance(owner := _served(program, key), str) else owner.name
+
+    loops = (each.work.loops if each.work else {} for each in program.nests)
+    return [{at: LoopCost(name(key), runs) for at, (key, runs) in x.items()} for x in loops]

@@ -35,6 +35,7 @@ from tedsl.ops.normalization import (
     normalize,
     rms_norm,
 )
+from tedsl.ops.random import random_choice, random_normal, random_uniform
 from tedsl.ops.recurrent import gru, lstm, rnn
 from tedsl.ops.reductions import argmax, argmin, logsumexp, mean, norm, prod
 from tedsl.ops.reductions import max_ as max
@@ -53,7 +54,8 @@ __all__ = [
     "einsum", "elu", "flatnonzero", "gather_nd", "gelu", "grid_sample", "group_norm", "gru",
     "instance_norm", "layer_norm", "leaky_relu", "local_response_norm", "log_softmax", "logsumexp",
     "lstm", "matmul", "max", "max_pool", "max_pool2d", "max_unpool", "mean", "min",
-    "non_max_suppression", "norm", "normalize", "one_hot", "pad", "prod", "quantize", "relu",
+    "non_max_suppression", "norm", "normalize", "one_hot", "pad", "prod", "quantize",
+    "random_choice", "random_normal", "random_uniform", "relu",
     "reshape", "resize", "reverse_sequence", "rms_norm", "rnn", "roi_align", "scatter",
     "scatter_nd", "scatter_slices", "schedule", "silu", "softmax", "softplus", "sort",
     "space_to_depth", "stft", "sum", "take", "take_along_axis", "tile", "topk", "transpose", "tril",

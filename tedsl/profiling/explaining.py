@@ -1,6 +1,7 @@
 """`explain`: from a schedule to a report."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tedsl.driver.kernel import Kernel
@@ -8,7 +9,7 @@ from tedsl.driver.units import build
 from tedsl.errors import BoundsError, CallError
 from tedsl.ir.printer import printable
 from tedsl.lower import pipeline
-from tedsl.lower.interface import make_interface
+from tedsl.lower.interface import Interface, make_interface
 from tedsl.lower.program import Program
 from tedsl.profiling.measuring import nest_times
 from tedsl.profiling.modelling import Machine
@@ -25,11 +26,23 @@ from tedsl.profiling.sizes import (
 from tedsl.profiling.summing import Study, report_of
 from tedsl.schedule.handles import Schedule, current_state
 from tedsl.schedule.printing.sketch import sketcher_of
+from tedsl.schedule.state import State
 from tedsl.support.garbage import fewer_collections
 from tedsl.support.interrupts import interruptible
 from tedsl.support.limits import MEASURED_BYTES, MEASURED_SECONDS
 from tedsl.support.tables import duration, quantity
 from tedsl.target.target import Target, as_target
+
+
+def lower_to_study(state: State, interface: Interface, target: Target, is_run: bool) -> Program:
+    """A study counts the work itself. Unless the program is to be run, it needs no set-up."""
+
+    def nests(program: Program) -> Program:
+        return pipeline.lower_nests(
+            program if is_run else replace(program, setup=()), counts_work=False
+        )
+
+    return pipeline.lower_state(state, interface, "main", target, nests=nests)
 
 
 def study_of(program: Program, sizes: Sizes, inputs: Sequence[Any] | None = None) -> Study:
@@ -97,6 +110,6 @@ def explain(
     interface = make_interface(state, args, donate)
     chosen = given_sizes(interface, sizes)
     with fewer_collections():
-        program = pipeline.lower_state(state, interface, "main", as_target(target))
+        program = lower_to_study(state, interface, as_target(target), is_run=measure)
         study = study_of(program, chosen, inputs)
         return explain_study(study, inputs, (lambda: build(program)) if measure else None)

@@ -9,7 +9,7 @@ from tedsl.cost.points import Counter
 from tedsl.cost.times import BlockTime
 from tedsl.ir.expr import Var
 from tedsl.lower.program import Program
-from tedsl.lower.work import LoopCost, Owner, StageWork, stage_work
+from tedsl.lower.work import LoopCost, Owner, StageWork, nest_work, stage_work
 from tedsl.profiling.advice import advice_for, bound_of
 from tedsl.profiling.measuring import Timed, gigahertz
 from tedsl.profiling.modelling import Machine, NestModel, model_program
@@ -33,7 +33,9 @@ class Study:
     @cached_property
     def work(self) -> Mapping[Owner, StageWork]:
         with bounded_nesting():
-            return stage_work(self.program, Counter(self.sizes), self.program.nests)
+            program, counter = self.program, Counter(self.sizes)
+            nests = [nest_work(program, each, counter) for each in program.nests]
+            return stage_work(program, counter, nests)
 
     @property
     def loops(self) -> list[dict[int, LoopCost]]:

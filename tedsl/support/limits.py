@@ -36,7 +36,11 @@ FOURIER_POINTS = 8192
 KEPT_KERNELS = 16
 # Past one of these the disk cache drops its oldest entries.
 CACHE_BYTES = 2**31
-CACHE_ENTRIES = 2000
+CACHE_ENTRIES = 5000
+# The compressed bytes of nests and machine code that a process remembers.
+REMEMBERED_BYTES = 2**24
+# The most processes that lower nests beside the one that builds.
+WORKERS = 7
 
 # Caps on code growth. Past one the code is right but slower, and a remark says so.
 

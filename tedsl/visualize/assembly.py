@@ -76,8 +76,8 @@ def kernel_loops(
         names.setdefault(label, []).append(found["name"] or "")
 
     def cost_of(function: str, members: Sequence[BasicBlock]) -> LoopCost | None:
-        # LLVM adds suffixes to the names of blocks, and a host graph a scope to functions'.
-        own = by_function.get(re.sub(r"^tedsl\.\w+\.", "", function), {})
+        # LLVM adds suffixes to the names of blocks.
+        own = by_function.get(function, {})
         for name in (x for block in members for x in names.get(block.label or "", ())):
             while name and name not in own:
                 name = name.rpartition(".")[0]

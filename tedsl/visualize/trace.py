@@ -279,7 +279,7 @@ def visualize_ir(
 
     try:
         program = pipeline.lower_state(state, interface, NAME, machine, observe)
-        built = _Built(program, *compile_program(program))
+        built = _Built(program, *compile_program(program)[:2])
     except TedslError as error:
         add("pass" if pending else "llvm", pending[0] if pending else "llvm", error=error)
         for step in steps:

@@ -8,7 +8,7 @@ import pytest
 
 import tedsl
 from tedsl import te, tir
-from tedsl.backend.compile import parts
+from tedsl.backend.emit import parts
 from tedsl.driver.units import artifact_of, progress
 from tests.driver.test_emulation import expected_sums, weighted_sums
 from tests.driver.test_threads import build_parallel, check
@@ -53,9 +53,9 @@ def test_a_kernel_pickles_whole(target, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_a_module_compiled_in_parts_runs_and_exports(monkeypatch, tmp_path, threads):
     threads(2)
-    monkeypatch.setattr(parts, "_PART_SIZE", 500)
+    monkeypatch.setattr(parts, "_SMALL_MODULE", 0)
     f = build_parallel()
-    assert len(artifact_of(f).objects) > 3
+    assert len(artifact_of(f).objects) > 1
     f.export_library(tmp_path / "k.so")
     check(f)
     check(tedsl.load_module(tmp_path / "k.so"))

@@ -13,8 +13,10 @@ import tedsl
 from tedsl import ops, te
 from tedsl.cli import main
 from tedsl.driver.cache import key
-from tedsl.driver.units import building, reused
+from tedsl.driver.units import building, modules, reused
+from tedsl.frontend.onnx import network
 from tedsl.support import limits
+from tests.frontend.graphs import Graph, assert_same, reference
 from tests.support import AARCH64, build_default
 
 X = np.arange(8, dtype="float32")
@@ -31,8 +33,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def builds(monkeypatch):
     """Gains an item for each build that is not served from the cache."""
-    made, make = [], building.make_artifact
-    monkeypatch.setattr(building, "make_artifact", lambda x: (made.append(x), make(x))[1])
+    made, make = [], building.make_blueprint
+    monkeypatch.setattr(building, "make_blueprint", lambda *x: (made.append(x), make(*x))[1])
     return made
 
 
@@ -58,12 +60,40 @@ def test_a_repeated_build_is_whole_and_comes_from_a_private_file(builds, folder,
 
 
 def test_whatever_changes_the_kernel_changes_the_key(builds):
-    changes = [{}, {"weights": X + (X == 7)}, {"offset": 0.0}, {"offset": -0.0}, {"factor": 2}]
+    changes = [
+        {},
+        {"weights": X.astype("float16")},
+        {"offset": 0.0},
+        {"offset": -0.0},
+        {"factor": 2},
+    ]
     changes += [{"vector": False}, {"reverse": True}, {"donate": True}, {"name": "other"}]
     changes += [{"target": AARCH64}, {"target": "llvm -num-cores=1"}]
     for each in changes * 2:
         scaled(**each)
     assert len(builds) == len(changes)
+
+
+def test_other_weights_are_bound_to_the_same_code(builds, monkeypatch):
+    scaled()
+    monkeypatch.setattr(modules, "compile_parts", None)
+    np.testing.assert_array_equal(scaled(X + 3)(X), 2 * (X + 3) * X + 1)
+    assert len(builds) == 1
+
+
+def test_a_model_with_other_weights_is_neither_scheduled_nor_compiled(rng, monkeypatch):
+    def model():
+        g = Graph()
+        g.rng = rng
+        x = g.Relu(g.Conv(g.input("x", [1, 8, 9, 9]), g.weight(16, 8, 1, 1), g.weight(16)))
+        return g.model(g.Conv(x, g.weight(4, 16, 1, 1)))
+
+    inputs = {"x": rng.standard_normal((1, 8, 9, 9), "float32")}
+    tedsl.compile_onnx(model())
+    monkeypatch.setattr(modules, "compile_parts", None)
+    monkeypatch.setattr(network, "schedule", None)
+    other = model()
+    assert_same(tedsl.compile_onnx(other).run(inputs), reference(other, inputs))
 
 
 def test_sizes_of_one_name_are_not_taken_for_one_size():
@@ -140,7 +170,7 @@ def test_the_least_recently_used_go_and_other_files_stay(builds, folder, monkeyp
         scaled(offset=offset)
     assert len(builds) == 3
     (folder / "notes.txt").touch()
-    assert main(["cache"]) == 0 and f"{folder}: 2 kernels" in capsys.readouterr().out
+    assert main(["cache"]) == 0 and f"{folder}: 2 entries" in capsys.readouterr().out
     assert main(["cache", "--clear"]) == 0
     assert os.listdir(folder) == ["notes.txt"]
 
@@ -164,7 +194,7 @@ def test_processes_that_build_at_once_share_one_entry(folder):
     assert len(os.listdir(folder)) == 1
 
 
-def test_a_holder_of_kernels_is_reused_for_as_long_as_they_are_cached(folder):
+def test_a_holder_of_kernels_is_reused():
     made = []
 
     def make():
@@ -175,10 +205,8 @@ def test_a_holder_of_kernels_is_reused_for_as_long_as_they_are_cached(folder):
     found = reused(make, "a")
     assert len(made) == 1 and found["kernel"] is found["again"]
     np.testing.assert_array_equal(found["kernel"](X), 2 * X * X + 1)
-    max(folder.iterdir(), key=lambda each: each.stat().st_size).unlink()
-    reused(make, "a")
     reused(make, "b")
-    assert len(made) == 3
+    assert len(made) == 2
 
 
 @pytest.mark.slow

@@ -7,7 +7,8 @@ import onnx
 import pytest
 
 import tedsl
-from tests.frontend.graphs import Graph
+from tedsl.support import spill
+from tests.frontend.graphs import Graph, assert_same, reference
 
 WEIGHT = np.arange(6, dtype="float32")
 
@@ -65,3 +66,18 @@ def test_a_model_cannot_name_bytes_that_are_not_its_own(key, value, saved, tmp_p
     saved[0].write_bytes(model.SerializeToString())
     with pytest.raises(tedsl.ModelError, match="cannot read the external data"):
         tedsl.compile_onnx(saved[0])
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_large_weights_outlive_their_files(tmp_path, monkeypatch, rng, is_external):
+    monkeypatch.setattr(spill, "SPILLED_BYTES", 1)
+    g, path = Graph(), tmp_path / "large.onnx"
+    y = g.MatMul(g.MatMul(g.input("x", ["n", 99]), g.weight(99, 77)), g.weight(77, 65))
+    proto = g.model(g.Reshape(y, g.input("shape", [2], "int64")))
+    inputs = {"x": rng.standard_normal((2, 99), "float32"), "shape": np.array([5, -1])}
+    expected = reference(proto, inputs)
+    onnx.save(proto, path, save_as_external_data=is_external)
+    model = tedsl.compile_onnx(path)
+    for each in tmp_path.iterdir():
+        each.write_bytes(b"\xff" * each.stat().st_size)
+    assert_same(model.run(inputs), expected)

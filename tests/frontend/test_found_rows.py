@@ -127,3 +127,14 @@ def test_unique_rows_take_linear_memory(rng):
     for actual, wanted in zip(compiled.run(inputs).values(), expected, strict=True):
         np.testing.assert_array_equal(actual, wanted.reshape(actual.shape))
     assert compiled.kernel.workspace_size(inputs["x"]) < 10 * inputs["x"].nbytes
+
+
+@pytest.mark.parametrize(("mode", "scales"), [("linear", [300, 1 / 300]), ("nearest", [0.7, 1.37])])
+def test_a_length_from_the_data_is_resized_by_any_fraction(rng, tmp_path, mode, scales):
+    g = Graph()
+    x = g.input("x", ["n"])
+    y = g.Unsqueeze(g.Compress(x, g.Greater(x, np.float32(0))), [0])
+    for scale in scales:
+        y = g.Resize(y, "", np.array([1, scale], "float32"), mode=mode)
+    samples = ({"x": np.abs(rng.standard_normal(n, "float32"))} for n in (3, 10, 17, 230))
+    check(g, y, *samples, tolerance=1e-3).export_library(tmp_path / "resize.so")

@@ -57,6 +57,10 @@ def check(case):
         results = model.run(by_name(graph.input, inputs))
         for name, expected in by_name(graph.output, outputs).items():
             assert results[name].dtype == expected.dtype, case.name
+            if "bernoulli" in case.name:
+                # The stored answer is one draw from NumPy's generator.
+                assert results[name].shape == expected.shape and {*results[name].flat} <= {0, 1}
+                continue
             pair = (np.asarray(each).astype("float64") for each in (results[name], expected))
             rtol = max(case.rtol, LEAST_TOLERANCES.get(expected.dtype.name, 0))
             atol = 1e-4 if re.search(MISSTATED, case.name) else case.atol

@@ -253,6 +253,5 @@ def test_each_of_several_equal_nests_gets_its_remark():
     for (_, y), powers in layers:
         s[powers].compute_at(s[y], y.op.axis[0])
     program = tedsl.lower(s, [each for args, _ in layers for each in args])
-    assert sum(each.renaming is not None for each in program.nests) == 2
     said = [each.stage for each in program.remarks if "2.9 times" in each.message]
     assert sorted(said) == ["powers0", "powers1", "powers2"]

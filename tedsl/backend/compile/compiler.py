@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import llvmlite.binding as llvm
 
-from tedsl.backend.abi import ENTRY, scoped
 from tedsl.backend.compile.background import in_background
 from tedsl.backend.compile.imports import parse_with_imports
 from tedsl.backend.compile.llvm import emit, optimise, parse, target_machine
-from tedsl.backend.compile.parts import split_module
 from tedsl.target import Target
 from tedsl.target.host import usable_cpus
 
@@ -47,20 +45,6 @@ class Compiled:
             whole.link_in(each)
         return whole
 
-    def within(self, scope: str) -> Compiled:
-        """A copy that can be linked beside others: each function that its parts share, and its
-        entry, is now named `scoped(scope, name)`.
-        """
-
-        def renamed(part: bytes) -> bytes:
-            module = self._parse(part, llvm.create_context())
-            for each in module.functions:
-                if each.name == ENTRY or each.visibility == llvm.Visibility.hidden:
-                    each.name = scoped(scope, each.name)
-            return bytes(module.as_bitcode())
-
-        return replace(self, parts=tuple(map(renamed, self.parts)))
-
     def source(self) -> str:
         return str(self.module())
 
@@ -88,29 +72,39 @@ class Compiled:
     def _object(self, module: llvm.ModuleRef) -> bytes:
         return emit(module, target_machine(self.target, self.effort.value[1]), as_object=True)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Plain `llvm` would mean another processor on another machine.
-        return Compiled, (Target(self.target.canonical), self.parts, self.effort)
+
+def compile_text(text: str, target: Target, effort: Effort = Effort.KERNEL) -> Compiled:
+    ((bitcode, _),) = compile_parts([text], target, effort=effort, as_objects=False)
+    return Compiled(target, (bitcode,), effort)
 
 
-def compile_text(
-    text: str, target: Target, imports: Sequence[str] = (), effort: Effort = Effort.KERNEL
-) -> Compiled:
-    """Functions that `imports` define become private to the module."""
+def compile_parts(
+    texts: Sequence[str],
+    target: Target,
+    imports: Sequence[str] = (),
+    effort: Effort = Effort.KERNEL,
+    as_objects: bool = True,
+) -> Sequence[tuple[bytes, bytes]]:
+    """Each one's optimised bitcode and its object. What `imports` define is private to each."""
 
-    def compile_part(part: str) -> bytes:
+    def compile_part(text: str) -> tuple[bytes, bytes]:
         machine = target_machine(target)
-        module = parse_with_imports(part, imports, target.triple, str(machine.target_data))
+        module = parse_with_imports(text, imports, target.triple, str(machine.target_data))
         if level := effort.value[0]:
             optimise(module, machine, level)
-        return bytes(module.as_bitcode())
+        alone = Compiled(target, (bytes(module.as_bitcode()),), effort)
+        return alone.parts[0], alone._object(alone.module()) if as_objects else b""
 
-    # What is imported may have variables, of which there must be only one.
-    return Compiled(target, _each(compile_part, [text] if imports else split_module(text)), effort)
+    return _each(compile_part, texts, len)
 
 
-def _each(function: Callable[[Part], Result], parts: Sequence[Part]) -> tuple[Result, ...]:
-    """Even one part goes to another thread, since LLVM may take seconds over it."""
-    jobs = [functools.partial(function, each) for each in parts]
+def _each(
+    function: Callable[[Part], Result],
+    parts: Sequence[Part],
+    size: Callable[[Part], int] = lambda _: 0,
+) -> tuple[Result, ...]:
+    """The largest start first. Even one goes to another thread, since LLVM may take seconds."""
+    order = sorted(range(len(parts)), key=lambda at: -size(parts[at]))
+    jobs = [functools.partial(function, parts[at]) for at in order]
     with in_background(jobs, usable_cpus()) as futures:
-        return tuple(each.result() for each in futures)
+        return tuple(each.result() for _, each in sorted(zip(order, futures, strict=True)))

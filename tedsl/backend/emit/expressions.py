@@ -22,7 +22,7 @@ class Expressions:
         code: Code,
         pointers: dict[Buffer, Value],
         variables: Mapping[e.Var, Value],
-        failure: Callable[[str], int],
+        failure: Callable[[str], object],
     ) -> None:
         self.code, self.pointers, self._failure = code, pointers, failure
         self._values: dict[Expr, Value] = dict(variables.items())

@@ -4,61 +4,77 @@ Every buffer is a parameter of its own, so that LLVM can be told which do not ov
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tedsl.backend.emit.expressions import Expressions, lane_positions
+from tedsl.backend.emit.legalize import legalizer
 from tedsl.backend.emit.preloading import preload
 from tedsl.backend.emit.structures import store_channels, stored_channels
 from tedsl.backend.emit.text import Code, Value, identifier
+from tedsl.cost.blocks import loop_numbers
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Var, in_order
-from tedsl.ir.rewrite import bodies, buffers_read, buffers_written, free_variables, statements
+from tedsl.ir.rewrite import (
+    bodies,
+    buffers_read,
+    buffers_written,
+    free_variables,
+    map_expressions,
+    nodes,
+    statements,
+)
 from tedsl.ir.stmt import Stmt
+from tedsl.lower.memory.plan import scratch_of
+from tedsl.lower.program import Nest
 from tedsl.support.limits import LLVM_UNROLLED_STORES, LLVM_UNROLLED_TRIPS
 from tedsl.target import Target
 
 # A function's name, and that of a basic block in it.
 Label = tuple[str, str]
 
-LOOP_METADATA = '!0 = !{!"llvm.loop.unroll.disable"}'
+# What only the whole module can decide stands in a nest's functions as a blank: the name of one of
+# them, whether a buffer is `noalias`, or the status for a message. Each has its number.
+BLANK = re.compile(r"\x00(name|alias|status) (\d+)\x00")
+
+
+@dataclass(frozen=True, eq=False)
+class Emitted:
+    """A nest's functions, each as the end of its name and its text. The last is called, with
+    `callee`'s arguments, and the others are called by later ones. Blanks count in these fields."""
+
+    definitions: Sequence[tuple[str, str]]
+    buffers: Sequence[Buffer]
+    messages: Sequence[str]
+    callee: "Callee"
+    # Whether it calls a function or an instruction that the user named.
+    has_calls: bool
 
 
 @dataclass
-class Functions:
-    """The functions of one module. Identical ones, such as a repeated layer's, are kept once.
-
-    `numbers` are those of the loops in the nest that is being emitted.
-    """
+class _Functions:
+    """`homes` are those of the buffers that the nest allocates, and `numbers` of its loops."""
 
     target: Target
     homes: Mapping[Buffer, object]
-    definitions: dict[str, str] = field(default_factory=dict)
-    messages: list[str] = field(default_factory=list)
-    numbers: dict[Stmt, int] = field(default_factory=dict)
+    numbers: dict[Stmt, int]
+    definitions: list[tuple[str, str]] = field(default_factory=list)
+    buffers: dict[Buffer, int] = field(default_factory=dict)
+    messages: dict[str, int] = field(default_factory=dict)
 
-    def define(self, name: str, signature_and_body: str) -> str:
-        unique = f"{identifier(name)}.{len(self.definitions)}"
-        return self.definitions.setdefault(signature_and_body, unique)
+    def define(self, suffix: str, signature_and_body: str) -> str:
+        self.definitions.append((suffix, signature_and_body))
+        return f"\0name {len(self.definitions) - 1}\0"
 
-    def failure(self, message: str) -> int:
-        """The status with which a kernel reports this message."""
-        if message not in self.messages:
-            self.messages.append(message)
-        return self.messages.index(message) + 1
+    def aliasing(self, buffer: Buffer) -> str:
+        return f"\0alias {self.buffers.setdefault(buffer, len(self.buffers))}\0"
 
-    def text(self) -> str:
-        """Each loop needs a metadata node of its own, so they are numbered only now."""
-        whole = "\n\n".join(
-            f"define internal i32 @{name}{rest}" for rest, name in self.definitions.items()
-        )
-        first, *rest = whole.split("!ROLLED")
-        numbered = "".join(f"!{at}{part}" for at, part in enumerate(rest, 1))
-        nodes = (f"!{at} = distinct !{{!{at}, !0}}" for at in range(1, len(rest) + 1))
-        return "\n".join([first + numbered, LOOP_METADATA, *nodes])
+    def failure(self, message: str) -> str:
+        return f"\0status {self.messages.setdefault(message, len(self.messages))}\0"
 
 
 @dataclass(frozen=True)
@@ -79,27 +95,35 @@ def context_parameters(code: Code) -> list[Value]:
     return [Value("ptr", "%fault"), Value(code.index, "%threads"), Value(code.index, "%scratch")]
 
 
-def emit_function(
-    functions: Functions, name: str, body: Stmt, overlapping: Collection[Buffer]
-) -> Callee:
+def emit_nest(nest: Nest, target: Target, stands_in_for: Target) -> Emitted:
+    """Code that stands in for a target without fused multiply-add rounds as that target would."""
+    legalize = legalizer(target if stands_in_for.can("fused_multiply_add") else stands_in_for)
+    body = map_expressions(nest.code, legalize)
+    homes = {each.buffer: each.place for each in scratch_of(nest, 0).placements}
+    functions = _Functions(target, homes, dict(loop_numbers(body)))
+    callee = _emit_function(functions, "", body)
+    has_calls = any(isinstance(each, e.External) for each in nodes(nest.code))
+    tables = functions.definitions, list(functions.buffers), list(functions.messages)
+    return Emitted(*tables, callee, has_calls)
+
+
+def _emit_function(functions: _Functions, name: str, body: Stmt) -> Callee:
     code = Code(functions.target)
     local = {each.buffer for each in statements(body) if isinstance(each, s.Allocate)}
     written = list(buffers_written(body))
     used = dict.fromkeys([*written, *buffers_read(body)])
-    buffers = [each for each in used if each not in local or functions.homes[each] != "stack"]
+    buffers = [each for each in used if each not in local or functions.homes.get(each) != "stack"]
     variables = in_order(free_variables(body))
     pointers = {each: Value("ptr", f"%b{at}") for at, each in enumerate(buffers)}
     values = {
         each: Value(code.type(each.dtype), f"%{identifier(each.name)}.v{at}")
         for at, each in enumerate(variables)
     }
-    parameters = [
-        f"ptr {'' if each in overlapping else 'noalias '}{pointers[each].name}" for each in buffers
-    ]
+    parameters = [f"ptr {functions.aliasing(each)}{pointers[each].name}" for each in buffers]
     parameters += map(str, [*values.values(), *context_parameters(code)])
     expressions = Expressions(code, pointers, values, functions.failure)
     expressions.written = set(written)
-    emitter = _Statements(functions, name, expressions, overlapping)
+    emitter = _Statements(functions, name, expressions)
     emitter.emit(body)
     code.do("ret i32 0")
     unique = functions.define(name, f"({', '.join(parameters)}) noinline #0 {code.text()}")
@@ -108,14 +132,8 @@ def emit_function(
 
 
 class _Statements:
-    def __init__(
-        self,
-        functions: Functions,
-        name: str,
-        expressions: Expressions,
-        overlapping: Collection[Buffer],
-    ) -> None:
-        self._functions, self._name, self._overlapping = functions, name, overlapping
+    def __init__(self, functions: _Functions, name: str, expressions: Expressions) -> None:
+        self._functions, self._name = functions, name
         self._expressions, self._code = expressions, expressions.code
         # Its own function has no name yet.
         self.loops: dict[Label, int] = {}
@@ -143,7 +161,7 @@ class _Statements:
                     self.emit(body)
             case s.Allocate(buffer, body):
                 with expressions.scope():
-                    if self._functions.homes[buffer] == "stack":
+                    if self._functions.homes.get(buffer) == "stack":
                         expressions.on_stack.add(buffer)
                         kind = (
                             f"[{buffer.elements} x {self._code.type(buffer.dtype, in_memory=True)}]"
@@ -228,7 +246,7 @@ class _Statements:
         begin, end = Var("begin", loop.var.dtype, loop.var.bounds), Var("end")
         chunk = s.For(loop.var, begin, end, "range", loop.body)
         functions.numbers[chunk] = functions.numbers[loop]
-        callee = emit_function(functions, f"{self._name}.{loop.var.name}", chunk, self._overlapping)
+        callee = _emit_function(functions, f"{self._name}.{loop.var.name}", chunk)
         self.loops |= callee.loops
         captured = [expressions.pointers[each] for each in callee.buffers]
         captured += [

@@ -1,37 +1,34 @@
 """Emits a program as one LLVM module: a function for each nest, and the entry that calls them."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from tedsl.backend.abi import ENTRY, TRAILER
-from tedsl.backend.emit.arithmetic import DIVIDE_64
-from tedsl.backend.emit.expressions import FAIL, Expressions
-from tedsl.backend.emit.functions import Callee, Functions, Label, emit_function
+from tedsl.backend.abi import TRAILER, scoped
+from tedsl.backend.emit.expressions import Expressions
+from tedsl.backend.emit.functions import BLANK, Callee, Emitted, Label
 from tedsl.backend.emit.legalize import legalizer
-from tedsl.backend.emit.text import Code, Value, attributes, identifier
-from tedsl.cost.blocks import loop_numbers
+from tedsl.backend.emit.parts import Parts
+from tedsl.backend.emit.text import Code, Value, identifier
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr
-from tedsl.ir.rewrite import map_expressions
-from tedsl.ir.stmt import Stmt
 from tedsl.lower.memory.liveness import shared_arrays
 from tedsl.lower.memory.packing import aligned
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.work import LoopCost
-from tedsl.target import Target
 
 
 @dataclass(frozen=True)
 class Module:
-    """LLVM IR, and what each status that it can return means, counting from one.
+    """LLVM IR in parts, and what each status that it can return means, counting from one.
 
     `loops` has, for each nest, the number of the loop that each label starts.
     """
 
-    text: str
+    entry: str
+    parts: Sequence[str]
     messages: tuple[str, ...]
     loops: Sequence[Mapping[Label, int]]
 
@@ -50,16 +47,16 @@ def emit_module(
     program: Program,
     pointers: Sequence[Buffer],
     constants: Mapping[Buffer, int],
-    stands_in_for: Target | None = None,
+    scope: str | None = None,
 ) -> Module:
     """`pointers` get a slot each, and `constants` lie at these offsets in their block.
 
-    Code that `stands_in_for` a target without fused multiply-add rounds as that target would.
+    Each nest has been emitted for the program's target. A module with a `scope` is not public.
     """
     target, plan = program.target, program.memory
     placements = {each.buffer: each for each in plan.buffers}
-    functions = Functions(target, {buffer: each.place for buffer, each in placements.items()})
-    code = Code(target)
+    code, parts, statuses = Code(target), Parts(target, scope), dict[str, int]()
+    failure = lambda message: statuses.setdefault(message, len(statuses) + 1)
     variables = [*program.interface.sizes, *program.interface.scalars]
 
     def slot(position: int) -> Value:
@@ -74,7 +71,7 @@ def emit_module(
     values = {
         each: load(code.type(each.dtype), at) for at, each in enumerate(variables, len(pointers))
     }
-    expressions = Expressions(code, {}, values, functions.failure)
+    expressions = Expressions(code, {}, values, failure)
     context = [
         slot(trailer["status"]),
         load(code.index, trailer["threads"]),
@@ -97,57 +94,57 @@ def emit_module(
                 home, offset = "workspace", index.add(aligned(plan.arena), offset)
         return code.offset(bases[home], "i8", expressions.emit(offset))
 
-    unfused = stands_in_for and not stands_in_for.can("fused_multiply_add")
-    legalize = legalizer(stands_in_for if stands_in_for and unfused else target)
+    legalize = legalizer(target)
     for each in program.preconditions:
-        status = Value("i32", str(functions.failure(each.message)))
+        status = Value("i32", str(failure(each.message)))
         code.return_unless_zero(
             code.select(expressions.emit(legalize(each.condition)), Value("i32", "0"), status)
         )
 
-    @functools.cache
-    def function(body: Stmt, overlapping: frozenset[Buffer]) -> Callee:
-        legal = map_expressions(body, legalize)
-        functions.numbers = dict(loop_numbers(legal))
-        return emit_function(functions, names[body], legal, overlapping)
-
-    names = {nest.body: nest.name for nest in reversed(program.nests)}
     loops = []
     for position, nest in enumerate(program.nests):
-        assert nest.body is not None
-        renaming, overlapping = nest.renaming, _overlapping(program, nest)
-        if renaming is not None:
-            overlapping = {old for old, new in renaming.buffers.items() if new in overlapping}
-        callee = function(nest.body, frozenset(overlapping))
+        callee = _defined(parts, nest, nest.emitted[target], _overlapping(program, nest), failure)
         loops.append(callee.loops)
-        places = (renaming.place(each) if renaming else (each, 0) for each in callee.buffers)
         arguments = [
-            *(pointer(*each) for each in places),
+            *(pointer(each, nest.shifts.get(each, 0)) for each in callee.buffers),
             *(values[each] for each in callee.variables),
             *context,
         ]
         code.return_unless_zero(code.call("i32", callee.name, *arguments))
         code.tick(tick, position)
     code.do("ret i32 0")
-    name, word = f"{identifier(program.name)}.kernel", code.index
-    body = functions.text()
-    parts = [
-        f'target triple = "{target.triple}"',
+    name = scoped(scope, f"{identifier(program.name)}.kernel")
+    entry = (
         # Optimising this list of calls gains nothing, and takes time quadratic in their number.
-        f"define internal i32 @{name}(ptr %slots) noinline optnone #0 {code.text()}",
-        f"define i32 @{ENTRY}(ptr %slots) #0 {{\n"
-        f"  %status = call i32 @{name}(ptr %slots)\n  ret i32 %status\n}}",
-        body,
-        *([FAIL] if "@tedsl.fail" in body else []),
-        *([DIVIDE_64] if "@tedsl.divide" in body else []),
-        *(
-            [f"declare i32 @tedsl_parallel(ptr, ptr, {word}, {word}, {word})"]
-            if "@tedsl_parallel" in body
-            else []
-        ),
-        attributes(target),
-    ]
-    return Module("\n\n".join(parts) + "\n", tuple(functions.messages), loops)
+        f"define internal i32 @{name}(ptr %slots) noinline optnone #0 {code.text()}\n\n"
+        f"define {'hidden ' * bool(scope)}i32 @{scoped(scope)}(ptr %slots) #0 {{\n"
+        f"  %status = call i32 @{name}(ptr %slots)\n  ret i32 %status\n}}"
+    )
+    # What is imported may have variables, of which there must be only one.
+    texts = parts.texts(entry, is_whole=bool(program.imports))
+    return Module(scoped(scope), texts, tuple(statuses), loops)
+
+
+def _defined(
+    parts: Parts,
+    nest: Nest,
+    emitted: Emitted,
+    overlapping: Collection[Buffer],
+    failure: Callable[[str], int],
+) -> Callee:
+    """Adds a nest's functions to the module, with their blanks filled in."""
+    names: list[str] = []
+    blanks: dict[str, Sequence[object]] = {
+        "name": names,
+        "alias": ["" if each in overlapping else "noalias " for each in emitted.buffers],
+        "status": [*map(failure, emitted.messages)],
+    }
+    filled = functools.partial(BLANK.sub, lambda blank: str(blanks[blank[1]][int(blank[2])]))
+    parts.start_nest()
+    for suffix, text in emitted.definitions:
+        names.append(parts.define(nest.name + suffix, filled(text)))
+    loops = {(filled(name), label): at for (name, label), at in emitted.callee.loops.items()}
+    return replace(emitted.callee, name=names[-1], loops=loops)
 
 
 def _overlapping(program: Program, nest: Nest) -> set[Buffer]:

@@ -7,7 +7,7 @@ import hashlib
 import os
 import stat
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from tedsl.support.files import locked_folder
 
 # The digest of the key and the contents, and the length of the first of their two parts.
 _HEADER = struct.Struct("<32sQ")
+NO_BLOCK = np.empty(0, np.uint8)
 # Whatever else is in the folder is not ours to remove.
 _ENTRIES = "[0-9a-f]" * 64 + ".tedsl"
 
@@ -63,18 +64,18 @@ def read(folder: Path, key: str) -> tuple[bytes, np.ndarray] | None:
     return description, block
 
 
-def write(folder: Path, key: str, description: bytes, block: np.ndarray) -> None:
-    """Adds an entry, and removes the least recently used ones that no longer fit."""
-    if len(description) + block.size > limits.CACHE_BYTES // 2:
-        return
-    header = _HEADER.pack(_digest(key, [description, block.data]), len(description))
+def write(folder: Path, added: Mapping[str, tuple[bytes, np.ndarray]]) -> None:
+    """Adds entries by their keys, and removes the least recently used ones that no longer fit."""
     with suppress(OSError):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with locked_folder(folder) as private:
-            (private / "entry").touch(0o600)
-            with (private / "entry").open("wb") as file:
-                file.writelines([header, description, block.data])
-            (private / "entry").replace(folder / f"{key}.tedsl")
+            for key, (description, block) in added.items():
+                if len(description) + block.size <= limits.CACHE_BYTES // 2:
+                    header = _HEADER.pack(_digest(key, [description, block.data]), len(description))
+                    (private / "entry").touch(0o600)
+                    with (private / "entry").open("wb") as file:
+                        file.writelines([header, description, block.data])
+                    (private / "entry").replace(folder / f"{key}.tedsl")
         total = 0
         for count, (path, status) in enumerate(entries(folder).items(), 1):
             total += status.st_size

@@ -6,7 +6,7 @@ pass through LLVM, whose time and memory would be many times their size.
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,8 +26,9 @@ from tedsl.driver.export.entry import (
 )
 from tedsl.driver.export.expansion import (
     CONSTANTS,
-    constants_modules,
+    constants_source,
     scratch_bytes,
+    setup_modules,
     stored_constants,
 )
 from tedsl.driver.export.header import BANNER, check_name, header
@@ -47,14 +48,15 @@ def export_library(
     """Writes a shared library and its header. `load_module` hands `extra`, which is JSON, back."""
     path, target, signature = as_path(path), artifact.compiled.target, artifact.signature
     paths = library_paths(path, target)
-    whole, imports = _with_entry_points(artifact, as_object=True, is_shared=True)
+    whole, others, imports = _with_entry_points(artifact, as_object=True, is_shared=True)
     with staging(*paths) as (library, *declarations):
         kernel = library.with_name("kernel.o")
         with kernel.open("wb") as file:
             _write_object(file, whole, stored_constants(artifact))
 
         def link(manifest: bytes) -> None:
-            objects: list[bytes | Path] = [kernel, object_from(_notes(manifest, target), target)]
+            objects: list[bytes | Path] = [kernel, *others]
+            objects.append(object_from(_notes(manifest, target), target))
             link_library(library.parent, objects, imports, path.name, target).replace(library)
 
         link(notes(signature, extra or {}, scratch_bytes(artifact), NO_CHECKSUM))
@@ -105,7 +107,7 @@ def save(artifact: Artifact, path: str | os.PathLike[str], fmt: str = "") -> Non
             "end the name with .o, .s, .ll or .h; for a shared library, use export_library",
         )
     is_object = fmt in ("o", "obj")
-    whole, _ = _with_entry_points(artifact, is_object, is_shared=False)
+    whole, *_ = _with_entry_points(artifact, is_object, is_shared=False)
     with staging(path) as (staged,), staged.open("wb") as file:
         if is_object:
             _write_object(file, whole, stored_constants(artifact))
@@ -125,8 +127,9 @@ def _stand_in(artifact: Artifact) -> str:
 
 def _with_entry_points(
     artifact: Artifact, as_object: bool, is_shared: bool
-) -> tuple[Compiled, list[str]]:
-    """One module, in which only the C interface is public, and what it needs of the C library."""
+) -> tuple[Compiled, Sequence[bytes], list[str]]:
+    """A module in which only the C interface is public, the objects to link with it, and what they
+    need of the C library. A shared library takes all but the entry as they were compiled."""
     compiled, signature, target = artifact.compiled, artifact.signature, artifact.compiled.target
     if artifact.strided:
         raise DeclarationError(
@@ -136,8 +139,16 @@ def _with_entry_points(
     everything = library_pool_source("", target) + shared_source(target)
     libc = re.findall(r"^declare .*?@(?!tedsl)(\w+)\(", everything, re.M)
     context = llvm.create_context()
-    module = compiled.module(context)
-    called = {each.name for each in module.functions if each.is_declaration}
+    setups = setup_modules(artifact)
+    first, *rest = (*compiled.parts, *(part for each, _ in setups for part in each.parts))
+    module = Compiled(target, (first, *(() if is_shared else rest))).module(context)
+    modules = [module, *(Compiled(target, (x,)).module(context) for x in rest if is_shared)]
+    called = {x.name for each in modules for x in each.functions if x.is_declaration}
+    others: Sequence[bytes] = ()
+    if is_shared and (target.is_foreign or not artifact.objects):
+        others = Compiled(target, tuple(rest)).objects()
+    elif is_shared:
+        others = *artifact.objects[1:], *(code for _, objects in setups for code in objects)
     check_name(signature.name, {*libc, *called})
     # What imported IR leaves public could clash with the names that are about to be added.
     for each in module.global_variables:
@@ -147,21 +158,22 @@ def _with_entry_points(
         module.link_in(compile_text(text, target, effort=Effort.SUPPORT).module(context))
 
     add(entry_source(signature, target))
-    for part in constants_modules(artifact):
-        module.link_in(part.module(context))
+    add(constants_source(artifact))
     if as_object:
         # A module of its own, so that the optimiser never sees the zeros or how few there are.
         add(_stand_in(artifact))
     if as_object and not is_shared:
         add(_notes(notes(signature, {}, scratch_bytes(artifact), None), target))
-    if any(each.name == PARALLEL for each in module.functions):
+    if PARALLEL in called:
         add(library_pool_source(signature.name, target) if is_shared else pool_source(target))
     public = public_names(signature.name)
     for each in (*module.functions, *module.global_variables):
-        if each.name not in public:
+        if others and each.name == PARALLEL:
+            each.linkage, each.visibility = llvm.Linkage.external, llvm.Visibility.hidden
+        elif each.name not in public:
             _make_private(each)
     module.verify()
-    return Compiled(target, (module.as_bitcode(),)), sorted(set(libc))
+    return Compiled(target, (module.as_bitcode(),)), others, sorted(set(libc))
 
 
 def _make_private(value: llvm.ValueRef) -> None:

@@ -1,55 +1,86 @@
 """`build_graph`: from a host graph and its units' schedules to one kernel."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tedsl.backend.compile.compiler import Compiled, Effort, compile_text
+from tedsl.backend.compile.compiler import Compiled, Effort
 from tedsl.compute.declare import compute
 from tedsl.compute.shapes import size_var
-from tedsl.compute.tensor import Tensor
-from tedsl.driver.artifact import Artifact
-from tedsl.driver.graph.constants import joined_constants
+from tedsl.compute.tensor import ConstantOp, Tensor, ancestry
+from tedsl.driver.artifact import Artifact, Blueprint
 from tedsl.driver.graph.host import host_source
 from tedsl.driver.graph.memory import Layout, lay_out
 from tedsl.driver.graph.statuses import Statuses
 from tedsl.driver.graph.steps import Check, Graph, Run, walk
 from tedsl.driver.graph.unit import Unit, compile_unit
+from tedsl.driver.nests.workers import Workers
 from tedsl.driver.signature import Signature
-from tedsl.driver.units.building import build_with_conditions, built
+from tedsl.driver.units.building import blueprint_of, built
 from tedsl.driver.units.built_kernel import BuiltKernel
 from tedsl.driver.units.describe import describe, formula
+from tedsl.driver.units.modules import compile_module
 from tedsl.errors import BoundsError
 from tedsl.ir import builder
 from tedsl.ir.dtypes import INT64, DType
 from tedsl.ir.expr import Var
-from tedsl.lower.interface import Interface
+from tedsl.lower.interface import Interface, make_interface
 from tedsl.lower.program import Program
 from tedsl.schedule.handles import Schedule, current_state
 from tedsl.schedule.state import State
 from tedsl.target import Target
+from tedsl.target.host import usable_cpus
+
+# Workers for a graph of this many stages start at once, to be ready when it has been scheduled.
+_STAGES_WORTH_A_WORKER = 150
 
 
 def build_graph(
-    graph: Graph, schedules: Mapping[Run, Schedule], name: str, target: Target
+    graph: Graph,
+    schedules: Mapping[Run, Schedule] | Callable[[], Mapping[Run, Schedule]],
+    name: str,
+    target: Target,
 ) -> BuiltKernel:
     """A kernel that takes the graph's inputs and then its outputs.
 
     An output whose shape the data decide is flat, and is followed by one that receives that shape.
+    If a function gives the schedules, they must follow from the graph, the target and the number
+    of cores. A kernel that is in the cache then needs none.
     """
+    stages = ancestry((x.op for run in graph.units for x in run.outputs), with_folded=True)
+    declared = [each for each in stages if isinstance(each, ConstantOp)]
     *others, last = graph.steps
-    checks = {each.condition: each.message for each in others if isinstance(each, Check)}
-    if isinstance(last, Run) and all(isinstance(each, Check) for each in others):
-        return build_with_conditions(schedules[last], last.arguments, name, target, checks)
-    states = {run: current_state(each) for run, each in schedules.items()}
-    return built(lambda: _linked(graph, states, name, target), graph, states, name, target)
+
+    def states() -> dict[Run, State]:
+        found = schedules if isinstance(schedules, Mapping) else schedules()
+        return {run: current_state(each) for run, each in found.items()}
+
+    def make(workers: Workers) -> Blueprint:
+        if len(stages) > _STAGES_WORTH_A_WORKER:
+            workers.start()
+        if not isinstance(last, Run) or not all(isinstance(each, Check) for each in others):
+            return _linked(graph, states(), name, target, declared, workers)
+        checks = {each.condition: each.message for each in others if isinstance(each, Check)}
+        state = states()[last]
+        interface = make_interface(state, last.arguments, None)
+        return blueprint_of(state, interface, name, target, declared, workers, checks)
+
+    chosen = states() if isinstance(schedules, Mapping) else usable_cpus()
+    return built(make, declared, graph, chosen, name, target)
 
 
-def _linked(graph: Graph, states: Mapping[Run, State], name: str, target: Target) -> Artifact:
+def _linked(
+    graph: Graph,
+    states: Mapping[Run, State],
+    name: str,
+    target: Target,
+    declared: Sequence[ConstantOp],
+    workers: Workers,
+) -> Blueprint:
     units: dict[Run, Unit] = {}
     broken: dict[Run, str] = {}
     for at, run in enumerate(graph.units):
         try:
-            units[run] = compile_unit(run, states[run], f"unit{at}", target)
+            units[run] = compile_unit(run, states[run], f"unit{at}", target, declared, workers)
         except BoundsError as error:
             # In a branch or a loop, that is a fault only of the calls that get there.
             if run in graph.steps:
@@ -65,15 +96,14 @@ def _linked(graph: Graph, states: Mapping[Run, State], name: str, target: Target
         stages=list(layout.plan.stage_names),
     )
     text = host_source(graph, units, layout, statuses, signature, words, target)
-    host = compile_text(text, target, effort=Effort.SUPPORT)
+    host, objects = compile_module([text], target, effort=Effort.SUPPORT)
     parts = (part for each in (host, *(x.compiled for x in units.values())) for part in each.parts)
     compiled = Compiled(target, tuple(parts))
     required = [each.condition for each in walk(graph.steps) if isinstance(each, Check)]
     required += [condition for each in units.values() for condition in each.preconditions]
-    return Artifact(
+    artifact = Artifact(
         compiled,
-        () if target.is_foreign else compiled.objects(),
-        *joined_constants(list(units.values())),
+        (*objects, *(code for each in units.values() for code in each.objects)),
         signature,
         (),
         layout.plan,
@@ -82,6 +112,7 @@ def _linked(graph: Graph, states: Mapping[Run, State], name: str, target: Target
         tuple(formula(each, words) for each in required if each.free <= sizes),
         statuses.suspects,
     )
+    return Blueprint(artifact, [each.recipe for each in units.values()])
 
 
 def _described(

@@ -8,11 +8,11 @@ from tedsl.backend.emit.text import Code, Value, for_target
 from tedsl.compute.tensor import Tensor
 from tedsl.driver.checks import Numbers, i64, stack_array
 from tedsl.driver.graph import steps as s
-from tedsl.driver.graph.constants import block_starts
 from tedsl.driver.graph.memory import Layout
 from tedsl.driver.graph.statuses import Statuses
 from tedsl.driver.graph.unit import Unit
 from tedsl.driver.signature import Refusal, Signature
+from tedsl.driver.units.binding import block_starts
 from tedsl.driver.units.describe import formula
 from tedsl.ir import index
 from tedsl.ir.expr import Expr, Var, in_order
@@ -33,7 +33,7 @@ def host_source(
     """`words` has the variable for each of the signature's."""
     writer = _Writer(units, layout, statuses, signature, target)
     support = resources.files(__package__).joinpath("host.ll").read_text()
-    declarations = "".join(f"declare i32 @{each.entry}(ptr)\n" for each in units.values())
+    declarations = "".join(f"declare hidden i32 @{each.entry}(ptr)\n" for each in units.values())
     entry = f"define i32 @{ENTRY}(ptr %slots) #0 {writer.entry(graph, words)}"
     return f"{for_target(support, target)}\n{declarations}{entry}\n"
 
@@ -55,7 +55,9 @@ class _Writer:
         self._variables: dict[Var, Value] = {}
         self._arrays: dict[Tensor | None, Value] = {}
         self._status = code.allocate("i32", 4)
-        self._constants = dict(zip(units, block_starts(list(units.values())), strict=False))
+        self._constants = dict(
+            zip(units, block_starts([x.recipe for x in units.values()]), strict=False)
+        )
         self._first_stages, count = {}, 0
         for run, unit in units.items():
             self._first_stages[run], count = count, count + len(unit.signature.stages)

@@ -3,23 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from tedsl.backend.abi import scoped
 from tedsl.backend.compile.compiler import Compiled
 from tedsl.backend.emit.functions import Label
-from tedsl.driver.artifact import Expansion
+from tedsl.compute.tensor import ConstantOp
+from tedsl.driver.artifact import Recipe
 from tedsl.driver.graph.steps import Run
+from tedsl.driver.nests.workers import Workers
 from tedsl.driver.signature import Signature
-from tedsl.driver.units.compiling import compile_program
-from tedsl.driver.units.constants import constant_block
-from tedsl.driver.units.describe import describe
+from tedsl.driver.units.compiling import emitted_program, make_blueprint
 from tedsl.ir.expr import Expr, Var
-from tedsl.lower import pipeline
 from tedsl.lower.interface import make_interface
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.lower.remarks import Remark
-from tedsl.lower.work import LoopCost, loop_runs
+from tedsl.lower.work import LoopCost
 from tedsl.schedule.state import State
 from tedsl.target import Target
 
@@ -30,8 +27,8 @@ class Unit:
 
     entry: str
     compiled: Compiled
-    constants: np.ndarray
-    expansion: Expansion | None
+    objects: Sequence[bytes]
+    recipe: Recipe
     signature: Signature
     variables: Sequence[Var]
     preconditions: Sequence[Expr]
@@ -44,18 +41,26 @@ class Unit:
         return self.memory.arena.free | self.memory.worker.free
 
 
-def compile_unit(run: Run, state: State, name: str, target: Target) -> Unit:
+def compile_unit(
+    run: Run,
+    state: State,
+    name: str,
+    target: Target,
+    declared: Sequence[ConstantOp],
+    workers: Workers,
+) -> Unit:
     interface = make_interface(state, run.arguments, None)
-    program = pipeline.lower_state(state, interface, name, target)
-    module, compiled = compile_program(program)
+    program = emitted_program(state, interface, name, target, workers)
+    artifact, (recipe,) = make_blueprint(program, declared, name)
     return Unit(
         scoped(name),
-        compiled.within(name),
-        *constant_block(program),
-        describe(program, module.messages),
+        artifact.compiled,
+        artifact.objects,
+        recipe,
+        artifact.signature,
         [*interface.sizes, *interface.scalars],
         [each.condition for each in program.preconditions],
         program.memory,
         program.remarks,
-        module.labelled(loop_runs(program)),
+        artifact.loops,
     )

@@ -17,7 +17,7 @@ from tedsl.compute.intrinsic import Intrinsic
 from tedsl.compute.shapes import var
 from tedsl.compute.tensor import ComputeOp, Tensor
 from tedsl.driver.units import BuiltKernel, build
-from tedsl.driver.units.compiling import make_artifact
+from tedsl.driver.units.compiling import make_blueprint
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
@@ -31,12 +31,14 @@ from tedsl.ir.rewrite import (
     substitute,
 )
 from tedsl.lower.interface import Interface
+from tedsl.lower.memory.plan import plan_memory
 from tedsl.lower.passes.flatten import flatten
-from tedsl.lower.pipeline import PASSES
+from tedsl.lower.pipeline import NEST_PASSES, lower_nests
 from tedsl.lower.program import Nest, Program
 from tedsl.schedule.analysis.storage import declared_storage
 from tedsl.schedule.handles import create_schedule
 from tedsl.target.target import Target, as_target
+from tedsl.schedule.sets import polyhedra as poly
 
 _RANDOM_TRIALS = 24
 _EXTREMES = ("greatest", "least", "zero")
@@ -136,15 +138,15 @@ def _build_statements(
         intrinsic.name,
         as_target(target),
         Interface((*arrays, *offsets, *_scalars(variables), choice), {}),
-        nests=(Nest(intrinsic.name, None, code),),
+        nests=(Nest(intrinsic.name, body=code),),
         storage={},
         arguments=buffers,
         constants={},
         imports=tuple(imports),
     )
-    for each in PASSES[PASSES.index(flatten) :]:
-        program = each(program)
-    return BuiltKernel(make_artifact(program))
+    with poly.session():
+        program = plan_memory(lower_nests(program, passes=NEST_PASSES[NEST_PASSES.index(flatten) :]))
+    return BuiltKernel(make_blueprint(program, ()).artifact)
 
 
 def _build_declaration(intrinsic: Intrinsic, variables: Sequence[Var]) -> BuiltKernel:

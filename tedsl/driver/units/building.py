@@ -1,20 +1,21 @@
 """`build`: from a schedule to a kernel, by way of the cache."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tedsl.driver.artifact import Artifact
+from tedsl.compute.tensor import ConstantOp
+from tedsl.driver.artifact import Blueprint
 from tedsl.driver.cache.storing import cached
+from tedsl.driver.nests.workers import Workers
+from tedsl.driver.units.binding import bound
 from tedsl.driver.units.built_kernel import BuiltKernel
-from tedsl.driver.units.compiling import make_artifact
+from tedsl.driver.units.compiling import emitted_program, make_blueprint
 from tedsl.driver.units.describe import formula
-from tedsl.driver.units.progress import progress
 from tedsl.errors import warn
 from tedsl.ir.expr import Expr
 from tedsl.ir.promote import invalid
-from tedsl.lower import pipeline
 from tedsl.lower.interface import Interface, make_interface
 from tedsl.lower.program import Program
 from tedsl.lower.remarks import warn_of
@@ -24,6 +25,8 @@ from tedsl.schedule.state import State
 from tedsl.support.floats import default_float_mode
 from tedsl.support.garbage import fewer_collections
 from tedsl.support.interrupts import interruptible
+from tedsl.support.limits import WORKERS
+from tedsl.target.host import usable_cpus
 from tedsl.target.target import Target, as_target
 
 
@@ -66,8 +69,9 @@ def build(
     program = inputs if name is _DEFAULT_NAME else replace(inputs, name=str(name))
     if args is None and binds is None and donate is None:
         _check_outputs(program.interface)
-        with default_float_mode():
-            return BuiltKernel(cached(lambda: make_artifact(program), replace(program, state=None)))
+        declared = list(program.constants.values())
+        make = lambda _: make_blueprint(program, declared)
+        return built(make, declared, replace(program, state=None), warns=False)
     old = program.interface
     assert program.state is not None
     new = make_interface(
@@ -80,47 +84,52 @@ def build(
     return _build_state(program.state, interface, program.name, program.target)
 
 
-def build_with_conditions(
-    schedule: Schedule, args: Any, name: str, target: Target, conditions: Mapping[Expr, str]
-) -> BuiltKernel:
-    """For a front end: a call first checks those `conditions` that are on this kernel's sizes.
-
-    Each has its message. The artifact's `conditions` are then all that the kernel requires of its
-    sizes alone, as formulas of the signature's words.
-    """
-    state = current_state(schedule)
-    return _build_state(state, make_interface(state, args, None), name, target, conditions)
+def _build_state(state: State, interface: Interface, name: str, target: Target) -> BuiltKernel:
+    declared = [each for each in state.stages if isinstance(each, ConstantOp)]
+    make = lambda workers: blueprint_of(state, interface, name, target, declared, workers)
+    return built(make, declared, state, interface, name, target)
 
 
-def _build_state(
+def blueprint_of(
     state: State,
     interface: Interface,
     name: str,
     target: Target,
+    declared: Sequence[ConstantOp],
+    workers: Workers,
     conditions: Mapping[Expr, str] | None = None,
+) -> Blueprint:
+    """A call first checks those of a front end's `conditions` that are on this kernel's sizes.
+
+    Each has its message. The artifact's `conditions` are then all that the kernel requires of its
+    sizes alone, as formulas of the signature's words.
+    """
+    program = emitted_program(state, interface, name, target, workers)
+    _check_outputs(interface)
+    if conditions is None:
+        return make_blueprint(program, declared)
+    program, sizes = _with_conditions(program, conditions), interface.sizes
+    required = (each.condition for each in program.preconditions)
+    formulas = tuple(formula(each, sizes) for each in required if each.free <= {*sizes})
+    artifact, recipes = make_blueprint(program, declared)
+    return Blueprint(replace(artifact, conditions=formulas), recipes)
+
+
+def built(
+    make: Callable[[Workers], Blueprint],
+    declared: Sequence[ConstantOp],
+    *inputs: object,
+    warns: bool = True,
 ) -> BuiltKernel:
-    def make() -> Artifact:
-        with progress(name, len(pipeline.STEPS) + 1) as advance:
-            program = pipeline.lower_state(state, interface, name, target, advance)
-            _check_outputs(interface)
-            if conditions is None:
-                return make_artifact(program)
-            program, sizes = _with_conditions(program, conditions), interface.sizes
-            required = (each.condition for each in program.preconditions)
-            formulas = tuple(formula(each, sizes) for each in required if each.free <= {*sizes})
-            return replace(make_artifact(program), conditions=formulas)
-
-    return built(make, state, interface, name, target, conditions)
-
-
-def built(make: Callable[[], Artifact], *inputs: object) -> BuiltKernel:
-    """The kernel of the artifact that `make` returns, which must depend only on `inputs`."""
+    """The kernel of the blueprint that `make` returns, which must depend only on `inputs`."""
     with fewer_collections(), default_float_mode():
-        artifact = cached(make, *inputs)
-    if artifact.constants.size > _CONSTANT_BYTES_WORTH_A_COLLECTION:
-        # An earlier declaration's constants are held by cycles, and the collector ignores sizes.
-        gc.collect()
-    warn_of(artifact.remarks)
+        with Workers(min(usable_cpus() - 1, WORKERS)) as workers:
+            blueprint = cached(lambda: make(workers), declared, *inputs)
+        if sum(each.size for each in blueprint.recipes) > _CONSTANT_BYTES_WORTH_A_COLLECTION:
+            # Cycles hold an earlier declaration's constants, and the collector ignores sizes.
+            gc.collect()
+        artifact = bound(blueprint, declared)
+    warn_of(artifact.remarks if warns else ())
     return BuiltKernel(artifact)
 
 

@@ -1,18 +1,14 @@
-"""Lays out a kernel's constants in one block, running its set-up on this machine to fill it."""
+"""Lays out a kernel's constants in one block, and compiles the set-up that fills it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
-import numpy as np
-
-from tedsl.backend.abi import Frame, aligned_bytes
-from tedsl.backend.compile.compiler import Effort, compile_text
-from tedsl.backend.emit.module import Module, emit_module
-from tedsl.backend.run.native import load_by_jit
-from tedsl.backend.run.threads import get_num_threads
-from tedsl.driver.artifact import Expansion, Setup
-from tedsl.errors import BoundsError, LimitError
-from tedsl.ir import index
+from tedsl.backend.compile.compiler import Effort
+from tedsl.backend.emit.module import emit_module
+from tedsl.compute.tensor import ConstantOp
+from tedsl.driver.artifact import Expansion, Recipe, Setup
+from tedsl.driver.units.modules import compile_module
 from tedsl.ir.buffer import Buffer
 from tedsl.lower.interface import Interface
 from tedsl.lower.memory.packing import aligned, typical_size
@@ -40,34 +36,45 @@ def _laid_out(buffers: Iterable[Buffer], end: int) -> tuple[dict[Buffer, int], i
     return offsets, end
 
 
-def constant_block(program: Program) -> tuple[np.ndarray, Expansion | None]:
+def recipe_for(program: Program, declared: Sequence[ConstantOp], scope: str | None) -> Recipe:
     """With an expansion, the declared constants follow those that the kernel reads."""
+    numbers = {op: at for at, op in enumerate(declared)}
+    given = {buffer: numbers[op] for buffer, op in program.constants.items()}
     offsets, size = constant_offsets(program)
-    sources, whole = _laid_out(program.constants, size)
+    sources, whole = _laid_out(given, size)
     expands = size > _EXPANSION_FACTOR * (whole - size) + _EXPANSION_BYTES
-    block = _allocated(whole if expands else size)
-    block[:] = 0
-    arrays = dict(program.constants)
-    for buffer, start in (*offsets.items(), *(sources.items() if expands else ())):
-        place = block[start : start + typical_size(buffer.bytes)]
-        if buffer in program.constants:
-            place[:] = program.constants[buffer].reshape(-1).view(np.uint8)
-        arrays.setdefault(buffer, place)
+    placed = *offsets.items(), *(sources.items() if expands else ())
+    copies = [(given[buffer], start) for buffer, start in placed if buffer in given]
+    recipe = Recipe(size, whole if expands else size, copies)
     if not program.setup:
-        return block, None
-    unread = [each for each in program.precomputed if each not in arrays]
-    arrays |= {each: _allocated(typical_size(each.bytes)) for each in unread}
-    setup = _Setup(program, list(arrays), Target("llvm"))
-    setup.run(list(arrays.values()))
+        return recipe
+    unread = [each for each in program.precomputed if each not in offsets]
+    pointers: dict[Buffer, Any] = {x: ("block", start) for x, start in offsets.items()}
+    pointers |= {each: ("spare", typical_size(each.bytes)) for each in unread}
+    pointers |= {each: ("declared", at) for each, at in given.items()}
+    alone, here = _alone(program), Target("llvm")
+    module = emit_module(replace(alone, target=here), list(pointers), {})
+    functions = (text for x in alone.nests for _, text in x.emitted[here].definitions)
+    is_short = max(each.count("\n") for each in functions) < _UNOPTIMISED_LINES
+    _, objects = compile_module(
+        module.parts, here, (), Effort.LEAST if is_short else Effort.SUPPORT
+    )
+    arena, worker = typical_size(aligned(alone.memory.arena)), typical_size(alone.memory.worker)
+    recipe = replace(
+        recipe,
+        objects=objects,
+        pointers=list(pointers.values()),
+        workspace=(arena, worker),
+        messages=module.messages,
+    )
     if not expands:
-        return block, None
-    if program.target != setup.target:
-        setup = _Setup(program, list(arrays), program.target)
+        return recipe
+    module = emit_module(alone, list(pointers), {}, f"{scope or 'kernel'}.setup")
     spare, end = _laid_out(unread, size)
     places = offsets | spare
-    pointers = [(True, sources[x] - size) if x in sources else (False, places[x]) for x in arrays]
-    return block, Expansion(
-        [Setup(setup.module.text, pointers)],
+    moved = [(True, sources[x] - size) if x in sources else (False, places[x]) for x in pointers]
+    expansion = Expansion(
+        [Setup(module.entry, module.parts, moved)],
         [
             (sources[each] - size, start, typical_size(aligned(each.bytes)))
             for each, start in offsets.items()
@@ -75,52 +82,12 @@ def constant_block(program: Program) -> tuple[np.ndarray, Expansion | None]:
         ],
         sources_start=size,
         block_bytes=end,
-        workspace_bytes=setup.workspace_bytes(1),
+        workspace_bytes=arena + worker,
     )
+    return replace(recipe, expansion=expansion)
 
 
-def _allocated(count: int) -> np.ndarray:
-    try:
-        return aligned_bytes(count)
-    except MemoryError:
-        raise LimitError(
-            f"the stages that depend on constants alone need {count:,} bytes",
-            "inline the largest, or attach it inside its consumer",
-        ) from None
-
-
-class _Setup:
+def _alone(program: Program) -> Program:
     """The stages that depend on constants alone, as a kernel with a pointer for each buffer."""
-
-    def __init__(self, program: Program, buffers: list[Buffer], target: Target) -> None:
-        alone = replace(
-            program,
-            target=target,
-            interface=Interface((), {}),
-            nests=program.setup,
-            setup=(),
-            arguments={},
-            preconditions=(),
-            overwrites={},
-        )
-        alone = plan_memory(alone)
-        self.target, self._plan = target, alone.memory
-        self.module: Module = emit_module(alone, buffers, {}, stands_in_for=program.target)
-
-    def workspace_bytes(self, threads: int) -> int:
-        plan = self._plan
-        return typical_size(index.add(aligned(plan.arena), index.mul(plan.worker, threads)))
-
-    def run(self, arrays: list[np.ndarray]) -> None:
-        text, threads = self.module.text, get_num_threads()
-        longest = max(each.count("\n") for each in text.split("\ndefine "))
-        effort = Effort.LEAST if longest < _UNOPTIMISED_LINES else Effort.SUPPORT
-        code = compile_text(text, self.target, effort=effort).objects()
-        frame = Frame(arrays, [], _allocated(self.workspace_bytes(threads)), threads)
-        status, position = load_by_jit(code, aligned_bytes(0)).run(frame)
-        if status:
-            raise BoundsError(
-                self.module.messages[status - 1],
-                f"the index was {position}",
-                "correct the constant",
-            )
+    bare = replace(program, interface=Interface((), {}), arguments={}, preconditions=(), imports=())
+    return plan_memory(replace(bare, nests=program.setup, setup=(), overwrites={}))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tedsl.compute.shapes import check_integer_arithmetic
 from tedsl.compute.tensor import Tensor
 from tedsl.driver.signature import Formula, Parameter, Signature, Solution, Word
-from tedsl.driver.units.ranges import scalar_range, size_limit
+from tedsl.driver.units.ranges import scalar_limits, size_limit
 from tedsl.ir import expr as e
 from tedsl.ir.dtypes import BOOL, INDEX, INT64, UINT64
 from tedsl.ir.expr import Expr, Var
@@ -78,7 +78,7 @@ def describe(program: Program, messages: Sequence[str]) -> Signature:
             return Word(variable.name, str(INT64), 0, limit)
         low, high = UINT64.range if dtype.is_float else dtype.range
         if variable.dtype == INDEX:
-            least, most = scalar_range(program, variable)
+            least, most = scalar_limits(program, variable)
             low, high = max(low, least), min(high, most)
         return Word(variable.name, str(dtype), int(max(low, variable.bounds[0])), high)
 

@@ -1,16 +1,16 @@
-"""Caches an object that holds kernels, so that a front end need not even declare them again."""
+"""Caches an object that holds a kernel, so that a front end need not even declare it again."""
 
+import functools
 import io
 import pickle
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tedsl.driver.cache import folder as disk
-from tedsl.driver.cache.key import Key, key_of
-from tedsl.driver.cache.storing import load, store
+from tedsl.driver.cache.key import key_of
+from tedsl.driver.cache.storing import moved, mover, pack, store, unpack
 from tedsl.driver.units.built_kernel import BuiltKernel, artifact_of
 from tedsl.errors import user_location
 from tedsl.target.host import usable_cpus
@@ -18,44 +18,34 @@ from tedsl.target.host import usable_cpus
 Result = TypeVar("Result")
 
 
-class _NotCached(Exception):
-    """One of the kernels has no entry of its own."""
-
-
 def reused(make: Callable[[], Result], *inputs: object) -> Result:
-    """What `make` returns, which must be picklable and depend only on `inputs`.
-
-    Its entry only refers to those of its kernels, so their constants are stored once.
-    """
+    """What `make` returns, which must be picklable, hold one kernel and depend only on `inputs`."""
     folder = disk.cache_folder()
     # Automatic schedules are made for the number of cores.
-    if folder is None or not (key := key_of(usable_cpus(), *inputs)):
+    if folder is None or not (key := key_of(usable_cpus(), *inputs, has_weights=True)):
         return make()
-    home, here, kernels = folder, user_location(), dict[str, BuiltKernel]()
+    here, blocks = user_location(), list[np.ndarray]()
 
     class Writer(pickle.Pickler):
         def persistent_id(self, thing: Any) -> Any:
             if not isinstance(thing, BuiltKernel):
                 return None
-            if (own := artifact_of(thing).key) is None:
-                raise _NotCached
-            return own.digest, own.locations, here
+            blocks.append(artifact_of(thing).constants)
+            return packed(thing), here
 
     class Reader(pickle.Unpickler):
         def persistent_load(self, reference: Any) -> BuiltKernel:
-            digest, locations, there = reference
-            if digest not in kernels:
-                moved = tuple(here if each == there else each for each in locations)
-                if (artifact := load(home, Key(digest, moved))) is None:
-                    raise _NotCached
-                kernels[digest] = BuiltKernel(artifact)
-            return kernels[digest]
+            return kernel(*reference)
+
+    @functools.cache
+    def kernel(description: bytes, there: str) -> BuiltKernel:
+        return BuiltKernel(moved(unpack(description, blocks[0]), mover({there: here})))
 
     if entry := disk.read(folder, key.digest):
-        with suppress(_NotCached):
-            return Reader(io.BytesIO(entry[0])).load()
+        blocks.append(entry[1])
+        return Reader(io.BytesIO(entry[0])).load()
+    packed = functools.cache(lambda each: pack(artifact_of(each)))
     result, file = make(), io.BytesIO()
-    with suppress(_NotCached):
-        Writer(file).dump(result)
-        store(folder, key, file.getvalue(), np.empty(0, np.uint8))
+    Writer(file).dump(result)
+    store(folder, key, file.getvalue(), blocks[0])
     return result

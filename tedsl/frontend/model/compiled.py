@@ -34,7 +34,9 @@ class CompiledNetwork:
         self.network: Network | None = network
         self.types, self.shapes, self.known = network.types, network.shapes, network.known
         progress(*self.STEPS)
-        self.kernel = build_graph(network.graph, network.schedules, name, target)
+        self.kernel = build_graph(
+            network.graph, network.schedules or network.schedule, name, target
+        )
         layers = network.layers.of_stages(signature_of(self.kernel).stages)
         self._named = NamedKernel(self.kernel, layers)
 

@@ -10,9 +10,9 @@ from tedsl.driver.kernel import Kernel
 from tedsl.errors import BoundsError
 from tedsl.frontend.onnx.network import Network
 from tedsl.ir.printer import printable
-from tedsl.lower import pipeline
 from tedsl.lower.interface import make_interface
 from tedsl.lower.work import Owner
+from tedsl.profiling.explaining import lower_to_study
 from tedsl.profiling.measuring import nest_times
 from tedsl.profiling.modelling import Machine
 from tedsl.profiling.report import Report
@@ -38,11 +38,11 @@ def studies_of(network: Network, target: Target, inputs: Mapping[str, Any]) -> l
     }
     machine, studies = Machine.of(target), []
     for unit in network.graph.units:
-        state = current_state(network.schedules[unit])
+        state = current_state(network.schedule()[unit])
         # The kernel leaves out a branch that no call could get through.
         with suppress(BoundsError):
             interface = make_interface(state, unit.arguments, None)
-            program = pipeline.lower_state(state, interface, "main", target)
+            program = lower_to_study(state, interface, target, is_run=False)
             given = {x: named[x.name] for x in interface.sizes if x.name in named}
             studies.append(Study(program, completed(program, given), machine, _layer))
     return studies

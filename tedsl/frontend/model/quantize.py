@@ -22,9 +22,10 @@ from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 from tedsl.errors import CallError, ModelError
 from tedsl.frontend.model.named import check_names
 from tedsl.frontend.onnx.element_types import element_type
+from tedsl.frontend.onnx.files import load_model
 from tedsl.frontend.onnx.functions import opsets_of
 from tedsl.frontend.onnx.inputs import Shape, declared_shapes, written
-from tedsl.frontend.onnx.source import initialisers, load_model
+from tedsl.frontend.onnx.source import initialisers
 from tedsl.support.interrupts import interruptible
 from tedsl.target.target import Target, as_target
 

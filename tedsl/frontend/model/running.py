@@ -10,8 +10,6 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx
 
-from tedsl import te
-from tedsl.driver.graph.steps import Run
 from tedsl.driver.units import BuiltKernel, reused
 from tedsl.errors import BoundsError, CallError, ModelError
 from tedsl.frontend.graph.needs import ContentsNeeded, SizeNeeded, is_setting
@@ -23,7 +21,6 @@ from tedsl.frontend.onnx.inputs import GivenShapes, written
 from tedsl.frontend.onnx.network import Known, Network, declare_network
 from tedsl.frontend.onnx.source import Source, read_source
 from tedsl.lower.memory.report import MemoryPlan
-from tedsl.ops.scheduling import schedule
 from tedsl.profiling.report import Report
 from tedsl.records.knobs import is_tuned, use_records
 from tedsl.support.floats import default_float_mode
@@ -39,27 +36,20 @@ Action = Callable[[CompiledNetwork, dict[str, Any]], Result]
 
 
 def declare(source: Source, target: Target, records: Path | None, known: Known) -> Network:
-    """The network, with its schedules. Both declaring and scheduling consult the records."""
-
-    def scheduled(unit: Run) -> te.Schedule:
-        try:
-            return schedule(list(unit.outputs), target)
-        except BoundsError:
-            # Building says the same, and knows whether every call would get there.
-            return te.create_schedule([each.op for each in unit.outputs])
-
+    """Both declaring and scheduling consult the records, so a tuned network is scheduled now."""
     tuned = contextlib.nullcontext() if records is None else use_records(records)
     with target, tuned, fewer_collections(), default_float_mode():
         network = declare_network(source, known)
-        network.schedules = {each: scheduled(each) for each in network.graph.units}
+        if is_tuned():
+            network.schedule()
     return network
 
 
 def visualize(network: Network, target: Target) -> Trace:
     """The steps of the unit that has the most stages."""
-    if not network.schedules:
+    if not network.schedule():
         raise ModelError("the model only copies arrays, so it has no loops to show")
-    unit, chosen = max(network.schedules.items(), key=lambda pair: len(pair[1].stages))
+    unit, chosen = max(network.schedule().items(), key=lambda pair: len(pair[1].stages))
     return visualize_ir(chosen, unit.arguments, target)
 
 

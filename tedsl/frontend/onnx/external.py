@@ -9,24 +9,27 @@ import onnx
 from google.protobuf.message import Message
 
 from tedsl.errors import ModelError
+from tedsl.support.spill import Stretch
 
 
-def load_external_data(model: onnx.ModelProto, path: Path) -> None:
-    """Reads each tensor's bytes into the model, which is the one at `path`.
+def external_stretches(
+    model: onnx.ModelProto, path: Path
+) -> Iterator[tuple[onnx.TensorProto, Stretch]]:
+    """Where each tensor's bytes are, for the model at `path`. The tensor then no longer says so.
 
     A file must really be under the model's folder or, if the model is a link, under the folder that
     it is really in. That is how Hugging Face's cache is laid out. Anywhere else, a model from a
     stranger could put any of the user's files into a library.
     """
     homes = path.parent.resolve(), path.resolve().parent
-    for tensor in filter(onnx.external_data_helper.uses_external_data, _tensors(model)):
+    for tensor in filter(onnx.external_data_helper.uses_external_data, tensors_in(model)):
         entries = {each.key: each.value for each in tensor.external_data}
         location = entries.get("location", "")
         try:
             real = Path(os.path.realpath(path.parent / location, strict=True))
             if not any(map(real.is_relative_to, homes)):
                 raise ValueError(f"it is really `{real}`, which is outside the model's folder")
-            tensor.raw_data = _read(real, int(entries.get("offset") or 0), entries.get("length"))
+            stretch = _stretch(real, int(entries.get("offset") or 0), entries.get("length"))
         except (OSError, ValueError) as error:
             raise ModelError(
                 f"cannot read the external data of `{path}`",
@@ -35,35 +38,27 @@ def load_external_data(model: onnx.ModelProto, path: Path) -> None:
             ) from None
         tensor.data_location = onnx.TensorProto.DEFAULT
         del tensor.external_data[:]
+        yield tensor, stretch
 
 
-def _read(path: Path, offset: int, length: str | None) -> bytes:
+def _stretch(path: Path, offset: int, length: str | None) -> Stretch:
     if not path.is_file():
         raise ValueError("that is not a file")
     size = path.stat().st_size
     count = int(length) if length else size - offset
     if min(offset, count) < 0 or offset + count > size:
         raise ValueError(f"it has {size:,} bytes, and the tensor has {count:,} from {offset:,}")
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(count)
+    with path.open("rb"):
+        return Stretch(path, offset, count)
 
 
-def external_files(path: Path) -> set[Path]:
-    """Those that no output may be written over. A file that is no model has none."""
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except Exception:
-        return set()
-    entries = (entry for tensor in _tensors(model) for entry in tensor.external_data)
-    return {path.parent / each.value for each in entries if each.key == "location"}
-
-
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def tensors_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Initialisers and attributes, in subgraphs and functions too."""
     pending: list[Any] = [model]
     while pending:
         message = pending.pop()
+        if isinstance(message, onnx.NodeProto) and not message.attribute:
+            continue
         if isinstance(message, onnx.TensorProto):
             yield message
             continue

@@ -7,7 +7,7 @@ import numpy as np
 
 from tedsl import te
 from tedsl.driver.graph.steps import Graph, Run
-from tedsl.errors import ModelError
+from tedsl.errors import BoundsError, ModelError
 from tedsl.frontend.graph.host import Host
 from tedsl.frontend.graph.layers import Layers
 from tedsl.frontend.graph.regions import Region, as_output
@@ -19,6 +19,9 @@ from tedsl.frontend.onnx.scope import Scope
 from tedsl.frontend.onnx.source import Source
 from tedsl.ir import index
 from tedsl.ir.expr import Compare, Expr, Var
+from tedsl.ops.scheduling import schedule
+from tedsl.support.floats import default_float_mode
+from tedsl.target.target import as_target
 from tedsl.te import Schedule, Tensor
 
 
@@ -51,7 +54,8 @@ class Network:
             edges[each.name] = Edge(widened(tensor), source.types[each.name])
         self.layers = Layers([*source.inputs, *source.outputs])
         host = Host(self.inputs, self.layers, known.pins)
-        scope = Scope(edges, source.opsets, source.functions, Region(host))
+        seeds = [edges[source.seed].operand] if source.seed else []
+        scope = Scope(edges, source.opsets, source.functions, Region(host), seeds=seeds)
         results = dict(
             zip(source.outputs, scope.declare(source.nodes, source.outputs), strict=True)
         )
@@ -63,7 +67,23 @@ class Network:
         writes = {host.array(x.shape, x.dtype, name): x for name, x in pairs}
         self.graph = Graph(self.inputs, scope.region.cut(writes), list(writes))
         self.schedules: dict[Run, Schedule] = {}
+        self._target = as_target()
         self.conditions, self.steps = scope.region.conditions, scope.steps
+
+    def schedule(self) -> dict[Run, Schedule]:
+        """Each unit's schedule, which is made when first asked for and kept in `schedules`."""
+
+        def scheduled(unit: Run) -> Schedule:
+            try:
+                return schedule(list(unit.outputs), self._target)
+            except BoundsError:
+                # Building says the same, and knows whether every call would get there.
+                return te.create_schedule([each.op for each in unit.outputs])
+
+        if not self.schedules:
+            with self._target, default_float_mode():
+                self.schedules = {each: scheduled(each) for each in self.graph.units}
+        return self.schedules
 
     def _output(self, edge: Edge, name: str, host: Host) -> Tensor:
         """A kernel of one unit knows its outputs by the names of their stages."""

@@ -68,6 +68,11 @@ class Scope:
     steps: list[Step] = field(default_factory=list)
     owner: str | None = None
     copies: int = 1
+    # What random numbers depend on: the model's seed, and the step of each loop around.
+    seeds: Sequence[Any] = ()
+
+    def at_step(self, number: Any) -> "Scope":
+        return replace(self, seeds=(*self.seeds, number))
 
     def copied(self, count: int) -> "Scope":
         return replace(self, copies=self.copies * count)
@@ -146,11 +151,19 @@ class Scope:
         shapes = (str(list(x.shape)) for x in node.inputs if x is not None and hasattr(x, "shape"))
         summary = f"cannot compile the {node.proto.op_type} node `{node.layer}`"
         summary += f", on inputs {', '.join(shapes)}" if node.inputs else ""
+        if needs_size and self._has_computed_sizes(node):
+            remedy = "cut the model before that node, with onnx.utils.extract_model"
+            return NodeError(summary, reason, "the model's data decide that size", remedy)
         if needs_size:
             return SizeNeeded(summary, reason, "fix that dimension with input_shapes")
         is_ours = isinstance(error, ModelError | DeclarationError | LimitError)
         kind = NodeMisfit if is_misfit else NodeError
         return kind(summary, reason, *(details if is_ours else ["export the model again"]))
+
+    def _has_computed_sizes(self, node: Node) -> bool:
+        """Whether `input_shapes` could not fix a node's sizes. Unrolling may fix a loop's."""
+        shapes = (getattr(each, "shape", ()) for each in node.inputs)
+        return self.region.loop is None and any(map(self.region.host.is_computed, shapes))
 
     def _at_its_level(self, node: Node) -> Sequence[Any]:
         """Declares a node. Inputs from an earlier level than its own are carried into that."""

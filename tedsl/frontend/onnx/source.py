@@ -1,22 +1,20 @@
 """Reads an ONNX model, and checks what can be checked before its nodes are declared."""
 
-import os
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from tedsl import te
 from tedsl.compute.tensor import ConstantOp
 from tedsl.errors import ModelError
 from tedsl.frontend.graph.values import Edge, widened
 from tedsl.frontend.onnx.element_types import as_array, dense_array, element_type
-from tedsl.frontend.onnx.external import load_external_data
+from tedsl.frontend.onnx.files import load_apart
 from tedsl.frontend.onnx.functions import (
     FunctionKey,
     Opsets,
@@ -26,8 +24,10 @@ from tedsl.frontend.onnx.functions import (
     schema_of,
 )
 from tedsl.frontend.onnx.inputs import GivenShapes, Shape, declared_shapes, free_shape, input_shapes
+from tedsl.frontend.onnx.operators import random
 from tedsl.frontend.onnx.operators.table import BY_DEFINITION, OPERATORS
 from tedsl.frontend.onnx.ordering import names_read, needed_nodes, subgraphs
+from tedsl.ir.dtypes import as_dtype
 from tedsl.support.limits import MODEL_CALL_DEPTH, MODEL_NODES
 from tedsl.te import Tensor
 
@@ -44,6 +44,11 @@ class Constant:
     @staticmethod
     def of(array: np.ndarray, name: str, element_type: str) -> "Constant":
         return Constant(te.constant(array, name), element_type)
+
+    @staticmethod
+    def holding(array: np.ndarray, name: str) -> "Constant":
+        """With no copy, for an array that nothing can change."""
+        return Constant(ConstantOp(name, array, as_dtype(array.dtype)).outputs[0], array.dtype.name)
 
     def edge(self) -> Edge:
         return Edge(widened(self.tensor), self.element_type)
@@ -69,6 +74,8 @@ class Source:
     types: Mapping[str, str]
     outputs: Sequence[str]
     constants: Mapping[str, Constant]
+    # If the model draws random numbers: the initialiser, and input, that is added to seed them.
+    seed: str | None
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -89,7 +96,7 @@ class Source:
 
 
 def read_source(path_or_proto: Any, shapes: GivenShapes | None) -> Source:
-    model = load_model(path_or_proto)
+    model, weights = load_apart(path_or_proto)
     graph, opsets = model.graph, opsets_of(model)
     if not opsets or not graph.output:
         raise ModelError(
@@ -104,6 +111,18 @@ def read_source(path_or_proto: Any, shapes: GivenShapes | None) -> Source:
     _check_opset(nodes, opsets)
     _refuse_unsupported(nodes, functions)
     read = {*outputs, *(name for node in nodes for name in names_read(node))}
+    seed = None
+    if _is_random([*nodes, *(node for each in functions.values() for node in each.node)]):
+        taken = {
+            *read,
+            *stored,
+            *(each.name for each in inputs),
+            *(x for y in nodes for x in y.output),
+        }
+        seed = next(name for at in itertools.count() if (name := "seed" + "_" * at) not in taken)
+        stored[seed] = onnx.numpy_helper.from_array(np.zeros((), "int64"), seed)
+        inputs.append(onnx.helper.make_tensor_value_info(seed, onnx.TensorProto.INT64, ()))
+        read.add(seed)
     declared = declared_shapes(inputs)
     given = input_shapes(declared, {} if shapes is None else shapes)
     # An initialiser that is listed as an input is one only if it is given a shape.
@@ -117,11 +136,17 @@ def read_source(path_or_proto: Any, shapes: GivenShapes | None) -> Source:
         {x.name: element_type(x.type.tensor_type.elem_type, f"`{x.name}`") for x in inputs},
         outputs,
         {
-            name: constant_of(each)
+            name: Constant.holding(weights[name], name) if name in weights else constant_of(each)
             for name, each in stored.items()
             if name in read and name in defaults
         },
+        seed,
     )
+
+
+def _is_random(nodes: Iterable[onnx.NodeProto]) -> bool:
+    inner = lambda node: any(_is_random(each.node) for each in subgraphs(node))
+    return any(kind_of(each) in random.OPERATORS or inner(each) for each in nodes)
 
 
 def initialisers(graph: onnx.GraphProto) -> dict[str, Any]:
@@ -142,26 +167,6 @@ def _detached(proto: Any) -> Any:
     copy = type(proto)()
     copy.CopyFrom(proto)
     return copy
-
-
-def load_model(path_or_proto: Any) -> onnx.ModelProto:
-    if isinstance(path_or_proto, onnx.ModelProto):
-        return path_or_proto
-    if not isinstance(path_or_proto, str | os.PathLike):
-        raise ModelError(
-            f"the model is a {type(path_or_proto).__name__}", "pass a path or an onnx.ModelProto"
-        )
-    path = os.fsdecode(path_or_proto)
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except OSError as error:
-        raise ModelError(f"cannot read `{path}`: {error.strerror}", "check the path") from None
-    except DecodeError:
-        raise ModelError(
-            f"`{path}` is cut short, or is not an ONNX model", "download or export it again"
-        ) from None
-    load_external_data(model, Path(path))
-    return model
 
 
 def _refuse_unsupported(

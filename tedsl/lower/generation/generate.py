@@ -11,6 +11,8 @@ from tedsl.ir.stmt import Stmt
 from tedsl.lower.generation.scopes import BandCount, Nested, Scope
 from tedsl.lower.generation.shared_loops import Partners
 from tedsl.lower.generation.stage_loops import Generator
+from tedsl.lower.passes.annotations import note_annotations
+from tedsl.lower.passes.stored_spans import record_stored_spans
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import collecting
 from tedsl.schedule.analysis.model import StageModel, tile_axes
@@ -36,7 +38,8 @@ def generate_loops(program: Program) -> Program:
     # The set-up runs on this machine, which may lack the target's instructions.
     setup = tuple(generated(nest, use_intrinsics=False) for nest in program.setup)
     nests = tuple(generated(nest, use_intrinsics=True) for nest in program.nests)
-    return replace(program, nests=nests, setup=setup).map_bodies(lambda body: body)
+    program = replace(program, nests=nests, setup=setup).each_nest(note_annotations)
+    return record_stored_spans(program)
 
 
 def _loops(

@@ -1,13 +1,13 @@
 """Verifies a memory plan against the final code. It shares no logic with the planner."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
 from tedsl.ir import index
-from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.expr import Address, Expr, Load, Var, in_order
-from tedsl.ir.rewrite import nodes, statements, substituter
+from tedsl.ir.expr import Expr, Var, in_order
+from tedsl.ir.rewrite import substituter
 from tedsl.lower.program import Program
 
 # Symbolic plans are checked with the sizes taking these values in turn, each from its own start.
@@ -35,16 +35,11 @@ def check_plan(program: Program) -> None:
         if placed[buffer].place not in ("stack", "worker"):
             raise PlanError(f"threads would share `{buffer.name}`")
     for nest in program.nests:
-        for each in statements(nest.code):
-            is_own = isinstance(each, s.Allocate) and placed.get(each.buffer) in workers
-            if is_own and any(map(_is_parallel, statements(each))):
+        for each in nest.summary.allocations:
+            if each.is_around_parallel and placed.get(each.buffer) in workers:
                 raise PlanError(f"a parallel loop of `{nest.name}` would split a shared buffer")
     for values in _samples(sizes):
         _check_at(program, touched, values)
-
-
-def _is_parallel(statement: s.Stmt) -> bool:
-    return isinstance(statement, s.For) and statement.kind == "parallel"
 
 
 def _samples(sizes: list[Var]) -> Iterator[dict[Var, Expr]]:
@@ -61,22 +56,16 @@ def _uses(program: Program) -> tuple[dict[Buffer, list[int]], set[Buffer]]:
     touched: dict[Buffer, list[int]] = {}
     private: set[Buffer] = set()
     for position, nest in enumerate(program.nests):
-        stored = {each.buffer for each in statements(nest.code) if isinstance(each, s.Store)}
-        for buffer in stored | {
-            each.buffer for each in nodes(nest.code) if isinstance(each, Load | Address)
-        }:
+        for buffer in {*nest.summary.reads, *nest.summary.writes}:
             touched.setdefault(buffer, []).append(position)
-        for loop in statements(nest.code):
-            if _is_parallel(loop):
-                private |= {
-                    each.buffer for each in statements(loop) if isinstance(each, s.Allocate)
-                }
+        private |= {each.buffer for each in nest.summary.allocations if each.is_in_parallel}
     return touched, private & touched.keys()
 
 
 def _check_at(program: Program, touched: dict[Buffer, list[int]], values: dict[Var, Expr]) -> None:
     plan, bind = program.memory, substituter(values)
 
+    @functools.cache
     def number(value: Expr) -> int:
         return max(0, index.constant(bind(value)) or 0)
 

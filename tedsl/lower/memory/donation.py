@@ -15,6 +15,7 @@ from tedsl.ir.expr import Load
 from tedsl.ir.rewrite import loop
 from tedsl.lower.memory.in_place import can_overwrite
 from tedsl.lower.memory.liveness import partly_written, predecessors, shared_arrays
+from tedsl.lower.models import with_models
 from tedsl.lower.program import Nest, Program
 
 
@@ -30,13 +31,17 @@ def honour_donations(program: Program) -> Program:
         before = predecessors(footprints, {**direct, output: source})
         readers = [nest for nest in writers if source in program.footprint(nest).reads]
         if _is_acyclic(before) and (
-            not readers
-            or (len(writers) == 1 and can_overwrite(program, writers[0], output, source))
+            not readers or (len(writers) == 1 and _is_safe(program, writers[0], output, source))
         ):
             direct[output] = source
         else:
             program = _computed_aside(program, output, source)
     return program
+
+
+def _is_safe(program: Program, writer: Nest, output: Buffer, source: Buffer) -> bool:
+    alone = with_models(replace(program, nests=(writer,), setup=()))
+    return can_overwrite(alone, alone.nests[0], output, source)
 
 
 def _is_acyclic(before: list[set[int]]) -> bool:
@@ -59,7 +64,7 @@ def _computed_aside(program: Program, output: Buffer, source: Buffer) -> Program
 
     def copy(to: Buffer, origin: Buffer) -> Nest:
         store = lambda at: s.Store(to, at, Load(origin, at, None))
-        return Nest(to.name, None, loop("i", index.ZERO, output.elements, "vectorized", store))
+        return Nest(to.name, body=loop("i", index.ZERO, output.elements, "vectorized", store))
 
     first = [copy(aside, source)] if output in partly_written(program) else []
     return replace(program, storage=storage, nests=(*first, *program.nests, copy(output, aside)))

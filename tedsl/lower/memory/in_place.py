@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
 from tedsl.lower.memory.liveness import lifetimes
-from tedsl.lower.program import Nest, Program
+from tedsl.lower.program import Footprint, Nest, Program
 from tedsl.schedule.analysis.dependences import Writes
 from tedsl.schedule.analysis.groups import classes
 from tedsl.schedule.analysis.model import StageModel, Use
@@ -17,29 +16,23 @@ from tedsl.schedule.sets import polyhedra as poly
 
 
 def prove_in_place(program: Program) -> Program:
-    return replace(program, overwrites=permissions(program), proofs={})
+    def proved(nest: Nest) -> Nest:
+        answers = (pair for pair in nest.role.questions if can_overwrite(program, nest, *pair))
+        return replace(nest, overwrites=tuple(answers))
+
+    return program.each_nest(proved)
 
 
-def permissions(program: Program) -> dict[Buffer, tuple[Buffer, ...]]:
-    """For each buffer, the temporaries that die in its writer and that it may overwrite."""
-
-    def proves(*question: Any) -> bool:
-        if question not in program.proofs:
-            program.proofs[question] = can_overwrite(program, *question)
-        return program.proofs[question]
-
-    footprints = [program.footprint(nest) for nest in program.nests]
-    live, fixed = lifetimes(footprints), program.fixed
-    found = {}
-    for position, (nest, footprint) in enumerate(zip(program.nests, footprints, strict=True)):
-        dying = [
-            each for each in footprint.reads if each not in fixed and live[each][1] == position
-        ]
-        for written in footprint.writes:
-            if live[written][0] == position:
-                sources = tuple(each for each in dying if proves(nest, written, each))
-                if sources:
-                    found[written] = sources
+def permissions(
+    nests: Sequence[Nest], footprints: Sequence[Footprint]
+) -> dict[Buffer, tuple[Buffer, ...]]:
+    """For each buffer, the temporaries that die in its first writer and that it may overwrite."""
+    live, found = lifetimes(footprints), dict[Buffer, tuple[Buffer, ...]]()
+    for position, nest in enumerate(nests):
+        for written, source in nest.overwrites:
+            is_used = written in live and source in live
+            if is_used and live[written][0] == position == live[source][1]:
+                found[written] = *found.get(written, ()), source
     return found
 
 

@@ -30,13 +30,14 @@ def order_stages(program: Program) -> Program:
         ]
     )
 
-    def arena(order: tuple[int, ...]) -> int:
-        trial = replace(program, nests=tuple(program.nests[at] for at in order))
-        trial = replace(trial, overwrites=permissions(trial))
-        return typical_size(place_temporaries(trial, {}).arena)
+    def ordered(order: tuple[int, ...]) -> Program:
+        nests = tuple(program.nests[at] for at in order)
+        overwrites = permissions(nests, [footprints[at] for at in order])
+        return replace(program, nests=nests, overwrites=overwrites)
 
-    best = min(candidates, key=arena) if len(candidates) > 1 else next(iter(candidates))
-    return replace(program, nests=tuple(program.nests[at] for at in best))
+    trials = [*map(ordered, candidates)]
+    arena = lambda trial: typical_size(place_temporaries(trial, {}).arena)
+    return min(trials, key=arena) if len(trials) > 1 else trials[0]
 
 
 def _weigher(free: set[Buffer]) -> Callable[[Buffer], int]:

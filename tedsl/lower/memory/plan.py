@@ -2,15 +2,12 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from tedsl.ir import index
-from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
-from tedsl.ir.rewrite import bodies, free_buffers
-from tedsl.ir.stmt import Stmt
 from tedsl.lower.memory.check import check_plan
 from tedsl.lower.memory.liveness import lifetimes, partly_written, shared_arrays
 from tedsl.lower.memory.packing import (
@@ -25,7 +22,7 @@ from tedsl.lower.memory.packing import (
     typical_size,
 )
 from tedsl.lower.memory.report import MemoryPlan, Placement
-from tedsl.lower.program import Program
+from tedsl.lower.program import Nest, Program
 from tedsl.support.limits import STACK_BUFFER_BYTES, STACK_BYTES
 
 
@@ -38,7 +35,7 @@ class Temporaries:
 
 
 @dataclass
-class _Scratch:
+class Scratch:
     """The buffers that one nest allocates: a thread's own, and those that go in the arena."""
 
     placements: list[Placement] = field(default_factory=list)
@@ -48,10 +45,10 @@ class _Scratch:
 
 
 def plan_memory(program: Program) -> Program:
-    scratch = [_scratch(nest.code, position) for position, nest in enumerate(program.nests)]
+    scratch = [scratch_of(nest, position) for position, nest in enumerate(program.nests)]
     inner = {buffer: position for position, each in enumerate(scratch) for buffer in each.shared}
     temporaries = place_temporaries(program, inner, thorough=True)
-    read = {each for nest in program.nests for each in free_buffers(nest.code)}
+    read = {each for nest in program.nests for each in nest.summary.reads}
     views = [each for each in program.storage.values() if each.window is not None]
     shared = shared_arrays(program)
     plan = MemoryPlan(
@@ -73,12 +70,12 @@ def plan_memory(program: Program) -> Program:
     return planned
 
 
-def _scratch(code: Stmt, position: int) -> _Scratch:
-    allocations = list(_allocations(code, in_parallel=False))
+def scratch_of(nest: Nest, position: int) -> Scratch:
+    allocations = nest.summary.allocations
     # Unrolling and tile tests repeat an allocation, and each copy may get its own part of a frame.
-    copies = Counter(buffer for buffer, _ in allocations)
-    threaded = {buffer for buffer, in_parallel in allocations if in_parallel}
-    found, frame = _Scratch(), 0
+    copies = Counter(each.buffer for each in allocations)
+    threaded = {each.buffer for each in allocations if each.is_in_parallel}
+    found, frame = Scratch(), 0
     for buffer in sorted(copies, key=lambda each: typical_size(each.bytes)):
         size = index.constant(buffer.bytes)
         is_small = size is not None and size <= STACK_BUFFER_BYTES
@@ -92,14 +89,6 @@ def _scratch(code: Stmt, position: int) -> _Scratch:
         else:
             found.shared.append(buffer)
     return found
-
-
-def _allocations(statement: Stmt, in_parallel: bool) -> Iterator[tuple[Buffer, bool]]:
-    if isinstance(statement, s.Allocate):
-        yield statement.buffer, in_parallel
-    in_parallel = in_parallel or (isinstance(statement, s.For) and statement.kind == "parallel")
-    for body in bodies(statement):
-        yield from _allocations(body, in_parallel)
 
 
 def place_temporaries(

@@ -9,31 +9,29 @@ from tedsl.ir import builder, index
 from tedsl.ir.buffer import Buffer, row_major
 from tedsl.ir.expr import Expr, IfThenElse, Read
 from tedsl.lower.program import Nest, Program
-from tedsl.schedule.analysis.bounds import declared_set
-from tedsl.schedule.analysis.model import StageModel, model_stage
+from tedsl.schedule.analysis.accesses import declared_set
+from tedsl.schedule.analysis.clusters import Cluster, Demanded
 from tedsl.schedule.analysis.storage import Storage, Window
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 
 
-def _is_simple(model: StageModel | None) -> bool:
-    """Whether a stage is one value with no reduction, and nothing else lives in its loops."""
-    return (
-        model is not None
-        and model.op.reduction is None
-        and len(model.values) == 1
-        and not model.attached
-        and not (model.is_rigid or model.group or model.op.carry)
-    )
+def _simple_stage(nest: Nest) -> Demanded | None:
+    """A nest's stage, if it has only one, which is one value with no reduction."""
+    if nest.cluster is None or len(nest.cluster.parts) > 1:
+        return None
+    (part,) = nest.cluster.parts
+    is_plain = part.op.reduction is None and len(part.op.body) == 1
+    return part if is_plain and not (part.is_rigid or part.op.carry) else None
 
 
 def _intrinsic_operands(program: Program) -> set[Operation]:
     """What tensorized stages read and write. An intrinsic may rely on their strides and offsets."""
     found: set[Operation] = set()
     for nest in program.nests:
-        for model in nest.model.family() if nest.model else ():
-            if model.is_rigid:
-                found |= {model.stage.key, *(use.access.read.tensor.op for use in model.uses)}
+        for part in nest.cluster.parts if nest.cluster else ():
+            if part.is_rigid:
+                found |= {part.stage.key, *(each.op for each in part.op.input_tensors)}
     return found
 
 
@@ -71,41 +69,43 @@ def write_into_consumers(program: Program) -> Program:
     """Producers of a concatenation, a padding or a reshaped output write straight into it."""
     storage = dict(program.storage)
     fixed, rigid = program.fixed, _intrinsic_operands(program)
-    producers = {x.stage.key: x for nest in program.nests if nest.model for x in nest.model.members}
+    producers = {x.stage.key: x for y in program.nests if y.cluster for x in y.cluster.members}
 
-    def absorbing(model: StageModel) -> tuple[StageModel | None, dict[Operation, Storage]]:
+    def absorbing(part: Demanded) -> tuple[Demanded | None, dict[Operation, Storage]]:
         """What is left of a stage, if anything, and the new storage of its producers."""
-        remaining, moved = model.needed, dict[Operation, Storage]()
+        remaining, moved = part.needed, dict[Operation, Storage]()
         # A view is free whatever its source, so a stage that can become one is left to do so.
-        is_view = _window_on(model, storage, fixed) is not None
-        for read, points in () if is_view else _pieces(model.op.body[0], model.needed):
+        is_view = _window_on(part, storage, fixed) is not None
+        for read, points in () if is_view else _pieces(part.op.body[0], part.needed):
             op = read.tensor.op
-            source, own = moved.get(op, storage[op]), storage[model.stage.key]
+            source, own = moved.get(op, storage[op]), storage[part.stage.key]
             is_free = source.window is None and source.buffers[0] not in fixed
             if op not in producers or len(source.buffers) > 1 or source.circular or not is_free:
                 continue
-            window = _window_in(model, own, read, points, producers[op], source)
+            window = _window_in(part, own, read, points, producers[op], source)
             if window is not None and (op not in rigid or _keeps_offsets(window, source)):
                 moved[op] = replace(source, window=window)
                 remaining = (remaining - points).coalesce()
         if not moved:
-            return model, moved
-        return None if remaining.is_empty() else _remainder(model, remaining), moved
+            return part, moved
+        return None if remaining.is_empty() else _remainder(part, remaining), moved
 
     nests: list[Nest] = []
     # Consumers first, so that a concatenation has its own place before its parts take theirs.
     for nest in reversed(program.nests):
-        model = nest.model
-        if model is not None and _is_simple(model):
+        left = whole = _simple_stage(nest)
+        if whole is not None:
             with poly.optional():
-                model, moved = absorbing(model)
+                left, moved = absorbing(whole)
                 storage |= moved
-        if model is nest.model or model is not None:
-            nests.append(nest if model is nest.model else replace(nest, model=model))
+        if whole is None or left is whole:
+            nests.append(nest)
+        elif left is not None:
+            nests.append(replace(nest, cluster=Cluster((left,), whole.needed), model=None))
     return replace(program, nests=tuple(reversed(nests)), storage=storage)
 
 
-def _remainder(model: StageModel, remaining: Set) -> StageModel:
+def _remainder(part: Demanded, remaining: Set) -> Demanded:
     """The stage on just what is left for it to do, without the branches that are never taken."""
 
     def pruned(value: Expr, points: Set) -> Expr:
@@ -119,21 +119,21 @@ def _remainder(model: StageModel, remaining: Set) -> StageModel:
             value.condition, pruned(value.then, inside), pruned(value.otherwise, outside)
         )
 
-    stage = replace(model.stage, op=model.op.mapped(lambda value: pruned(value, remaining)))
-    return model_stage(stage, None, remaining, model.ranges)
+    stage = replace(part.stage, op=part.op.mapped(lambda value: pruned(value, remaining)))
+    return Demanded(stage, remaining)
 
 
 def _window_in(
-    model: StageModel, own: Storage, read: Read, points: Set, producer: StageModel, source: Storage
+    part: Demanded, own: Storage, read: Read, points: Set, producer: Demanded, source: Storage
 ) -> Window | None:
     """Where the producer would have to live for this copy to have nothing to do."""
     home = own.home()
     if not all(map(poly.is_affine, read.indices)):
-        is_whole = is_reshape(model.op) and declared_set(model.op).is_subset(points)
-        if not is_whole or not (_is_declared(own, model) and _is_declared(source, producer)):
+        is_whole = is_reshape(part.op) and declared_set(part.op).is_subset(points)
+        if not is_whole or not (_is_declared(own, part) and _is_declared(source, producer)):
             return None
         return Window(home.base, home.offset, source.buffers[0].strides)
-    address = own.offset([axis.index for axis in model.op.axis])
+    address = own.offset([axis.index for axis in part.op.axis])
     stored = source.place(read.indices)
     for strides in (source.buffers[0].strides, home.strides):
         if len(strides) == len(stored):
@@ -144,14 +144,14 @@ def _window_in(
     return None
 
 
-def _is_declared(storage: Storage, model: StageModel) -> bool:
+def _is_declared(storage: Storage, part: Demanded) -> bool:
     """Whether a stage is stored whole and compact, in row-major order."""
-    axes = [axis.index for axis in model.op.axis]
-    gap = index.sub(storage.offset(axes), index.dot(axes, row_major(model.op.extents)))
+    axes = [axis.index for axis in part.op.axis]
+    gap = index.sub(storage.offset(axes), index.dot(axes, row_major(part.op.extents)))
     return index.interval(index.sub(gap, storage.home().offset)) == (0, 0)
 
 
-def _copies_all(producer: StageModel, read: Read, points: Set) -> bool:
+def _copies_all(producer: Demanded, read: Read, points: Set) -> bool:
     axes = [axis.index for axis in producer.op.axis]
     return producer.needed.is_subset(poly.keep(poly.image(points, axes, read.indices), axes))
 
@@ -163,11 +163,10 @@ def copies_to_views(program: Program) -> Program:
     rigid = _intrinsic_operands(program)
     nests = []
     for nest in program.nests:
-        model = nest.model
-        if model is not None and _is_simple(model):
-            key, window = model.stage.key, None
+        if (part := _simple_stage(nest)) is not None:
+            key, window = part.stage.key, None
             with poly.optional():
-                window = _window_on(model, storage, pinned)
+                window = _window_on(part, storage, pinned)
             if window is not None and (key not in rigid or _keeps_offsets(window, storage[key])):
                 storage[key] = replace(storage[key], window=window)
                 continue
@@ -176,16 +175,16 @@ def copies_to_views(program: Program) -> Program:
 
 
 def _window_on(
-    model: StageModel, storage: Mapping[Operation, Storage], pinned: Collection[Buffer]
+    part: Demanded, storage: Mapping[Operation, Storage], pinned: Collection[Buffer]
 ) -> Window | None:
     """If a stage is a copy: the part of its source that holds the same, in the same order."""
-    read, own = model.op.body[0], storage[model.stage.key]
+    read, own = part.op.body[0], storage[part.stage.key]
     is_free = own.window is None and own.buffers[0] not in pinned
-    if not isinstance(read, Read) or not is_free or model.needed.is_empty():
+    if not isinstance(read, Read) or not is_free or part.needed.is_empty():
         return None
     source, output = storage[read.tensor.op], read.tensor.value_index
-    address = own.offset([axis.index for axis in model.op.axis])
-    offset = _fixed_gap(index.sub(source.offset(read.indices, output), address), model.needed)
+    address = own.offset([axis.index for axis in part.op.axis])
+    offset = _fixed_gap(index.sub(source.offset(read.indices, output), address), part.needed)
     if offset is None:
         return None
     return Window(source.home(output).base, offset, own.buffers[0].strides)

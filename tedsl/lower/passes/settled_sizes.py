@@ -8,14 +8,15 @@ if n == 1:                       if n == 1:
 from dataclasses import replace
 
 from tedsl.ir import stmt as s
-from tedsl.ir.rewrite import map_children, substitute_in
+from tedsl.ir.rewrite import free_variables, map_children, substitute_in
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.program import Program
 from tedsl.schedule.primitives.specialize import settled_sizes
 
 
 def settle_sizes(program: Program) -> Program:
-    return program.map_bodies(_settled) if program.interface.sizes else program
+    has_sizes = lambda code: any(each.is_parameter for each in free_variables(code))
+    return program.map_bodies(lambda code: _settled(code) if has_sizes(code) else code)
 
 
 def _settled(statement: Stmt) -> Stmt:

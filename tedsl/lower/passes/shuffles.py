@@ -35,7 +35,7 @@ _BLOCK_BYTES = 16
 
 def strides_to_shuffles(program: Program) -> Program:
     program = program.map_bodies(lambda body: _shuffled(body, program.target))
-    for nest in program.distinct_nests:
+    for nest in program.all_nests:
         stores = (each for each in statements(nest.code) if isinstance(each, s.Store))
         loads = (each for each in nodes(nest.code) if isinstance(each, e.Load))
         accesses: list[e.Load | s.Store] = [*loads, *stores]

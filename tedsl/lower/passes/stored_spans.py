@@ -5,8 +5,9 @@ divides it by nine can work in 16-bit lanes.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
@@ -16,25 +17,60 @@ from tedsl.ir.spans import Span, holds, is_data_integer, record_contents, span_o
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.passes.ranges import slope_of
 from tedsl.lower.passes.sums import added_term
-from tedsl.lower.program import Program
+from tedsl.lower.program import Nest, Program
 
 # A store, and the loops around it.
 _Site = tuple[s.Store, tuple[s.For, ...]]
 
 
-def record_stored_spans(program: Program) -> None:
+def record_stored_spans(program: Program) -> Program:
     """Records them on the buffers, producers first."""
+    contents = Contents(program)
+
+    def recorded(nest: Nest) -> Nest:
+        nest = replace(nest, spans=_stored_spans(nest))
+        contents.add(nest)
+        return nest
+
+    return program.each_nest(recorded)
+
+
+class Contents:
+    """Records the span of a buffer that several nests fill, once the last of them is added."""
+
+    def __init__(self, program: Program) -> None:
+        self._waiting = Counter(x for each in program.all_nests for x in each.role.shared)
+        self._parts: dict[Buffer, list[Span | None]] = defaultdict(list)
+        # A program of one nest may be part of another, which has the other writers.
+        self._given = {*program.arguments.values(), *(x for x, n in self._waiting.items() if n < 2)}
+
+    def add(self, nest: Nest) -> None:
+        for buffer in (each for each in nest.role.shared if each not in self._given):
+            parts = self._parts[buffer]
+            parts.append(nest.spans.get(buffer))
+            if len(parts) == self._waiting[buffer] and all(parts):
+                ends = [end for part in parts for end in part or ()]
+                record_contents(buffer, (min(ends), max(ends)))
+        for buffer, span in nest.spans.items():
+            if span is not None and buffer not in nest.role.shared:
+                record_contents(buffer, span)
+
+
+def _stored_spans(nest: Nest) -> dict[Buffer, Span | None]:
     sites: dict[Buffer, list[_Site]] = defaultdict(list)
-    unknown = {*program.arguments.values(), *program.constants}
-    for nest in (*program.setup, *program.nests):
-        found = [x for x in _sites(nest.code, (), {}) if is_data_integer(x[0].buffer.dtype)]
-        for site in found:
+    for site in _sites(nest.code, (), {}):
+        if is_data_integer(site[0].buffer.dtype):
             sites[site[0].buffer].append(site)
-        # An external call may write anything through a pointer.
-        unknown.update(each.buffer for each in nodes(nest.code) if isinstance(each, e.Address))
+    # An external call may write anything through a pointer.
+    unknown = {x.buffer for x in nodes(nest.code) if isinstance(x, e.Address)} if sites else ()
+    spans: dict[Buffer, Span | None] = {}
     for buffer, stores in sites.items():
-        if buffer not in unknown and (span := _span(stores)) and holds(buffer.dtype, span):
+        span = None if buffer in unknown else _span(stores)
+        is_narrow = span and holds(buffer.dtype, span) and span != buffer.dtype.range
+        spans[buffer] = span = span if is_narrow else None
+        if span is not None and buffer not in nest.role.shared:
             record_contents(buffer, span)
+    return spans
 
 
 def _sites(statement: Stmt, loops: tuple[s.For, ...], depths: dict[Buffer, int]) -> Iterator[_Site]:

@@ -20,22 +20,20 @@ from tedsl.ir.rewrite import folder, loop, map_children, nodes, rebuild, substit
 from tedsl.ir.spans import is_data_integer
 from tedsl.ir.spellings import respeller
 from tedsl.ir.stmt import Stmt
-from tedsl.lower.memory.liveness import shared_arrays
 from tedsl.lower.passes.zipping import is_small, zipped
-from tedsl.lower.program import Program
+from tedsl.lower.program import Nest, Program
 from tedsl.lower.sum_instructions import summing, terms_per_instruction
 from tedsl.support.limits import GROUPED_LANES, GROUPED_TERMS
 from tedsl.target import Target
 
 
 def group_sums(program: Program) -> Program:
-    grouper = _Grouper(program.target, {*program.overwrites, *shared_arrays(program)})
+    def grouped(nest: Nest) -> Stmt:
+        if not any(x.dtype.lanes > 1 and is_data_integer(x.dtype) for x in nodes(nest.code)):
+            return nest.code
+        return _Grouper(program.target, nest.in_place).statement(nest.code)
 
-    def grouped(body: Stmt) -> Stmt:
-        has_integers = any(x.dtype.lanes > 1 and is_data_integer(x.dtype) for x in nodes(body))
-        return grouper.statement(body) if has_integers else body
-
-    return program.map_bodies(grouped)
+    return program.map_nests(grouped)
 
 
 def added_term(statement: Stmt) -> Expr | None:

@@ -36,7 +36,7 @@ def unroll(program: Program) -> Program:
         "statements": (lambda each: int(not bodies(each)), UNROLLED_STATEMENTS),
         "operations": (_operations, UNROLLED_NODES),
     }
-    for nest, unit in itertools.product(program.distinct_nests, limits):
+    for nest, unit in itertools.product(program.all_nests, limits):
         size, limit = limits[unit]
         if (count := _unrolled_size(nest.code, size)) > limit:
             location = unroll_at_fault(nest.model, count / limit) if nest.model else None

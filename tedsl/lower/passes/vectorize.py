@@ -22,9 +22,8 @@ from tedsl.ir.rewrite import (
     substitute_in,
 )
 from tedsl.ir.stmt import NOTHING, Stmt
-from tedsl.lower.memory.liveness import shared_arrays
 from tedsl.lower.passes.lanes import TAIL, TOO_MANY_LANES, Allowance, Lanes, NotVectorizableError
-from tedsl.lower.program import Program
+from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import dropped, honoured, note_stride, remark, report_scattered
 from tedsl.support.limits import MAX_LANES, WRITTEN_OUT_VECTORS
 from tedsl.target import Target
@@ -40,7 +39,11 @@ def vectorize(program: Program) -> Program:
 
 
 def _vectorized(program: Program, is_ready: Callable[[s.For], bool]) -> Program:
-    in_place = {*program.overwrites, *shared_arrays(program)}
+    return program.map_nests(lambda nest: _in_nest(nest, program.target, is_ready))
+
+
+def _in_nest(nest: Nest, target: Target, is_ready: Callable[[s.For], bool]) -> Stmt:
+    in_place = nest.in_place
 
     def visit(statement: Stmt, private: frozenset[Buffer], allowance: Allowance) -> Stmt:
         if isinstance(statement, s.Allocate):
@@ -52,13 +55,13 @@ def _vectorized(program: Program, is_ready: Callable[[s.For], bool]) -> Program:
         statement = map_children(statement, lambda inner: visit(inner, private, allowance))
         if isinstance(statement, s.For) and statement.kind == "vectorized" and is_ready(statement):
             try:
-                return _VectorLoop(statement, program.target, private, allowance, in_place).code()
+                return _VectorLoop(statement, target, private, allowance, in_place).code()
             except NotVectorizableError as error:
                 dropped(statement.origin, *error.args)
                 return replace(statement, kind="range")
         return statement
 
-    return program.map_bodies(lambda body: visit(body, frozenset(), Allowance()))
+    return visit(nest.code, frozenset(), Allowance())
 
 
 def _is_regular(whole: s.For) -> bool:

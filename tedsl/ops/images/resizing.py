@@ -129,19 +129,22 @@ def resize(
 ) -> Tensor:
     """Resizes the last axes, or `axes`, to `sizes` or by `scales`: `nearest`, `linear` or `cubic`.
 
+    Given both, the scales place the samples and the sizes count them.
     The rest are the attributes of ONNX's Resize. `coordinates` is its transformation mode,
     `rounding` its nearest mode, and `aspect` its policy. `regions` and `fill` are for its crop.
     """
     check_tensor("resize", "data", data)
     given = sizes if scales is None else scales
-    if (sizes is None) == (scales is None) or not isinstance(given, list | tuple):
+    if not isinstance(given, list | tuple) or len(sizes or given) != len(given):
         raise refusal("resize", f"it has sizes {sizes} and scales {scales}", "give one list")
     chosen = checked_axes("resize", [*range(-len(given), 0)] if axes is None else axes, data.ndim)
     require(len(given), "eq", len(chosen), f"it has {len(given)} values for {len(chosen)} axes")
     one_of("resize", "coordinates", coordinates, _COORDINATES)
     one_of("resize", "rounding", rounding, _ROUNDINGS)
     olds = [data.shape[at] for at in chosen]
-    counts, factors = _by_sizes(olds, given, aspect) if scales is None else _by_scales(olds, scales)
+    counts, factors = (
+        _by_sizes(olds, given, aspect) if scales is None else _by_scales(olds, scales, sizes)
+    )
     sides = zip(chosen, counts, factors, regions or [(0, 1)] * len(chosen), strict=True)
     found = {at: _Axis(data.shape[at], n, scale, part, coordinates) for at, n, scale, part in sides}
     changed = {at: x for at, x in found.items() if x.repeats != 1 or x.region != (0, 1)}
@@ -161,20 +164,32 @@ def resize(
     return _extrapolated(result, changed, fill) if coordinates == "tf_crop_and_resize" else result
 
 
-def _by_scales(sizes: Sequence[Size], scales: Sequence[float]) -> tuple[list[Size], list[Any]]:
+def _by_scales(
+    sizes: Sequence[Size], scales: Sequence[float], counts: Sequence[Size] | None
+) -> tuple[list[Size], list[Any]]:
     if not all(isinstance(each, numbers.Real) and 0 < float(each) < math.inf for each in scales):
         raise refusal("resize", f"its scales are {scales}", "give positive numbers")
     factors = list(map(float, scales))
-    return list(map(_scaled, sizes, factors)), factors
+    return list(counts or map(_scaled, sizes, factors)), factors
 
 
 def _scaled(size: Size, scale: float) -> Size:
-    """The product is rounded to float32, so that 10 times the float nearest to 0.7 is 7."""
+    if (count := scaled_size(size, scale)) is None:
+        return _scaled(fixed(size, f"a dimension that is scaled by {scale:g}"), scale)
+    return count
+
+
+def scaled_size(size: Size, scale: float) -> Size | None:
+    """None if it has no formula. The product is rounded to float32, so that 10 times the float
+    nearest to 0.7 is 7."""
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(scale))
-    ratio = Fraction(scale)
-    if ratio.denominator > 2**8:
-        return _scaled(fixed(size, f"a dimension that is scaled by {scale:g}"), scale)
+    if (ratio := Fraction(scale)).denominator > 2**8:
+        # As with a 300th of `600*n`. An error under half a unit of any float32 is rounded away.
+        ratio = ratio.limit_denominator(2**12)
+        is_near = np.float32(ratio) == np.float32(scale) and scale >= ratio * (1 - 2**-25)
+        if not is_near or not same(size % ratio.denominator, 0):
+            return None
     return quotient(size * ratio.numerator, ratio.denominator)
 
 

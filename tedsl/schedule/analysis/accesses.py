@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tedsl.compute.tensor import ComputeOp, Tensor
+from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.errors import LimitError
 from tedsl.ir import builder
 from tedsl.ir import expr as e
 from tedsl.ir.branches import shared_by_branches
 from tedsl.ir.expr import Expr, Read
 from tedsl.ir.index import TRUE
-from tedsl.schedule.sets.polyhedra import is_affine, within
+from tedsl.schedule.sets.polyhedra import Set, is_affine, where, within
 from tedsl.support.limits import EXPRESSION_NODES, GUARD_INEQUATIONS
 
 
@@ -90,6 +90,10 @@ def accesses(expressions: Iterable[Expr], guard: Guard) -> list[Access]:
 
     visit(expressions, guard, [])
     return found
+
+
+def declared_set(op: Operation) -> Set:
+    return where(c for axis in op.axis for c in within(axis.index, 0, axis.stop))
 
 
 def _whole(tensor: Tensor) -> Access:

@@ -13,7 +13,7 @@ from tedsl.ir.dtypes import INDEX, INT32
 from tedsl.ir.expr import Cast, Expr, Read, Var, in_order, postorder
 from tedsl.ir.printer import show
 from tedsl.ir.rewrite import folder, rebuild, substitute
-from tedsl.schedule.analysis.accesses import Access, definition_accesses
+from tedsl.schedule.analysis.accesses import Access, declared_set, definition_accesses
 from tedsl.schedule.analysis.plain_reads import is_surely_inside, surely_reads_all
 from tedsl.schedule.analysis.widening import boxed, squared, wants_boxes
 from tedsl.schedule.sets import ast_build
@@ -67,10 +67,6 @@ def _may_outgrow(extent: Expr) -> bool:
         return False
     half = dict.fromkeys(extent.free, index.lift(2**30))
     return (index.constant(substitute(extent, half)) or 0) >= 2**31
-
-
-def declared_set(op: Operation) -> Set:
-    return poly.where(c for axis in op.axis for c in poly.within(axis.index, 0, axis.stop))
 
 
 def elements_read(instances: Set, access: Access, producer: Operation) -> Set:

@@ -15,7 +15,8 @@ from tedsl.compute.tensor import Operation
 from tedsl.ir import index
 from tedsl.ir.expr import Expr, IfThenElse, Read, Var
 from tedsl.ir.rewrite import substituter
-from tedsl.schedule.analysis.bounds import declared_set, elements_read
+from tedsl.schedule.analysis.accesses import declared_set
+from tedsl.schedule.analysis.bounds import elements_read
 from tedsl.schedule.analysis.dependences import Writes, own_uses
 from tedsl.schedule.analysis.model import Site, StageModel, Use, tile_axes
 from tedsl.schedule.analysis.storage import Storage, temporary_storage

@@ -7,7 +7,7 @@ from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import TedslError
 from tedsl.ir.expr import Expr, Read
 from tedsl.ir.rewrite import rewriter, substitute
-from tedsl.schedule.analysis.bounds import declared_set
+from tedsl.schedule.analysis.accesses import declared_set
 from tedsl.schedule.analysis.groups import partners
 from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.analysis.regions import model_stages

@@ -9,8 +9,8 @@ from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.errors import LimitError
 from tedsl.ir import index
 from tedsl.ir.expr import Var
-from tedsl.schedule.analysis.accesses import Access, Guard
-from tedsl.schedule.analysis.bounds import declared_set, elements_read, with_history
+from tedsl.schedule.analysis.accesses import Access, Guard, declared_set
+from tedsl.schedule.analysis.bounds import elements_read, with_history
 from tedsl.schedule.analysis.dependences import check_order, own_uses
 from tedsl.schedule.analysis.groups import Membership, memberships, merged
 from tedsl.schedule.analysis.history import check_history, folded, write_update_directly
@@ -83,7 +83,7 @@ def model_stages(
     is_draft: bool = False,
 ) -> ScheduleModel:
     """Models each stage, and checks no dependence. In a draft, a reader may be misplaced."""
-    result, state = ScheduleModel(), _reading_themselves(state)
+    result, state = ScheduleModel(), reading_themselves(state)
     groups = memberships(state)
     for rank, stage in reversed(list(enumerate(state))):
         key = stage.key
@@ -137,7 +137,7 @@ def _whole_tile(stage: StageState, site: Site, uses: list[Use]) -> Set | None:
     return points if math.prod(sides) <= TILE_ELEMENTS else None
 
 
-def _reading_themselves(state: State) -> State:
+def reading_themselves(state: State) -> State:
     """The stages with each read of a recurrence's state made a read of that recurrence."""
     results = {each.op.carry.state: each.key.outputs[0] for each in state if each.op.carry}
     if not results:

@@ -8,6 +8,7 @@ from tedsl.ir import index
 from tedsl.ir.buffer import Buffer, compact
 from tedsl.ir.expr import Expr, Load, Read, Var
 from tedsl.ir.rewrite import rewriter, substituter
+from tedsl.schedule.analysis.accesses import declared_set
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.boxes import Range, box, range_of
 from tedsl.schedule.sets.polyhedra import Set
@@ -75,7 +76,10 @@ def laid_out_box(stage: StageState, needed: Set, layout: Layout | None) -> list[
     axes = [axis.index for axis in stage.op.axis]
     wholes = [Range(index.ZERO, index.maximum(extent, 0)) for extent in stage.op.extents]
     if layout is None:
-        return box(needed, axes, wholes)
+        is_plain = all(isinstance(x, Var) or (index.constant(x) or 0) > 0 for x in stage.op.extents)
+        return (
+            wholes if is_plain and needed is declared_set(stage.op) else box(needed, axes, wholes)
+        )
     stored = [Var("stored") for _ in layout.indices]
     limits = dict(zip(layout.variables, wholes, strict=True))
     points = poly.eliminate(poly.image(needed, stored, layout.indices), axes)

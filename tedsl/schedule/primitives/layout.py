@@ -13,7 +13,7 @@ from tedsl.errors import DeclarationError
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Const, Expr, Var, in_order
 from tedsl.ir.rewrite import substitute, substituter
-from tedsl.schedule.analysis.bounds import declared_set
+from tedsl.schedule.analysis.accesses import declared_set
 from tedsl.schedule.sets import ast_build
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.boxes import Range, range_of

@@ -437,6 +437,21 @@ def labelled(points: Set, name: str, variables: Sequence[Var]) -> Set:
     return result.set_tuple_name(name.replace("\0", ""))
 
 
+def written_out(points: Set) -> tuple[str, list[Expr]]:
+    """A set as text that means the same in any session, and its parameters in order."""
+    names = parameters(points)
+    for position in range(len(names)):
+        points = points.set_dim_name(PARAM, position, f"q{position}")
+    return str(points), names
+
+
+def read_back(text: str, names: Sequence[Expr]) -> Set:
+    points = Set.read_from_str(context(), text)
+    for position, each in enumerate(names):
+        points = points.set_dim_name(PARAM, position, name_of(each))
+    return points
+
+
 def shifted(points: Set, variable: Var, distance: int) -> Set:
     """The points at which the set holds `distance` iterations of a loop later."""
     later = Var("later")

@@ -75,7 +75,7 @@ def repeated(node: Node, loop: Repetition) -> list[Edge]:
                 if not goes_on or number >= allowed or is_futile:
                     return body.looped(columns)
         copies = count if isinstance(count, int) and count <= allowed else number + 1
-        going, *results = loop.step(node.scope.copied(copies), number, loop.state)
+        going, *results = loop.step(node.scope.copied(copies).at_step(number), number, loop.state)
         loop = replace(loop, going=going, state=results[: len(loop.state)])
         for column, row in zip(columns, results[len(loop.state) :], strict=True):
             value = as_value(row.operand)
@@ -149,7 +149,9 @@ class _Body:
         self._number = host.variable(f"{node.layer}.step", last)
         self._current = [self._like(at, "state") for at in range(len(state))]
         edges = [Edge(x, edge.element_type) for x, edge in zip(self._current, state, strict=True)]
-        scope = node.scope.within(self._region, self._captured.edges)
+        scope = node.scope.within(self._region, self._captured.edges).at_step(
+            from_index(self._number)
+        )
         facts = (
             [] if count is None else [index.compare(x, self._number, count) for x in ("lt", "le")]
         )

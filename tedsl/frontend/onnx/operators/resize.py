@@ -1,11 +1,13 @@
 """Resize, and Upsample, which has the attributes of Resize's first version."""
 
 import functools
+import math
 
-from tedsl import ops
+from tedsl import ops, te
 from tedsl.frontend.graph.values import Quantized, Value, as_tensor
 from tedsl.frontend.onnx.node import Node
-from tedsl.ops.declaring.sizes import product, same
+from tedsl.ops.declaring.sizes import Size, product, same
+from tedsl.ops.images.resizing import scaled_size
 from tedsl.te import Tensor
 
 
@@ -37,8 +39,23 @@ def resize(node: Node) -> Value:
             # The first version rounds up along an axis that shrinks.
             data = resized(data, scales=[min(each, 1.0) for each in scales], rounding="ceil")
             scales = [max(each, 1.0) for each in scales]
-        return resized(data, scales=scales)
+        olds = [data.shape[at] for at in resized.keywords["axes"]]
+        if len(olds) != len(scales) or not node.scope.region.host.is_computed(olds):
+            return resized(data, scales=scales)
+        return resized(
+            data, [_count(node, *pair) for pair in zip(olds, scales, strict=True)], scales
+        )
 
     if isinstance(x, Quantized) and x.is_uniform and mode == "nearest" and regions is None:
         return x.with_levels(declare(x.levels))
     return declare(as_tensor(x))
+
+
+def _count(node: Node, size: Size, scale: float) -> Size:
+    """A length that the data decide, scaled. If that has no formula, the kernel works it out."""
+    if not 0 < scale < math.inf:
+        return size
+    if (count := scaled_size(size, scale)) is not None:
+        return count
+    scaled = lambda: te.min(te.const(size, "float32") * scale, 2.0**30).astype("int64")
+    return node.counted(te.compute((), scaled, "count"), f"{node.layer}.size")

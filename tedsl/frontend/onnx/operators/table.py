@@ -18,6 +18,7 @@ from tedsl.frontend.onnx.operators import (
     products,
     qlinear,
     quantization,
+    random,
     recurrent,
     reductions,
     resize,
@@ -40,6 +41,7 @@ BY_DEFINITION = frozenset({
 OPERATORS: Mapping[str, Declare] = {
     **{name: arithmetic.formula(each) for name, each in arithmetic.FORMULAS.items()},
     **{name: reductions.reduction(each) for name, each in reductions.REDUCTIONS.items()},
+    **random.OPERATORS,
     **sequences.OPERATORS,
     "ArgMax": reductions.arg_extreme(ops.argmax),
     "ArgMin": reductions.arg_extreme(ops.argmin),
