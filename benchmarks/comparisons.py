@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benchmarks import declarations, families, jobs, ordering, sequences, written
+from benchmarks import declarations, families, jobs, ordering, sequences, speech, written
 from benchmarks.harness import Bench, Result
 from benchmarks.networks import Family, Network
 from benchmarks.report import table
@@ -25,6 +25,7 @@ COMPARISONS: dict[str, Sequence[Any]] = {
     "families": [*map(Family, families.FAMILIES)],
     "quantised": [Family(each, quantised=True) for each in families.INT8],
     "sequences": [*map(sequences.Sequence, sequences.SOURCES)],
+    "speech": [*map(speech.Speech, speech.VOICES)],
     "ordering": [*map(ordering.SmallModel, ordering.MODELS)],
 }
 

@@ -122,6 +122,7 @@ class Arrangement:
         if layout == node.layout:
             return
         is_fixed = node.is_output or node.is_laid_out or node in self._settled
+        is_fixed |= sum(each.node is node for each in part.accesses) > 1
         if len(node.users) > 1 and not is_fixed:
             is_block = layout == Layout.blocked(len(node.shape), at, layout.radices[at][-1:])
             is_followed = is_block and packing.is_followed(node, at, layout.run(at) or 1)

@@ -25,9 +25,17 @@ _MANY_TERMS, _SMALL_TABLE = 1 << 16, 4096
 
 
 def schedule_sum(
-    s: Schedule, op: Operation, rows: Sequence[IterVar], target: Target, sizes: Sizes, cores: int
+    s: Schedule,
+    op: Operation,
+    rows: Sequence[IterVar],
+    target: Target,
+    sizes: Sizes,
+    cores: int,
+    run: int | None = None,
 ) -> set[Operation]:
     """Schedules a reduction of which one step of a recurrence computes the axes `rows`.
+
+    With `run`, a step has only that many along the last of those, and they take the same terms.
 
     Returns the stages that it made.
     """
@@ -45,7 +53,8 @@ def schedule_sum(
             axis.index in at.free for x in moving for at in x.indices[:-1]
         )
 
-    is_regular = not any({x.index for x in rows} & (k.start.free | k.stop.free) for k in terms)
+    ends = {each for k in terms for each in k.start.free | k.stop.free}
+    is_regular = run is not None or ends.isdisjoint(each.index for each in rows)
     is_across = bool(rows) and is_contiguous(rows[-1]) and sizes(rows[-1].extent) >= lanes // 2
     if not (is_across and is_regular) and not is_contiguous(terms[-1]):
         return set()
@@ -53,7 +62,9 @@ def schedule_sum(
     outer, tile = list(rows) if is_regular else [], list[IterVar]()
     batch = min(sizes(rows[-2].extent) if len(rows) > 1 else 1, target.vector_registers // 8)
     heights = [_IN_FLIGHT * (lanes * (2 if batch == 1 else 1) if is_across else 1), batch]
-    made = _packed(s, op, rows[-1], heights[0], sizes) if is_across and is_regular else set()
+    heights[0] = run or heights[0]
+    is_packed = is_across and is_regular and run is None
+    made = _packed(s, op, rows[-1], heights[0], sizes) if is_packed else set()
     with because(s, "keep a tile of sums in registers"):
         for at, height in zip(reversed(range(len(outer))), heights, strict=False):
             outer[at], inner = stage.split(outer[at], height)

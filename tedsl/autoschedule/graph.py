@@ -64,7 +64,7 @@ class Node:
     # Whether it must have a loop nest of its own, since it turned out to waste work in another's.
     is_apart: bool = False
 
-    @property
+    @cached_property
     def elements(self) -> int:
         return math.prod(self.shape)
 

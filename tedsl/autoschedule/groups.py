@@ -48,7 +48,7 @@ class Groups:
         self._models = {node: TileTime(tile) for node, tile in tiles.items()}
         self._time, self._reads = cache(self._time_of), cache(self._reads_of)
         self._is_free, self._apart = cache(self._costs_nothing), cache(self._time_apart)
-        self._shrinks = cache(self._shrinks_a_sum)
+        self._shrinks, self._demands = cache(self._shrinks_a_sum), cache(self._demands_of)
         self.plans: dict[Node, Plan] = {}
         for node in sorted(tiles, key=self._ranks.__getitem__, reverse=True):
             if node not in self.plans:
@@ -221,7 +221,7 @@ class Groups:
                     return True
         return False
 
-    def _demands(self, node: Node, demand: Fetch, level: int) -> dict[Node, Fetch]:
+    def _demands_of(self, node: Node, demand: Fetch, level: int) -> dict[Node, Fetch]:
         wide = self._reads(node, demand.band)
         narrow = self._reads(node, demand.panel) if level == PANEL else wide
         exposed = _exposed(self._tiles[node])

@@ -154,7 +154,7 @@ class Part:
     # Whether it is declared `unlikely`, and one test of the data turns off all its terms.
     is_unlikely: bool = False
 
-    @property
+    @cached_property
     def terms(self) -> int:
         return math.prod(each.size for each in self.reduce)
 
@@ -211,7 +211,7 @@ class Kernel:
     def accesses(self) -> Iterator[tuple[Part, ReadGroup]]:
         return ((part, each) for part in self.parts for each in part.accesses)
 
-    @property
+    @cached_property
     def main(self) -> Part | None:
         """The reduction that takes most of the time."""
         sums = (each for each in self.producers if each.reduce and not each.is_unlikely)
@@ -282,6 +282,9 @@ class Kernel:
         for position, axis in enumerate(part.node.op.reduce_axis):
             own = whole_axis(each for each in part.reduce if each.position == position)
             start = self._form(axis.start, known)
+            if not axis.extent.reads_memory and axis.start.free & known.keys() - axis.stop.free:
+                # Unlike a window's, such ranges end together, so a tile's elements share terms.
+                start = Form({}, start.offset, start.is_exact)
             known[axis.index] = Form({**start.slopes, **own.slopes}, start.offset, start.is_exact)
         return known
 

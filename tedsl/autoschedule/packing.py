@@ -23,10 +23,19 @@ def can_pack(graph: Graph, user: Node, access: ReadGroup, loop: Loop) -> bool:
     own = [each for each in user.reads if each.tensor.op is access.reads[0].tensor.op]
     makers = (user.reads[each] for each in own)
     return (
-        len(own) == len(access.reads)
+        (len(own) == len(access.reads) or _telling_axis(user, access) is not None)
         and not any(at.reads_memory for each in user.reads for at in each.indices)
         and all(each is None or graph.copies[each] == 1 for each in makers)
     )
+
+
+def _telling_axis(user: Node, access: ReadGroup) -> int | None:
+    """If a stage reads a tensor in several ways, as `a @ a` does: which axis only these use."""
+    own = [each for each in user.reads if each.tensor.op is access.reads[0].tensor.op]
+    if len(own) == len(access.reads) or any(user.reads[each] for each in own):
+        return None
+    tells = lambda axis: {each for each in own if axis.index in each.free} == {*access.reads}
+    return next((at for at, axis in enumerate(user.op.axis) if tells(axis)), None)
 
 
 def run_of(node: Node, target: Target) -> int:
@@ -98,12 +107,15 @@ def copied(graph: Graph, user: Node, access: ReadGroup, reason: str) -> Node:
     """A new copy of an operand, which `user` now reads."""
     makers = dict.fromkeys(user.reads[each] or user.tensors[0].op for each in access.reads)
     with because(graph.s, reason):
-        copy = graph.s.cache_read(access.reads[0].tensor, "packed", list(makers))
+        telling = _telling_axis(user, access)
+        along = None if telling is None else graph.s[user.tensors[0]].op.axis[telling]
+        copy = graph.s.cache_read(access.reads[0].tensor, "packed", list(makers), along)
     for read in access.reads:
         user.reads[Read(copy, read.indices)] = user.reads.pop(read)
     node, users = graph.add(copy.op, (copy,), user.sizes), access.node.users
     node.is_apart, node.declared = access.node.is_apart, access.node.declared
-    users[users.index(user)], node.users = node, [user]
+    at = users.index(user)
+    users[at : at + (along is None)], node.users = [node], [user]
     return node
 
 

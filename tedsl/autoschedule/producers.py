@@ -12,7 +12,10 @@ from tedsl.autoschedule.nests import Sites
 from tedsl.autoschedule.sums import Terms, cascade, terms_per_pass
 from tedsl.autoschedule.tiles import SHORT_SUM, Tile, steps_per_load, term_order
 from tedsl.compute.axis import IterVar
+from tedsl.compute.tensor import ComputeOp
 from tedsl.schedule.handles import because
+from tedsl.schedule.primitives.blocks import uneven_terms
+from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.stage import Stage
 from tedsl.support.limits import STAGE_OPERATIONS, UNROLLED_UPDATES
 from tedsl.target.instructions import Row, has_byte_dot_product
@@ -41,11 +44,41 @@ class ProducerScheduler:
                 stage.compute_at(sites.stage, sites.tile)
                 self._in_blocks(stage, tile.matrix)
             return
+        stages = [stage]
+        if sites.tile is not None and (shared := self._shared_terms(stage)):
+            before = set(stage.op.input_tensors)
+            with because(s, "the terms that a whole tile takes are a rectangle"):
+                s.split_terms(part.node.tensors[0], shared)
+            added = dict.fromkeys(x.op for x in stage.op.input_tensors if x not in before)
+            stages += [s[each] for each in added]
+        for each in stages:
+            self._summed(each, sites, is_rest=len(stages) > 1 and each is not stages[-1])
+
+    def _shared_terms(self, stage: Stage) -> list[int] | None:
+        """The tile for `split_terms`, if the elements of a register tile take different terms."""
+        tile, part = self._tile, self._part
+        spans = [int(each.span(tile.sizes)) + 1 for each in part.place]
+        is_uneven = any(tile.sizes.get(each, 1) > 1 for each in part.uneven)
+        if not is_uneven or part.is_ragged or part.is_unlikely or part.terms < 2 * max(spans):
+            return None
+        with poly.session():
+            terms = uneven_terms(stage.op) if isinstance(stage.op, ComputeOp) else None
+        moving = (terms.start.free | terms.stop.free) if terms else frozenset()
+        pairs = zip(stage.op.axis, spans, strict=True)
+        return spans if any(axis.index in moving and span > 1 for axis, span in pairs) else None
+
+    def _summed(self, stage: Stage, sites: Sites, is_rest: bool) -> None:
+        s, tile, part = self._s, self._tile, self._part
         with because(s, "walk the terms in the order in which they lie in memory"):
             terms = self._ordered(stage)
         per_pass = terms_per_pass(tile).terms if part is tile.kernel.main else 0
         parent, site = sites.stage, sites.levels.get(PANEL) if per_pass else sites.tile
-        for stage, loops, each in list(cascade(s, part, tile, terms, int(self._has_lanes))):
+        levels = (
+            [(stage, terms, 0)]
+            if is_rest
+            else list(cascade(s, stage, part, tile, terms, int(self._has_lanes)))
+        )
+        for stage, loops, each in levels:
             is_wide = bool(per_pass and each)
             if site is not None:
                 with because(s, f"it stays in {'cache' if is_wide else 'registers'}"):

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from tedsl.autoschedule.blocking import Blocking
 from tedsl.autoschedule.cells import schedule_scatter, schedule_sum
 from tedsl.autoschedule.indices import Sizes, ceil_div
 from tedsl.compute.recurrence import cell_of
@@ -84,7 +85,10 @@ class _Recurrence:
         inlined = self._inline(cell, reads, is_stencil)
         kept = [each for each in reversed(cell) if each not in inlined]
         made: set[Operation] = set()
-        if kept or not is_stencil:
+        settings = self._target, self._sizes, self._cores
+        if (blocked := Blocking(self._s, self._op, kept, *settings).schedule()) is not None:
+            made = blocked
+        elif kept or not is_stencil:
             made = self._with_cell(kept)
         elif self._axes:
             with poly.session(), poly.optional():

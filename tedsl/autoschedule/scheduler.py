@@ -13,7 +13,7 @@ from tedsl.autoschedule.producers import ProducerScheduler
 from tedsl.autoschedule.recurrences import schedule_recurrences
 from tedsl.autoschedule.siblings import alike_outputs, share_loops
 from tedsl.autoschedule.sums import share_terms
-from tedsl.autoschedule.terms import regroup_terms
+from tedsl.autoschedule.terms import mirror_sums, regroup_terms
 from tedsl.autoschedule.variants import add_variants
 from tedsl.compute.tensor import Operation
 from tedsl.schedule.handles import because, history, undo_to
@@ -30,6 +30,7 @@ def autoschedule(s: Schedule, target: Target) -> None:
     decisions = Decisions(target)
     fixed = set(schedule_recurrences(s, target, decisions.cores))
     straighten(s, fixed)
+    mirror_sums(s, fixed)
     regroup_terms(s, fixed, target)
     variants = add_variants(s, fixed)
     share_terms(s, fixed)

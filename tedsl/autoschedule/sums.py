@@ -108,14 +108,13 @@ def _rounds(op: ComputeOp) -> int | None:
 
 
 def cascade(
-    s: Schedule, part: Part, tile: Tile, loops: list[Terms], kept: int
+    s: Schedule, stage: Stage, part: Part, tile: Tile, loops: list[Terms], kept: int
 ) -> Iterator[tuple[Stage, list[Terms], int]]:
     """Yields each level of a reduction, outermost first, with its reduce loops.
 
     The third value is how many terms one of its iterations adds, or 0 for the innermost level.
     The last `kept` loops fill vector lanes, and do not lengthen any sum.
     """
-    stage = s[part.node.tensors[0]]
     assert isinstance(stage.op, ComputeOp)
     is_rare = part.is_unlikely and part.terms <= _SHARE
     bits = None if part.is_ragged or is_rare else _rounds(stage.op)

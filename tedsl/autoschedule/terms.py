@@ -1,17 +1,22 @@
 """Regroups the terms of sums and of formulas, so that none is computed in vain or twice."""
 
+import itertools
 import math
 from collections.abc import Collection
 
 from tedsl.autoschedule.graph import Graph, Node
+from tedsl.autoschedule.indices import Sizes
 from tedsl.compute.hints import Hints, hints_of
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.compute.ties import has_ties
 from tedsl.ir.expr import Call, Cast, Read, postorder
+from tedsl.schedule.analysis.accesses import definition_accesses
 from tedsl.schedule.handles import because, current_state
 from tedsl.schedule.primitives.hoist import hoisted_parts
 from tedsl.schedule.primitives.merge import on_axes_of
+from tedsl.schedule.primitives.mirror import is_symmetric
 from tedsl.schedule.primitives.phases import Phases
+from tedsl.schedule.sets import polyhedra as poly
 from tedsl.target import Target
 from tedsl.te import Schedule
 
@@ -21,6 +26,34 @@ _WORTH_PHASES = 1 << 14
 _MOST_VALUES = 3
 # How many times each hoisted element must be used.
 _WORTH_HOISTING = 1.5
+# The least terms and side of a symmetric sum that repay a pass to mirror it, and ragged tiles.
+_MIRRORED_TERMS, _MIRRORED_SIDE = 48, 48
+
+
+def mirror_sums(s: Schedule, fixed: Collection[Operation]) -> None:
+    """Halves each large sum that is symmetric, unless its readers take only a triangle anyway."""
+    ops = [each.op for each in s.stages if each.origin_op not in fixed]
+    sizes = Sizes(each.extents for each in ops)
+    for op in (x for x in ops if type(x) is ComputeOp and x.reduce_axis and hints_of(x) == Hints()):
+        terms = math.prod(sizes(each.extent) for each in op.reduce_axis)
+        for a, b in itertools.combinations(op.axis, 2) if terms >= _MIRRORED_TERMS else ():
+            if sizes(a.stop) >= _MIRRORED_SIDE and is_symmetric(op, a, b) and _is_read_whole(s, op):
+                with because(s, "it is symmetric, so one triangle will do"):
+                    s.mirror(s[op].origin_op.outputs[0], a, b)
+                break
+
+
+def _is_read_whole(s: Schedule, op: Operation) -> bool:
+    key = s[op].origin_op
+    readers = [
+        each.op for each in current_state(s).readers()[key] if isinstance(each.op, ComputeOp)
+    ]
+    with poly.session():
+        reads = (
+            x for each in readers for x in definition_accesses(each) if x.read.tensor.op is key
+        )
+        tests = [[x for x in each.guard.conditions if len(x.free) > 1] for each in reads]
+    return key in s.outputs or any(all(getattr(x, "op", "") == "ne" for x in own) for own in tests)
 
 
 def regroup_terms(s: Schedule, fixed: Collection[Operation], target: Target) -> None:

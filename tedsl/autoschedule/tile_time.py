@@ -28,6 +28,8 @@ _MOST_VECTORS, _MOST_VECTORS_IF_SYMBOLIC = 8, 4
 # Addresses this many bytes apart share a set of the first cache, which has at least 8 ways.
 ALIASING_BYTES, _WAYS = 4096, 8
 _MOST_ROWS = 16
+# Of a range this long that depends on the element, a tile's elements share nearly all.
+_LONG_RANGE = 64
 # An operand depends on neither of a tile's loops, on one of them, or on both.
 _NEITHER, _COLUMN, _ROW, _BOTH = range(4)
 
@@ -162,9 +164,11 @@ class _Step:
         self._is_in_order = tile.target.is_in_order and self._is_looped
         self._in_flight = costs.updates_in_flight(tile.target)
         self._per_load = steps_per_load(tile, part)
-        self._slowdown = (
-            1 + (tile.lane in part.uneven) + costs.UNEVEN_ROWS * (tile.row in part.uneven)
-        )
+        self._slowdown = 1.0
+        if part.is_ragged or part.terms < _LONG_RANGE:
+            self._slowdown += (tile.lane in part.uneven) + costs.UNEVEN_ROWS * (
+                tile.row in part.uneven
+            )
         self._count_arithmetic()
         self._count_loads()
         if self._is_dots or self._loads[_BOTH] or self._halo:

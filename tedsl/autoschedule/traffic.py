@@ -1,7 +1,7 @@
 """What it costs to move data between the caches, in the slots of `costs.py`."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tedsl.autoschedule import costs
 from tedsl.autoschedule.cuts import PANEL, Plan
@@ -18,8 +18,7 @@ from tedsl.target.speeds import speeds_of
 _WITH_A_RESULT, _WITH_NEIGHBOURS, _WHEN_REREAD, _WITHIN_A_BAND = 2, 3, 1.2, 1.5
 
 
-@dataclass(frozen=True)
-class Fetch:
+class Fetch(NamedTuple):
     """What one band and one panel read of a tensor. `level` is that of its outermost reader.
 
     `exposed` is the share of the wait for it that arithmetic does not hide.
@@ -31,14 +30,14 @@ class Fetch:
     exposed: float
 
     def joined(self, other: "Fetch | None") -> "Fetch":
-        if other is None:
+        if other is None or other == self:
             return self
         band, panel = enclosing(self.band, other.band), enclosing(self.panel, other.panel)
         return Fetch(band, panel, min(self.level, other.level), max(self.exposed, other.exposed))
 
 
 def enclosing(a: Box, b: Box) -> Box:
-    return tuple(map(max, zip(a, b, strict=True)))
+    return a if a == b else tuple(map(max, a, b))
 
 
 class Traffic:

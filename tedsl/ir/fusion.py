@@ -9,6 +9,7 @@ depend on the schedule, since inlining and peeling bring new products under addi
 """
 
 import math
+from collections.abc import Sequence
 
 from tedsl.ir import builder
 from tedsl.ir import expr as e
@@ -36,13 +37,25 @@ def fused(node: Expr) -> Expr:
 
 
 def fused_term(term: Expr, choices: int = FUSED_CHOICES) -> Expr:
-    """A term of a sum over axes, with its product marked. A condition may stand around that."""
+    """A term of a sum over axes, with its product marked, or both of `a*b + c*d`.
+
+    A condition may stand around one product.
+    """
     if not term.dtype.is_float or term.dtype.bits == 16:
         return term
     if isinstance(term, e.Choice) and choices:
         sides = (fused_term(each, choices - 1) for each in (term.then, term.otherwise))
         return rebuild(term, [term.condition, *sides])
+    is_sum = choices == FUSED_CHOICES and isinstance(term, e.Binary) and term.op == "add"
+    if is_sum and all(map(_is_product, term.operands)):
+        return e.Binary("add", _marked(term.operands[0]), _marked(term.operands[1]))
     return _marked(term) if _is_product(term) else term
+
+
+def addends(term: Expr) -> Sequence[Expr]:
+    """Two products that a sum adds one after the other, as two terms; or else just the term."""
+    is_pair = isinstance(term, e.Binary) and term.op == "add"
+    return term.operands if is_pair and all(map(_is_marked, term.operands)) else [term]
 
 
 def with_multiply_add(op: str, a: Expr, b: Expr) -> Expr:

@@ -13,7 +13,17 @@ from tedsl.errors import ScheduleError, TedslError, user_location
 from tedsl.ir.expr import Var
 from tedsl.schedule.events import Event
 from tedsl.schedule.journal import Journal
-from tedsl.schedule.primitives import cache, hoist, merge, phases, reshape, rfactor, specialize
+from tedsl.schedule.primitives import (
+    blocks,
+    cache,
+    hoist,
+    merge,
+    mirror,
+    phases,
+    reshape,
+    rfactor,
+    specialize,
+)
 from tedsl.schedule.printing.script import script
 from tedsl.schedule.stage import Stage
 from tedsl.schedule.state import State, initial_state
@@ -56,8 +66,12 @@ class Schedule:
         """
         return script(self._journal.declared, self._journal.history)
 
-    def cache_read(self, tensor: Tensor, scope: str, readers: Any) -> Tensor:
+    def cache_read(
+        self, tensor: Tensor, scope: str, readers: Any, along: IterVar | None = None
+    ) -> Tensor:
         """A stage that copies `tensor`, and that `readers` now read. `scope` ends its name.
+
+        With `along`, an axis of the one reader, only the reads that move with that axis use it.
 
         ::
 
@@ -68,10 +82,12 @@ class Schedule:
         """
         given = _listed(readers)
         stages, source = [*map(self._journal.find, given)], self._journal.tensor(tensor)
-        work = lambda state: cache.cache_read(state, source, scope, stages)
-        return self._journal.call(
-            "cache_read", None, work, source, scope, [*map(self._journal.tensor, given)]
+        work = lambda state: cache.cache_read(state, source, scope, stages, along)
+        tensors, named = (
+            [*map(self._journal.tensor, given)],
+            {"along": along} if along is not None else {},
         )
+        return self._journal.call("cache_read", None, work, source, scope, tensors, **named)
 
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:
         """A stage that now does the work of `tensor`, which becomes a copy of it.
@@ -199,6 +215,49 @@ class Schedule:
         stage = self._journal.find(tensor)
         work = lambda state: phases.split_phases(state, stage)
         return self._journal.call("split_phases", None, work, self._journal.tensor(tensor))
+
+    def split_terms(self, tensor: Tensor, tile: Sequence[int]) -> Any:
+        """A stage for the terms that all the elements of a tile take. `tensor` adds the rest.
+
+        `tile` has a size for each axis. The reduction's range must depend on those axes.
+
+        ::
+
+            for i in range(8):      ->  for i in range(8):
+                for k in range(i):          for k in range(i // 4 * 4):
+                    S[i] += f(i, k)             S.block[i] += f(i, k)
+                                        for i in range(8):
+                                            S[i] = S.block[i]
+                                            for k in range(i // 4 * 4, i):
+                                                S[i] += f(i, k)
+        """
+        stage = self._journal.find(tensor)
+
+        def work(state: State) -> tuple[State, Any]:
+            state, outputs = blocks.split_terms(state, stage, tile)
+            return state, outputs if len(outputs) > 1 else outputs[0]
+
+        return self._journal.call("split_terms", None, work, self._journal.tensor(tensor), tile)
+
+    def mirror(self, tensor: Tensor, first: IterVar, second: IterVar) -> Any:
+        """A stage for one triangle of `tensor`, which must be provably symmetric in two axes.
+
+        ::
+
+            for i in range(8):          ->  for i in range(8):
+                for j in range(8):              for j in range(i + 1):
+                    C[i, j] = x[i]*x[j]             C.half[i, j] = x[i]*x[j]
+                                            for i in range(8):
+                                                for j in range(8):
+                                                    C[i, j] = C.half[max(i, j), min(i, j)]
+        """
+        stage = self._journal.find(tensor)
+
+        def work(state: State) -> tuple[State, Any]:
+            state, outputs = mirror.mirror(state, stage, first, second)
+            return state, outputs if len(outputs) > 1 else outputs[0]
+
+        return self._journal.call("mirror", None, work, self._journal.tensor(tensor), first, second)
 
     def hoist(self, tensor: Tensor, axis: IterVar) -> list[Tensor]:
         """Stages for the parts of `tensor` that `axis` only tells which row to read.

@@ -162,17 +162,20 @@ class _Statements:
             case s.Allocate(buffer, body):
                 with expressions.scope():
                     if self._functions.homes.get(buffer) == "stack":
-                        expressions.on_stack.add(buffer)
-                        kind = (
-                            f"[{buffer.elements} x {self._code.type(buffer.dtype, in_memory=True)}]"
-                        )
-                        expressions.pointers[buffer] = self._code.allocate(
-                            kind, self._code.target.vector_bytes
-                        )
+                        self._allocate(buffer)
                     self.emit(body)
             case s.Evaluate(value):
                 with expressions.scope():
                     expressions.emit(value)
+
+    def _allocate(self, buffer: Buffer) -> None:
+        code, kind = self._code, self._code.type(buffer.dtype, in_memory=True)
+        pointer = code.allocate(f"[{buffer.elements} x {kind}]", code.target.vector_bytes)
+        self._expressions.on_stack.add(buffer)
+        self._expressions.pointers[buffer] = pointer
+        if buffer.elements == 1:
+            # Or one that is written under a test would keep a register through every loop around.
+            code.do(f"store {kind} undef, {pointer}")
 
     def _stores(self, stores: Sequence[s.Store]) -> None:
         code, emit = self._code, self._expressions.emit

@@ -37,8 +37,8 @@ from tedsl.lower.pipeline import NEST_PASSES, lower_nests
 from tedsl.lower.program import Nest, Program
 from tedsl.schedule.analysis.storage import declared_storage
 from tedsl.schedule.handles import create_schedule
-from tedsl.target.target import Target, as_target
 from tedsl.schedule.sets import polyhedra as poly
+from tedsl.target.target import Target, as_target
 
 _RANDOM_TRIALS = 24
 _EXTREMES = ("greatest", "least", "zero")
@@ -145,7 +145,9 @@ def _build_statements(
         imports=tuple(imports),
     )
     with poly.session():
-        program = plan_memory(lower_nests(program, passes=NEST_PASSES[NEST_PASSES.index(flatten) :]))
+        program = plan_memory(
+            lower_nests(program, passes=NEST_PASSES[NEST_PASSES.index(flatten) :])
+        )
     return BuiltKernel(make_blueprint(program, ()).artifact)
 
 

@@ -123,6 +123,9 @@ class Generator:
             return None
         if (test := tile.shorter(self._target)) is not None:
             short, long = scope.given(test), scope.given(test.complement())
+            if any(scope.known.is_subset(each.known) for each in (short, long)):
+                # A scope may forget an intricate fact, and the same test would then be made again.
+                return self._whole(tile, scope)
             whole = PartialTile(self.model, self._register_loops, long.known)
             if not whole.can_be_filled(self._storage):
                 return s.branch(scope.test(test), self.run(short), self.run(long))

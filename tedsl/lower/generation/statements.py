@@ -13,6 +13,7 @@ from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import compact
 from tedsl.ir.expr import Expr, IfThenElse, Load
+from tedsl.ir.fusion import addends
 from tedsl.ir.rewrite import loop, relocate
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.generation.tiles import partial_tiles
@@ -104,7 +105,10 @@ def stage_code(
     steps, where = with_lookups(model)
 
     def update(running: Sequence[Load]) -> Stmt:
-        return s.branch(load(where), _assign(running, reduction.combiner(running, values)))
+        results: Sequence[Expr] = running
+        for terms in ([each] for each in addends(values[0])) if len(values) == 1 else [values]:
+            results = reduction.combiner(results, terms)
+        return s.branch(load(where), _assign(running, results))
 
     init, lane = [load(value) for value in model.init], _lane_loop(model)
     if lane is not None and match is None:

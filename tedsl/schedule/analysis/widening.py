@@ -9,6 +9,7 @@ import functools
 import operator
 from collections.abc import Collection, Iterable
 
+from tedsl.compute.tensor import Operation
 from tedsl.ir import index
 from tedsl.ir.builder import conjuncts
 from tedsl.ir.expr import Binary, Compare, Expr, Read, Var, postorder
@@ -75,16 +76,33 @@ def is_slanted(points: Set, axes: Collection[Expr] | None = None) -> bool:
 
 
 def squared(state: State, stage: StageState, points: Set) -> Set:
-    """The box around a slanted demand, for a vectorised map. One that ends a sum keeps its cut."""
+    """The box around a demand, for a vectorised stage, if that has only ragged ends or is slanted.
+
+    A sum, or a map that ends one, keeps a slanted cut.
+    """
     op, axes = stage.op, {each.index for each in stage.op.axis}
+    if not wants_boxes(stage) or stage.rolling or stage.home or op.carry:
+        return points
+    if poly.existentials(points):
+        with poly.optional():
+            box = _box_around(points.remove_divs(), op)
+            if any(_interior(box, each.index).is_subset(points) for each in op.axis):
+                return box
+        return points
     sources = (state.stages.get(each.op) for each in op.input_tensors)
-    is_cheap = not (op.reduce_axis or op.carry or any(x and x.op.reduce_axis for x in sources))
-    if not (is_cheap and wants_boxes(stage)) or stage.rolling or stage.home:
-        return points
-    if not is_slanted(points, axes):
-        return points
+    is_cheap = not (op.reduce_axis or any(x and x.op.reduce_axis for x in sources))
+    return _box_around(points, op) if is_cheap and is_slanted(points, axes) else points
+
+
+def _box_around(points: Set, op: Operation) -> Set:
     sides = (
         poly.hull(poly.eliminate(points, [y.index for y in op.axis if y is not x]).coalesce())
         for x in op.axis
     )
-    return functools.reduce(operator.and_, sides).coalesce()
+    return functools.reduce(operator.and_, sides, poly.where()).coalesce()
+
+
+def _interior(box: Set, axis: Var) -> Set:
+    """The box without its ends along one axis, unless that would leave nothing."""
+    inner = box & poly.shifted(box, axis, 1) & poly.shifted(box, axis, -1)
+    return box if inner.is_empty() else inner

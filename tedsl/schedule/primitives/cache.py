@@ -6,8 +6,8 @@ from typing import Any
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp, Tensor
 from tedsl.ir import index
-from tedsl.ir.expr import Read
-from tedsl.ir.rewrite import substituter
+from tedsl.ir.expr import Expr, Read
+from tedsl.ir.rewrite import rewriter, substituter
 from tedsl.schedule.analysis.loop_map import declared_loops, loop_positions
 from tedsl.schedule.calls import call_site
 from tedsl.schedule.sets import polyhedra as poly
@@ -15,7 +15,7 @@ from tedsl.schedule.state import Attachment, StageState, State
 
 
 def cache_read(
-    state: State, tensor: Any, scope: Any, readers: list[StageState]
+    state: State, tensor: Any, scope: Any, readers: list[StageState], along: Any = None
 ) -> tuple[State, Tensor]:
     stage = state.find(tensor)
     source = stage.key.outputs[getattr(tensor, "value_index", 0)]
@@ -35,10 +35,26 @@ def cache_read(
     copied = Read(source, tuple(axis.index for axis in axes))
     copy = ComputeOp(f"{source.name}.{scope}", axes, [copied])
     for reader in readers:
-        state = state.changed(reader, op=reader.definition.redirected({source: copy.outputs[0]}))
+        state = state.changed(reader, op=_redirected(reader, source, copy.outputs[0], along))
     keys = {reader.key for reader in readers}
     first = readers[0].key if len(keys) == 1 else next(filter(keys.__contains__, state.stages))
     return state.inserted(StageState.fresh(copy), before=first), copy.outputs[0]
+
+
+def _redirected(reader: StageState, source: Tensor, copy: Tensor, along: Any) -> ComputeOp:
+    op = reader.definition
+    if along is None:
+        return op.redirected({source: copy})
+    is_own = any(each is along for each in (*op.axis, *op.reduce_axis)) and not op.is_opaque
+
+    def redirect(node: Expr) -> Expr:
+        is_chosen = isinstance(node, Read) and node.tensor is source and along.index in node.free
+        return Read(copy, node.operands) if is_chosen else node
+
+    if not is_own or copy not in set((op := op.mapped(rewriter(redirect))).input_tensors):
+        why = f"none of its reads of `{source.name}` moves along `{getattr(along, 'name', along)}`"
+        raise reader.refusal("cache a read of", why, "give one of its declared axes, or none")
+    return op
 
 
 def cache_write(state: State, stage: StageState, scope: Any) -> tuple[State, tuple[Tensor, ...]]:

@@ -12,10 +12,14 @@ def plain_definition(stage: StageState, action: str) -> ComputeOp:
     if op.is_opaque or op.carry or stage.home or stage.key.partners:
         why = "it is an extern, a recurrence or part of one"
         raise stage.refusal(action, why, "give an ordinary te.compute")
-    is_arranged = stage.relations or stage.marks or stage.layout or stage.sharing
-    if is_arranged or stage.attachment or stage.inlined or stage.prefetches:
-        raise stage.refusal(action, "it has been scheduled", "make this call first")
+    check_unscheduled(stage, action)
     return op
+
+
+def check_unscheduled(stage: StageState, action: str) -> None:
+    is_arranged = stage.relations or stage.marks or stage.layout or stage.sharing
+    if is_arranged or stage.attachment is not stage.home or stage.inlined or stage.prefetches:
+        raise stage.refusal(action, "it has been scheduled", "make this call first")
 
 
 def restated(state: State, stage: StageState, op: ComputeOp, added: list[Operation]) -> State:

@@ -98,6 +98,8 @@ class _Writer:
             words = [self._layout(event.state[key])]
         else:
             words = [self._value(each, stage) for each in event.arguments]
+            if event.name == "cache_read":
+                stage = self._state[event.arguments[-1][0].op]
             words += [f"{name}={self._value(each, stage)}" for name, each in event.named.items()]
         owner = "s" if event.target is None else f"s[{self._stage(key)}]"
         self.lines.append(f"{self._results(event, key)}{owner}.{event.name}({', '.join(words)})")

@@ -90,17 +90,18 @@ def _origins(line: Set, variable: Var) -> Iterator[Expr]:
 
 def range_of(value: Expr, limits: Mapping[Var, Range]) -> Range:
     """A range that holds an affine index for all symbolic sizes, given its variables' ranges."""
-    low, high = _ends(value, limits)
+    low, high = ends_over(value, limits)
     return Range(low, index.maximum(index.add(index.sub(high, low), 1), 0))
 
 
-def _ends(value: Expr, limits: Mapping[Var, Range]) -> Ends[Expr]:
+def ends_over(value: Expr, limits: Mapping[Var, Range]) -> Ends[Expr]:
+    """Bounds on an affine index, given its variables' ranges."""
     if value.free.isdisjoint(limits):
         return value, value
     if isinstance(value, Var):
         return limits[value].origin, limits[value].last
     exactly = lambda number: (index.lift(number), index.lift(number))
-    ends = ends_of(value, lambda part: _ends(part, limits), exactly, _combined)
+    ends = ends_of(value, lambda part: ends_over(part, limits), exactly, _combined)
     assert ends is not None
     return ends
 
