@@ -22,7 +22,8 @@ import resource, time, tedsl
 start = time.perf_counter()
 memory = {build}.memory
 seconds = time.perf_counter() - start
-peak = sum(resource.getrusage(x).ru_maxrss for x in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+processes = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
+peak = sum(resource.getrusage(each).ru_maxrss for each in processes)
 print(seconds, peak * 1024, memory.workspace_bytes if type(memory.workspace_bytes) is int else 0)
 """
 _SPATIAL_PACK = {
@@ -98,5 +99,5 @@ def measure() -> str:
     header = ["", "0.2, s", "cold, s", "speed-up", "cached, s", "0.2's peak, MB", "peak, MB"]
     return (
         f"{table([*header, 'arena over that of 0.2'], rows)}\n\n{retrained}\n"
-        f"`tedsl compile` of a cached ResNet-18 takes {now:.3g} s in all, and {before:.3g} s in 0.2."
+        f"`tedsl compile` of a cached ResNet-18 takes {now:.3g} s, and {before:.3g} s in 0.2."
     )

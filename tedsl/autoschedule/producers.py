@@ -1,6 +1,7 @@
 """Makes the calls that compute a kernel's producers, such as its sums, in each register tile."""
 
 import math
+from itertools import product
 from typing import Any
 
 from tedsl.autoschedule import matrices, nests
@@ -13,11 +14,14 @@ from tedsl.autoschedule.sums import Terms, cascade, terms_per_pass
 from tedsl.autoschedule.tiles import SHORT_SUM, Tile, steps_per_load, term_order
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp
+from tedsl.ir import index
+from tedsl.ir.dtypes import INDEX
+from tedsl.ir.expr import postorder
 from tedsl.schedule.handles import because
 from tedsl.schedule.primitives.blocks import uneven_terms
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.stage import Stage
-from tedsl.support.limits import STAGE_OPERATIONS, UNROLLED_UPDATES
+from tedsl.support.limits import MAX_LANES, STAGE_OPERATIONS, UNROLLED_UPDATES
 from tedsl.target.instructions import Row, has_byte_dot_product
 from tedsl.te import Schedule
 
@@ -63,9 +67,17 @@ class ProducerScheduler:
             return None
         with poly.session():
             terms = uneven_terms(stage.op) if isinstance(stage.op, ComputeOp) else None
-        moving = (terms.start.free | terms.stop.free) if terms else frozenset()
+        ends = (x for x in postorder(terms.start, terms.stop) if x.dtype == INDEX) if terms else ()
         pairs = zip(stage.op.axis, spans, strict=True)
-        return spans if any(axis.index in moving and span > 1 for axis, span in pairs) else None
+        # The terms that are left over are added in one chain, so they must be few.
+        rest = max(
+            (
+                abs(index.terms(end).get((axis.index,), 0)) * (span - 1)
+                for (axis, span), end in product(pairs, ends)
+            ),
+            default=0,
+        )
+        return spans if 0 < rest <= MAX_LANES else None
 
     def _summed(self, stage: Stage, sites: Sites, is_rest: bool) -> None:
         s, tile, part = self._s, self._tile, self._part

@@ -20,22 +20,26 @@ from typing import Any
 from tedsl.autoschedule.blocking import Blocking
 from tedsl.autoschedule.cells import schedule_scatter, schedule_sum
 from tedsl.autoschedule.indices import Sizes, ceil_div
+from tedsl.autoschedule.time_tiles import is_worth_tiles, tile_time, tiling_skew
 from tedsl.compute.recurrence import cell_of
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.errors import ScheduleError
 from tedsl.ir.expr import Binary, Call, Read, postorder
 from tedsl.schedule.analysis.distances import Distances
 from tedsl.schedule.analysis.scatter import scatter_keys
-from tedsl.schedule.handles import because
+from tedsl.schedule.handles import because, current_state
 from tedsl.schedule.sets import polyhedra as poly
-from tedsl.support.limits import SOUGHT_SKEW, STAGE_OPERATIONS
+from tedsl.schedule.state import StageState
+from tedsl.support.limits import STAGE_OPERATIONS
 from tedsl.target import Target
 from tedsl.te import Schedule
 
 # Rows whose chains of dependent operations run side by side.
 _CHAINS = 8
-# The least elements that repay waking threads, and the steps of time in one tile.
-_THREADING_WORK, _TILE_STEPS = 1 << 15, 16
+# The least elements that repay waking threads.
+_THREADING_WORK = 1 << 15
+# How many times the work of a scan's cell may grow, for its stages to be one stencil.
+_REPEATED = 3
 # The least length of a diagonal that repays vectors, and of the side of a tile in a wavefront.
 _DIAGONAL, _WAVE_TILE = 32, 128
 # The elements that a reducing reader is taken to read for each of its own.
@@ -67,6 +71,13 @@ def schedule_recurrences(s: Schedule, target: Target, cores: int) -> set[Operati
     return done
 
 
+def _is_a_sweep(stage: StageState, scan: Sequence[Operation]) -> bool:
+    """Whether a stage of a scan's cell is a recurrence that runs within one step."""
+    op, home = stage.key, stage.home
+    is_own = home is not None and home.parent in scan
+    return is_own and op.carry is not None and 0 in op.carry.free and not op.partners
+
+
 class _Recurrence:
     def __init__(
         self, s: Schedule, members: Sequence[Operation], target: Target, cores: int, sizes: Sizes
@@ -77,24 +88,52 @@ class _Recurrence:
         self._shape = [sizes(each) for each in self._op.extents]
         assert self._op.carry is not None
         self._carry = self._op.carry
+        # One in a scan's cell runs a step of that scan at a time.
+        self._is_inner = current_state(s)[self._op].home is not None
+        if self._is_inner:
+            self._shape[0] = 1
 
     def schedule(self, reads: Counter[Operation], ops: Sequence[Operation]) -> set[Operation]:
         cell = cell_of(self._members)
         has_sums = any(each.reduce_axis or each.carry or each.is_opaque for each in cell)
         is_stencil = not has_sums and len(self._members) == 1
-        inlined = self._inline(cell, reads, is_stencil)
+        inlined = self._as_one_stencil(cell) if self._carry.is_scan and not has_sums else set()
+        is_stencil |= bool(inlined)
+        inlined = inlined or self._inline(cell, reads, is_stencil)
         kept = [each for each in reversed(cell) if each not in inlined]
         made: set[Operation] = set()
         settings = self._target, self._sizes, self._cores
         if (blocked := Blocking(self._s, self._op, kept, *settings).schedule()) is not None:
             made = blocked
         elif kept or not is_stencil:
-            made = self._with_cell(kept)
+            made = self._with_cell(kept, reads, ops)
         elif self._axes:
             with poly.session(), poly.optional():
                 readers = [x for x in ops if self._op.outputs[0] in set(x.input_tensors)]
                 self._stencil(Distances(self._op), readers)
         return {*self._members, *cell, *inlined, *made}
+
+    def _as_one_stencil(self, cell: dict[Operation, None]) -> set[Operation]:
+        """Inlines a cell of maps, if its steps outgrow the cache and that repeats little work."""
+        size = sum(each.outputs[0].dtype.bytes for each in self._members)
+        extents = {tuple(map(id, each.extents)) for each in self._members}
+        if len(self._shape) < 2 or len(extents) > 1 or len(self._members) + len(cell) < 3:
+            return set()
+        copies = Counter(self._members)
+        for op in (*self._members, *reversed(cell)):
+            for read in (x for x in postorder(*op.expressions) if isinstance(x, Read)):
+                copies[read.tensor.op] += copies[op] * (read.tensor.op in cell)
+        nodes = {op: sum(1 for _ in postorder(*op.expressions)) for op in cell}
+        grown = sum(copies[op] * count for op, count in nodes.items())
+        is_cheap = grown <= min(_REPEATED * sum(nodes.values()), STAGE_OPERATIONS)
+        if not is_cheap or not is_worth_tiles(self._shape, size, self._target):
+            return set()
+        with because(self._s, "one pass over the states does a whole step"):
+            for op in cell:
+                self._s[op].compute_inline()
+            for op in self._members[:-1]:
+                self._s[op].compute_with(self._stage, self._axes[-1])
+        return set(cell)
 
     def _inline(
         self, cell: dict[Operation, None], reads: Counter[Operation], is_stencil: bool
@@ -125,12 +164,15 @@ class _Recurrence:
             return True
         return False
 
-    def _with_cell(self, cell: Sequence[Operation]) -> set[Operation]:
+    def _with_cell(
+        self, cell: Sequence[Operation], reads: Counter[Operation], ops: Sequence[Operation]
+    ) -> set[Operation]:
         """Each stage of the cell gets as many elements at a time as the dependences allow.
 
         Returns the stages that this adds.
         """
         made: set[Operation] = set()
+        state = current_state(self._s)
         s, lanes = self._s, "no dependence crosses the last axis, so it gets the lanes"
         inner = {x for op in cell if op.carry for x in (op, *cell_of([op, *op.partners]))}
         depth = 0 if self._carry.is_scan else len(self._axes) - 1
@@ -150,13 +192,22 @@ class _Recurrence:
                 made |= schedule_sum(s, op, rows, self._target, self._sizes, self._cores)
             elif rows:
                 self._try(lanes, s[op].vectorize, rows[-1])
+                if self._carry.is_scan and len(rows) > 1 and self._is_large_step(op):
+                    self._try("one step is enough work for threads", s[op].parallel, rows[0])
             is_by_element |= level == len(self._axes) - 1
+        for op in (x for x in cell if self._carry.is_scan and _is_a_sweep(state[x], self._members)):
+            settings = self._target, self._cores, self._sizes
+            made |= _Recurrence(s, [op], *settings).schedule(reads, ops)
         for op in self._members:
             if len(op.axis) > 1 and not is_by_element:
                 self._try(lanes, s[op].vectorize, op.axis[-1])
         if 0 in self._carry.free and math.prod(self._shape) >= _THREADING_WORK // 8:
             self._try("the first axis is free of dependences", self._stage.parallel, self._axes[0])
         return made
+
+    def _is_large_step(self, op: Operation) -> bool:
+        is_large = math.prod(map(self._sizes, op.extents[1:])) >= _THREADING_WORK
+        return self._cores > 1 and is_large and self._sizes(op.extents[1]) >= self._cores
 
     def _stencil(self, distances: Distances, readers: Sequence[Operation]) -> None:
         last = len(self._axes) - 1
@@ -172,7 +223,12 @@ class _Recurrence:
             )
             is_seldom_read = read <= _SELDOM_READ * math.prod(self._shape)
             is_scratch = self._op not in self._s.outputs and is_seldom_read
-            if is_scratch and min(self._shape[-2:]) >= _DIAGONAL and not self._carry.downward:
+            if (
+                is_scratch
+                and not self._is_inner
+                and min(self._shape[-2:]) >= _DIAGONAL
+                and not self._carry.downward
+            ):
                 self._along_diagonals(factor)
             elif self._shape[last - 1] >= _CHAINS and self._shape[last] >= 4 * _CHAINS * factor:
                 self._in_bands(factor, distances.skew(last - 1, last))
@@ -183,7 +239,7 @@ class _Recurrence:
 
     def _in_lanes(self, distances: Distances, free: list[int]) -> None:
         stage, axes, last = self._stage, self._axes, len(self._axes) - 1
-        lanes, plane = axes[last], math.prod(self._shape[1:]) * self._op.outputs[0].dtype.bytes
+        lanes = axes[last]
         if free and self._is_large:
             with because(
                 self._s, f"{axes[free[0]].name} is free of dependences, so threads share it"
@@ -195,40 +251,15 @@ class _Recurrence:
                     shared, lanes = stage.split(lanes, width)
                 stage.reorder(shared, *axes[: free[0]])
                 stage.parallel(shared)
-        elif (
-            last > 0 and not free and 2 * plane > self._target.cache_bytes(2) and self._shape[0] > 2
-        ):
-            factor = self._time_skew(distances)
-            lanes = lanes if factor is None else self._in_time_tiles(factor, plane)
+        elif last > 0 and not free and not self._is_inner:
+            size = sum(each.outputs[0].dtype.bytes for each in self._members)
+            is_kept = any(each in self._s.outputs for each in self._members)
+            is_worth = is_worth_tiles(self._shape, size, self._target)
+            if is_worth and (factor := tiling_skew(distances, is_kept)) is not None:
+                settings = self._shape, size, factor, self._target, self._cores
+                slab, band, lanes = tile_time(self._s, stage, *settings)
+                self._as_wavefront(slab, band)
         self._try("no dependence crosses this loop, so it gets the lanes", stage.vectorize, lanes)
-
-    def _time_skew(self, distances: Distances) -> int | None:
-        """The skew of rows against time that allows tiles, if they need no more memory than none.
-
-        Untiled, only the last few steps are stored. Tiles keep that if no row is overwritten before
-        its readers have run, so the skew must cover how far they read on both sides.
-        """
-        factor = distances.skew(0, 1)
-        if factor is None or self._op in self._s.outputs:
-            return factor
-        reach = max(map(abs, distances.extremes({1: 1})))
-        return max(factor, int(reach)) if reach <= SOUGHT_SKEW else None
-
-    def _in_time_tiles(self, factor: int, plane: int) -> Any:
-        """Runs several steps on a few rows while they are in cache. Returns the innermost loop."""
-        stage, (time, rows, *rest) = self._stage, self._axes
-        row, room = plane // self._shape[1], self._target.cache_bytes(2) // 2
-        steps = min(_TILE_STEPS, ceil_div(self._shape[0], 2 * self._cores))
-        if rest:
-            steps = max(2, min(steps, room // (2 * row * max(factor, 1)) - 2))
-        height = max(8 * steps, _THREADING_WORK // row) if rest else room // (16 * row)
-        with because(self._s, f"take {steps} steps at a time, on rows that stay in cache"):
-            wave = stage.skew(time, rows, factor) if factor else rows
-            slab, band, step, row_loop = stage.tile(time, wave, steps, height)
-            if rest:
-                stage.reorder(row_loop, step)
-        self._as_wavefront(slab, band)
-        return rest[-1] if rest else row_loop
 
     def _as_wavefront(self, outer: Any, inner: Any) -> None:
         if self._is_large:

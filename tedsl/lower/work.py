@@ -90,7 +90,7 @@ def owner_in(program: Program, nest: Nest) -> Callable[[s.Stmt], Owner]:
 def _stage_in(program: Program, nest: Nest) -> Callable[[s.Stmt], Owner]:
     # An inner stage wins a buffer that it shares, as a scan's update does the scan's.
     places: dict[Buffer, Operation] = {}
-    for key, home in nest.stages.items():
+    for key, home in sorted(nest.stages.items(), key=lambda pair: pair[0] is not pair[1]):
         storage = program.storage[home]
         for at, own in enumerate(storage.buffers):
             places |= dict.fromkeys([own, storage.home(at).base], key)

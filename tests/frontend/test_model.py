@@ -96,9 +96,9 @@ def test_outputs_may_be_inputs_constants_intermediates_or_each_other(rng):
 
 def test_every_unsupported_operator_is_listed_at_once():
     g = Graph()
-    random = g.RandomNormalLike(g.Bernoulli(g.Bernoulli(g.input("x", ["n", 2]))))
-    model = g.model(g.Relu(random, domain="com.example"))
-    listing = r"(?s)Bernoulli: `/Bernoulli_0` and 1 more.*RandomNormalLike.*com\.example\.Relu"
+    text = g.StringNormalizer(g.Optional(g.Optional(g.input("x", ["n", 2]))))
+    model = g.model(g.Relu(text, domain="com.example"))
+    listing = r"(?s)Optional: `/Optional_0` and 1 more.*StringNormalizer.*com\.example\.Relu"
     with pytest.raises(tedsl.ModelError, match=listing):
         tedsl.compile_onnx(model)
 

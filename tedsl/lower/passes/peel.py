@@ -5,7 +5,7 @@ for x in range(8):                  y[0] = 0
                                         y[x] = a[x - 1]
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from tedsl.ir import builder, index
@@ -14,16 +14,19 @@ from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import (
+    buffers_read,
+    buffers_written,
     folder,
     map_children,
     map_expressions,
+    map_statements,
     own_expressions,
     rebuild,
     statements,
 )
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.generation.whole_tiles import register_loops
-from tedsl.lower.passes.ranges import Interior, part_of
+from tedsl.lower.passes.ranges import Interior, part_of, turning_point
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import remark
 from tedsl.support.limits import (
@@ -32,6 +35,7 @@ from tedsl.support.limits import (
     PEELED_LOOP_STATEMENTS,
     PEELED_NEST_STATEMENTS,
 )
+from tedsl.target import Target
 
 _LONG_ROW, _LARGE_PLANE = 256, 1024
 
@@ -41,6 +45,7 @@ class _Subject(NamedTuple):
 
     origin: s.Origin | None
     tiles: Collection[Buffer]
+    target: Target
 
 
 def peel_padding(program: Program) -> Program:
@@ -48,7 +53,7 @@ def peel_padding(program: Program) -> Program:
         # The only tests in a register tile are those of its edge, which has code of its own.
         models = nest.model.family() if nest.model else ()
         tiles = (program.storage[each.stage.key] for each in models if register_loops(each))
-        subject = _Subject(nest.origin, {x for each in tiles for x in each.buffers})
+        subject = _Subject(nest.origin, {x for each in tiles for x in each.buffers}, program.target)
         if not _tests(nest.code, subject):
             return nest.code
         if _length(nest.code) <= PEELED_NEST_STATEMENTS:
@@ -118,6 +123,7 @@ def _interior(binding: s.For | s.Let, subject: _Subject) -> Interior:
     around = (each for each in inner if any(map(_is_long_row, statements(each.body))))
     # A test for each long row costs nothing, and leaves less to the border than one further out.
     later = {each.var for each in around}
+    later |= {x.var for x in inner if _is_long_row(x) and getattr(x, "kind", "") == "vectorized"}
     for test in tests:
         if test.free.isdisjoint(later):
             interior.admit(test)
@@ -134,8 +140,16 @@ def _is_long_row(statement: Stmt) -> bool:
     return statement.kind == "vectorized" and span(statement) >= _LONG_ROW
 
 
-def _assuming(body: Stmt, tests: Mapping[Expr, object], truth: Expr = index.TRUE) -> Stmt:
-    return map_expressions(body, folder(rebuild, results=dict.fromkeys(tests, truth)))
+def _assuming(body: Stmt, tests: Iterable[Expr], truth: Expr = index.TRUE) -> Stmt:
+    body = map_expressions(body, folder(rebuild, results=dict.fromkeys(tests, truth)))
+    return map_statements(body, lambda each: s.NOTHING if _changes_nothing(each) else each)
+
+
+def _changes_nothing(statement: Stmt) -> bool:
+    """As where a state that is updated in place keeps its value."""
+    if not isinstance(statement, s.Store) or statement.index.reads_memory:
+        return False
+    return statement.value is e.Load(statement.buffer, statement.index, None)
 
 
 def _versioned(
@@ -149,8 +163,21 @@ def _versioned(
     return map_children(binding, lambda _: body)
 
 
+def _aligning(whole: s.For, subject: _Subject) -> int | None:
+    """The lanes, if a long vector loop is a recurrence's: its loads then align with its stores."""
+    if whole.kind != "vectorized" or whole.var.bounds[1] - whole.var.bounds[0] < MAX_LANES:
+        return None
+    own = {*buffers_written(whole)} & {*buffers_read(whole)}
+    return max((subject.target.lanes(each.dtype.bits) for each in own), default=None)
+
+
 def _split(whole: s.For, interior: Interior, allowance: int, subject: _Subject) -> Stmt:
     begin, end = interior.ends(whole)
+    if (lanes := _aligning(whole, subject)) and None not in map(
+        index.constant, (whole.start, begin)
+    ):
+        vectors = index.ceildiv(index.sub(begin, whole.start), lanes)
+        begin = index.minimum(index.add(whole.start, index.mul(vectors, lanes)), end)
 
     def part(start: Expr, stop: Expr, body: Stmt) -> Stmt:
         piece = part_of(whole, start, stop, body)
@@ -158,10 +185,25 @@ def _split(whole: s.For, interior: Interior, allowance: int, subject: _Subject) 
         is_fixed = index.constant(start) is not None and index.constant(stop) is not None
         return _peeled(piece, allowance // 2, subject) if is_fixed else piece
 
-    return s.block(
-        [
-            part(whole.start, begin, whole.body),
-            part(begin, end, _assuming(whole.body, interior.tests)),
-            part(end, whole.stop, whole.body),
-        ]
-    )
+    def border(start: Expr, stop: Expr, is_first: bool) -> Stmt:
+        (test, always), *others = interior.tests.items()
+        turn = None if others or test is not always else turning_point(always, whole.var)
+        is_long = _is_long_row(whole) and None in map(index.constant, (start, stop))
+        if not is_long or turn is None or turn[0] != is_first:
+            return part(start, stop, whole.body)
+        # A moving border may be as long as the interior, as beside a diagonal.
+        body = _assuming(whole.body, interior.tests, index.FALSE)
+        edge = index.sub(turn[1], int(is_first))
+        gaps = {index.sub(whole.var, edge), index.sub(edge, whole.var)}
+        roots = (x for each in statements(body) for x in own_expressions(each))
+        equal = (x for x in e.postorder(*roots) if isinstance(x, e.Compare) and x.op == "eq")
+        on_edge = [x for x in equal if x.a.dtype == "index" and index.sub(x.a, x.b) in gaps]
+        if not on_edge:
+            return part(start, stop, body)
+        cut = index.maximum(start, index.minimum(stop, index.add(edge, int(not is_first))))
+        bodies = _assuming(body, on_edge, index.FALSE), body
+        first, second = bodies if is_first else bodies[::-1]
+        return s.block([part(start, cut, first), part(cut, stop, second)])
+
+    inside = part(begin, end, _assuming(whole.body, interior.tests))
+    return s.block([border(whole.start, begin, True), inside, border(end, whole.stop, False)])

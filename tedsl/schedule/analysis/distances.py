@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tedsl.compute.recurrence import cell_of, declare_recurrence, declare_scan
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
@@ -27,36 +27,54 @@ from tedsl.schedule.state import State, initial_state
 from tedsl.support.limits import SOUGHT_SKEW
 
 
+class _Flow(NamedTuple):
+    writes: Writes
+    use: Use
+    pairs: Set
+
+    def distance(self, weights: Mapping[int, int]) -> Expr:
+        loops, twins = [each.variable for each in self.writes.model.loops], self.writes.twins
+        steps = (index.mul(index.sub(loops[at], twins[loops[at]]), x) for at, x in weights.items())
+        return index.add(*steps)
+
+
 class Distances:
     """The dependences of a recurrence as declared. It must be used in an isl session.
 
     A distance is the reader's iteration less the writer's, along an axis in its own direction.
+    The states of a scan must have one rank, and count as one recurrence.
     """
 
     def __init__(self, op: Operation) -> None:
-        state = _cell_state([op])
+        members = sorted([op, *op.partners], key=lambda each: each.serial)
+        state = _cell_state(members)
         for stage in state:
-            if stage.home is not None and stage.attachment is not None:
+            if stage.key in members:
+                links = (replace(each, axis=stage.leaves[-1]) for each in stage.sharing)
+                state = state.changed(stage, sharing=tuple(links))
+            elif stage.home is not None and stage.attachment is not None:
                 state = state.changed(stage, attachment=replace(stage.attachment, axis=None))
         models = models_of(state, list(state))
-        self._writes = writes = Writes(models[op])
-        self._flows = [(use, writes.flows(use)) for use in own_uses(models[op], [models[op]])]
-        self._flows = [each for each in self._flows if not each[1].is_empty()]
-        self._axes = [index.sub(x.variable, writes.twins[x.variable]) for x in models[op].loops]
+        group = [models[each] for each in members]
+        flows = (
+            _Flow(writes, use, writes.flows(use))
+            for writes in map(Writes, group)
+            for use in own_uses(writes.model, group)
+        )
+        self._flows = [each for each in flows if not each.pairs.is_empty()]
 
-    def _distance(self, weights: Mapping[int, int]) -> Expr:
-        return index.add(*(index.mul(self._axes[at], each) for at, each in weights.items()))
-
-    def _where(self, level: Sequence[int], *more: Expr) -> list[tuple[Use, Set]]:
-        tests = poly.where([*more, *(poly.relation("eq", self._axes[at], 0) for at in level)])
-        found = ((use, pairs & tests) for use, pairs in self._flows)
-        return [each for each in found if not each[1].is_empty()]
+    def _where(self, level: Sequence[int], *tests: tuple[str, Mapping[int, int]]) -> list[_Flow]:
+        """Each test compares a weighted sum of distances with zero."""
+        every = [*tests, *(("eq", {at: 1}) for at in level)]
+        holds = lambda flow: poly.where(poly.relation(op, flow.distance(x), 0) for op, x in every)
+        found = (each._replace(pairs=each.pairs & holds(each)) for each in self._flows)
+        return [each for each in found if not each.pairs.is_empty()]
 
     def extremes(
         self, weights: Mapping[int, int], level: Sequence[int] = ()
     ) -> tuple[float, float]:
         """The range of a weighted sum of distances, where those along the axes `level` are zero."""
-        ends = [poly.extremes(pairs, self._distance(weights)) for _, pairs in self._where(level)]
+        ends = [poly.extremes(each.pairs, each.distance(weights)) for each in self._where(level)]
         return min((x for x, _ in ends), default=math.inf), max(
             (x for _, x in ends), default=-math.inf
         )
@@ -65,15 +83,16 @@ class Distances:
         self, level: Sequence[int], axis: int | None = None, op: str = "gt"
     ) -> Witness | None:
         """A dependence with no distance along the axes `level`, and one `op` zero along `axis`."""
-        more = [] if axis is None else [poly.relation(op, self._axes[axis], 0)]
-        found = self._where(level, *more)
-        return witness(self._writes, *found[0]) if found else None
+        found = self._where(level, *([] if axis is None else [(op, {axis: 1})]))
+        return witness(*found[0]) if found else None
 
     def pairs(self, reader: Sequence[Var], source: Sequence[Var]) -> list[Set]:
         """The dependences as sets of the two elements' indices."""
-        elements = [*self._writes.model.element, *self._writes.element]
         both = [*reader, *source]
-        return [poly.keep(poly.image(each, both, elements), both) for _, each in self._flows]
+        return [
+            poly.keep(poly.image(each, both, [*writes.model.element, *writes.element]), both)
+            for writes, _, each in self._flows
+        ]
 
     def skew(self, outer: int, inner: int, is_wave: bool = False) -> int | None:
         """The least factor after which the two axes can be tiled or exchanged.
@@ -83,11 +102,10 @@ class Distances:
         level = range(outer)
         for factor in range(SOUGHT_SKEW + 1):
             weights = {outer: factor, inner: 1}
-            if self.extremes(weights, level)[0] >= 0:
-                on_wave = poly.relation("eq", self._distance(weights), 0)
-                moves = poly.relation("ne", self._axes[outer], 0)
-                if not is_wave or not self._where(level, on_wave, moves):
-                    return factor
+            if self.extremes(weights, level)[0] >= 0 and not (
+                is_wave and self._where(level, ("eq", weights), ("ne", {outer: 1}))
+            ):
+                return factor
         return None
 
 

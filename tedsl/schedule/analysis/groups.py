@@ -27,7 +27,9 @@ class Membership(NamedTuple):
 def shared_depth(state: State, stage: StageState, link: Sharing) -> int | None:
     """How many loops two stages share by this link, or None if one of them has lost its loop."""
     other = state[link.other]
-    back = next(each for each in other.sharing if each.other is stage.key)
+    # Two states of a scan have a link of their own, and may have another from `compute_with`.
+    alike = (x for x in other.sharing if (x.location is None) == (link.location is None))
+    back = next(each for each in alike if each.other is stage.key)
     depths = []
     for each, axis in ((stage, link.axis), (other, back.axis)):
         if axis is None:

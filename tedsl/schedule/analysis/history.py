@@ -5,6 +5,8 @@ A consumer that reads only the last step still needs every step computed, but no
     u = allocate(float32[100, n])            u = allocate(float32[2, n])
     for t in range(100):                ->   for t in range(100):
         u[t, :] = f(u[t - 1, :])                 u[t % 2, :] = f(u[(t - 1) % 2, :])
+
+One step is enough for a scan whose update reads only the element that it replaces.
 """
 
 import math
@@ -86,11 +88,46 @@ def folded(model: StageModel, storage: Storage, outside: Iterable[Use]) -> Stora
         sign = -1 if storage.layout is None and at in carry.downward else 1
         is_free = storage.layout is None and at in carry.free
         window = math.inf if is_free else _window(writes, storage, at, sign, uses, outside)
+        if window == 2 and at == 0 and storage.layout is None:
+            late = [each for each in uses if not _is_read_in_time(model, each)]
+            window = _window(writes, storage, at, sign, late, outside)
         if window < index.interval(storage.ranges[at].extent)[1]:
             ranges = list(storage.ranges)
             ranges[at] = Range(index.ZERO, index.lift(int(window)))
             return replace(temporary_storage(model.stage, ranges), circular=frozenset([at]))
     return storage
+
+
+def _is_read_in_time(model: StageModel, use: Use) -> bool:
+    """Whether a read of a scan's last step is done before its update would overwrite that element.
+
+    The update writes each element once, and after all the stages that it reads.
+    """
+    update, reader, (step, *place) = model.update, use.site.model, use.access.read.indices
+    if update is None or update.site is None or update.op.reduction or update.attached:
+        return False
+    around, (time, *space) = {*update.site.variables}, model.element
+    if any(each.free & around for each in space) or not time.free <= around:
+        return False
+    while reader.site is not None and not _is_same_site(reader.site, update.site):
+        reader = reader.site.model
+    if reader.site is None or reader.group:
+        return False
+    ahead = poly.where([poly.relation("ne", step, index.sub(update.site.model.element[0], 1))])
+    if not poly.is_affine(step) or not (use.instances & ahead).is_empty():
+        return False
+    if reader is update:
+        return all(a is b for a, b in zip(place, update.element[1:], strict=True))
+    siblings = {x.stage.key: x for each in model.group or [model] for x in each.attached}
+    before = [update]
+    for each in before:
+        read = (siblings.get(x.access.read.tensor.op) for y in each.family() for x in y.uses)
+        before += [x for x in dict.fromkeys(read) if x is not None and x not in before]
+    return reader in before
+
+
+def _is_same_site(a: Site, b: Site) -> bool:
+    return a.model is b.model and a.depth == b.depth
 
 
 def _stored(storage: Storage, element: Sequence[Expr]) -> list[Expr]:

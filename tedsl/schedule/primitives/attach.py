@@ -68,8 +68,8 @@ def _unshared(state: State, stage: StageState, other: StageState | None = None) 
     for link in stage.sharing:
         if link.location is not None and (other is None or link.other is other.key):
             for key, gone in ((stage.key, link.other), (link.other, stage.key)):
-                kept = tuple(each for each in state[key].sharing if each.other is not gone)
-                state = state.changed(state[key], sharing=kept)
+                kept = (x for x in state[key].sharing if x.other is not gone or x.location is None)
+                state = state.changed(state[key], sharing=tuple(kept))
     return state
 
 
@@ -78,7 +78,7 @@ def compute_with(
 ) -> tuple[State, None]:
     stage.refuse_if_input()
     depth, action = other.position(axis, "share") + 1, f"share the loops of `{other.name}` with"
-    if other.key is stage.key or other.key in stage.key.partners:
+    if other.key is stage.key or (other.key in stage.key.partners and stage.op.is_opaque):
         raise stage.refusal(action, "they are one nest already", "give another stage")
     if stage.inlined or other.inlined:
         raise stage.refusal(action, "one of them is inlined", "give it loops with compute_root")
