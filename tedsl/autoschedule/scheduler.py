@@ -11,6 +11,7 @@ from tedsl.autoschedule.groups import Groups
 from tedsl.autoschedule.inlining import inline_stages
 from tedsl.autoschedule.producers import ProducerScheduler
 from tedsl.autoschedule.recurrences import schedule_recurrences
+from tedsl.autoschedule.row_passes import stream_rows
 from tedsl.autoschedule.siblings import alike_outputs, share_loops
 from tedsl.autoschedule.sums import share_terms
 from tedsl.autoschedule.terms import mirror_sums, regroup_terms
@@ -29,6 +30,7 @@ def autoschedule(s: Schedule, target: Target) -> None:
     """Schedules every stage of `s`, on which no call has been made yet."""
     decisions = Decisions(target)
     fixed = set(schedule_recurrences(s, target, decisions.cores))
+    fixed |= stream_rows(s, fixed, target)
     straighten(s, fixed)
     mirror_sums(s, fixed)
     regroup_terms(s, fixed, target)
