@@ -20,6 +20,7 @@ MODULES = (
     "batches",
     "images",
     "recurrences",
+    "polybench",
     "deploying",
     "arm_cycles",
     "arm_instructions",

@@ -242,9 +242,16 @@ class ProgramWriter:
                 total = words.total("k", "0", shapes[other][1], f"S{other}[t - 1, k] * (i + k)")
                 self.lines.append(words.stage(f"R{name}", "ti", shape, total))
                 terms.append(f"R{name}[t, i]")
+            if shapes[0] == shapes[-1] and self.chance(0.3):
+                terms.append(f"S{self.random.choice(names)}[t - 1, i]")
             if name == "1" and shape[1] == width and self.chance(0.6):
                 terms.append("U0[t, i]")
-            self.lines.append(words.stage(f"U{name}", "ti", shape, f"({' + '.join(terms)}) % 251"))
+            value = f"({' + '.join(terms)}) % 251"
+            if self.chance(0.25):
+                value = words.choice(
+                    [self.random.choice(["i >= t", "i < t"])], value, terms[0][:-4]
+                )
+            self.lines.append(words.stage(f"U{name}", "ti", shape, value))
         self.lines.append(words.scan(names, shapes, first))
         return [f"d{each}" for each in names], shapes[0]
 
@@ -272,7 +279,7 @@ class CallWriter:
         skew = f"skew({loop(a)}, {loop(b)}, {choose([1, 1, 2, 3, -1])})"
         rank, tensor = len(stage.op.axis), f"s.stages[{at}].origin_op.output(0)"
         layout = f"lambda {', '.join('abc'[:rank])}: {choose(_LAYOUTS.get(rank, ['']))}"
-        reads = len(stage.op.input_tensors)
+        reads, tile = len(stage.op.input_tensors), [choose([1, 2, 3, 4]) for _ in range(rank)]
         grows = [
             [f"split({loop(choose([a, b]))}, {choose(['factor', 'factor', 'nparts'])}={factor()})"],
             [f"split({loop(b)}, {factor()})", f"{choose([mark, 'unroll'])}({loop(b + 1)})"],
@@ -295,6 +302,8 @@ class CallWriter:
             *[[f"transform_layout({layout})"]] * (rank in _LAYOUTS),
             [f'!s.cache_write({tensor}, "local")'],
             [f"!s.rfactor({tensor}, {loop(-1)})"],
+            *[[f"!s.split_terms({tensor}, {tile})"]] * 12 * bool(stage.op.reduce_axis),
+            *self.blocked(at, tile),
             *(
                 [f'!s.cache_read(s.stages[{at}].op.input_tensors[{x}], "local", [{tensor}])']
                 for x in range(min(reads, 2))
@@ -302,6 +311,23 @@ class CallWriter:
         ]
         for call in choose(options):
             yield call[1:] if call.startswith("!") else f"s.stages[{at}].{call}"
+
+    def blocked(self, at, tile):
+        """Tiles a recurrence, and puts the block of one of its sums at the tile."""
+        stage, own = self.s.stages[at], f"s.stages[{at}]"
+        sums = [x for x, each in enumerate(stage.op.input_tensors) if each.op.reduce_axis]
+        if not (stage.op.carry and sums and len(stage.leaf_iter_vars) == len(tile)):
+            return []
+        splits = [f"split({own}.leaf_iter_vars[{x}], {tile[x]})" for x in range(len(tile))[::-1]]
+        order = [*range(0, 2 * len(tile), 2), *range(1, 2 * len(tile), 2)]
+        calls = [
+            f"!stage = {own}",
+            *splits,
+            f"reorder(*[stage.leaf_iter_vars[x] for x in {order}])",
+            f"!s[s.split_terms(stage.op.input_tensors[{self.random.choice(sums)}], {tile})]"
+            f".compute_at(stage, stage.leaf_iter_vars[{len(tile) - 1}])",
+        ]
+        return [calls] * 8
 
 
 def _evaluated(seed, sizes):

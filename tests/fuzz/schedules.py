@@ -88,6 +88,8 @@ class Scheduler:
             f"s.reshape({name}, [1, *{shape}[1::-1], *{shape}[2:]])",
             f"s.split_phases({name})",
             f"s.hoist({name}, {axis})",
+            f"s.mirror({name}, {axis}, s[{name}].op.axis[0])",
+            f"s.split_terms({name}, {[self.random.choice([1, 2, 3, 8]) for _ in op.axis]})",
             *(
                 f"s.merge([{name}, {x}])"
                 for x in others
@@ -101,7 +103,7 @@ class Scheduler:
         ]
         # Those that apply to few stages are tried first.
         calls = self.random.sample(calls, len(calls))
-        calls.sort(key=lambda call: not call.startswith(("s.merge", "s.split_phases", "s.hoist")))
+        calls.sort(key=lambda call: call.startswith(("s.specialize", "s.reshape")))
         for call in calls if alone else ():
             try:
                 exec(call, self.namespace)

@@ -20,7 +20,7 @@ FINDINGS = [
 ]
 PRIMITIVES = """split tile fuse reorder vectorize unroll parallel tensorize compute_at
     compute_inline compute_root prefetch storage_align transform_layout rolling_buffer cache_read
-    cache_write rfactor skew specialize reshape reshape_read merge split_phases hoist"""
+    cache_write rfactor skew specialize reshape reshape_read merge split_phases hoist split_terms"""
 
 ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86 code")
 pytestmark = pytest.mark.usefixtures("threads")

@@ -167,3 +167,64 @@ def test_a_refusal_says_why(call, message):
     c = te.compute((4,), lambda i: te.sum(a[i, k] - b[i], k), "c")
     with pytest.raises(ScheduleError, match=message):
         call(te.create_schedule(c.op), a, b, c)
+
+
+@pytest.mark.parametrize("tile", [[1, 3], [4, 1], [5, 8]])
+def test_splitting_terms_keeps_the_first_of_equal_maxima(tile):
+    a = te.placeholder((19,), name="a")
+
+    def best(i, j):
+        k = te.reduce_axis((i, j + 1), "k")
+        return FIRST_GREATEST((k.astype("int32"), a[k]), axis=k)
+
+    at, value = te.compute((19, 19), best, "best")
+    s = te.create_schedule(at.op)
+    s.split_terms(at, tile)
+    given = integers(19) // 4
+    wanted = [
+        [i + given[i : j + 1].argmax() if j >= i else -1 for j in range(19)] for i in range(19)
+    ]
+    assert_array_equal(built(s, [a, at, value])(given)[0], wanted)
+
+
+FIRST_GREATEST = te.comm_reducer(
+    lambda x, y: tuple(te.if_then_else(x[1] >= y[1], a, b) for a, b in zip(x, y, strict=True)),
+    lambda index, value: (te.const(-1, index), te.min_value(value)),
+)
+
+
+def test_a_block_that_would_read_its_own_tile_is_refused_with_a_witness():
+    def cell(x, i):
+        k = te.reduce_axis((0, i), "k")
+        return te.sum(x[k], axis=k) + 1
+
+    x = te.recurrence((32,), cell, name="x")
+    s = te.create_schedule(x.op)
+    block = s.split_terms(x.op.reductions[0], [4])
+    with pytest.raises(ScheduleError, match=r"x.sum.block\[4\] reads x\[0\]"):
+        s[block].compute_at(s[x], s[x].split(x.op.axis[0], 8)[0])
+
+
+@pytest.mark.parametrize(
+    ("term", "is_symmetric"),
+    [
+        (lambda a, b, i, j: a[i] * a[j], True),
+        (lambda a, b, i, j: a[i] * b[j] + b[i] * a[j], True),
+        (lambda a, b, i, j: a[i] * b[j], False),
+        (lambda a, b, i, j: a[i] - a[j], False),
+        (lambda a, b, i, j: a[i] * a[j] + b[i], False),
+    ],
+)
+def test_only_what_is_symmetric_is_mirrored(term, is_symmetric):
+    a, b = te.placeholder((6, 7), name="a"), te.placeholder((6, 7), name="b")
+    k = te.reduce_axis((0, 7), "k")
+    y = te.compute((6, 6), lambda i, j: te.sum(term(a, b, (i, k), (j, k)), axis=k), "y")
+    s = te.create_schedule(y.op)
+    if not is_symmetric:
+        with pytest.raises(ScheduleError, match="does not give the same definition"):
+            s.mirror(y, *y.op.axis)
+        return
+    s.mirror(y, *y.op.axis)
+    given = integers(6, 7), integers(6, 7)
+    wanted = term(*given, (slice(None), None), (None, slice(None))).sum(-1)
+    assert_array_equal(built(s, [a, b, y])(*given), wanted)
