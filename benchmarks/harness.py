@@ -72,10 +72,8 @@ class _Side:
     def __init__(self, name: str, threads: int) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        # BLAS reads these when it loads. The last two hold it back on some processors.
+        # BLAS reads this when it loads.
         os.environ.update(OPENBLAS_NUM_THREADS=str(threads if name == "numpy" else 1))
-        for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-            os.environ.pop(variable, None)
         self._process = context.Process(target=_serve, args=(name, threads, theirs), daemon=True)
         self._process.start()
         theirs.close()

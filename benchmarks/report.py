@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import tedsl
+
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
 
@@ -24,7 +26,8 @@ def _around(section: str) -> tuple[str, str, str]:
 def publish(section: str, text: str) -> None:
     print(f"\n## {section}\n\n{text}", flush=True)
     before, _, after = _around(section)
-    PAGE.write_text(f"{before}\n{text}\n\n{after}")
+    host = f"On `{tedsl.Target('llvm').mcpu}`."
+    PAGE.write_text(f"{before}\n{text}\n\n{host}\n\n{after}")
 
 
 def published_means(section: str) -> dict[int, float]:

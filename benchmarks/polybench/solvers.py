@@ -6,6 +6,7 @@ from scipy.signal import lfilter
 
 from benchmarks.polybench.notation import (
     FILTER,
+    PRECISION,
     dominant,
     integers,
     kernel,
@@ -77,7 +78,7 @@ def _ludcmp(A, b, n):
 @kernel(
     "durbin",
     {"n": 10000},
-    lambda n: ({"r": random(n) / (4 * np.arange(1, n + 1))}, {"y": reals(n)}),
+    lambda n: ({"r": random(n) / np.arange(4, 4 * n + 1, 4, PRECISION.get())}, {"y": reals(n)}),
     lambda r, n: linalg.solve_toeplitz(np.r_[1, r[:-1]], -r, check_finite=False),
 )
 def _durbin(r, n):

@@ -172,7 +172,7 @@ class Groups:
     ) -> tuple[float, float, int]:
         """For a producer at its best level: the slots that it adds, its own time, and the level."""
         best = math.inf, math.inf, BAND
-        if not levels or not self._may_join(node, inside):
+        if not levels or not self._may_join(node, inside) or _is_read_crosswise(node, plan):
             return best
         demand, fetching, inside = demands[node], self._traffic.fetching, inside | {node}
         for level in (each for each in levels if each <= demand.level):
@@ -234,6 +234,13 @@ class Groups:
         weights = [(1, costs.ONE_THREAD), *((x * cores, y) for x, y in costs.MORE_CORES.items())]
         late = (min(ceil_div(tasks, n), whole) * n / whole * weight for n, weight in weights)
         return sum(late) + costs.FEW_TASKS / tasks
+
+
+def _is_read_crosswise(node: Node, plan: Plan) -> bool:
+    """As `p` is in `p[i, j] + p[j, i]`, where one box round a tile's reads may be all of it."""
+    groups = [each for _, each in plan.tile.kernel.accesses if each.node is node]
+    moves = lambda group: tuple(x.slopes.get(loop) for x in group.forms for loop in plan.cuts())
+    return len(groups) > 1 and len({*map(moves, groups)}) > 1
 
 
 def _exposed(tile: Tile) -> float:

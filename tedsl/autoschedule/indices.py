@@ -114,6 +114,8 @@ class Sizes:
                 return (min if op == "min" else max)(self(a), self(b))
         if isinstance(extent, Var) and math.isfinite(extent.bounds[1]) and not extent.is_parameter:
             return max(1, int(extent.bounds[1]) // 2)
+        if isinstance(extent, Var) and (stop := extent.__dict__.get("stop")) is not None:
+            return max(1, self(stop) // 2)
         if isinstance(extent, Var) and extent in self._known:
             return self._known[extent]
         return self._batch if extent in self._batches else self._typical

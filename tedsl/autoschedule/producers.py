@@ -62,8 +62,8 @@ class ProducerScheduler:
         """The tile for `split_terms`, if the elements of a register tile take different terms."""
         tile, part = self._tile, self._part
         spans = [int(each.span(tile.sizes)) + 1 for each in part.place]
-        is_uneven = any(tile.sizes.get(each, 1) > 1 for each in part.uneven)
-        if not is_uneven or part.is_ragged or part.is_unlikely or part.terms < 2 * max(spans):
+        side = max((tile.sizes.get(each, 1) for each in part.uneven), default=1)
+        if side == 1 or part.is_ragged or part.is_unlikely or part.terms < 2 * side:
             return None
         with poly.session():
             terms = uneven_terms(stage.op) if isinstance(stage.op, ComputeOp) else None
