@@ -240,3 +240,16 @@ def test_a_reduction_of_a_recurrence_cannot_run_before_it():
         tedsl.lower(s, [out])
     s[d.op.reductions[0]].compute_root()
     assert tedsl.build(s, [out])().tolist() == [2**i + 1 for i in range(8)]
+
+
+def test_a_recurrence_cannot_be_attached_inside_itself():
+    def cell(d, i, j):
+        k = te.reduce_axis((0, i), "k")
+        return 1 + te.sum(d[k, j], axis=k)
+
+    d = te.recurrence((8, 4), cell, "int32", "d")
+    twice = te.compute(d.shape, lambda i, j: 2 * d[i, j], "twice")
+    s = te.create_schedule(twice.op)
+    s[twice].compute_with(s[d], d.op.axis[0])
+    with pytest.raises(tedsl.ScheduleError, match="is computed inside it"):
+        s[d].compute_at(s[d], d.op.axis[0])

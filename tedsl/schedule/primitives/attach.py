@@ -19,6 +19,15 @@ def compute_at(
             f"`{parent.name}` does not read it, directly or through other stages",
             "attach a producer inside one of its consumers",
         )
+    around = parent
+    while around.key is not stage.key and around.attachment is not None:
+        around = state[around.attachment.parent]
+    if around.key is stage.key:
+        raise stage.refusal(
+            "attach",
+            f"`{parent.name}` is computed inside it",
+            "attach it in a consumer that lies outside its own loops",
+        )
     state = state.restarted(parent.key, [axis])
     parent = state[parent.key]
     # As in TVM, an axis that has already been split or fused is accepted too.
