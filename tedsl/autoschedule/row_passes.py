@@ -6,7 +6,7 @@ same rows is computed just before them, while they are in cache.
 
 from collections.abc import Collection, Mapping, Sequence
 
-from tedsl.compute.hints import Hints, hints_of
+from tedsl.compute.hints import hints_of
 from tedsl.compute.tensor import ComputeOp, Operation, PlaceholderOp
 from tedsl.compute.ties import has_ties
 from tedsl.ir import index
@@ -54,9 +54,7 @@ def _is_a_plain_vector(op: Operation) -> bool:
         op.reduction.where is index.TRUE and not has_ties(op) and not op.reduce_axis[0].start.free
     )
     is_float = op.outputs[0].dtype.is_float and op.outputs[0].dtype.bits >= 32
-    return (
-        is_fixed and is_whole and is_float and len(op.reduce_axis) < 2 and hints_of(op) == Hints()
-    )
+    return is_fixed and is_whole and is_float and len(op.reduce_axis) < 2 and hints_of(op).is_plain
 
 
 def _is_streamed(s: Schedule, read: Read, target: Target) -> bool:

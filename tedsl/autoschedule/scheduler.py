@@ -15,6 +15,7 @@ from tedsl.autoschedule.row_passes import stream_rows
 from tedsl.autoschedule.siblings import alike_outputs, share_loops
 from tedsl.autoschedule.sums import share_terms
 from tedsl.autoschedule.terms import mirror_sums, regroup_terms
+from tedsl.autoschedule.updates import schedule_updates
 from tedsl.autoschedule.variants import add_variants
 from tedsl.compute.tensor import Operation
 from tedsl.schedule.handles import because, history, undo_to
@@ -31,6 +32,7 @@ def autoschedule(s: Schedule, target: Target) -> None:
     decisions = Decisions(target)
     fixed = set(schedule_recurrences(s, target, decisions.cores))
     fixed |= stream_rows(s, fixed, target)
+    fixed |= schedule_updates(s, fixed)
     straighten(s, fixed)
     mirror_sums(s, fixed)
     regroup_terms(s, fixed, target)

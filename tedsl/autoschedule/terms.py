@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import Sizes
-from tedsl.compute.hints import Hints, hints_of
+from tedsl.compute.hints import hints_of
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.compute.ties import has_ties
 from tedsl.ir.expr import Call, Cast, Read, postorder
@@ -34,7 +34,7 @@ def mirror_sums(s: Schedule, fixed: Collection[Operation]) -> None:
     """Halves each large sum that is symmetric, unless its readers take only a triangle anyway."""
     ops = [each.op for each in s.stages if each.origin_op not in fixed]
     sizes = Sizes(each.extents for each in ops)
-    for op in (x for x in ops if type(x) is ComputeOp and x.reduce_axis and hints_of(x) == Hints()):
+    for op in (x for x in ops if type(x) is ComputeOp and x.reduce_axis and hints_of(x).is_plain):
         terms = math.prod(sizes(each.extent) for each in op.reduce_axis)
         for a, b in itertools.combinations(op.axis, 2) if terms >= _MIRRORED_TERMS else ():
             if sizes(a.stop) >= _MIRRORED_SIDE and is_symmetric(op, a, b) and _is_read_whole(s, op):
@@ -64,7 +64,7 @@ def regroup_terms(s: Schedule, fixed: Collection[Operation], target: Target) -> 
     for node in (each for each in graph.nodes.values() if each.is_map and not each.is_constant):
         _hoist_rows(s, node)
     alike: dict[tuple[object, ...], list[list[Node]]] = {}
-    for node in (each for each in sums if hints_of(each.op) == Hints()):
+    for node in (each for each in sums if hints_of(each.op).is_plain):
         op = node.op
         assert isinstance(op, ComputeOp)
         if graph.instances(node) >= _WORTH_PHASES and Phases(current_state(s), op).residues:

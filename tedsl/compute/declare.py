@@ -9,6 +9,7 @@ import numpy as np
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.checks import check_axes, check_values, element_type
+from tedsl.compute.nested import Parts
 from tedsl.compute.reducers import Reduce, nested_reductions
 from tedsl.compute.shapes import as_extents, as_name, user_extent
 from tedsl.compute.tensor import TAG, ComputeOp, ConstantOp, PlaceholderOp, Tensor, indexed_tensors
@@ -61,14 +62,15 @@ def compute(
         IterVar(each, index.ZERO, extent, written=[end])
         for each, extent, end in zip(names, extents, written, strict=True)
     ]
-    with indexed_tensors() as indexed, nested_reductions(None):
+    parts = Parts(name, {axis.index: axis.stop for axis in axes})
+    with indexed_tensors() as indexed, nested_reductions(parts.read):
         returned = fcompute(*(axis.var for axis in axes[:passed]))
-    results = list(returned) if isinstance(returned, tuple | list) else [returned]
-    with bounded_nesting():
-        op = _operation(name, axes, results)
-    op.shape = written
+        results = list(returned) if isinstance(returned, tuple | list) else [returned]
+        with bounded_nesting():
+            op = _operation(name, axes, results)
+    op.shape, op.reductions = written, parts.results
     op.label(tag, attrs)
-    read = set(op.input_tensors)
+    read = {each for x in (op, *(y.op for y in parts.results)) for each in x.input_tensors}
     op.folded = [each for each in indexed if each not in read]
     _check_definition(op)
     return op.outputs if len(results) > 1 else op.outputs[0]
@@ -122,18 +124,13 @@ def _operation(name: str, axes: list[IterVar], results: list[Any]) -> ComputeOp:
     if not results:
         raise invalid(f"the function of `{name}` returns no value", "return an expression")
     first = results[0]
-    if not any(isinstance(result, Reduce) for result in results):
-        widener = Widener()
-        return ComputeOp(name, axes, [widener.value(as_expr(result)) for result in results])
-    whole = isinstance(first, Reduce) and len(results) == len(first.values)
-    if not whole or any(
+    is_whole = isinstance(first, Reduce) and len(results) == len(first.values)
+    if not is_whole or any(
         getattr(result, "reduction", None) is not first.reduction or result.position != position
         for position, result in enumerate(results)
     ):
-        raise invalid(
-            f"`{name}` returns a reduction beside other values, or only part of one",
-            "return all the results of one reducer, in order, and nothing else",
-        )
+        widener = Widener()
+        return ComputeOp(name, axes, [widener.value(as_expr(result)) for result in results])
     reduction = first.reduction
     if reduction.axes:
         return ComputeOp(name, axes, first.values, reduction)

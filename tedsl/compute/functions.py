@@ -1,10 +1,12 @@
-"""The scalar functions that declarations are written with."""
+"""The scalar functions that declarations are written with. They take whole tensors too."""
 
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
+from tedsl.compute.whole_tensors import on_tensors_too
 from tedsl.ir import builder
 from tedsl.ir.dtypes import BOOL, as_dtype
 from tedsl.ir.expr import Expr
@@ -21,7 +23,7 @@ def const(value: Any, dtype: object = None) -> Expr:
 def _extreme(dtype: object, end: int) -> Expr:
     kind = as_dtype(dtype)
     if kind.is_float:
-        largest = float(np.finfo(np.dtype(kind.scalar)).max)
+        largest = float(ml_dtypes.finfo(np.dtype(kind.scalar)).max)
         return builder.const(largest if end else -largest, kind)
     return builder.const(kind.range[end], kind)
 
@@ -36,11 +38,13 @@ def max_value(dtype: object) -> Expr:
     return _extreme(dtype, 1)
 
 
+@on_tensors_too
 def if_then_else(cond: Any, t: Any, f: Any) -> Expr:
     """`t` where the condition holds, else `f`. Only the branch taken is evaluated."""
     return builder.if_then_else(*_choice(cond, t, f))
 
 
+@on_tensors_too
 def select(condition: Any, true_value: Any, false_value: Any) -> Expr:
     """Like `if_then_else`, but both values are evaluated, so it cannot guard a read."""
     return builder.select(*_choice(condition, true_value, false_value))
@@ -54,11 +58,13 @@ def _choice(condition: Any, then: Any, otherwise: Any) -> list[Expr]:
     return [test, *(convert(value, value.dtype.with_lanes(test.dtype.lanes)) for value in values)]
 
 
+@on_tensors_too
 def all_(*args: Any) -> Expr:
     """Whether every condition holds. All of them are evaluated."""
     return builder.all_of(map(as_condition, args))
 
 
+@on_tensors_too
 def any_(*args: Any) -> Expr:
     """Whether some condition holds. All of them are evaluated."""
     return builder.any_of(map(as_condition, args))
@@ -69,7 +75,7 @@ def _binary(op: str, doc: str) -> Callable[[Any, Any], Expr]:
         return operate(op, a, b)
 
     function.__name__, function.__doc__ = op, doc
-    return function
+    return on_tensors_too(function)
 
 
 floordiv = _binary("floordiv", "`a // b`: rounds down, and is 0 for an integer divisor of 0.")
@@ -78,36 +84,43 @@ truncdiv = _binary("truncdiv", "Division that rounds towards zero, as in C.")
 truncmod = _binary("truncmod", "The remainder of `truncdiv`: it has the sign of `a`.")
 
 
+@on_tensors_too
 def power(x: Any, y: Any) -> Expr:
     """`x` to the power `y`."""
     return operate("power", x, y)
 
 
+@on_tensors_too
 def div(a: Any, b: Any) -> Expr:
     """C's division: exact on floats, towards zero on integers."""
     return operate("div" if unify(a, b)[0].dtype.is_float else "truncdiv", a, b)
 
 
+@on_tensors_too
 def popcount(x: Any) -> Expr:
     """The number of bits set."""
     return unary("popcount", x)
 
 
+@on_tensors_too
 def clz(x: Any) -> Expr:
     """The number of zero bits before the highest one, as an int32."""
     return convert(unary("clz", x), "int32")
 
 
+@on_tensors_too
 def fmod(x: Any, y: Any) -> Expr:
     """The remainder of floats that has the sign of `x`, as in C."""
     return operate("truncmod", *map(as_float, unify(x, y)))
 
 
+@on_tensors_too
 def atan2(x1: Any, x2: Any) -> Expr:
     """The angle of the point whose y is `x1` and whose x is `x2`, between -pi and pi."""
     return builder.call("atan2", *map(as_float, unify(x1, x2)))
 
 
+@on_tensors_too
 def abs_(x: Any) -> Expr:
     """The magnitude. That of the lowest integer wraps to itself."""
     return unary("abs", x)
@@ -118,7 +131,7 @@ def _math(name: str, doc: str) -> Callable[[Any], Expr]:
         return builder.call(name, as_float(x))
 
     function.__name__, function.__doc__ = name, doc
-    return function
+    return on_tensors_too(function)
 
 
 def _rounding(name: str, doc: str) -> Callable[[Any], Expr]:
@@ -127,7 +140,7 @@ def _rounding(name: str, doc: str) -> Callable[[Any], Expr]:
         return builder.call(name, value) if value.dtype.is_float else value
 
     function.__name__, function.__doc__ = name, doc
-    return function
+    return on_tensors_too(function)
 
 
 exp = _math("exp", "e to the power `x`.")
@@ -153,6 +166,7 @@ round_ = _rounding("round", "Rounds to nearest, with ties away from zero.")
 nearbyint = _rounding("nearbyint", "Rounds to nearest, with ties to even.")
 
 
+@on_tensors_too
 def isnan(x: Any) -> Expr:
     """Whether `x` is not a number."""
     value = as_expr(x)
@@ -161,12 +175,14 @@ def isnan(x: Any) -> Expr:
     return builder.compare("ne", value, value)
 
 
+@on_tensors_too
 def isinf(x: Any) -> Expr:
     """Whether `x` is an infinity of either sign."""
     value = as_float(x)
     return builder.compare("eq", abs_(value), builder.const(float("inf"), value.dtype))
 
 
+@on_tensors_too
 def isfinite(x: Any) -> Expr:
     """Whether `x` is neither an infinity nor NaN."""
     value = as_float(x)

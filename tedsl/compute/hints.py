@@ -1,4 +1,4 @@
-"""What a declaration may tell the automatic scheduler, through the `attrs` of `te.compute`.
+"""What a declaration may tell the automatic scheduler and `te.gradient`, through its `attrs`.
 
 A hint changes no value, and a hand schedule ignores it.
 """
@@ -15,10 +15,16 @@ class Hints:
     intrinsic: Intrinsic | None = None
     # `attrs={"unlikely": True}`: the data seldom meet the reduction's `where`.
     is_unlikely: bool = False
+    # `attrs={"cancels": True}`: no result depends on its value, as on the shift in a softmax.
+    cancels: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the scheduler is free to restate the stage."""
+        return self.intrinsic is None and not self.is_unlikely
 
 
 def hints_of(op: Operation) -> Hints:
     offered = op.attrs.get("intrinsic")
-    return Hints(
-        offered if isinstance(offered, Intrinsic) else None, op.attrs.get("unlikely") is True
-    )
+    flags = (op.attrs.get(name) is True for name in ("unlikely", "cancels"))
+    return Hints(offered if isinstance(offered, Intrinsic) else None, *flags)

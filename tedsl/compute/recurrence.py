@@ -11,14 +11,15 @@ from typing import Any
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.declare import compute, placeholder
-from tedsl.compute.reducers import Reduce, nested_reductions
+from tedsl.compute.nested import Parts
+from tedsl.compute.reducers import nested_reductions
 from tedsl.compute.shapes import as_name
-from tedsl.compute.tensor import Carry, ComputeOp, Operation, PlaceholderOp, Reduction, Tensor
+from tedsl.compute.tensor import Carry, ComputeOp, Operation, PlaceholderOp, Tensor
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
-from tedsl.ir.expr import Expr, Read, Var, in_order, postorder
+from tedsl.ir.expr import Expr, Read, Var, postorder
 from tedsl.ir.promote import as_expr, convert, invalid
-from tedsl.ir.rewrite import rewriter, substitute, substituter
+from tedsl.ir.rewrite import rewriter
 
 
 class ScanOp(ComputeOp):
@@ -37,10 +38,11 @@ class ScanOp(ComputeOp):
 def declare_recurrence(shape: Any, fcompute: Any, dtype: object, name: str) -> ComputeOp:
     """The operation, with every axis running upward for now."""
     state = placeholder(shape, dtype, name)
-    parts = _Parts(state)
+    reductions: list[Tensor] = []
 
     def element(*axes: Var) -> Expr:
-        parts.axes = [each.lowered for each in axes]
+        stops = zip(axes, state.op.extents, strict=True)
+        parts = Parts(name, {axis.lowered: stop for axis, stop in stops}, has_all_axes=True)
         with nested_reductions(parts.read):
             value = fcompute(state, *axes)
             if isinstance(value, tuple | list):
@@ -48,12 +50,20 @@ def declare_recurrence(shape: Any, fcompute: Any, dtype: object, name: str) -> C
                     f"the function of `{name}` returns {len(value)} values",
                     "return one; for several states, use te.scan",
                 )
-            return convert(as_expr(value, state.dtype), state.dtype)
+            value = convert(as_expr(value, state.dtype), state.dtype)
+        reductions.extend(parts.results)
+        return value
 
     op: ComputeOp = compute(shape, element, name, varargs_names=_axis_names(fcompute, state)).op
+    op.reductions = reductions
+    return carrying(op, state)
+
+
+def carrying(op: ComputeOp, state: Tensor) -> ComputeOp:
+    """Makes a new stage a recurrence, in which `state` stands for its result."""
     op.__dict__.pop("input_tensors", None)
     op.body = (rewriter(lambda node: _peelable(node, op.axis))(op.body[0]),)
-    op.carry, op.reductions = Carry(state, free=_free_axes(op, state)), parts.results
+    op.carry = Carry(state, free=_free_axes(op, state))
     op.folded = [each for each in op.folded if each is not state]
     return op
 
@@ -69,56 +79,6 @@ def _axis_names(function: Any, state: Tensor) -> list[str]:
         ) from None
     given = [x.name for x in signature.parameters.values() if x.kind <= x.POSITIONAL_OR_KEYWORD][1:]
     return [given[at] if at < len(given) else f"i{at}" for at in range(state.ndim)]
-
-
-class _Parts:
-    """Gives each reduction in a recurrence's expression a stage of its own."""
-
-    def __init__(self, state: Tensor) -> None:
-        self._state = state
-        self.axes: list[Var] = []
-        self.results: list[Tensor] = []
-        self._reads: dict[Reduction, list[Expr]] = {}
-
-    def read(self, result: Reduce) -> Expr:
-        if result.reduction not in self._reads:
-            self._reads[result.reduction] = self._declared(result.reduction, result.values)
-        return self._reads[result.reduction][result.position]
-
-    def _declared(self, reduction: Reduction, values: Sequence[Expr]) -> list[Expr]:
-        if not reduction.axes:
-            pairs = zip(reduction.combiner(reduction.init, values), reduction.init, strict=True)
-            return [builder.if_then_else(reduction.where, *pair) for pair in pairs]
-        whole = ComputeOp(f"{self._state.name}.{reduction.combiner.name}", [], values, reduction)
-        used = {each for part in whole.expressions for each in part.free if not each.is_parameter}
-        used -= {*reduction.combiner.left, *reduction.combiner.right}
-        used -= {*self.axes, *(axis.index for axis in reduction.axes)}
-        # A reduction inside another has a dimension for each of the outer one's axes that it uses.
-        outer = in_order(used)
-        stops = dict(zip(self.axes, self._state.op.extents, strict=True))
-        for each in outer:
-            stops[each] = self._stop(each, stops)
-        axes = [IterVar(each.name, index.ZERO, stop) for each, stop in stops.items()]
-        rename = substituter({old: new.index for old, new in zip(stops, axes, strict=True)})
-        op = whole.mapped(rename, axes)
-        self.results += op.outputs
-        return [Read(each, tuple(stops)) for each in op.outputs]
-
-    def _stop(self, variable: Var, stops: dict[Var, Expr]) -> Expr:
-        stop = variable.__dict__.get("stop")
-        stop = None if stop is None else substitute(stop, stops)
-        if (
-            stop is None
-            or variable.bounds[0] < 0
-            or stop.reads_memory
-            or not all(each.is_parameter for each in stop.free)
-        ):
-            raise invalid(
-                f"a reduction in `{self._state.name}` uses `{variable.name}`, whose range is not "
-                "known",
-                "give an outer reduction a range from 0 or more that does not depend on data",
-            )
-        return index.maximum(stop, 0)
 
 
 def _peelable(node: Expr, axes: Sequence[IterVar]) -> Expr:

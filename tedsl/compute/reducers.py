@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import Combiner, Reduction
+from tedsl.compute.whole_tensors import Function, elementwise, is_whole
 from tedsl.ir import builder
 from tedsl.ir.dtypes import INT32, DType
 from tedsl.ir.expr import Expr, Var
@@ -22,7 +23,7 @@ _NESTED: ContextVar[Callable[["Reduce"], Expr] | None] = ContextVar("nested", de
 
 
 @contextmanager
-def nested_reductions(meaning: Callable[["Reduce"], Expr] | None) -> Iterator[None]:
+def nested_reductions(meaning: Callable[["Reduce"], Expr]) -> Iterator[None]:
     """Inside the block, a reduction in a larger expression stands for `meaning` of it."""
     token = _NESTED.set(meaning)
     try:
@@ -32,7 +33,7 @@ def nested_reductions(meaning: Callable[["Reduce"], Expr] | None) -> Iterator[No
 
 
 class Reduce(Operators):
-    """One result of a reduction. Outside a recurrence, it may only be what a function returns."""
+    """One result of a reduction. Inside a larger expression, it gets a stage of its own."""
 
     def __init__(self, reduction: Reduction, values: Sequence[Expr], position: int) -> None:
         self.reduction, self.values, self.position = reduction, tuple(values), position
@@ -42,8 +43,8 @@ class Reduce(Operators):
         if (meaning := _NESTED.get()) is not None:
             return meaning(self)
         raise invalid(
-            f"the result of te.{self.reduction.combiner.name} is used inside a larger expression",
-            "a reduction is a whole stage: return it alone, and use it from a second te.compute",
+            f"the result of te.{self.reduction.combiner.name} is used outside any stage",
+            "use it in the function of a te.compute",
         )
 
     def __repr__(self) -> str:
@@ -55,6 +56,24 @@ def _several(value: Any) -> list[Any]:
     return list(value) if isinstance(value, tuple | list) else [value]
 
 
+def _by_numbered_axes(call: Function) -> Function:
+    """`te.max(A, axis=0)` reduces a whole tensor, while `te.max(A, 0)` compares its elements."""
+
+    @functools.wraps(call)
+    def apply(self: "Reducer", *operands: Any, **named: Any) -> Any:
+        is_alone = len(operands) == 1 and is_whole(operands[0])
+        if is_alone and self in (sum_, max_, min_) and named.keys() <= {"axis", "keepdims"}:
+            return getattr(operands[0], self.name)(**named)
+        if operands and is_whole(operands[0]) and ("axis" in named or self is sum_):
+            raise invalid(
+                f"te.{self.name} is given a whole tensor",
+                "index it with a te.reduce_axis, or write for example A.sum(axis=0)",
+            )
+        return call(self, *operands, **named)
+
+    return cast(Function, apply)
+
+
 class Reducer:
     """A function that reduces over axes, or combines two or more expressions elementwise."""
 
@@ -63,6 +82,7 @@ class Reducer:
     ) -> None:
         self._combine, self._identity, self.name = combine, identity, name
 
+    @_by_numbered_axes
     def __call__(
         self, expr: Any, axis: Any, where: Any = None, init: Any = None, *more: Any
     ) -> Any:
@@ -72,7 +92,7 @@ class Reducer:
             if is_spatial and self.name == "sum":
                 raise self._not_a_reduce_axis(axis)
             operands = [each for each in (expr, axis, where, init, *more) if each is not None]
-            return functools.reduce(self._combine, operands)
+            return elementwise(lambda *x: functools.reduce(self._combine, x), operands, self.name)
         for each in axes:
             if not getattr(each, "is_reduce", False):
                 raise self._not_a_reduce_axis(each)
@@ -82,7 +102,7 @@ class Reducer:
         widener = Widener()
         terms = [self._term(each) for each in _several(expr)]
         values = [widener.value(each) for each in terms]
-        combiner = self._combiner([value.dtype for value in values], is_tuple)
+        combiner = self.combiner([value.dtype for value in values], is_tuple)
         start = combiner.identities
         if init is not None:
             start = self._typed(init, combiner.left, "init", widener)
@@ -101,7 +121,7 @@ class Reducer:
             f"te.{self.name} cannot reduce over `{axis}`", "make the axis with te.reduce_axis"
         )
 
-    def _combiner(self, dtypes: Sequence[DType], is_tuple: bool) -> Combiner:
+    def combiner(self, dtypes: Sequence[DType], is_tuple: bool = False) -> Combiner:
         left, right = (tuple(Var(name, dtype) for dtype in dtypes) for name in "xy")
         operands = (left, right) if is_tuple else (left[0], right[0])
         combined = self._called(self._combine, operands, "combining function")

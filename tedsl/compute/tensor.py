@@ -16,7 +16,7 @@ import numpy as np
 from tedsl.compute.axis import IterVar
 from tedsl.compute.checks import check_axes, check_values
 from tedsl.compute.shapes import as_extents, user_extent
-from tedsl.compute.whole_tensors import WholeTensor
+from tedsl.compute.whole_tensors import INDEXED, WholeTensor, is_whole, notation
 from tedsl.errors import LimitError, user_location
 from tedsl.ir import index
 from tedsl.ir.dtypes import INT32, DType
@@ -30,7 +30,6 @@ from tedsl.support.limits import TENSOR_BYTES
 _SERIALS = itertools.count()
 # The tag of the innermost `te.tag_scope`.
 TAG = ContextVar("tag", default="")
-_INDEXED: ContextVar[dict[Tensor, None] | None] = ContextVar("indexed", default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +59,7 @@ class Operation:
     # Conditions on the sizes that each call must meet, with their messages.
     requires: Sequence[tuple[Expr, str]] = ()
     carry: Carry | None = None
-    # The stages that a recurrence's reductions have become.
+    # The stages that the reductions inside its expression have become.
     reductions: Sequence[Tensor] = ()
     # The other states of a scan, or outputs of an extern. One nest computes them all.
     partners: Sequence[Operation] = ()
@@ -226,11 +225,11 @@ def tensors_read(expressions: Iterable[Expr]) -> list[Tensor]:
 def indexed_tensors() -> Iterator[dict[Tensor, None]]:
     """Collects the tensors that are indexed inside the block."""
     found: dict[Tensor, None] = {}
-    token = _INDEXED.set(found)
+    token = INDEXED.set(found)
     try:
         yield found
     finally:
-        _INDEXED.reset(token)
+        INDEXED.reset(token)
 
 
 def ancestry(ops: Iterable[Operation], with_folded: bool = False) -> list[Operation]:
@@ -248,9 +247,10 @@ def ancestry(ops: Iterable[Operation], with_folded: bool = False) -> list[Operat
 
 
 class Tensor(WholeTensor):
-    """One output of an operation. Index it as `A[i, j]`, `A[i][j]` or `A(i, j)`."""
+    """One output of an operation. Index it as `A[i, j]`, `A[i][j]` or `A(i, j)`.
 
-    __iter__ = None
+    As a whole it takes NumPy's notation: arithmetic, `@`, `.T`, slices, `.sum` and the like.
+    """
 
     def __init__(self, op: Operation, value_index: int, dtype: DType) -> None:
         self.op, self.value_index, self.dtype = op, value_index, dtype
@@ -274,7 +274,7 @@ class Tensor(WholeTensor):
                 f"`{self.name}` has {self.ndim} dimensions and is used with {len(indices)} indices",
                 "give one index for each dimension; work on whole tensors goes in te.compute",
             )
-        if (indexed := _INDEXED.get()) is not None:
+        if (indexed := INDEXED.get()) is not None:
             indexed[self] = None
         return Read(self, tuple(self._index(each) for each in indices))
 
@@ -282,7 +282,7 @@ class Tensor(WholeTensor):
         if isinstance(value, slice | type(...) | type(None)):
             raise invalid(
                 f"`{self.name}` is indexed with {value!r}",
-                "give one integer index for each dimension; declare a slice with te.compute",
+                "beside an axis give only integers; slice the whole tensor first",
             )
         position = as_expr(value)
         if position.dtype.kind == "bool" and not isinstance(position, Const):
@@ -297,13 +297,11 @@ class Tensor(WholeTensor):
     def __getitem__(self, indices: Any) -> Any:
         return TensorSlice(self, ())[indices]
 
-    def asobject(self) -> Expr:
-        return self()
-
     def _stage(self, shape: Sequence[Any], element: Callable[..., Any], name: str) -> Tensor:
         sides = enumerate(zip(as_extents(shape, name), shape, strict=True))
         axes = [IterVar(f"i{at}", index.ZERO, n, written=[end]) for at, (n, end) in sides]
-        value = Widener().value(as_expr(element(*(axis.var for axis in axes))))
+        with indexed_tensors():
+            value = Widener().value(as_expr(element(*(axis.var for axis in axes))))
         check_values(name, [value])
         check_axes(name, [value], {axis.index for axis in axes})
         op = ComputeOp(name, axes, [value])
@@ -318,19 +316,52 @@ class Tensor(WholeTensor):
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype})"
 
 
-class TensorSlice(Operators):
+class TensorSlice(WholeTensor):
     """A tensor with only its leading indices given, as in the `A[i]` of `A[i][j]`."""
 
-    __iter__ = None
-
     def __init__(self, tensor: Tensor, indices: tuple[Any, ...]) -> None:
-        self.tensor, self.indices = tensor, indices
+        self.tensor, self.indices, self.dtype = tensor, indices, tensor.dtype
 
     def __getitem__(self, more: Any) -> Any:
-        indices = (*self.indices, *(more if isinstance(more, tuple | list) else [more]))
+        given = [*more] if isinstance(more, tuple | list) else [more]
+        indices = (*self.indices, *given)
+        is_element = INDEXED.get() is not None
+        if not is_element and isinstance(more, list) and all(type(x) is int for x in more):
+            indices = indices if len(given) == self.ndim else (*self.indices, np.array(more))
+        if any(map(_picks_many, indices)) and not any(map(_has_axes, indices)):
+            return notation().indexed(self.tensor, indices)
+        if not is_element:
+            pairs = itertools.zip_longest(indices, self.tensor.shape[: len(indices)])
+            indices = tuple(_from_end(*each) for each in pairs)
         if len(indices) < self.tensor.ndim:
             return TensorSlice(self.tensor, indices)
         return self.tensor(*indices)
 
-    def asobject(self) -> Expr:
-        return self.tensor(*self.indices)
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.tensor.shape[len(self.indices) :]
+
+    def __call__(self, *indices: Any) -> Expr:
+        return self.tensor(*self.indices, *indices)
+
+    def _stage(self, shape: Sequence[Any], element: Callable[..., Any], name: str) -> Tensor:
+        if any(map(_has_axes, self.indices)):
+            # It is an element with an index missing, which this refuses.
+            self.asobject()
+        return self.tensor._stage(shape, element, name)
+
+
+def _picks_many(key: Any) -> bool:
+    is_array = isinstance(key, np.ndarray) and key.ndim > 0
+    return is_array or is_whole(key) or isinstance(key, slice | list | type(...) | type(None))
+
+
+def _has_axes(key: Any) -> bool:
+    is_scalar = isinstance(key, Operators) and not is_whole(key)
+    return is_scalar and not all(each.is_parameter for each in key.asobject().free)
+
+
+def _from_end(key: Any, size: Any) -> Any:
+    """Outside the function of a stage, a negative number counts from the end, as in NumPy."""
+    is_negative = isinstance(key, int | np.integer) and key < 0 and size is not None
+    return size + int(key) if is_negative else key

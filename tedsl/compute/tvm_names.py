@@ -20,7 +20,6 @@ _INSTEAD = {
     "create_group": "attach each stage with compute_at, or share loops with compute_with",
     "set_scope": "the memory planner places every buffer; use cache_read or cache_write for a copy",
     "AXIS_SEPARATOR": "every buffer is flat, so leave it out",
-    "gradient": "declare the derivative as stages of its own",
     "DataType": 'write a dtype as a string, such as "float32"',
     "Reduce CommReducer": "use te.sum, te.max, te.min or te.comm_reducer",
     "IterVar": "axes come from op.axis and te.reduce_axis",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 
+import ml_dtypes  # noqa: F401  It teaches NumPy the name "bfloat16".
 import numpy as np
 
 from tedsl.errors import DeclarationError, suggestion, user_location
@@ -13,6 +14,7 @@ SCALAR_NAMES = (
     "bool",
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *(f"float{bits}" for bits in (16, 32, 64)),
+    "bfloat16",
 )
 _PARTS = re.compile(r"([a-z]+?)(\d*)(?:x([1-9]\d{0,3}))?")
 
@@ -35,7 +37,17 @@ class DType(str):
 
     @property
     def is_float(self) -> bool:
-        return self.kind == "float"
+        return self.kind in ("float", "bfloat")
+
+    @property
+    def is_half(self) -> bool:
+        """Whether it is one of the two floats of 16 bits."""
+        return self.bits == 16 and self.is_float
+
+    @property
+    def widened(self) -> DType:
+        """float32 for a float of 16 bits, so that a long sum keeps its precision."""
+        return FLOAT32.with_lanes(self.lanes) if self.is_half else self
 
     @property
     def is_integer(self) -> bool:
@@ -77,6 +89,7 @@ UINT16 = make_dtype("uint", 16, 1)
 UINT32 = make_dtype("uint", 32, 1)
 UINT64 = make_dtype("uint", 64, 1)
 FLOAT16 = make_dtype("float", 16, 1)
+BFLOAT16 = make_dtype("bfloat", 16, 1)
 FLOAT32 = make_dtype("float", 32, 1)
 FLOAT64 = make_dtype("float", 64, 1)
 INDEX = make_dtype("index", 64, 1)
@@ -105,9 +118,11 @@ def as_dtype(value: object) -> DType:
 
 def promoted(a: DType, b: DType) -> DType:
     """Float over integer, wider over narrower, unsigned at equal width."""
+    if a.is_half and b.is_half and a.kind != b.kind:
+        a = a.widened
 
     def rank(dtype: DType) -> tuple[bool, bool, int, bool, bool]:
         kind = dtype.kind
-        return kind == "float", kind != "bool", dtype.bits, kind == "uint", kind != "index"
+        return dtype.is_float, kind != "bool", dtype.bits, kind == "uint", kind != "index"
 
     return max(a, b, key=rank).with_lanes(max(a.lanes, b.lanes))

@@ -71,7 +71,7 @@ class _Interned(type):
         if cls is Var:
             return _completed(super().__call__(*fields))
         key = (cls, *fields)
-        if cls is Const and fields[1].kind == "float":
+        if cls is Const and fields[1].is_float:
             # By repr, since 0.0 == -0.0 and nan != nan.
             key = (cls, repr(fields[0]), fields[1])
         bucket = hash(key)

@@ -23,7 +23,7 @@ def fused(node: Expr) -> Expr:
 
     Call it on each node of a declaration, operands first.
     """
-    if not node.dtype.is_float or node.dtype.bits == 16:
+    if node.dtype.kind != "float":
         return node
     if isinstance(node, e.Binary) and node.op in ("add", "sub"):
         a, b = node.operands
@@ -41,7 +41,7 @@ def fused_term(term: Expr, choices: int = FUSED_CHOICES) -> Expr:
 
     A condition may stand around one product.
     """
-    if not term.dtype.is_float or term.dtype.bits == 16:
+    if term.dtype.kind != "float":
         return term
     if isinstance(term, e.Choice) and choices:
         sides = (fused_term(each, choices - 1) for each in (term.then, term.otherwise))

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from tedsl.ir import builder
 from tedsl.ir import expr as e
-from tedsl.ir.dtypes import INT64
+from tedsl.ir.dtypes import FLOAT32, INT64, DType
 from tedsl.ir.expr import Expr
+from tedsl.ir.rewrite import rebuild
 from tedsl.ir.spans import holds, span_of, uncast, wraps
 from tedsl.support.limits import IDIOM_LEVELS
 
@@ -162,3 +163,19 @@ def _by_reciprocal(value: Expr, divisor: int) -> Iterator[Idiom]:
         if factor := reciprocal(divisor, high, count):
             multiplier = builder.const(factor, INT64.with_lanes(value.dtype.lanes))
             yield Idiom("shr(a * b)", (value, multiplier), count)
+
+
+def narrow_factors(product: Expr, dtype: DType) -> tuple[Expr, Expr] | None:
+    """`a` and `b`, if this is `float32(a) * float32(b)` for a sum to fuse, with both of `dtype`."""
+
+    def narrow(value: Expr) -> Expr | None:
+        if isinstance(value, e.Broadcast | e.Shuffle):
+            parts = [x for x in map(narrow, value.operands) if x is not None]
+            return rebuild(value, parts) if len(parts) == len(value.operands) else None
+        is_widened = isinstance(value, e.Cast) and value.value.dtype.scalar == dtype
+        return value.operands[0] if is_widened else None
+
+    if not (isinstance(product, e.Binary) and product.is_fused and product.dtype.scalar == FLOAT32):
+        return None
+    a, b = narrow(product.a), narrow(product.b)
+    return None if a is None or b is None else (a, b)

@@ -27,7 +27,7 @@ class Rules(NamedTuple):
 def _operator(op: str, swapped: bool = False) -> Callable[[Any, Any], Expr]:
     def apply(self: Any, other: Any) -> Any:
         is_tensor = isinstance(other, Operators) and getattr(other, "ndim", 0) > 0
-        if is_tensor and not swapped and op in ("add", "sub", "mul", "div"):
+        if is_tensor and not swapped and not getattr(self, "ndim", 0):
             # Arithmetic on a whole tensor is the tensor's own.
             return NotImplemented
         return Operators.rules.operate(op, *((other, self) if swapped else (self, other)))
@@ -96,6 +96,8 @@ class Operators:
 
     def equal(self, other: object) -> Expr:
         """`self == other` as an expression."""
+        if getattr(other, "ndim", 0) > 0 and isinstance(other, Operators):
+            return other.equal(self)
         return _operator("eq")(self, other)
 
     def astype(self, dtype: object) -> Expr:

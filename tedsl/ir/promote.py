@@ -187,7 +187,7 @@ def equality(op: str, a: Operators, b: Any) -> Any:
     if not isinstance(b, Operators | int | float | np.generic):
         return NotImplemented
     if not (getattr(a, "ndim", 0) == getattr(b, "ndim", 0) == 0):
-        return (a is b) == (op == "eq")
+        return NotImplemented
     comparison = operate(op, a, b)
     same = a is b and not a.asobject().dtype.is_float
     if same or (_has_identity(a) and _has_identity(b)):

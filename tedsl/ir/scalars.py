@@ -25,7 +25,8 @@ def represent(value: Any, dtype: DType) -> Any:
             narrow = -(2**63) <= value < 2**64
             value = np.array(value) if narrow else float(Decimal(value))
         with np.errstate(over="ignore"):
-            return float(np.asarray(value).astype(dtype.scalar))
+            value = np.asarray(value).astype("float32" if dtype.kind == "bfloat" else dtype.scalar)
+            return float(value.astype(dtype.scalar))
     low, high = dtype.range
     if isinstance(value, float):
         return 0 if math.isnan(value) else int(min(max(value, low), high))

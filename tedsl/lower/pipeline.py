@@ -28,6 +28,7 @@ from tedsl.lower.passes.shuffles import strides_to_shuffles
 from tedsl.lower.passes.spread import spread_prefetches
 from tedsl.lower.passes.strip_mine import strip_mine_reductions
 from tedsl.lower.passes.sums import group_sums
+from tedsl.lower.passes.unchanged import skip_unchanged
 from tedsl.lower.passes.unroll import unroll
 from tedsl.lower.passes.unswitch import hoist_tests
 from tedsl.lower.passes.vectorize import vectorize, vectorize_regular
@@ -62,6 +63,7 @@ NEST_PASSES: tuple[Pass, ...] = (
     prove_in_place,
     generate_loops,
     remove_dead_stores,
+    skip_unchanged,
     hoist_tests,
     separate_tails,
     peel_clamps,

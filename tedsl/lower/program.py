@@ -35,13 +35,13 @@ class Role:
     """What the rest of the program asks of the buffers that a nest writes.
 
     Nothing reads those that are `unread`. The caller or another nest also fills the `shared` ones,
-    and the `donated` ones lie on an input. `questions` has each buffer that it might write over one
-    that it reads, with that one.
+    and each `donated` one is listed with the input that it lies on. `questions` has each buffer
+    that it might write over one that it reads, with that one.
     """
 
     unread: tuple[Buffer, ...] = ()
     shared: tuple[Buffer, ...] = ()
-    donated: tuple[Buffer, ...] = ()
+    donated: tuple[tuple[Buffer, Buffer], ...] = ()
     questions: tuple[tuple[Buffer, Buffer], ...] = ()
 
 
@@ -92,7 +92,7 @@ class Nest:
     @property
     def in_place(self) -> set[Buffer]:
         """The buffers that it writes and that may lie on one that it reads."""
-        return {*self.role.donated, *(written for written, _ in self.overwrites)}
+        return {written for written, _ in (*self.role.donated, *self.overwrites)}
 
     @property
     def origin(self) -> Origin | None:

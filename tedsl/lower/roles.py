@@ -29,7 +29,7 @@ def assign_roles(program: Program) -> Program:
         role = Role(
             unread=tuple(x for x in writes if has_outputs and not (readers[x] or x in fixed)),
             shared=tuple(x for x in writes if x in arguments or writers[x] != 1 << at),
-            donated=tuple(x for x in writes if x in donated),
+            donated=tuple((x, donated[x]) for x in writes if x in donated),
             questions=tuple((written, source) for written in firsts for source in lasts),
         )
         return replace(nest, role=role)

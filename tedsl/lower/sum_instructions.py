@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from tedsl.ir.dtypes import DType, as_dtype
+from tedsl.ir.dtypes import FLOAT32, DType, as_dtype
 from tedsl.ir.expr import Expr, External, Load, Read, Var
-from tedsl.ir.idioms import cores
+from tedsl.ir.fusion import fused_term
+from tedsl.ir.idioms import cores, narrow_factors
 from tedsl.ir.spans import Span, holds, is_data_integer, narrowest, span_of, with_span
 from tedsl.ir.spellings import respeller
 from tedsl.target import Target
@@ -28,10 +29,14 @@ class Summing(NamedTuple):
 
 def summing(target: Target, term: Expr, total: DType, run: int | None = None) -> Summing | None:
     """The best instruction to start adding runs of `run` terms, or of any number, into `total`."""
+    if term.dtype.is_float:
+        return _summing_floats(target, term, run)
     rows, (low, high) = rows_of(target), span_of(term)
     found, loaded = [], _loaded_bits(term)
     for core, operands in cores(term):
         for row in (*rows.get(f"sum({core})", ()), *rows.get(f"sat(sum({core}))", ())):
+            if as_dtype(row.result).is_float:
+                continue
             result, span = as_dtype(row.result), (low * row.terms, high * row.terms)
             fits = all(
                 holds(as_dtype(kind), span_of(operand))
@@ -45,6 +50,14 @@ def summing(target: Target, term: Expr, total: DType, run: int | None = None) ->
             if fits and is_exact and not is_too_wide and (run or row.terms) % row.terms == 0:
                 found.append(Summing(row, operands, span))
     return max(found, key=_worth, default=None)
+
+
+def _summing_floats(target: Target, term: Expr, run: int | None) -> Summing | None:
+    for row in rows_of(target).get("sum(a * b)", ()):
+        factors = narrow_factors(term, as_dtype(row.operands[0])) if row.result == FLOAT32 else None
+        if factors and run in (None, row.terms):
+            return Summing(row, factors, (0, 0))
+    return None
 
 
 def _worth(each: Summing) -> tuple[int, ...]:
@@ -75,7 +88,8 @@ def terms_per_instruction(target: Target, term: Expr) -> int:
     That is 4 for products of bytes where there is `sdot` or VNNI, and 1 if no instruction helps.
     """
     if not is_data_integer(term.dtype):
-        return 1
+        found = _summing_floats(target, fused_term(term), None)
+        return found.row.terms if found else 1
     total, term, count = term.dtype, respeller()(term), 1
     while found := summing(target, term, total):
         count *= found.row.terms * (1 + found.takes_bytes_as_words)

@@ -46,7 +46,7 @@ def _cumulative(
     def turned(i: Sequence[Any]) -> Sequence[Any]:
         return replaced(i, axis, data.shape[axis] - 1 - i[axis]) if reverse else i
 
-    element = lambda *i: data(*turned(i)).astype("float32" if kind == "float16" else kind)
+    element = lambda *i: data(*turned(i)).astype(kind.widened)
     totals = _running(reducer, element, data.shape, axis, bool(exclusive))
     return te.compute(data.shape, lambda *i: totals(*turned(i)).astype(kind), name)
 

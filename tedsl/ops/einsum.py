@@ -8,9 +8,10 @@ from operator import mul
 from typing import Any
 
 from tedsl import te
+from tedsl.ops.declaring.axes import widened
 from tedsl.ops.declaring.broadcasting import broadcast_read, broadcast_shape
 from tedsl.ops.declaring.checks import check_tensor, refusal
-from tedsl.ops.declaring.operands import converted
+from tedsl.ops.declaring.operands import converted, factor
 from tedsl.ops.declaring.requirements import Misfit, operator
 from tedsl.ops.declaring.sizes import Size
 from tedsl.te import Tensor
@@ -28,7 +29,7 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
             f"it has the equation {equation!r:.60} and operands of {sorted(dtypes)}",
             "give a string, and then tensors of one type",
         )
-    wide = [converted(x, "float32") if x.dtype == "float16" else x for x in operands]
+    wide = [*map(factor, operands)]
     terms, result = _subscripts(equation, [each.ndim for each in wide])
     sizes: dict[str, Size] = {}
     for term, operand in zip(terms, wide, strict=True):
@@ -78,7 +79,7 @@ def _contracted(
     def element(*i: Any) -> Any:
         at = axes | dict(zip(kept, i, strict=True))
         reads = (broadcast_read(operand, [at[x] for x in term]) for term, operand in factors)
-        value = functools.reduce(mul, reads)
+        value = functools.reduce(mul, map(widened, reads))
         return te.sum(value, axis=list(axes.values())) if axes else value
 
     return te.compute([sizes[letter] for letter in kept], element, "einsum")

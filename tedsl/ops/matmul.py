@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tedsl import te
+from tedsl.ops.declaring.axes import widened
 from tedsl.ops.declaring.checks import check_bias, check_tensor, is_constant, refusal, same_extent
-from tedsl.ops.declaring.operands import BYTES, converted, filed, padded, round_up
+from tedsl.ops.declaring.operands import BYTES, factor, filed, padded, round_up
 from tedsl.ops.int8.operands import Operands, check_operands
 from tedsl.target.target import as_target
 from tedsl.te import Tensor
@@ -61,9 +62,9 @@ def _product(name: str, a: Tensor, b: Tensor, along: int, bias: Tensor | None, z
         a, offsets, b = operands.data(a), operands.offsets(b, [along]), operands.weights(b)
         depth = round_up(a.shape[-1], operands.run)
         a, b = (_deepened(x, at, depth) for x, at in ((a, a.ndim - 1), (b, along)))
-    elif dtype == "float16":
-        # Sums are kept in float32, and rounded once.
-        a, b = converted(a, "float32"), converted(b, "float32")
+    else:
+        # Sums of 16-bit floats are kept in float32, and rounded once.
+        a, b = factor(a), factor(b)
     k = te.reduce_axis((0, a.shape[-1] // operands.group if is_bytes else a.shape[-1]), "k")
 
     def total(*indices: Any) -> Any:
@@ -73,7 +74,7 @@ def _product(name: str, a: Tensor, b: Tensor, along: int, bias: Tensor | None, z
             place = (at, j) if along == b.ndim - 2 else (j, at)
             return a(*_own(batch, a), i, at), b(*_own(batch, b), *place)
 
-        left, right = factors(k)
+        left, right = map(widened, factors(k))
         return te.sum(operands.term(factors, k) if is_bytes else left * right, axis=k)
 
     names = [*(f"b{at}" for at in range(len(shape) - 2)), "i", "j"]
@@ -83,7 +84,7 @@ def _product(name: str, a: Tensor, b: Tensor, along: int, bias: Tensor | None, z
         *batch, _, j = indices
         value = sums[indices] if offsets is None else sums[indices] + offsets(*_own(batch, b), j)
         value = value if bias is None else value + bias[j]
-        is_half = dtype == "float16" and (bias is None or bias.dtype == dtype)
+        is_half = dtype.is_half and (bias is None or bias.dtype == dtype)
         return value.astype(dtype) if is_half else value
 
     return te.compute(shape, element, name, varargs_names=names)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl import te
-from tedsl.ir.dtypes import as_dtype
+from tedsl.ir.dtypes import DType, as_dtype
 from tedsl.ops.declaring.axes import (
     checked_axes,
     mean_along,
@@ -24,7 +24,7 @@ Element = Callable[..., Any]
 product_of = te.comm_reducer(lambda a, b: a * b, lambda dtype: te.const(1, dtype), "product")
 
 
-def _axes(name: str, data: Tensor, axis: Any) -> list[int]:
+def reduced_axes(name: str, data: Tensor, axis: Any) -> list[int]:
     check_tensor(name, "data", data)
     return sorted(range(data.ndim) if axis is None else checked_axes(name, axis, data.ndim))
 
@@ -49,7 +49,7 @@ def _float_type(data: Tensor, dtype: Any) -> str:
     return as_dtype(dtype or (data.dtype if data.dtype.is_float else "float64"))
 
 
-def sum_type(data: Tensor, dtype: Any) -> str:
+def sum_type(data: Tensor, dtype: Any) -> DType:
     """The type given; else, as in NumPy, 64 bits for integers and bools."""
     wide = "uint64" if data.dtype.kind == "uint" else "int64"
     return as_dtype(dtype or (data.dtype if data.dtype.is_float else wide))
@@ -58,10 +58,8 @@ def sum_type(data: Tensor, dtype: Any) -> str:
 def _accumulated(
     name: str, reducer: Callable[..., Any], data: Tensor, axis: Any, keepdims: bool, dtype: Any
 ) -> Tensor:
-    axes, kind = _axes(name, data, axis), sum_type(data, dtype)
-    total = _total(
-        reducer, lambda x: x.astype("float32" if kind == "float16" else kind), data, axes
-    )
+    axes, kind = reduced_axes(name, data, axis), sum_type(data, dtype)
+    total = _total(reducer, lambda x: x.astype(kind.widened), data, axes)
     return _result(data, axes, keepdims, kind, total)
 
 
@@ -80,21 +78,21 @@ def prod(data: Tensor, axis: Any = None, keepdims: bool = False, dtype: Any = No
 @operator
 def max_(data: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
     """The greatest element, which is NaN if any is. That of no elements is the type's lowest."""
-    axes = _axes("max", data, axis)
+    axes = reduced_axes("max", data, axis)
     return _result(data, axes, keepdims, data.dtype, _total(te.max, lambda x: x, data, axes))
 
 
 @operator
 def min_(data: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
     """The least element, as in `max`."""
-    axes = _axes("min", data, axis)
+    axes = reduced_axes("min", data, axis)
     return _result(data, axes, keepdims, data.dtype, _total(te.min, lambda x: x, data, axes))
 
 
 @operator
 def mean(data: Tensor, axis: Any = None, keepdims: bool = False, dtype: Any = None) -> Tensor:
     """The mean. That of integers is a float64 or, with an integer `dtype`, exact and truncated."""
-    axes = _axes("mean", data, axis)
+    axes = reduced_axes("mean", data, axis)
     kind = as_dtype(_float_type(data, dtype))
     if data.dtype.is_float or kind.is_float:
         element = lambda *i: _as_float(data(*i))
@@ -126,7 +124,7 @@ def norm(
     data: Tensor, axis: Any = None, keepdims: bool = False, order: int = 2, dtype: Any = None
 ) -> Tensor:
     """The Euclidean length, or with `order=1` the sum of magnitudes. `dtype` is as for `mean`."""
-    axes = _axes("norm", data, axis)
+    axes = reduced_axes("norm", data, axis)
     kind = as_dtype(_float_type(data, dtype))
     if order not in (1, 2):
         raise refusal("norm", f"the order is {order!r}", "give 1 or 2")
@@ -158,8 +156,9 @@ def _integer_length(data: Tensor, axes: Sequence[int]) -> Element:
 @operator
 def logsumexp(data: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(data)))`, which does not overflow on the way."""
-    axes = _axes("logsumexp", data, axis)
+    axes = reduced_axes("logsumexp", data, axis)
     peak = _total(te.max, _as_float, data, axes)
+    peak.op.attrs = {"cancels": True}
     shift = lambda *i: te.if_then_else(te.isfinite(peak(*i)), peak(*i), 0)
     power = lambda *i: te.exp(_as_float(widened(data(*i))) - shift(*without(i, axes)))
     total = reduce_along(te.sum, power, data.shape, axes, "powers")
@@ -185,7 +184,7 @@ def argmin(data: Tensor, axis: Any = -1, keepdims: bool = False, last: bool = Fa
 def _position(
     name: str, reducer: Any, data: Tensor, axis: Any, keepdims: bool, is_last: bool
 ) -> Tensor:
-    axes = _axes(name, data, axis)
+    axes = reduced_axes(name, data, axis)
     for at in axes:
         require(data.shape[at], "gt", 0, "its axis is empty")
     return _result(data, axes, keepdims, "int64", extreme_position(data, axes, reducer, is_last))

@@ -25,7 +25,7 @@ def log_softmax(data: Tensor, axis: Any = -1) -> Tensor:
     axes, shifted = _shifted("log_softmax", data, axis)
     # Each greatest element adds exactly one. Summed apart, they cannot swamp the others.
     is_peak = lambda *i: shifted(*i).equal(0)
-    lesser = lambda *i: te.if_then_else(is_peak(*i), 0, te.exp(shifted(*i)))
+    lesser = lambda *i: te.exp(shifted(*i)) - is_peak(*i)
     peaks = reduce_along(te.sum, is_peak, data.shape, axes, "softmax_peaks")
     rest = reduce_along(te.sum, lesser, data.shape, axes, "softmax_sum")
     logarithm = te.compute(
@@ -39,6 +39,7 @@ def _shifted(name: str, data: Tensor, axis: Any) -> tuple[list[int], Callable[..
     check_floats(name, data)
     axes = checked_axes(name, axis, data.ndim)
     peak = reduce_along(te.max, lambda *i: widened(data(*i)), data.shape, axes, "softmax_max")
+    peak.op.attrs = {"cancels": True}
     return axes, lambda *i: data(*i) - peak(*without(i, axes))
 
 

@@ -127,11 +127,14 @@ X86_64 = Architecture(
             "grandridge clearwaterforest": f"{_V3} avxvnni avxvnniint8 gfni",
             "x86-64-v4 skylake-avx512 skylake_avx512 skx": _V4,
             "cannonlake": f"{_V4} avx512vbmi",
-            "cascadelake cooperlake": f"{_V4} avx512vnni",
-            "icelake-client icelake_client icelake-server icelake_server tigerlake rocketlake "
-            "znver4": _ICELAKE,
+            "cascadelake": f"{_V4} avx512vnni",
+            "cooperlake": f"{_V4} avx512vnni avx512bf16",
+            "icelake-client icelake_client icelake-server icelake_server tigerlake rocketlake": (
+                _ICELAKE
+            ),
+            "znver4": f"{_ICELAKE} avx512bf16",
             "sapphirerapids emeraldrapids graniterapids graniterapids-d graniterapids_d "
-            "diamondrapids novalake znver5": f"{_ICELAKE} avxvnni",
+            "diamondrapids novalake znver5": f"{_ICELAKE} avxvnni avx512bf16",
         }
     ),
     inert_features=("64bit", "adx", "cmov", "cx16", "mmx", "sse", "sse4a", "vaes"),
@@ -140,6 +143,7 @@ X86_64 = Architecture(
     capabilities={
         "fused_multiply_add": "fma",
         "float16_conversion": "f16c",
+        "float16_arithmetic": "",
         "float_rounding": "sse4.1",
         "masked_memory": "avx",
         "masked_bytes": "avx512bw",
@@ -170,7 +174,10 @@ AARCH64 = Architecture(
     intrinsic_prefix="llvm.aarch64.",
     baseline="neon",
     baseline_cpu="generic",
-    features=_by_name({"neon crc lse": "", "dotprod i8mm rdm bf16 fullfp16 aes sha2": "neon"}),
+    features={
+        **_by_name({"neon crc lse": "", "dotprod i8mm rdm bf16 fullfp16 aes sha2": "neon"}),
+        "fp16fml": "fullfp16",
+    },
     cpus=_by_name(
         {
             "generic cortex-a34 cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73 cyclone "
@@ -181,19 +188,20 @@ AARCH64 = Architecture(
             "saphira": "dotprod lse rdm",
             "a64fx apple-a11 apple-a12 apple-s4 apple-s5 carmel": "fullfp16 lse rdm",
             "cortex-a55 cortex-a65 cortex-a65ae cortex-a75 cortex-a76 cortex-a76ae cortex-a77 "
-            "cortex-a78 cortex-a78ae cortex-a78c cortex-r82 cortex-r82ae cortex-x1 cortex-x1c "
-            "neoverse-e1 neoverse-n1 apple-a13 apple-a14 apple-m1 apple-s6 apple-s7 apple-s8 "
-            "exynos-m4 exynos-m5 tsv110": "dotprod fullfp16 lse rdm",
-            "oryon-1": "bf16 dotprod i8mm lse rdm",
+            "cortex-a78 cortex-a78ae cortex-a78c cortex-x1 cortex-x1c neoverse-e1 neoverse-n1 "
+            "exynos-m4 exynos-m5": "dotprod fullfp16 lse rdm",
+            "cortex-r82 cortex-r82ae apple-a13 apple-a14 apple-m1 apple-s6 apple-s7 apple-s8 "
+            "tsv110": "dotprod fp16fml lse rdm",
+            "ampere1 ampere1a ampere1b": "bf16 dotprod fullfp16 i8mm lse rdm",
             "cortex-a320 cortex-a510 cortex-a520 cortex-a520ae cortex-a710 cortex-a715 cortex-a720 "
             "cortex-a720ae cortex-a725 cortex-x2 cortex-x3 cortex-x4 cortex-x925 c1-nano c1-pro "
             "c1-premium c1-ultra neoverse-512tvb neoverse-n2 neoverse-n3 neoverse-v1 neoverse-v2 "
-            "neoverse-v3 neoverse-v3ae grace gb10 olympus cobalt-100 ampere1 ampere1a ampere1b "
+            "neoverse-v3 neoverse-v3ae grace gb10 olympus cobalt-100 oryon-1 "
             "ampere1c fujitsu-monaka apple-a15 apple-a16 apple-a17 apple-a18 apple-a19 apple-s9 "
-            "apple-s10 apple-m2 apple-m3 apple-m4 apple-m5": "bf16 dotprod fullfp16 i8mm lse rdm",
+            "apple-s10 apple-m2 apple-m3 apple-m4 apple-m5": "bf16 dotprod fp16fml i8mm lse rdm",
         }
     ),
-    inert_features=("v8a", "fp-armv8", "crypto", "fp16fml"),
+    inert_features=("v8a", "fp-armv8", "crypto"),
     unused_features=("sve", "sve2", "sme", "sme2"),
     versions=_by_name(
         {
@@ -208,6 +216,7 @@ AARCH64 = Architecture(
     capabilities={
         **_by_name({"fused_multiply_add float16_conversion float_rounding divide32": "neon"}),
         **_by_name({"wide_integers saturating_conversion": "neon"}),
+        "float16_arithmetic": "fullfp16",
         "multiply_by_lane": "neon",
         "nan_extremes": "neon",
         "structure_memory": "neon",
@@ -249,7 +258,7 @@ ARMV7 = Architecture(
     register_files=(("neon", 16, 16),),
     capabilities={
         **_by_name({"fused_multiply_add float16_conversion float_rounding masked_memory": ""}),
-        **_by_name({"wide_integers saturating_conversion": ""}),
+        **_by_name({"wide_integers saturating_conversion float16_arithmetic": ""}),
         "divide32": "hwdiv-arm",
         "multiply_by_lane": "neon",
         "nan_extremes": "neon",

@@ -1,11 +1,12 @@
-"""The vector instructions that plain integer expressions become, as one table.
+"""The vector instructions that plain expressions become, as one table.
 
-A row's `expression` says what the instruction computes, on unbounded integers:
+A row's `expression` says what the instruction computes, on unbounded integers or on floats:
 
     a, b           its operands, which must be known to fit the row's types
     shl, shr       shift by the constant `n`, which must be in `shifts`; `rshr` rounds to nearest
     sat            clamps to the range of the result's type
     sum            adds each `terms` neighbouring lanes
+    c              the sum that it adds to
     a @ b          multiplies a matrix of `side` rows of `terms` by the transpose of another
     table[a]       looks `a` up in a table of `terms` bytes
 
@@ -144,6 +145,14 @@ def _neon() -> Iterator[Row]:
     ]:
         variants = (Variant(16, "i8mm", f"llvm.aarch64.neon.{name}"),)
         yield Row("aarch64", name, "a @ b", (a, b), "int32", variants, "c a b", terms=8, side=2)
+    pair = ("bfloat16", "bfloat16")
+    variants = tuple(Variant(each, "bf16", "llvm.aarch64.neon.bfdot") for each in (16, 8))
+    yield Row("aarch64", "bfdot", "sum(a * b)", pair, "float32", variants, "c a b", terms=2)
+    variants = (Variant(16, "bf16", "llvm.aarch64.neon.bfmmla"),)
+    yield Row("aarch64", "bfmmla", "a @ b", pair, "float32", variants, "c a b", terms=4, side=2)
+    for name in ("fmlal", "fmlal2"):
+        variants = (Variant(16, "fp16fml", f"llvm.aarch64.neon.{name}"),)
+        yield Row("aarch64", name, "c + a * b", ("float16",) * 2, "float32", variants, "c a b")
     for count in (1, 2, 3, 4):
         name = f"llvm.aarch64.neon.tbl{count}"
         variants = Variant(16, "neon", name), Variant(8, "neon", name)
@@ -201,6 +210,11 @@ def _x86() -> Iterator[Row]:
     )
     yield row("pdpbusd", "sum(a * b)", ("uint8", "int8"), "int32", variants, "c a b", terms=4)
     yield row("pdpbusd", "sum(a)", ("uint8",), "int32", variants, "c a 1", terms=4)
+    variants = tuple(
+        Variant(width, f"avx512bf16{more}", f"llvm.x86.avx512bf16.dpbf16ps.{8 * width}")
+        for width, more in ((64, ""), (32, " avx512vl"), (16, " avx512vl"))
+    )
+    yield row("dpbf16ps", "sum(a * b)", ("bfloat16",) * 2, "float32", variants, "c a b", terms=2)
     variants = _widths("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512")
     yield row("pmaddubsw", "sat(sum(a * b))", ("uint8", "int8"), "int16", variants, terms=2)
     yield row("pmaddubsw", "sum(a)", ("uint8",), "int16", variants, "a 1", terms=2)
@@ -241,3 +255,9 @@ def _available(architecture: str, features: frozenset[str]) -> Mapping[str, Sequ
 def has_byte_dot_product(target: Target) -> bool:
     """Whether one instruction adds four products of bytes to each lane, as `sdot` and VNNI do."""
     return any(each.terms == 4 for each in rows_of(target).get("sum(a * b)", ()))
+
+
+def multiplies(target: Target, dtype: str) -> bool:
+    """Whether an instruction adds products of this narrow type to wider sums."""
+    rows = (x for form in ("sum(a * b)", "c + a * b") for x in rows_of(target).get(form, ()))
+    return any(each.operands == (dtype, dtype) for each in rows)

@@ -14,6 +14,7 @@ HWCAPS = {
         "fullfp16": (_AT_HWCAP, 10),
         "rdm": (_AT_HWCAP, 12),
         "dotprod": (_AT_HWCAP, 20),
+        "fp16fml": (_AT_HWCAP, 23),
         "i8mm": (_AT_HWCAP2, 13),
         "bf16": (_AT_HWCAP2, 14),
     },
@@ -21,7 +22,9 @@ HWCAPS = {
 }
 
 # Every Apple Silicon Mac has these. macOS 11 has no sysctl for most of them.
-APPLE_SILICON = frozenset({"neon", "aes", "sha2", "crc", "lse", "fullfp16", "rdm", "dotprod"})
+APPLE_SILICON = frozenset(
+    {"neon", "aes", "sha2", "crc", "lse", "fullfp16", "fp16fml", "rdm", "dotprod"}
+)
 # What later ones add: the argument of `sysctlbyname`.
 SYSCTLS = {"i8mm": "hw.optional.arm.FEAT_I8MM", "bf16": "hw.optional.arm.FEAT_BF16"}
 # The fast cores, else all cores. An efficiency core would keep the others waiting after each loop.

@@ -51,6 +51,9 @@ from tedsl.compute.reducers import comm_reducer, max_, min_, sum_
 from tedsl.compute.shapes import size_var, var
 from tedsl.compute.tensor import ComputeOp, PlaceholderOp, Tensor
 from tedsl.compute.tvm_names import absent
+from tedsl.compute.update import update
+from tedsl.compute.whole_tensors import einsum
+from tedsl.differentiate.backward import gradient
 from tedsl.driver.intrinsics import decl_tensor_intrin
 from tedsl.schedule.analysis.distances import recurrence, scan
 from tedsl.schedule.handles import Schedule, create_schedule
@@ -83,6 +86,7 @@ __all__ = [
     "create_schedule",
     "decl_tensor_intrin",
     "div",
+    "einsum",
     "erf",
     "exp",
     "exp2",
@@ -92,6 +96,7 @@ __all__ = [
     "floordiv",
     "floormod",
     "fmod",
+    "gradient",
     "if_then_else",
     "indexdiv",
     "indexmod",
@@ -129,6 +134,7 @@ __all__ = [
     "trunc",
     "truncdiv",
     "truncmod",
+    "update",
     "var",
 ]
 

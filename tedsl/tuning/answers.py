@@ -73,7 +73,7 @@ def _samples(declared: Sequence[Any], tame: bool) -> list[np.ndarray]:
                 "give autotune the values to tune for: inputs=[...]",
             )
         dtype, shape = np.dtype(each.dtype), tuple(map(int, each.shape))
-        if dtype.kind == "f":
+        if "float" in dtype.name:
             values: Any = rng.uniform(0.1 if tame else -1, 1, shape)
         else:
             low = -128 if dtype.kind == "i" else 0
@@ -90,7 +90,7 @@ def mistake(kernel: Kernel, right: Reference) -> str | None:
     for at in right.outputs:
         # An element that is never written must not pass.
         expected = values[at]
-        is_float = expected.dtype.kind == "f"
+        is_float = "float" in expected.dtype.name
         values[at] = np.asarray(np.full_like(expected, np.nan) if is_float else ~expected)
     kernel(*values)
     for at in right.outputs:
@@ -104,7 +104,7 @@ def mistake(kernel: Kernel, right: Reference) -> str | None:
 
 
 def _differences(actual: np.ndarray, expected: np.ndarray, has_floats: bool) -> Any:
-    if expected.dtype.kind == "f":
+    if "float" in expected.dtype.name:
         finite = np.abs(expected[np.isfinite(expected)].astype(np.float64))
         share = _TOLERANCES[expected.itemsize]
         floor = share * finite.mean() if finite.size else 0

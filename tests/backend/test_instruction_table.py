@@ -29,7 +29,8 @@ def groups():
     """The rows that share a target and an expression, which are built together."""
     found = {}
     # The matrix instructions are the scheduler's to choose, and tests/ops/test_int8.py has each.
-    for row in (each for each in ROWS if each.side == 1):
+    # Those on floats are in test_halves.py.
+    for row in (each for each in ROWS if each.side == 1 and each.result != "float32"):
         for variant in row.variants:
             found.setdefault((target_of(row, variant), row.expression), {})[row] = None
     names = {
@@ -144,8 +145,8 @@ def test_a_row_is_chosen_and_right(rng, target, rows):
         code = re.search(rf"^{each.name}\.\d+:.*?^\.Lfunc_end", assembly, re.M | re.S)
         if not code or not re.search(rf"\tv?{each.row.mnemonic}", code[0]):
             missing.append((each.row.mnemonic, each.row.operands, each.n))
-    # The emulator lacks i8mm, and this machine may lack some of x86's features.
-    if not kernel.target.is_foreign or (kernel.emulated and "i8mm" not in target):
+    # This machine may lack some of x86's features.
+    if not kernel.target.is_foreign or kernel.emulated:
         results = kernel(*(array for each in cases for array in each.arrays))
         for each, result in zip(cases, results if len(cases) > 1 else [results], strict=True):
             wrapped = (

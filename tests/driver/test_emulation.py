@@ -7,7 +7,6 @@ import pytest
 import tedsl
 from tedsl import te, tir
 from tedsl.testing import count_instructions
-from tests.qemu import programs, run_under_qemu
 from tests.support import AARCH64, APPLE, ARMV7, build_default
 
 I8MM = "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n2"
@@ -172,16 +171,9 @@ def matrix_multiply_kernel():
     return with_body(I8MM, body)
 
 
-@pytest.mark.skipif(not tedsl.Target(I8MM).is_foreign, reason="this CPU runs it natively")
-def test_instruction_that_the_emulator_lacks_is_named():
-    with pytest.raises(tedsl.TargetError, match=r"(?s)`smmla`.*qemu"):
-        matrix_multiply_kernel()(np.zeros(4, "int32"))
-
-
-@pytest.mark.needs(*programs(I8MM))
-def test_qemu_runs_what_the_emulator_lacks(rng):
+def test_the_emulator_has_the_matrix_instructions(rng):
     rows = rng.integers(-128, 128, (2, 8), "int8")
-    result = run_under_qemu(matrix_multiply_kernel(), rows.ravel().view("int32"))
+    result = matrix_multiply_kernel()(rows.ravel().view("int32"))
     np.testing.assert_array_equal(result, (rows.astype("int32") @ rows.T).ravel())
 
 

@@ -21,9 +21,9 @@ def x86(cpu):
 
 
 def skip_unless_runnable(target):
-    """The emulator runs any ARM code but i8mm's; x86 code needs the real features."""
+    """The emulator runs any ARM code; x86 code needs the real features."""
     target = tedsl.Target(target)
-    if target.is_foreign and (target.architecture.name == "x86_64" or "i8mm" in target.features):
+    if target.is_foreign and target.architecture.name == "x86_64":
         pytest.skip(f"this CPU cannot run `{target}`")
 
 

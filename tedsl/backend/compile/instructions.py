@@ -62,6 +62,7 @@ _INSTRUCTIONS = [
     _Instruction(r"x86\.avx512\.vpdpbusds?\.512", ["avx512vnni"], _forms([64], _DOT, (32,) * 4)),
     _Instruction(r"aarch64\.neon\.[su]dot", ["dotprod"], _forms([8, 16], _DOT)),
     _Instruction(r"aarch64\.neon\.((s|u|us)mmla|usdot)", ["i8mm"], _forms([16], _DOT)),
+    _Instruction(r"aarch64\.neon\.bf(dot|mmla)", ["bf16"], _forms([16], (32, 32, 16, 16))),
     _Instruction(r"aarch64\.neon\.[su]addlp", ["neon"], _forms([8, 16], (16, 8), (32, 16))),
     _Instruction(r"aarch64\.neon\.[su]mull", ["neon"], _WIDENING),
     _Instruction(r"aarch64\.neon\.addp", ["neon"], _PAIRWISE),
@@ -113,7 +114,10 @@ def _is_listed(call: External, target: Target) -> bool:
             f"add -mattr={needed}, or name a CPU that has it",
         )
     types = [each.dtype for each in (call, *call.args)]
-    if not all(each.is_integer and each.lanes > 1 for each in types):
+    if not all(each.lanes > 1 for each in types):
+        return False
+    is_bfloat = [each.kind for each in types] == ["float", "float", "bfloat", "bfloat"]
+    if not (is_bfloat if ".bf" in name else all(each.is_integer for each in types)):
         return False
     return tuple((each.scalar.bits, each.bytes) for each in types) in row.forms
 

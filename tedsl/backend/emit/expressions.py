@@ -92,6 +92,8 @@ class Expressions:
                 return code.constant(number, node.dtype)
             case e.Load():
                 return self._load(node)
+            case e.Binary() | e.Compare() | e.Call() if _is_on_halves(node):
+                return self._on_halves(node)
             case e.Binary(_, a, b):
                 return arithmetic.binary(code, node, emit(a), emit(b))
             case e.Call(_, operands):
@@ -232,18 +234,27 @@ class Expressions:
 
     def _external(self, node: e.External) -> Value:
         code = self.code
-        operands = [self._as_declared(self.emit(each), each) for each in node.args]
+        operands = [*map(self._as_declared, node.args)]
         name = node.name if node.name.startswith("llvm.") else identifier(node.name)
         if node.dtype == HANDLE:
             code.do(f"call void @{name}({', '.join(map(str, operands))})")
             return Value("ptr", "null")
-        kind = code.type(node.dtype)
-        declared = kind.replace("i16", "half") if node.dtype.is_float else kind
-        return code.convert("bitcast", code.call(declared, name, *operands), kind)
+        return self._as_carried(code.call(code.real_type(node.dtype), name, *operands), node)
 
-    def _as_declared(self, value: Value, node: Expr) -> Value:
-        kind = value.type.replace("i16", "half") if node.dtype.is_float else value.type
-        return self.code.convert("bitcast", value, kind)
+    def _as_declared(self, node: Expr) -> Value:
+        return self.code.convert("bitcast", self.emit(node), self.code.real_type(node.dtype))
+
+    def _as_carried(self, value: Value, node: Expr) -> Value:
+        return self.code.convert("bitcast", value, self.code.type(node.dtype))
+
+    def _on_halves(self, node: e.Binary | e.Compare | e.Call) -> Value:
+        """An operation that the target has for float16."""
+        code, operands = self.code, [*map(self._as_declared, node.operands)]
+        if isinstance(node, e.Call):
+            return self._as_carried(arithmetic.call(code, node, operands), node)
+        if isinstance(node, e.Compare):
+            return arithmetic.compare(code, node, *operands)
+        return self._as_carried(arithmetic.binary(code, node, *operands), node)
 
 
 FAIL = """
@@ -261,6 +272,10 @@ done:
   ret i32 %earlier
 }
 """
+
+
+def _is_on_halves(node: Expr) -> bool:
+    return node.operands[0].dtype.is_half and getattr(node, "name", "") != "reinterpret"
 
 
 def _needed_first(node: Expr) -> tuple[Expr, ...]:

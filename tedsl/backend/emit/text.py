@@ -44,7 +44,7 @@ class Code:
         self._count = 0
 
     def type(self, dtype: DType, in_memory: bool = False) -> str:
-        """float16 is carried as its bits, so that LLVM never calls a library to convert it."""
+        """A 16-bit float is carried as its bits, so that LLVM never calls a library for it."""
         if dtype.kind == "bool":
             element = "i8" if in_memory else "i1"
         elif dtype.kind in ("index", "handle"):
@@ -55,11 +55,17 @@ class Code:
             element = f"i{dtype.bits}"
         return vector_of(element, dtype.lanes)
 
+    def real_type(self, dtype: DType) -> str:
+        """The type that an instruction on such values takes."""
+        if not dtype.is_half:
+            return self.type(dtype)
+        return vector_of("half" if dtype.kind == "float" else "bfloat", dtype.lanes)
+
     def constant(self, number: float, dtype: DType) -> Value:
         """`number` in every lane."""
         scalar = self.type(dtype.scalar)
-        if dtype.is_float and dtype.bits == 16:
-            text = str(np.float16(number).view(np.int16))
+        if dtype.is_half:
+            text = str(np.array(number, dtype.scalar).view(np.int16))
         elif dtype.is_float:
             text = "0x" + struct.pack(">d", number).hex().upper()
         elif dtype.kind == "bool":

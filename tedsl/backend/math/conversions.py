@@ -1,4 +1,4 @@
-"""Conversions to and from float16, and between floats and 64-bit integers on 32-bit targets."""
+"""Conversions of 16-bit floats, and between floats and 64-bit integers on 32-bit targets."""
 
 from tedsl.backend.math.floats import (
     equal,
@@ -11,7 +11,18 @@ from tedsl.backend.math.floats import (
 )
 from tedsl.ir import builder
 from tedsl.ir.builder import cast
-from tedsl.ir.dtypes import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT16, UINT32, UINT64, DType
+from tedsl.ir.dtypes import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    UINT16,
+    UINT32,
+    UINT64,
+    DType,
+)
 from tedsl.ir.expr import Expr
 from tedsl.target.target import Target
 
@@ -21,10 +32,14 @@ _WORD = 2.0**32
 
 
 def convert(target: Target, dtype: DType, value: Expr) -> Expr:
-    """`value` as the scalar type of `dtype`, rounded once."""
+    """`value` as the scalar type of `dtype`. Only a bfloat16 is rounded twice, as in PyTorch."""
     source, result = value.dtype.scalar, dtype.scalar
     if source == result or builder.uniform_value(value) is not None:
         return cast(result, value)
+    if source == BFLOAT16:
+        return convert(target, result, from_bits(cast(UINT32, to_bits(value)) << 16))
+    if result == BFLOAT16:
+        return _to_bfloat(convert(target, FLOAT32, value))
     native_half = target.can("float16_conversion")
     if source == FLOAT16:
         return convert(target, result, cast(FLOAT32, value) if native_half else _from_half(value))
@@ -38,6 +53,14 @@ def convert(target: Target, dtype: DType, value: Expr) -> Expr:
         if result in (INT64, UINT64) and source.is_float:
             return _to_wide_integer(result, cast(FLOAT64, value))
     return cast(result, value)
+
+
+def _to_bfloat(single: Expr) -> Expr:
+    """In integers, since x86's own instruction flushes subnormals."""
+    bits = to_bits(single)
+    nearest = bits + like(bits, 0x7FFF) + (bits >> 16 & 1)
+    rounded = where(equal(single, single), nearest, bits | 0x400000)
+    return builder.reinterpret(BFLOAT16.with_lanes(bits.dtype.lanes), cast(UINT16, rounded >> 16))
 
 
 def _from_half(half: Expr) -> Expr:

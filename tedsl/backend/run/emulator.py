@@ -6,7 +6,7 @@ every region ends at an unmapped gap, so that a stray access stops the call and 
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from tedsl.backend.abi import aligned_bytes
 from tedsl.backend.compile.background import in_background
 from tedsl.backend.compile.linker import from_extra
 from tedsl.backend.objects.image import Loaded
+from tedsl.backend.run.newer_instructions import carried_out
 from tedsl.errors import CallError, IntrinsicError
 
 _PURPOSE = "running ARM code on this machine"
@@ -109,12 +110,13 @@ class Executable:
             if on_block:
                 count = lambda _, address, size, data: on_block(size // _INSTRUCTION_BYTES)
                 hooks.callback(processor.hook_del, processor.hook_add(unicorn.UC_HOOK_BLOCK, count))
-            try:
+            trap = lambda *_: self._step_over(processor) or processor.emu_stop()
+            if self._bits == 64:
+                hooks.callback(processor.hook_del, processor.hook_add(unicorn.UC_HOOK_INTR, trap))
+            with suppress(unicorn.UcError):
                 _run_interruptibly(processor, entry, self._end)
-            except unicorn.UcError:
-                if not strays:
-                    encoding = processor.mem_read(processor.reg_read(counter), _INSTRUCTION_BYTES)
-                    raise UnknownInstruction(int.from_bytes(encoding, "little")) from None
+            if not strays and processor.reg_read(counter) != self._end:
+                raise UnknownInstruction(self._next_instruction(processor))
         for region, start, block in zip(regions, starts, pages, strict=False):
             spoilt = np.flatnonzero(block[: block.size - region.data.size] != _CANARY)
             if spoilt.size:
@@ -125,6 +127,19 @@ class Executable:
             if region.writable:
                 region.data[:] = block[block.size - region.data.size :]
         return int(processor.reg_read(argument))
+
+    def _next_instruction(self, processor: Any) -> int:
+        place = processor.reg_read(self._registers()[-1])
+        return int.from_bytes(processor.mem_read(place, _INSTRUCTION_BYTES), "little")
+
+    def _step_over(self, processor: Any) -> bool:
+        """Carries out the instruction that Unicorn has stopped at, if it is only too new."""
+        first, counter = self._unicorn.arm64_const.UC_ARM64_REG_Q0, self._registers()[-1]
+        read = lambda number: processor.reg_read(first + number).to_bytes(16, "little")
+        if outcome := carried_out(self._next_instruction(processor), read):
+            processor.reg_write(first + outcome[0], int.from_bytes(outcome[1], "little"))
+            processor.reg_write(counter, processor.reg_read(counter) + _INSTRUCTION_BYTES)
+        return outcome is not None
 
     def _registers(self) -> list[int]:
         """The first argument and result, the stack pointer, the return address, the counter."""

@@ -30,7 +30,8 @@ _RESERVED = re.compile(
 )
 # The C library calls these on our behalf, and LLVM may.
 _INDIRECT_IMPORTS = ("malloc", "calloc", "realloc", "memset", "memcpy", "memmove", "memcmp")
-_C_TYPES = {"bool": "uint8_t", "float16": "uint16_t", "float32": "float", "float64": "double"}
+_C_TYPES = {"bool": "uint8_t", "float32": "float", "float64": "double"}
+_C_TYPES |= {"float16": "uint16_t", "bfloat16": "uint16_t"}
 _REFUSALS = {
     Refusal.BAD_NUMBER: "a size or a scalar is out of range",
     Refusal.BAD_POINTER: "a pointer is null or misaligned, or memory that is written overlaps",
@@ -99,7 +100,7 @@ def header(signature: Signature) -> str:
 
 
 def c_type(dtype: str) -> str:
-    """A bool is a byte, and a float16 its bits."""
+    """A bool is a byte, and a 16-bit float its bits."""
     return _C_TYPES.get(dtype, f"{dtype}_t")
 
 
@@ -113,7 +114,7 @@ def _tensor(signature: Signature, parameter: Parameter) -> tuple[str, str]:
 
 
 def _word(word: Word) -> tuple[str, str]:
-    values = word.dtype if word.dtype.startswith("float") else f"{word.low} to {word.high}"
+    values = word.dtype if "float" in word.dtype else f"{word.low} to {word.high}"
     return c_type(word.dtype), f"{word.name}: {values}"
 
 

@@ -45,7 +45,7 @@ class Call:
         pairs = zip(self.signature.words, self.numbers, strict=True)
         return [
             int.from_bytes(np.array(number, word.dtype).tobytes(), "little")
-            if word.dtype.startswith("float")
+            if "float" in word.dtype
             else number % 2**64
             for word, number in pairs
         ]
@@ -135,7 +135,12 @@ def from_foreign(tensor: Any, is_written: bool) -> np.ndarray:
     torch_tensor: Any = getattr(sys.modules.get("torch"), "Tensor", ())
     if not isinstance(tensor, torch_tensor):
         return np.from_dlpack(tensor)
-    return (tensor if is_written or not tensor.is_neg() else tensor.resolve_neg()).numpy()
+    tensor = tensor if is_written or not tensor.is_neg() else tensor.resolve_neg()
+    if tensor.element_size() == 2 and str(tensor.dtype) == "torch.bfloat16":
+        if tensor.requires_grad:
+            raise RuntimeError("autograd is following it: pass its .detach()")
+        return tensor.view(sys.modules["torch"].uint16).numpy().view("bfloat16")
+    return tensor.numpy()
 
 
 def mark_written(signature: Signature, given: Sequence[Any], workspace: Any = None) -> None:

@@ -1,7 +1,6 @@
 """Calls a kernel for another ARM processor by running its real machine code in an emulator."""
 
 import io
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -35,8 +34,6 @@ define weak void @free(ptr %memory) #0 {
 """
 # The heaps that a call is tried with, until one is large enough.
 _HEAP_BYTES = (2**12, 2**22, 2**26, 2**30)
-# The instructions of i8mm and bf16, which are newer than Unicorn's processor.
-_TOO_NEW = re.compile(r"^\s+((?:s|u|us)mmla|usdot|sudot|bf(?:dot|mmla|mlal[bt]|cvtn?2?))\s", re.M)
 
 
 def emulate(artifact: Artifact, on_block: Callable[[int], None] | None = None) -> "EmulatedMachine":
@@ -49,7 +46,7 @@ def emulate(artifact: Artifact, on_block: Callable[[int], None] | None = None) -
     header = elf.read_header(reader)
     executable = Executable(header.bits, elf.read_loaded(reader))
     parts = artifact.signature, executable, header.entry, artifact.constants
-    return EmulatedMachine(*parts, compiled.assembly, on_block)
+    return EmulatedMachine(*parts, on_block)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +57,6 @@ class EmulatedMachine:
     executable: Executable
     entry: int
     constants: np.ndarray | int
-    assembly: Callable[[], str] = str
     on_block: Callable[[int], None] | None = None
 
     def run(self, frame: Frame) -> tuple[int, int]:
@@ -107,13 +103,9 @@ class EmulatedMachine:
         return (status + 2**31) % 2**32 - 2**31, int(slots.view(np.int64)[INDEX_SLOT])
 
     def _lacks(self, encoding: str) -> TargetError:
-        names = sorted(set(_TOO_NEW.findall(self.assembly())))
-        lacking = " and ".join(f"`{name}`" for name in names) or f"the instruction {encoding}"
         return TargetError(
-            f"the emulator cannot run `{self.signature.name}`: it stopped at {lacking}",
-            "it has neither i8mm nor bf16, so build for a CPU without them (-mcpu=cortex-a76)"
-            if names or Target(self.signature.target).features & {"i8mm", "bf16"}
-            else "that is a trap, a misaligned access or an instruction that it lacks",
+            f"cannot emulate `{self.signature.name}`: it stopped at the instruction {encoding}",
+            "that is a trap, a misaligned access or an instruction that it lacks",
             "to run this very code, export_library it and use the device or `qemu -cpu max`",
         )
 

@@ -61,7 +61,7 @@ def make_fast_call(
     classes: Collection[type],
 ) -> FastCall:
     """`spare` holds the arena while no call has it. `classes` are the arrays' classes to accept."""
-    if any(word.dtype == "float16" for word in signature.words):
+    if any(word.dtype.endswith("float16") for word in signature.words):
         return decline
     target, writer = Target("llvm"), _Writer(signature, machine, spare, classes)
     text = resources.files(__package__).joinpath("fast_call.ll").read_text()

@@ -143,7 +143,7 @@ def map_tensors(operand: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """float16 as float32, in which it passes between nodes."""
-    if tensor.dtype != "float16":
+    """A 16-bit float as float32, in which it passes between nodes."""
+    if not tensor.dtype.is_half:
         return tensor
     return folded(te.compute(tensor.shape, lambda *i: tensor(*i).astype("float32"), "widened"))

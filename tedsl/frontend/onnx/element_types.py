@@ -1,9 +1,9 @@
 """ONNX's element types, and how the narrow ones are carried in types that kernels have.
 
-A bfloat16, 8-bit, 6-bit or 4-bit float is carried as the float32 of the same value, and a 4-bit or
+An 8-bit, 6-bit or 4-bit float is carried as the float32 of the same value, and a 4-bit or
 2-bit integer as a byte. So only a conversion to such a type has anything to do: it rounds.
 
-float16 is carried as float32 too, but it is *stored* as itself: in arguments and in constants.
+A 16-bit float is carried as float32 too, but is *stored* as itself: in arguments and in constants.
 """
 
 import math
@@ -20,7 +20,6 @@ from tedsl.ir.dtypes import SCALAR_NAMES
 _NARROW_INTEGERS = {"int4": "int8", "uint4": "uint8", "int2": "int8", "uint2": "uint8"}
 # What each narrow float makes of a value beyond its range. None: it has only its greatest number.
 _OVERFLOWS = {
-    "bfloat16": math.inf,
     "float8_e5m2": math.inf,
     "float8_e5m2fnuz": math.nan,
     "float8_e4m3fn": math.nan,
@@ -34,6 +33,7 @@ _CARRIERS = {
     **_NARROW_INTEGERS,
     **dict.fromkeys(_OVERFLOWS, "float32"),
     "float16": "float32",
+    "bfloat16": "float32",
 }
 
 

@@ -90,7 +90,9 @@ class Network:
         if isinstance(edge.operand, list):
             raise ModelError(f"the output `{name}` is not a tensor", "make it a plain tensor")
         tensor = as_tensor(as_value(edge.operand))
-        tensor = cast(tensor, "float16") if edge.element_type == "float16" else tensor
+        tensor = (
+            cast(tensor, stored(edge.element_type)) if "float16" in edge.element_type else tensor
+        )
         if host.is_array(tensor) and tensor not in set(self.inputs):
             return tensor
         tensor = as_output(tensor, self.outputs)

@@ -94,7 +94,9 @@ def write_into_consumers(program: Program) -> Program:
     # Consumers first, so that a concatenation has its own place before its parts take theirs.
     for nest in reversed(program.nests):
         left = whole = _simple_stage(nest)
-        if whole is not None:
+        # An update of its own donor has next to nothing to copy.
+        donor = whole and program.interface.donated.get(whole.stage.key.outputs[0])
+        if whole is not None and not any(each is donor for each in whole.op.input_tensors):
             with poly.optional():
                 left, moved = absorbing(whole)
                 storage |= moved

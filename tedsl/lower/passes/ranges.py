@@ -17,9 +17,10 @@ def slope_of(value: Expr, var: Var) -> int:
     return (linear and index.constant(linear[0])) or 0
 
 
-def turning_point(test: e.Compare, var: Var) -> tuple[bool, Expr] | None:
+def turning_point(test: e.Compare, var: Var, may_read: bool = False) -> tuple[bool, Expr] | None:
     """Whether an inequality holds from some value of `var` on or until it, and that value."""
-    slope = 0 if test.reads_memory or test.a.dtype != "index" else slope_of(test.a, var)
+    is_plain = test.a.dtype == "index" and (may_read or not test.reads_memory)
+    slope = slope_of(test.a, var) if is_plain else 0
     if slope == 0 or var in test.b.free:
         return None
     gap = index.sub(test.b, index.sub(test.a, index.mul(var, slope)))

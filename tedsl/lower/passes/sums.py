@@ -5,7 +5,8 @@ A short reduce loop inside a vector loop reads with a stride. Its terms together
     for k in range(4):
         c[0:8] += a[k] * b[k:32:4]    ->   c[0:8] = add_groups(c[0:8], repeat(a[0:4]) * b[0:32])
 
-Only integer sums change, so the order of their terms does not matter.
+The order of an integer sum's terms does not matter. Of floats, only a reduction's products of
+bfloat16 are paired.
 """
 
 from collections.abc import Collection, Sequence
@@ -15,7 +16,9 @@ from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
+from tedsl.ir.dtypes import BFLOAT16
 from tedsl.ir.expr import Expr, postorder
+from tedsl.ir.idioms import narrow_factors
 from tedsl.ir.rewrite import folder, loop, map_children, nodes, rebuild, substitute_in
 from tedsl.ir.spans import is_data_integer
 from tedsl.ir.spellings import respeller
@@ -29,7 +32,8 @@ from tedsl.target import Target
 
 def group_sums(program: Program) -> Program:
     def grouped(nest: Nest) -> Stmt:
-        if not any(x.dtype.lanes > 1 and is_data_integer(x.dtype) for x in nodes(nest.code)):
+        kinds = {each.dtype.kind for each in nodes(nest.code) if each.dtype.lanes > 1}
+        if kinds.isdisjoint(("int", "uint", "bfloat")):
             return nest.code
         return _Grouper(program.target, nest.in_place).statement(nest.code)
 
@@ -37,14 +41,16 @@ def group_sums(program: Program) -> Program:
 
 
 def added_term(statement: Stmt) -> Expr | None:
-    """What an integer store adds to its own element, if it does nothing else with that buffer."""
+    """What a store adds to its own element, if it does nothing else with that buffer."""
     if not isinstance(statement, s.Store) or statement.mask is not None:
         return None
     value, old = statement.value, e.Load(statement.buffer, statement.index, None)
-    if not isinstance(value, e.Binary) or value.op != "add" or not is_data_integer(value.dtype):
+    if not isinstance(value, e.Binary) or value.op != "add":
         return None
     term = value.b if value.a is old else value.a if value.b is old else None
     if term is None or any(isinstance(each, e.External) for each in postorder(term)):
+        return None
+    if not (is_data_integer(term.dtype) or narrow_factors(term, BFLOAT16)):
         return None
     return None if statement.buffer in _buffers(term, statement.index) else term
 
@@ -69,11 +75,28 @@ class _Grouper:
         if isinstance(statement, s.Store):
             return replace(statement, value=self._expression(statement.value))
         if isinstance(statement, s.Block):
-            statement = s.block(_merged(self._neighbours_together(statement.statements)))
+            parts = self._neighbours_together(statement.statements)
+            statement = s.block(_merged(self._paired(parts)))
             if not isinstance(statement, s.Block):
                 return self.statement(statement)
         statement = map_children(statement, self.statement)
         return (isinstance(statement, s.For) and self._loop(statement)) or statement
+
+    def _paired(self, parts: Sequence[Stmt]) -> list[Stmt]:
+        """Joins two updates of a float sum, if one instruction adds both products."""
+        result: list[Stmt] = []
+        for part in parts:
+            pair = [x for x in (*result[-1:], part) if isinstance(x, s.Store)]
+            terms = [x for x in map(added_term, pair) if x is not None and x.dtype.is_float]
+            is_one = len(terms) == 2 and len({(each.buffer, each.index) for each in pair}) == 1
+            is_strided = is_one and _strided(terms[0]) is not None
+            is_summed = is_strided and summing(self._target, terms[0], terms[0].dtype, 2)
+            if is_summed and (wide := zipped(terms, False)) is not None:
+                old = e.Load(pair[0].buffer, pair[0].index, None)
+                result[-1] = replace(pair[0], value=builder.add_groups(old, wide))
+            else:
+                result.append(part)
+        return result
 
     def _commute(self, parts: Sequence[Stmt]) -> bool:
         """Whether these are all vector sums that can run in any order."""
@@ -214,6 +237,7 @@ def _merged(parts: Sequence[Stmt]) -> list[Stmt]:
         if (
             term is not None
             and term.dtype.lanes > 1
+            and is_data_integer(term.dtype)
             and isinstance(last, s.Store)
             and isinstance(part, s.Store)
             and last.buffer is part.buffer

@@ -12,6 +12,7 @@ from tedsl.ops.convolution.spatial_pack import spatial_pack
 from tedsl.ops.declaring.checks import integers, is_constant, refusal
 from tedsl.ops.declaring.operands import BYTES, converted
 from tedsl.ops.int8.conv import integer_convolution
+from tedsl.target.instructions import multiplies
 from tedsl.target.target import as_target
 from tedsl.te import Tensor
 
@@ -46,11 +47,14 @@ def conv2d(
             f"the data is {data.dtype} and the weight {weight.dtype}",
             "give both one float type, or 8-bit integers",
         )
-    if data.dtype != "float16":
+    if not data.dtype.is_half:
         return _by_algorithm(conv, algorithm, tile)
     # Sums are kept in float32, and rounded once.
     wide = replace(conv, data=converted(data, "float32"), weight=converted(weight, "float32"))
-    dtype = "float16" if bias is None or bias.dtype == "float16" else "float32"
+    dtype = data.dtype if bias is None or bias.dtype == data.dtype else "float32"
+    is_direct = (_candidates(wide)[0] if algorithm == "auto" else algorithm) == "direct"
+    if is_direct and multiplies(conv.target, data.dtype):
+        return converted(direct(conv), dtype, "conv2d")
     return converted(_by_algorithm(wide, algorithm, tile), dtype, "conv2d")
 
 

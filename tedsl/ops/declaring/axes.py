@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tedsl import te
+from tedsl.ir.dtypes import as_dtype
 from tedsl.ops.declaring.checks import refusal
 from tedsl.ops.declaring.sizes import Size, product
 from tedsl.te import Tensor
@@ -94,5 +95,5 @@ def mean_along(
 
 
 def widened(value: Any) -> Any:
-    """float16 as float32, in which a long sum keeps its precision."""
-    return value.astype("float32") if value.dtype == "float16" else value
+    """A 16-bit float as float32, in which a long sum keeps its precision."""
+    return value.astype("float32") if as_dtype(value.dtype).is_half else value

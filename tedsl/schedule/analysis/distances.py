@@ -122,6 +122,12 @@ def recurrence(
     as declared, and each runs upward, or downward if the reads need that.
     """
     op = declare_recurrence(shape, fcompute, dtype, name)
+    find_directions(op)
+    return op.outputs[0]
+
+
+def find_directions(op: ComputeOp) -> None:
+    """Has each axis of a new recurrence run the way that its reads need."""
     assert op.carry is not None
     with poly.session(), poly.budget(f"`{op.name}` ({op.location})"):
         distances, downward = Distances(op), set()
@@ -142,7 +148,6 @@ def recurrence(
                 "guard the read with te.if_then_else, or read another element",
             )
     op.carry = replace(op.carry, downward=frozenset(downward))
-    return op.outputs[0]
 
 
 def scan(

@@ -47,7 +47,7 @@ def uneven_terms(op: ComputeOp) -> Terms | None:
             return None
         others = []
         for test in builder.conjuncts(op.reduction.where):
-            if (bound := _bound(test, axis.index, own)) is None:
+            if (bound := bound_of(test, axis.index, own)) is None:
                 others.append(test)
             elif bound[0]:
                 stop = index.minimum(stop, bound[1])
@@ -58,7 +58,7 @@ def uneven_terms(op: ComputeOp) -> Terms | None:
     return found[0] if len(found) == 1 else None
 
 
-def _bound(test: Expr, axis: Var, reduced: set[Var]) -> tuple[bool, Expr] | None:
+def bound_of(test: Expr, axis: Var, reduced: set[Var]) -> tuple[bool, Expr] | None:
     """For a test such as `k < i`: whether it gives the axis a stop, and that stop or start."""
     is_order = isinstance(test, Compare) and test.op in ("lt", "ge") and test.a.dtype == INDEX
     if not isinstance(test, Compare) or not is_order or not poly.is_affine(test):

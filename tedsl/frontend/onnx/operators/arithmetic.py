@@ -143,8 +143,8 @@ def cast(node: Node) -> Value:
     """Cast and CastLike. `round_mode` is for float8e8m0 alone, which is refused."""
     saturate = bool(node.attributes.get("saturate", True))
     # ONNX's own definitions cast to float16 in passing, which the operator itself would not.
-    is_half = node.output_type == "float16"
-    if is_half and node.scope.owner is not None:
+    is_half = node.output_type in ("float16", "bfloat16")
+    if node.output_type == "float16" and node.scope.owner is not None:
         return elementwise(lambda x: x.astype("float32"), node.value(0))
     if not is_half and node.output_type in (node.value(0).dtype, node.input_types[0]):
         return node.value(0)

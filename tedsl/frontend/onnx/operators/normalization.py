@@ -131,7 +131,7 @@ def _folded_into_convolution(node: Node) -> Value | None:
     if not (np.isfinite(scaled).all() and np.isfinite(shifted).all()):
         return None
     node.layer, filters = conv.layer, te.constant(scaled)
-    if conv.input_types[1] == "float16":
+    if conv.input_types[1] in ("float16", "bfloat16"):
         # As a stage, so that a library holds the weights in their own two bytes.
         factors = te.constant(scale.astype(dtype).reshape(-1, *[1] * (weight.ndim - 1)))
         filters = conv.tensor(1) * factors
