@@ -4,6 +4,7 @@ SCHEDULES ?= 20000
 RECURRENCES ?= 10000
 PROGRAMS ?= 5000
 GRAPHS ?= 5000
+GRADIENTS ?= 2000
 PAIRS ?= 2000
 
 BASE := .venv/demo
@@ -23,7 +24,7 @@ ARM_TESTS := $(ARM_SHORT_TESTS) tests/test_examples.py::test_example_runs \
 	tests/tuning/test_search.py::test_a_templates_name_stays_the_same_from_release_to_release
 
 .PHONY: demo test test-all test-arm test-arm-short test-oldest lint golden bench clean
-.PHONY: fuzz fuzz-recurrences fuzz-automatic fuzz-cliffs fuzz-graphs
+.PHONY: fuzz fuzz-recurrences fuzz-automatic fuzz-cliffs fuzz-graphs fuzz-gradients
 
 demo: $(BASE)/ready
 	$(BASE)/bin/python examples/spatial_pack_conv.py
@@ -69,6 +70,9 @@ fuzz-automatic: $(DEV)/ready
 
 fuzz-cliffs: $(DEV)/ready
 	$(DEV)/bin/python -m tests.fuzz.cliffs --pairs $(PAIRS) --timed
+
+fuzz-gradients: $(DEV)/ready
+	$(DEV)/bin/python -m tests.fuzz.gradients --programs $(GRADIENTS)
 
 fuzz-graphs: $(DEV)/ready
 	$(DEV)/bin/python -m tests.frontend.fuzz --graphs $(GRAPHS)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from tedsl.backend.run.threads import get_num_threads, set_num_threads
     from tedsl.driver.library import load_module
     from tedsl.driver.units import build
+    from tedsl.frontend.functions.decorator import jit
     from tedsl.frontend.model.quantize import quantize_onnx
     from tedsl.frontend.model.running import compile_onnx
     from tedsl.lower.pipeline import lower
@@ -48,7 +49,7 @@ __all__ = [
     "BoundsError", "CallError", "DeclarationError", "IntrinsicError", "LimitError", "ModelError",
     "ScheduleError", "ScheduleWarning", "TVMError", "Target", "TargetError", "TedslError",
     "autotune", "build", "compile_onnx", "contrib", "cpu", "device", "error", "explain",
-    "get_num_threads", "load_module", "lower", "nd", "ops", "quantize_onnx", "runtime",
+    "get_num_threads", "jit", "load_module", "lower", "nd", "ops", "quantize_onnx", "runtime",
     "set_num_threads", "target", "te", "testing", "tir", "topi", "use_records", "visualize_ir",
 ]  # fmt: skip
 
@@ -61,6 +62,7 @@ _HOMES = {
     "device": "nd",
     "explain": "profiling.explaining",
     "get_num_threads": "backend.run.threads",
+    "jit": "frontend.functions.decorator",
     "load_module": "driver.library",
     "lower": "lower.pipeline",
     "quantize_onnx": "frontend.model.quantize",

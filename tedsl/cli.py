@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 _EXTRAS = {
-    **dict.fromkeys(("onnx", "ml_dtypes", "ziglang"), ".[onnx]"),
+    **dict.fromkeys(("onnx", "ziglang"), ".[onnx]"),
     **dict.fromkeys(("optuna", "cloudpickle"), ".[tune]"),
     "onnxruntime": ".[quantize]",
     "distributed": "distributed",
@@ -92,10 +92,14 @@ def _parser() -> argparse.ArgumentParser:
             option("--input-shapes", type=_input_shapes, help=example)
         if command in (_compile, _explain):
             option("--tuning-records", type=Path, metavar="FILE", help="what `tedsl tune` wrote")
+            types = "float32", "bfloat16", "float16"
+            option("--precision", choices=types, default="float32", help="the type of products")
         return option
 
     option = add("compile", _compile, "the library to write; its C header goes beside it")
     option("--module-name", default="model", help="the C function's name (default: model)")
+    option("--session", type=_positive, metavar="CAPACITY", help="keep keys and values in place")
+    option("-i", "--inputs", type=Path, help="an .npz file to check --precision on")
     option = add("run", _run, "the .npz file to write")
     option("-i", "--inputs", type=Path, required=True, help="an .npz file, with an array a name")
     option("--print-time", action="store_true", help="print the time of one run")
@@ -107,7 +111,8 @@ def _parser() -> argparse.ArgumentParser:
     option = add("explain", _explain, "an HTML page to write")
     option("-i", "--inputs", type=Path, help="an .npz file to time it on (default: made-up data)")
     option = add("quantize", _quantize, "the ONNX file to write")
-    option("--calibration", type=Path, required=True, help="an .npz file of samples of each input")
+    option("--calibration", type=Path, help="an .npz file of samples of each input, for 8 bits")
+    option("--bits", type=int, choices=(4, 8), default=8, help="4 quantises weights alone")
     cache = commands.add_parser("cache", help=_cache.__doc__, description=_cache.__doc__)
     cache.set_defaults(command=_cache)
     cache.add_argument("--clear", action="store_true", help="remove every kernel from it")
@@ -169,12 +174,21 @@ def _progress(steps: int) -> Iterator[Callable[[str], None]]:
 
 def _network(options: Any, target: "tedsl.Target", records: Path | None) -> "Network":
     from tedsl.frontend.model.running import declare
-    from tedsl.frontend.onnx.network import Known
+    from tedsl.frontend.model.session import NOT_EXPORTED, in_session
+    from tedsl.frontend.onnx.network import Known, NotInPlace
     from tedsl.frontend.onnx.source import read_source
 
     if options.output is not None:
         _check_output(options.output, *_model_files(options), records)
-    return declare(read_source(options.model, options.input_shapes), target, records, Known())
+    source = read_source(
+        options.model, options.input_shapes, getattr(options, "precision", "float32")
+    )
+    if getattr(options, "session", None):
+        source = in_session(source, options.session, None)
+    try:
+        return declare(source, target, records, Known())
+    except NotInPlace:
+        raise tedsl.ModelError(*NOT_EXPORTED) from None
 
 
 def _compile(options: Any) -> None:
@@ -185,12 +199,35 @@ def _compile(options: Any) -> None:
     target = tedsl.Target(options.target)
     library_paths(options.output, target)
     check_name(options.module_name, ())
+    samples = options.inputs and _read_arrays(options.inputs)
     with _progress(len(CompiledNetwork.STEPS) + 2) as begin:
         begin("reading")
         network = _network(options, target, options.tuning_records)
         compiled = CompiledNetwork(network, target, options.module_name, begin)
         begin("linking")
         compiled.export_library(options.output)
+    if options.precision != "float32":
+        print(*_precision_report(options, target, samples), sep="\n")
+
+
+def _precision_report(options: Any, target: "tedsl.Target", samples: Any) -> Sequence[object]:
+    from tedsl.frontend.model.agreement import compared
+    from tedsl.frontend.model.explaining import sample_inputs
+    from tedsl.target.instructions import multiplies
+
+    if not multiplies(target, options.precision):
+        return [f"the target has no instruction for {options.precision}, so products stay float32"]
+    if target.is_foreign and not samples:
+        return ["to see how well it agrees with float32, give --inputs; an emulator will run it"]
+    arguments = options.model, target, options.input_shapes, options.tuning_records
+    models = [tedsl.compile_onnx(*arguments, each) for each in ("float32", options.precision)]
+    plain = argparse.Namespace(**vars(options) | {"session": None})
+    try:
+        inputs = samples or sample_inputs(_network(plain, target, None))
+        report = compared([(models[0].run(inputs), models[1].run(inputs))])
+    except (tedsl.BoundsError, CallError, tedsl.TargetError) as error:
+        return [f"cannot compare it with float32 on these inputs, so give --inputs: {error}"]
+    return [f"against float32, on {'its' if samples else 'made-up'} inputs:", *report]
 
 
 def _explain(options: Any) -> None:
@@ -247,13 +284,15 @@ def _tune(options: Any) -> None:
 
 
 def _quantize(options: Any) -> None:
-    """Makes an int8 model from a float one, and reports how well the two agree."""
+    """Makes an 8-bit or a 4-bit model from a float one, and reports how well the two agree."""
     from tedsl.frontend.model.quantize import agreement, quantize_onnx
 
     _check_output(options.output, *_model_files(options), options.calibration)
-    samples = _read_arrays(options.calibration)
-    quantized = quantize_onnx(options.model, samples, options.target)
-    report = agreement(options.model, quantized, samples)
+    samples = options.calibration and _read_arrays(options.calibration)
+    quantized = quantize_onnx(options.model, samples, options.target, options.bits)
+    count = sum(each.op_type == "MatMulNBits" for each in quantized.graph.node)
+    counted = [f"{count} products now have 4-bit weights; --calibration would compare the outputs"]
+    report = counted if samples is None else agreement(options.model, quantized, samples)
     with staging(options.output) as (staged,):
         staged.write_bytes(quantized.SerializeToString())
     print(*report, sep="\n")

@@ -234,6 +234,7 @@ class Kernel:
         accesses = self.stored, *self.consumer.accesses
         return (outer.size == 1 and outer.is_fixed) or (
             not self.node.is_guarded
+            and not any(hints_of(each.node.op).has_gaps for each in accesses)
             and all(x.step(outer) == run * x.step(inner) and not x.has_windows for x in accesses)
         )
 

@@ -17,6 +17,8 @@ class Hints:
     is_unlikely: bool = False
     # `attrs={"cancels": True}`: no result depends on its value, as on the shift in a softmax.
     cancels: bool = False
+    # On a placeholder, `jit` sets this if the rows of its arrays are apart.
+    has_gaps: bool = False
 
     @property
     def is_plain(self) -> bool:
@@ -26,5 +28,5 @@ class Hints:
 
 def hints_of(op: Operation) -> Hints:
     offered = op.attrs.get("intrinsic")
-    flags = (op.attrs.get(name) is True for name in ("unlikely", "cancels"))
+    flags = (op.attrs.get(name) is True for name in ("unlikely", "cancels", "has_gaps"))
     return Hints(offered if isinstance(offered, Intrinsic) else None, *flags)

@@ -80,7 +80,7 @@ def gradients(heads: Mapping[Tensor, Tensor], sources: Sequence[Tensor]) -> list
     return results
 
 
-def _varying(ops: Sequence[Operation], sources: Collection[Tensor]) -> set[Tensor]:
+def varying(ops: Sequence[Operation], sources: Collection[Tensor]) -> set[Tensor]:
     """The sources, and all that depends on them."""
     found, count = set(sources), -1
     while count != (count := len(found)):
@@ -111,7 +111,7 @@ class _Sweep:
         sources: Collection[Tensor],
     ) -> None:
         self._ops, self._totals, self._extra = ops, totals, extra
-        self._varying = _varying(ops, sources)
+        self._varying = varying(ops, sources)
 
     def run(self, whole: Collection[Operation]) -> None:
         tests, cells = domains(self._ops, whole), cells_in(self._ops)

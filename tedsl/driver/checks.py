@@ -102,7 +102,12 @@ class Numbers:
         extents = [self.evaluate(each) for each in parameter.shape]
         for extent in extents:
             self.refuse(self._code.test("icmp slt", extent, i64(0)))
-        return self.addressable(self.evaluate(["mul", as_dtype(parameter.dtype).bytes, *extents]))
+        count: Formula = ["mul", 1, *extents]
+        if parameter.strides:
+            steps = zip(extents, parameter.strides, strict=True)
+            span = ["add", 1, *(["mul", ["sub", extent, 1], stride] for extent, stride in steps)]
+            count = ["select", count, span, 0]
+        return self.addressable(self.evaluate(["mul", as_dtype(parameter.dtype).bytes, count]))
 
     def workspace_bytes(self, threads: Value) -> Value:
         """What `Signature.workspace_bytes` gives."""

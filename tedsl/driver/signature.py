@@ -53,6 +53,7 @@ class Parameter:
     `written` is the shape as the user wrote it. A scalar's value goes in the word `word`. A donated
     output has the position of its input in `donor`. An output whose shape the data decide is flat,
     and its one extent is a word of its own; its shape is written to the output at `shape_at`.
+    An input with `strides`, in elements, is read where it lies.
     """
 
     name: str
@@ -63,6 +64,7 @@ class Parameter:
     word: int = -1
     donor: int | None = None
     shape_at: int | None = None
+    strides: Sequence[Formula] = ()
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,10 @@ class Word:
 
 @dataclass(frozen=True)
 class Solution:
-    """`words[word] = (shape[dimension] - rest) / scale`, for the argument at `position`."""
+    """`words[word] = (shape[dimension] - rest) / scale`, for the argument at `position`.
+
+    Its strides, if it has them, count as further dimensions.
+    """
 
     word: int
     position: int

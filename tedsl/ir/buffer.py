@@ -12,7 +12,8 @@ from tedsl.ir.expr import Expr, Position
 class Buffer:
     """A block of elements. `shape` and `strides` count elements, and may be symbolic.
 
-    One that holds work in progress `serves` the buffer of the stage whose work that is.
+    One that holds work in progress `serves` the buffer of the stage whose work that is. One
+    that `has_gaps` is a caller's view, of which only the elements are sure to be there.
     """
 
     name: str
@@ -20,10 +21,13 @@ class Buffer:
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
     serves: "Buffer | None" = None
+    has_gaps: bool = False
 
     @property
     def elements(self) -> Expr:
         """The length of the block, with any padding between its rows."""
+        if self.has_gaps:
+            return index.mul(*self.shape)
         return index.mul(self.shape[0], self.strides[0]) if self.shape else index.ONE
 
     @property

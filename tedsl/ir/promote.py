@@ -197,7 +197,8 @@ def equality(op: str, a: Operators, b: Any) -> Any:
 
 def _has_identity(value: Any) -> bool:
     if isinstance(value, Var):
-        return value.is_parameter
+        # `jit` has sizes that may be equal at some calls, and a function must not branch on that.
+        return value.is_parameter and "is_tentative" not in value.__dict__
     return (
         isinstance(value, Operators)
         and not isinstance(value, Expr)

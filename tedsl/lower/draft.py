@@ -87,6 +87,9 @@ def infer_regions(draft: Draft) -> Program:
     for stage in reversed(list(state)):
         report_idle_calls(stage, arguments)
     storage = {each.op: declared_storage(each.op) for each in interface.tensors} | stored
+    for tensor, strides in interface.strides.items():
+        buffer = replace(storage[tensor.op].buffers[0], strides=strides, has_gaps=True)
+        storage[tensor.op] = replace(storage[tensor.op], buffers=(buffer,))
     known = {*interface.sizes, *interface.scalars}
     required = (Precondition(*x) for key in demand.sets for x in key.requires if x[0].free <= known)
     preconditions = [*required, *demand.preconditions, *demand.narrow_axes]

@@ -1,7 +1,8 @@
 """A kernel's arguments, and how a call works out the symbolic sizes from their shapes."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tedsl.compute.intrinsic import describes
@@ -9,6 +10,7 @@ from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, PlaceholderOp
 from tedsl.errors import warn
 from tedsl.ir import index
 from tedsl.ir.buffer import row_major
+from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Var, in_order
 from tedsl.ir.promote import invalid
 from tedsl.schedule.state import Split, StageState, State
@@ -16,7 +18,10 @@ from tedsl.schedule.state import Split, StageState, State
 
 @dataclass(frozen=True)
 class Binding:
-    """`variable = (shape[dimension] - rest) / scale`, for the argument at `position`."""
+    """`variable = (shape[dimension] - rest) / scale`, for the argument at `position`.
+
+    Its strides count as further dimensions.
+    """
 
     variable: Var
     position: int
@@ -29,13 +34,14 @@ class Binding:
 class Interface:
     """`arguments` in the user's order. `donated` maps an output to the input that it replaces.
 
-    `strided` are the arguments that `binds` gave strides other than a compact array's. The program
-    still indexes compact arrays, so only a caller that reads each array's strides may run it.
+    An input that `binds` gives strides is read where it lies, and each call passes its `strides`.
+    The other arguments with strides are `strided`: only a caller that copies them may run it.
     """
 
     arguments: tuple[Tensor | Var, ...]
     donated: Mapping[Tensor, Tensor]
     strided: tuple[Tensor, ...] = ()
+    strides: Mapping[Tensor, tuple[Expr, ...]] = field(default_factory=dict)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -54,9 +60,12 @@ class Interface:
     @property
     def sizes(self) -> list[Var]:
         """The variables that only shapes give a value, in the order of their first mention."""
-        extents = (extent for tensor in self.tensors for extent in tensor.op.extents)
+        extents = (extent for tensor in self.tensors for extent in self.measures(tensor))
         found = dict.fromkeys(variable for extent in extents for variable in in_order(extent.free))
         return [each for each in found if each not in set(self.scalars)]
+
+    def measures(self, tensor: Tensor) -> tuple[Expr, ...]:
+        return *tensor.op.extents, *self.strides.get(tensor, ())
 
     def bindings(self, inputs_only: bool = False) -> list[Binding]:
         """As many of the sizes as can be solved for, one at a time, inputs before outputs."""
@@ -66,7 +75,7 @@ class Interface:
             (argument in outputs, not isinstance(extent, Var), position, dimension, extent)
             for position, argument in enumerate(self.arguments)
             if isinstance(argument, Tensor) and not (inputs_only and argument in outputs)
-            for dimension, extent in enumerate(argument.op.extents)
+            for dimension, extent in enumerate(self.measures(argument))
             if extent.free
         ]
         dimensions.sort(key=lambda each: (each[1], each[:4]))
@@ -100,18 +109,34 @@ def make_interface(state: State, args: Any, donate: Any, binds: Any = None) -> I
             raise invalid(f"{each!r} cannot be an argument", "list tensors and te.var scalars")
         if arguments[-1] in set(arguments[:-1]):
             raise invalid(f"`{each.name}` is listed twice in the arguments", "list it once")
-    interface = Interface(
-        tuple(arguments), _donations(arguments, donate), _strided(arguments, binds)
-    )
+    donated, copied, strides = _donations(arguments, donate), [], {}
+    for tensor, is_dense in _strided(arguments, binds).items():
+        if why := _why_copied(state, tensor, donated):
+            copied.append(tensor)
+            what = f"the strides that `binds` gives `{tensor.name}` have no effect, since {why}"
+            warn(UserWarning(f"{what}: a call copies it if it is not dense"))
+        else:
+            names = (f"{tensor.name}.stride{at}" for at in range(tensor.ndim - is_dense))
+            free = (Var(name, INDEX, (0, math.inf), None, True) for name in names)
+            strides[tensor] = (*free, *[index.ONE] * is_dense)
+    interface = Interface(tuple(arguments), donated, tuple(copied), strides)
     _check_cells(state, interface)
     _check_complete(state, interface)
     return interface
 
 
-def _strided(arguments: Sequence[Tensor | Var], binds: Any) -> tuple[Tensor, ...]:
+def _why_copied(state: State, tensor: Tensor, donated: Mapping[Tensor, Tensor]) -> str | None:
+    if not isinstance(tensor.op, PlaceholderOp) or tensor in set(donated.values()):
+        return "it is written"
+    is_rigid = any(x.op.is_opaque or any(m.intrinsic for m in x.marks.values()) for x in state)
+    return "the program has an extern or an intrinsic" if is_rigid else None
+
+
+def _strided(arguments: Sequence[Tensor | Var], binds: Any) -> dict[Tensor, bool]:
+    """The arguments that are bound with strides, and whether the last stride of each is 1."""
     if not isinstance(binds, Mapping | None):
         raise invalid(f"`binds` is {binds!r}", "give a dict: {tensor: buffer}")
-    found = []
+    found = {}
     for tensor, buffer in (binds or {}).items():
         if not (
             isinstance(tensor, Tensor) and tensor in set(arguments) and describes(buffer, tensor)
@@ -122,12 +147,8 @@ def _strided(arguments: Sequence[Tensor | Var], binds: Any) -> tuple[Tensor, ...
             )
         pairs = zip(buffer.storage.strides, row_major(tensor.op.extents), strict=True)
         if any(given is not plain for given, plain in pairs):
-            found.append(tensor)
-            why = "a call copies an array that is not dense, whatever its strides; leave them out"
-            warn(
-                UserWarning(f"the strides that `binds` gives `{tensor.name}` have no effect: {why}")
-            )
-    return tuple(found)
+            found[tensor] = buffer.storage.strides[-1] is index.ONE
+    return found
 
 
 def _donations(arguments: Sequence[Tensor | Var], donate: Any) -> dict[Tensor, Tensor]:

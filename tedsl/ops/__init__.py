@@ -2,6 +2,7 @@
 
 from tedsl.ops.activations import elu, gelu, leaky_relu, silu, softplus
 from tedsl.ops.bitserial.operators import bitserial_conv2d, bitserial_dense
+from tedsl.ops.blockwise import blockwise_dense
 from tedsl.ops.convolution.any_rank import conv
 from tedsl.ops.convolution.choose import conv2d
 from tedsl.ops.convolution.transposed import conv_transpose
@@ -49,7 +50,8 @@ from tedsl.ops.sorting.suppression import non_max_suppression
 
 __all__ = [
     "argmax", "argmin", "argsort", "avg_pool", "avg_pool2d", "batch_norm", "bitserial_conv2d",
-    "bitserial_dense", "broadcast_to", "col2im", "concatenate", "conv", "conv2d", "conv_transpose",
+    "bitserial_dense", "blockwise_dense", "broadcast_to", "col2im", "concatenate", "conv", "conv2d",
+    "conv_transpose",
     "cumprod", "cumsum", "deform_conv", "dense", "depth_to_space", "dequantize", "det", "dft",
     "einsum", "elu", "flatnonzero", "gather_nd", "gelu", "grid_sample", "group_norm", "gru",
     "instance_norm", "layer_norm", "leaky_relu", "local_response_norm", "log_softmax", "logsumexp",

@@ -11,7 +11,8 @@ from tedsl import te
 from tedsl.ops.declaring.axes import widened
 from tedsl.ops.declaring.broadcasting import broadcast_read, broadcast_shape
 from tedsl.ops.declaring.checks import check_tensor, refusal
-from tedsl.ops.declaring.operands import converted, factor
+from tedsl.ops.declaring.operands import converted
+from tedsl.ops.declaring.precision import factor
 from tedsl.ops.declaring.requirements import Misfit, operator
 from tedsl.ops.declaring.sizes import Size
 from tedsl.te import Tensor
@@ -29,7 +30,7 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
             f"it has the equation {equation!r:.60} and operands of {sorted(dtypes)}",
             "give a string, and then tensors of one type",
         )
-    wide = [*map(factor, operands)]
+    wide = [factor(x) if operands[1:] else converted(x, x.dtype.widened) for x in operands]
     terms, result = _subscripts(equation, [each.ndim for each in wide])
     sizes: dict[str, Size] = {}
     for term, operand in zip(terms, wide, strict=True):

@@ -6,7 +6,8 @@ from typing import Any
 from tedsl import te
 from tedsl.ops.declaring.axes import widened
 from tedsl.ops.declaring.checks import check_bias, check_tensor, is_constant, refusal, same_extent
-from tedsl.ops.declaring.operands import BYTES, factor, filed, padded, round_up
+from tedsl.ops.declaring.operands import BYTES, filed, padded, round_up
+from tedsl.ops.declaring.precision import factor
 from tedsl.ops.int8.operands import Operands, check_operands
 from tedsl.target.target import as_target
 from tedsl.te import Tensor

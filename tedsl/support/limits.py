@@ -34,6 +34,8 @@ FOURIER_POINTS = 8192
 
 # The kernels that a model keeps, when it needs one for each shape or value of an input.
 KEPT_KERNELS = 16
+# The shapes, and the sets of constants, for which a `jit` function remembers what to call.
+KEPT_SHAPES = 256
 # Past one of these the disk cache drops its oldest entries.
 CACHE_BYTES = 2**31
 CACHE_ENTRIES = 5000

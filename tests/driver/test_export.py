@@ -278,13 +278,31 @@ def test_only_a_header_that_tedsl_wrote_is_replaced(tmp_path):
     assert not (tmp_path / "net.so").exists()
 
 
-def test_arguments_bound_with_strides_can_be_called_but_not_exported(tmp_path):
+def test_an_input_bound_with_strides_is_read_where_it_lies(tmp_path):
     A = te.placeholder((4, 4), name="A")
     binds = {A: tedsl.tir.decl_buffer(A.shape, strides=[8, 1])}
+    f = build_default(A, A + 1, binds=binds)
+    f.export_library(tmp_path / "k.so")
+    whole = np.arange(64, dtype="float32").reshape(8, 8)
+    for kernel in (f, f, tedsl.load_module(tmp_path / "k.so")):
+        for a in (whole[:4, :4], whole[::2, 4:], np.broadcast_to(whole[0, :4], (4, 4))):
+            # With a workspace, an argument that had to be copied would be refused.
+            np.testing.assert_array_equal(kernel(a, workspace=np.empty(64, "uint8")), a + 1)
+        for a in (whole[::-2, :4], whole.T[:4, :4], whole[:4, :4].astype(">f4")):
+            np.testing.assert_array_equal(kernel(a), a + 1)
+    memory = whole.ravel().copy()
+    f(memory.reshape(8, 8)[:4, :4], memory[4:20].reshape(4, 4))
+    np.testing.assert_array_equal(memory[4:20].reshape(4, 4), whole[:4, :4] + 1)
+
+
+def test_an_output_bound_with_strides_can_be_called_but_not_exported(tmp_path):
+    B = te.placeholder((4, 4), name="B")
+    A = te.compute((4, 4), lambda i, j: B[i, j], "A")
     with pytest.warns(UserWarning, match="strides"):
-        f = build_default(A, te.compute((4, 4), lambda i, j: A[i, j]), binds=binds)
-    a = np.arange(32, dtype="float32").reshape(4, 8)[:, :4]
-    np.testing.assert_array_equal(f(a), a)
+        f = build_default(B, A, binds={A: tedsl.tir.decl_buffer(A.shape, strides=[8, 1])})
+    a, b = np.zeros((4, 8), "float32")[:, :4], np.eye(4, dtype="float32")
+    f(b, a)
+    np.testing.assert_array_equal(a, b)
     for write, name in ((f.export_library, "k.so"), (f.save, "k.o")):
         with pytest.raises(tedsl.DeclarationError, match="`A` is bound with strides"):
             write(tmp_path / name)

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tedsl.driver.checks import WORKSPACE_ALIGNMENT
 from tedsl.driver.export.entry import size_positions
+from tedsl.driver.export.sessions import session_lines
 from tedsl.driver.library.manifest import FORMAT
 from tedsl.driver.signature import Parameter, Refusal, Signature, Word
 from tedsl.errors import DeclarationError
@@ -58,11 +59,12 @@ def check_name(name: str, imports: Collection[str]) -> None:
     )
 
 
-def header(signature: Signature) -> str:
-    """Parameters are named in comments alone, where no name can clash with a macro or another."""
+def header(signature: Signature, session: Mapping[str, str] | None = None) -> str:
+    """Users' names are in comments alone, where none can clash with a macro or another."""
     name, words = signature.name, signature.words
     tensors = [_tensor(signature, each) for each in signature.parameters if each.role != "scalar"]
     workspace = ("void *", f"workspace, aligned to {WORKSPACE_ALIGNMENT} bytes; NULL allocates one")
+    described = [*tensors, *map(_word, words), workspace]
     refusals = [x for x in _REFUSALS.items() if x[0] != Refusal.NO_ROOM or signature.sized_by_data]
     statuses = [*refusals, *enumerate(signature.messages, 1)]
     lines = [
@@ -80,7 +82,7 @@ def header(signature: Signature) -> str:
         "",
         "// Runs the kernel on dense, row-major arrays. Returns 0, or:",
         *(f"//  {status:2d}  {_comment(meaning)}" for status, meaning in statuses),
-        *_prototype(f"int {name}", [*tensors, *map(_word, words), workspace]),
+        *_prototype(f"int {name}", described),
         "",
         "// The workspace's bytes; SIZE_MAX for sizes out of range.",
         *_prototype(
@@ -90,6 +92,7 @@ def header(signature: Signature) -> str:
         "// Sets the number of threads. Returns 0, or -1 for a number below 1.",
         f"int {name}_set_num_threads(int);",
         "",
+        *(session_lines(signature, session, described, _prototype) if session else ()),
         "#ifdef __cplusplus",
         "}",
         "#endif",
@@ -108,6 +111,8 @@ def _tensor(signature: Signature, parameter: Parameter) -> tuple[str, str]:
     meaning = f"{parameter.name}: {parameter.role}, {parameter.dtype} {parameter.written}"
     if parameter.shape_at is not None:
         meaning += f", filled densely in the shape {signature.parameters[parameter.shape_at].name}"
+    if parameter.strides:
+        meaning += ", with the strides below, in elements"
     if parameter.donor is not None:
         meaning += f", the same pointer as {signature.parameters[parameter.donor].name}"
     return f"{'const ' if parameter.role == 'input' else ''}{c_type(parameter.dtype)} *", meaning

@@ -68,7 +68,7 @@ def export_library(
             # The linker signs the library, and macOS refuses one that has changed since.
             link(notes(signature, extra or {}, scratch_bytes(artifact), digest))
         for each in declarations:
-            each.write_text(header(signature))
+            each.write_text(header(signature, (extra or {}).get("session")))
 
 
 def library_paths(path: Path, target: Target) -> list[Path]:

@@ -48,7 +48,6 @@ def build_graph(
     """
     stages = ancestry((x.op for run in graph.units for x in run.outputs), with_folded=True)
     declared = [each for each in stages if isinstance(each, ConstantOp)]
-    *others, last = graph.steps
 
     def states() -> dict[Run, State]:
         found = schedules if isinstance(schedules, Mapping) else schedules()
@@ -57,11 +56,12 @@ def build_graph(
     def make(workers: Workers) -> Blueprint:
         if len(stages) > _STAGES_WORTH_A_WORKER:
             workers.start()
-        if not isinstance(last, Run) or not all(isinstance(each, Check) for each in others):
+        if not graph.is_one_unit:
             return _linked(graph, states(), name, target, declared, workers)
-        checks = {each.condition: each.message for each in others if isinstance(each, Check)}
+        checks = {each.condition: each.message for each in graph.steps if isinstance(each, Check)}
+        (last,) = graph.units
         state = states()[last]
-        interface = make_interface(state, last.arguments, None)
+        interface = make_interface(state, last.arguments, graph.donated)
         return blueprint_of(state, interface, name, target, declared, workers, checks)
 
     chosen = states() if isinstance(schedules, Mapping) else usable_cpus()

@@ -10,7 +10,7 @@ which are sizes. Here it runs a detector, of which only the data say how many bo
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tedsl.compute.tensor import Tensor
 from tedsl.ir import index
@@ -102,6 +102,13 @@ class Graph:
     inputs: Sequence[Tensor]
     steps: Sequence[Step]
     outputs: Sequence[Tensor]
+    # Outputs that are written over inputs, as in `binds`. Only a graph of one unit has any.
+    donated: Mapping[Tensor, Tensor] = field(default_factory=dict)
+
+    @property
+    def is_one_unit(self) -> bool:
+        *others, last = self.steps
+        return isinstance(last, Run) and all(isinstance(each, Check) for each in others)
 
     @property
     def units(self) -> list[Run]:

@@ -185,15 +185,32 @@ def _array(call: Call, parameter: Parameter, value: Any, is_written: bool = Fals
     return np.asarray(value)
 
 
+def lies_in_rows(array: np.ndarray, is_last_dense: bool = True) -> bool:
+    """Whether a kernel that takes strides can read an array where it lies."""
+    steps = [step for step, count in zip(array.strides, array.shape, strict=True) if count > 1]
+    is_dense = not is_last_dense or array.shape[-1] < 2 or array.strides[-1] == array.itemsize
+    is_plain = array.flags.aligned and array.dtype.isnative and array.size > 0
+    return is_plain and is_dense and all(x >= 0 and x % array.itemsize == 0 for x in steps)
+
+
+def _strides(parameter: Parameter, array: np.ndarray) -> list[int]:
+    """In elements: its own, or those of the dense copy that will stand in for it."""
+    if not lies_in_rows(array, parameter.strides[-1] == 1):
+        return [math.prod(array.shape[at + 1 :]) for at in range(array.ndim)]
+    return [max(0, step) // array.itemsize for step in array.strides]
+
+
 def _solve_sizes(call: Call, complete: bool) -> list[str]:
     """Fills in the sizes, and says where each came from."""
     signature = call.signature
     origins: list[str] = []
     for solution in signature.solutions if complete else signature.input_solutions:
         parameter, word = signature.parameters[solution.position], signature.words[solution.word]
-        shape = call.values[solution.position].shape
+        array = call.values[solution.position]
+        shape = array.shape
+        lengths = (*shape, *_strides(parameter, array)) if parameter.strides else shape
         scale, rest = (evaluate(each, call.numbers) for each in (solution.scale, solution.rest))
-        size, remainder = divmod(shape[solution.dimension] - rest, scale) if scale else (0, 0)
+        size, remainder = divmod(lengths[solution.dimension] - rest, scale) if scale else (0, 0)
         if remainder or not word.low <= size <= word.high:
             raise call.error(
                 f"`{parameter.name}` has the shape {shape}, which is not {parameter.written} "
@@ -251,7 +268,9 @@ def machine_arrays(call: Call, workspace: np.ndarray | None) -> list[np.ndarray]
             ready[at] = ready[donors[at]]
             continue
         fault = None
-        if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+        is_view = bool(parameter.strides) and lies_in_rows(array, parameter.strides[-1] == 1)
+        is_dense = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+        if not (is_view or is_dense):
             fault = "is not contiguous, aligned and in this machine's byte order"
         elif parameter.role == "input" and any(
             np.may_share_memory(array, arrays[each]) for each in outputs
@@ -262,10 +281,22 @@ def machine_arrays(call: Call, workspace: np.ndarray | None) -> list[np.ndarray]
                 f"`{parameter.name}` {fault}, and with `workspace=` nothing is copied",
                 "pass a contiguous copy of it, or leave the workspace out",
             )
-        ready[at] = np.array(array, dtype=parameter.dtype, order="C") if fault else array
+        ready[at] = (
+            np.array(array, dtype=parameter.dtype, order="C") if fault and not is_view else array
+        )
+        if is_view:
+            ready[at] = _stretch(array).copy() if fault else _stretch(array)
         if fault and parameter.role == "output":
             call.write_backs.append((array, ready[at]))
     return [ready[at] for at in arrays]
+
+
+def _stretch(array: np.ndarray) -> np.ndarray:
+    """The memory from a view's first element to its last."""
+    steps = zip(array.shape, array.strides, strict=True)
+    length = 1 + sum((count - 1) * step for count, step in steps) // array.itemsize
+    bits = array.view(f"u{array.itemsize}")
+    return np.lib.stride_tricks.as_strided(bits, (length,), (array.itemsize,), writeable=False)
 
 
 def _check_outputs(call: Call, outputs: Sequence[int]) -> None:

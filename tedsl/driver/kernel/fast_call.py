@@ -33,8 +33,8 @@ DECLINED = object()
 # Errors that only mean that the call is not a usual one.
 _HARMLESS = (BufferError, IndexError, MemoryError, OverflowError, TypeError, ValueError)
 # From CPython's headers: the flags of a buffer, the fields of `%view`, and METH_FASTCALL.
-_WRITABLE, _CONTIGUOUS_WITH_FORMAT = 0x1, 0x3C
-_DATA, _OBJECT, _BYTES, _RANK, _FORMAT, _SHAPE = 0, 1, 2, 5, 6, 7
+_WRITABLE, _STRIDED_WITH_FORMAT, _CONTIGUOUS_WITH_FORMAT = 0x1, 0x1C, 0x3C
+_DATA, _OBJECT, _BYTES, _RANK, _FORMAT, _SHAPE, _STRIDES = 0, 1, 2, 5, 6, 7, 8
 _FASTCALL = 0x80
 # A smaller output is not worth the microsecond that it takes to align it to a cache line.
 _ALIGNED_OUTPUT_BYTES = 2**14
@@ -170,7 +170,7 @@ class _Writer:
             size = size if each.scale == 1 else ["floordiv", size, each.scale]
             numbers.bind(each.word, numbers.evaluate(size))
         for at, shape in shapes.items():
-            for actual, rule in zip(shape, parameters[at].shape, strict=True):
+            for actual, rule in zip(shape, parameters[at].shape, strict=False):
                 numbers.refuse(code.test("icmp ne", actual, numbers.evaluate(rule)))
         return numbers
 
@@ -190,7 +190,7 @@ class _Writer:
         return value
 
     def _array(self, thing: Value, at: int, is_written: bool) -> list[Value]:
-        """Returns its shape."""
+        """Returns its shape, and then any strides that the kernel takes."""
         code, parameter = self._code, self._parameters[at]
         self._require_class(thing, self._classes)
         self._take_view(thing, at, is_written)
@@ -206,7 +206,18 @@ class _Writer:
             code.offset(shape, code.index, self._word(x)) for x in range(len(parameter.shape))
         )
         extents = (code.value(code.index, f"load {code.index}, {each}") for each in places)
-        return [code.convert("sext", each, "i64") for each in extents]
+        found = [code.convert("sext", each, "i64") for each in extents]
+        for dimension, rule in enumerate(parameter.strides):
+            place = code.offset(self._field(at, _STRIDES), code.index, self._word(dimension))
+            step = code.convert(
+                "sext", code.value(code.index, f"load {code.index}, {place}"), "i64"
+            )
+            size = i64(np.dtype(parameter.dtype).itemsize)
+            self._require_among(code.apply("srem", step, size), [i64(0)])
+            found.append(code.apply("sdiv", step, size))
+            if rule == 1:
+                self._require_among(found[-1], [i64(1)])
+        return found
 
     def _allocate(self, at: int, shape: Sequence[Value], size: Value) -> None:
         code = self._code
@@ -294,7 +305,9 @@ class _Writer:
             code.do(f"call void @Py_DecRef({each})")
 
     def _take_view(self, thing: Value, at: int, is_written: bool) -> None:
-        flags = f"i32 {_CONTIGUOUS_WITH_FORMAT | _WRITABLE * is_written}"
+        is_view = at < len(self._parameters) and self._parameters[at].strides
+        layout = _STRIDED_WITH_FORMAT if is_view else _CONTIGUOUS_WITH_FORMAT
+        flags = f"i32 {layout | _WRITABLE * is_written}"
         status = self._code.call("i32", "PyObject_GetBuffer", thing, self._view(at), flags)
         self._require_among(status, [Value("i32", "0")])
 

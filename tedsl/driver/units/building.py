@@ -80,7 +80,10 @@ def build(
         old.donated if donate is None else donate,
         binds,
     )
-    interface = replace(new, strided=old.strided) if binds is None else new
+    strides = {x: each for x, each in old.strides.items() if x in set(new.tensors)}
+    if binds is None and not set(strides).isdisjoint(new.donated.values()):
+        raise invalid("an input with strides cannot be donated", "give `binds={}` as well")
+    interface = replace(new, strided=old.strided, strides=strides) if binds is None else new
     return _build_state(program.state, interface, program.name, program.target)
 
 

@@ -56,6 +56,7 @@ def describe(program: Program, messages: Sequence[str]) -> Signature:
             [formula(each, variables) for each in argument.op.extents],
             str(argument.op.extents),
             donor=positions.get(interface.donated.get(argument)),
+            strides=[formula(each, variables) for each in interface.strides.get(argument, ())],
         )
 
     def solutions(bindings: Sequence[Binding]) -> list[Solution]:

@@ -7,6 +7,7 @@ from typing import Any
 from tedsl import te
 from tedsl.compute.shapes import bounded_size
 from tedsl.compute.tensor import ancestry
+from tedsl.frontend.graph.caches import Cache
 from tedsl.frontend.graph.layers import Layers
 from tedsl.frontend.graph.needs import ContentsNeeded, is_setting
 from tedsl.ir.expr import Var
@@ -24,6 +25,12 @@ class Host:
         }
         # Each array, with the tensors that its contents come from.
         self._origins: dict[Tensor, Sequence[Tensor]] = dict.fromkeys(inputs, ())
+        # A session's caches, by the tensor that the model sees as the past.
+        self.caches: dict[Tensor, Cache] = {}
+
+    def cache_of(self, past: object, axis: int) -> Cache | None:
+        cache = self.caches.get(past) if isinstance(past, Tensor) else None
+        return cache if cache is not None and cache.axis == axis else None
 
     def array(self, shape: Sequence[Size], dtype: Any, name: str, *origins: Tensor) -> Tensor:
         result = te.placeholder(shape, dtype, name)

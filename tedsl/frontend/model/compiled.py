@@ -14,6 +14,7 @@ from tedsl.driver.kernel.rooms import guessed_rooms
 from tedsl.driver.signature import evaluate
 from tedsl.driver.units import artifact_of
 from tedsl.errors import CallError, PreconditionError
+from tedsl.frontend.graph.caches import LENGTH, NEXT_LENGTH
 from tedsl.frontend.model.named import NamedKernel
 from tedsl.frontend.onnx.network import Network
 from tedsl.target.target import Target
@@ -44,7 +45,10 @@ class CompiledNetwork:
         return {**self.__dict__, "network": None}
 
     def export_library(self, file_name: str | os.PathLike[str]) -> None:
-        export_library(artifact_of(self.kernel), file_name, self._named.extra)
+        session = {"length": LENGTH, "next": NEXT_LENGTH} if NEXT_LENGTH in self.types else None
+        export_library(
+            artifact_of(self.kernel), file_name, self._named.extra | {"session": session}
+        )
 
     def accepts(self, shapes: Mapping[str, Sequence[int]]) -> bool:
         """Whether inputs of these shapes meet what the declaration assumed of their sizes."""

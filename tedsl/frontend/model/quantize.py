@@ -6,8 +6,7 @@ product takes integers and gives floats, so a transformer's norms, masks and sof
 """
 
 import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,8 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 
 from tedsl.errors import CallError, ModelError
+from tedsl.frontend.model.agreement import Agreement, Arrays, compared
+from tedsl.frontend.model.four_bits import with_four_bit_weights
 from tedsl.frontend.model.named import check_names
 from tedsl.frontend.onnx.element_types import element_type
 from tedsl.frontend.onnx.files import load_model
@@ -28,8 +29,6 @@ from tedsl.frontend.onnx.inputs import Shape, declared_shapes, written
 from tedsl.frontend.onnx.source import initialisers
 from tedsl.support.interrupts import interruptible
 from tedsl.target.target import Target, as_target
-
-Arrays = Mapping[str, np.ndarray]
 
 _PRODUCTS = ("Gemm", "MatMul")
 # These are quantised if all their data comes from a quantised convolution, or from one of them.
@@ -47,13 +46,21 @@ _RUNTIME_ERRORS = (
 
 @interruptible()
 def quantize_onnx(
-    model: Any, calibration: Arrays, target: str | Target | None = None
+    model: Any, calibration: Arrays | None = None, target: str | Target | None = None, bits: int = 8
 ) -> onnx.ModelProto:
     """An int8 version of a float32 model, in QDQ form.
 
-    `calibration` maps each input's name to typical samples, stacked on the batch axis.
+    `calibration` maps each input's name to typical samples, stacked on the batch axis. With
+    `bits=4`, only the weights of matrix products are quantised, in blocks, and it needs no samples.
     """
+    if bits not in (4, 8) or (bits == 8 and calibration is None):
+        raise CallError(
+            f"cannot quantise to {bits!r:.60} bits{'' if calibration else ' without samples'}",
+            "give samples of each input for 8 bits, or ask for 4",
+        )
     machine, original = as_target(target), load_model(model)
+    if bits == 4 or calibration is None:
+        return with_four_bit_weights(original)
     batches = _batches(original, calibration)
     features = machine.features
     # x86 multiplies unsigned data by signed weights. Without VNNI it adds pairs of products in 16
@@ -194,56 +201,13 @@ def _split(name: str, samples: np.ndarray, dtype: str, shape: Shape | None) -> I
         yield samples.take(range(start, start + batch), 0, mode="wrap")
 
 
-@dataclass(frozen=True)
-class Agreement:
-    """How one output of a quantised model compares with the float model's, over the samples.
-
-    `same_top` is the share of rows whose greatest element is the same, if the output has rows.
-    """
-
-    output: str
-    least_cosine: float
-    decibels: float
-    same_top: float | None
-
-    def __str__(self) -> str:
-        top = "" if self.same_top is None else f", top-1 agreement {self.same_top:.1%}"
-        return (
-            f"{self.output}: cosine similarity at least {self.least_cosine:.4f}, "
-            f"signal to noise {self.decibels:.1f} dB{top}"
-        )
-
-
 def agreement(model: Any, quantized: onnx.ModelProto, samples: Arrays) -> list[Agreement]:
     """Compares each output whose shape does not depend on the quantisation."""
     original = load_model(model)
-    names = [each.name for each in original.graph.output]
-    measures: dict[str, list[tuple[float, ...]]] = {name: [] for name in names}
-    batches = _batches(original, samples)
+    names, batches = [each.name for each in original.graph.output], _batches(original, samples)
     try:
         sessions = _session(original), _session(quantized)
-        for inputs in batches:
-            for name, a, b in zip(
-                names, *(each.run(names, inputs) for each in sessions), strict=True
-            ):
-                if np.shape(a) == np.shape(b):
-                    measures[name].append(_measured(a.astype("float64"), b.astype("float64")))
+        outputs = lambda session, x: dict(zip(names, session.run(names, x), strict=True))
+        return compared((outputs(sessions[0], x), outputs(sessions[1], x)) for x in batches)
     except _RUNTIME_ERRORS as error:
         raise _refusal(error) from None
-    report = []
-    for name, rows in measures.items():
-        if rows:
-            cosines, signal, noise, same = np.array(rows).T
-            with np.errstate(all="ignore"):
-                decibels = float(10 * np.log10(signal.sum() / noise.sum()))
-            top = None if np.isnan(same).any() else float(same.mean())
-            report.append(Agreement(name, float(cosines.min()), decibels, top))
-    return report
-
-
-def _measured(exact: np.ndarray, near: np.ndarray) -> tuple[float, ...]:
-    signal, scale = np.sum(exact**2), np.sqrt(np.sum(exact**2) * np.sum(near**2))
-    cosine = np.sum(exact * near) / scale if scale else float(np.array_equal(exact, near))
-    has_rows = exact.ndim in (2, 3) and exact.shape[-1] > 1 and exact.size
-    same = np.mean(exact.argmax(-1) == near.argmax(-1)) if has_rows else np.nan
-    return cosine, signal, np.sum((exact - near) ** 2), same

@@ -16,9 +16,10 @@ from tedsl.frontend.graph.needs import ContentsNeeded, SizeNeeded, is_setting
 from tedsl.frontend.model.compiled import CompiledNetwork
 from tedsl.frontend.model.explaining import explain_network
 from tedsl.frontend.model.named import check_names
+from tedsl.frontend.model.session import Session, in_session
 from tedsl.frontend.onnx.element_types import stored
 from tedsl.frontend.onnx.inputs import GivenShapes, written
-from tedsl.frontend.onnx.network import Known, Network, declare_network
+from tedsl.frontend.onnx.network import Known, Network, NotInPlace, declare_network
 from tedsl.frontend.onnx.source import Source, read_source
 from tedsl.lower.memory.report import MemoryPlan
 from tedsl.profiling.report import Report
@@ -91,8 +92,9 @@ class Model:
         return self._remembered(key, lambda: self._compile(shapes, known))
 
     def _compile(self, shapes: Mapping[str, tuple[int, ...]], known: Known) -> CompiledNetwork:
-        source = replace(self._source, inputs=shapes or self._source.inputs)
+        return self._built(replace(self._source, inputs=shapes or self._source.inputs), known)
 
+    def _built(self, source: Source, known: Known) -> CompiledNetwork:
         def make() -> CompiledNetwork:
             return CompiledNetwork(declare(source, self.target, self._records, known), self.target)
 
@@ -227,6 +229,21 @@ class Model:
         """The outputs by name, for arrays by name."""
         return self._call(inputs, CompiledNetwork.run)
 
+    def session(self, capacity: int, carry: Mapping[str, str] | None = None) -> Session:
+        """Keeps tensors between calls, with room for `capacity` positions along those that grow.
+
+        `carry` maps an output's name to the input that it becomes. By default it pairs `present.*`
+        with `past_key_values.*`.
+        """
+        source = in_session(self._source, capacity, carry)
+        key = "session", capacity, *(source.carried.inputs.items() if source.carried else ())
+        try:
+            return Session(
+                source, self._remembered(key, lambda: self._built(source, Known())), self.run
+            )
+        except (NotInPlace, ContentsNeeded, SizeNeeded):
+            return Session(source, None, self.run)
+
     def profile(self, inputs: Mapping[str, Any], repeat: int = 10) -> dict[str, float]:
         """Each layer's least time in seconds over `repeat` runs, with what is fused onto it."""
         return self._call(inputs, lambda compiled, arrays: compiled.profile(arrays, repeat))
@@ -286,13 +303,15 @@ def compile_onnx(
     target: str | Target | None = None,
     input_shapes: GivenShapes | None = None,
     records: Path | None = None,
+    precision: str = "float32",
 ) -> Model:
     """Compiles an ONNX model to one kernel, which serves every size of its free dimensions.
 
     `input_shapes` fixes or overrides inputs' shapes: each dimension is a size, or a name, -1 or `?`
-    for a free one. `records` is a file that `tedsl tune` wrote.
+    for a free one. `records` is a file that `tedsl tune` wrote. With the `precision`
+    "bfloat16" or "float16", products take that type wherever the target has instructions for it.
     """
     machine = as_target(target)
     with default_float_mode():
-        source = read_source(path_or_proto, input_shapes)
+        source = read_source(path_or_proto, input_shapes, precision)
     return Model(source, machine, records)

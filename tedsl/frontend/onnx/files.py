@@ -26,11 +26,14 @@ def load_model(path_or_proto: Any) -> onnx.ModelProto:
 
 def load_apart(path_or_proto: Any) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """The model, and by name the contents of those initialisers that it is left without."""
+    # What `torch.onnx.export` returns has one.
+    path_or_proto = getattr(path_or_proto, "model_proto", path_or_proto)
     if isinstance(path_or_proto, onnx.ModelProto):
         return path_or_proto, {}
     if not isinstance(path_or_proto, str | os.PathLike):
         raise ModelError(
-            f"the model is a {type(path_or_proto).__name__}", "pass a path or an onnx.ModelProto"
+            f"the model is a {type(path_or_proto).__name__}",
+            "pass a path, an onnx.ModelProto, or what torch.onnx.export returns",
         )
     path = Path(os.fsdecode(path_or_proto))
     try:

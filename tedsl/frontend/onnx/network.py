@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from tedsl import te
 from tedsl.driver.graph.steps import Graph, Run
 from tedsl.errors import BoundsError, ModelError
+from tedsl.frontend.graph.caches import LENGTH, NEXT_LENGTH, Cache
 from tedsl.frontend.graph.host import Host
 from tedsl.frontend.graph.layers import Layers
 from tedsl.frontend.graph.regions import Region, as_output
@@ -19,6 +21,8 @@ from tedsl.frontend.onnx.scope import Scope
 from tedsl.frontend.onnx.source import Source
 from tedsl.ir import index
 from tedsl.ir.expr import Compare, Expr, Var
+from tedsl.ops.declaring.precision import multiplying_in
+from tedsl.ops.declaring.sizes import same
 from tedsl.ops.scheduling import schedule
 from tedsl.support.floats import default_float_mode
 from tedsl.target.target import as_target
@@ -43,8 +47,11 @@ class Network:
         self.shapes, self.known = source.shapes, known
         names = {size for shape in self.shapes.values() for size in shape}
         sizes = {name: te.size_var(name) for name in sorted(x for x in names if isinstance(x, str))}
+        extents: dict[Any, Any] = sizes | (
+            {LENGTH: source.carried.capacity} if source.carried else {}
+        )
         self.inputs = [
-            te.placeholder([sizes.get(x, x) for x in shape], stored(source.types[name]), name)  # type: ignore[arg-type]
+            te.placeholder([extents.get(x, x) for x in shape], stored(source.types[name]), name)
             for name, shape in self.shapes.items()
         ]
         edges = {name: each.edge() for name, each in source.constants.items()}
@@ -54,18 +61,31 @@ class Network:
             edges[each.name] = Edge(widened(tensor), source.types[each.name])
         self.layers = Layers([*source.inputs, *source.outputs])
         host = Host(self.inputs, self.layers, known.pins)
+        caches = {
+            x.name: Cache(x, self.shapes[x.name].index(LENGTH), sizes[LENGTH])
+            for x in self.inputs
+            if source.carried and LENGTH in self.shapes[x.name]
+        }
+        host.caches = {each.past: each for each in caches.values()}
+        edges |= {name: Edge(each.past, source.types[name]) for name, each in caches.items()}
         seeds = [edges[source.seed].operand] if source.seed else []
         scope = Scope(edges, source.opsets, source.functions, Region(host), seeds=seeds)
-        results = dict(
-            zip(source.outputs, scope.declare(source.nodes, source.outputs), strict=True)
-        )
+        with multiplying_in(source.precision):
+            declared = scope.declare(source.nodes, source.outputs)
+        results = dict(zip(source.outputs, declared, strict=True))
+        carry = source.carried.inputs if source.carried else {}
+        results |= _in_stores(results, {x: caches.get(name) for x, name in carry.items()})
         self.types = {name: edge.element_type for name, edge in results.items()}
         self.outputs: list[Tensor] = []
         for name, edge in results.items():
             self.outputs.append(self._output(edge, name, host))
         pairs = zip(results, self.outputs, strict=True)
         writes = {host.array(x.shape, x.dtype, name): x for name, x in pairs}
-        self.graph = Graph(self.inputs, scope.region.cut(writes), list(writes))
+        outputs = dict(zip(results, self.outputs, strict=True))
+        donated = {outputs[x]: caches[name].store for x, name in carry.items()}
+        self.graph = Graph(self.inputs, scope.region.cut(writes), list(writes), donated)
+        if carry and not self.graph.is_one_unit:
+            raise NotInPlace
         self.schedules: dict[Run, Schedule] = {}
         self._target = as_target()
         self.conditions, self.steps = scope.region.conditions, scope.steps
@@ -101,13 +121,33 @@ class Network:
         return tensor
 
 
+class NotInPlace(Exception):
+    """A session's model does more with a carried tensor than append to it, or has several units."""
+
+
+def _in_stores(results: Mapping[str, Edge], caches: Mapping[str, Cache | None]) -> dict[str, Edge]:
+    """In place of each carried output, its store after the step. Then the session's next length."""
+    stores, totals = {}, []
+    for name, cache in caches.items():
+        present = results[name].operand
+        if cache is None or not isinstance(present, Tensor) or present not in cache.updates:
+            raise NotInPlace
+        stores[name] = Edge(cache.updates[present], str(cache.store.dtype))
+        totals.append(present.shape[cache.axis])
+    if not all(same(each, totals[0]) for each in totals):
+        raise NotInPlace
+    for total in totals[:1]:
+        stores[NEXT_LENGTH] = Edge(te.compute((), lambda: te.const(total, "int64")), "int64")
+    return stores
+
+
 def declare_network(source: Source, known: Known) -> Network:
     """The network, with one variable for the free dimensions that it needs to be equal."""
     network, shapes = Network(source, known), source.shapes
     if (merged := _merged(shapes, network.conditions)) != shapes:
         network = Network(replace(source, inputs=merged), known)
     exported = {name: _as_exported(source.declared[name], x) for name, x in shapes.items()}
-    if exported != shapes:
+    if exported != shapes and source.carried is None:
         firsts = [(exported[name][:1], shape[:1]) for name, shape in shapes.items()]
         batches = [old[0] for old, new in firsts if old != new and isinstance(old[0], int)]
         try:
@@ -133,7 +173,7 @@ def _merged(shapes: Mapping[str, Shape], conditions: Mapping[Expr, str]) -> dict
     def latest(size: int | str) -> int | str:
         return latest(renamed[size]) if size in renamed else size
 
-    free = {size for shape in shapes.values() for size in shape}
+    free = {size for shape in shapes.values() for size in shape} - {LENGTH}
     for condition in conditions:
         if not isinstance(condition, Compare) or condition.op != "eq":
             continue

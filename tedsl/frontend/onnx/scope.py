@@ -252,7 +252,9 @@ def _type_proto(operand: Any, kind: str | None, has_shape: bool = False) -> onnx
 def _output_types(node: Node, edges: Sequence[Edge | None]) -> list[str | None]:
     """Has ONNX check a node's attributes and types. It is shown no shapes: tedsl's own decide."""
     proto, unknown = node.proto, [None] * len(node.proto.output)
-    if node.schema is None and not domain_of(proto) and kind_of(proto) in OPERATORS:
+    # onnxruntime puts one operator of its own in ONNX's domain.
+    is_standard = not domain_of(proto) and kind_of(proto) != "SimplifiedLayerNormalization"
+    if node.schema is None and is_standard and kind_of(proto) in OPERATORS:
         raise ModelError(f"opset {node.opset} has no such operator", "export the model again")
     if node.schema is None or subgraphs(proto):
         return list(unknown)

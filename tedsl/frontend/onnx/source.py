@@ -11,7 +11,8 @@ import onnx
 
 from tedsl import te
 from tedsl.compute.tensor import ConstantOp
-from tedsl.errors import ModelError
+from tedsl.errors import ModelError, suggestion
+from tedsl.frontend.graph.caches import Carried
 from tedsl.frontend.graph.values import Edge, widened
 from tedsl.frontend.onnx.element_types import as_array, dense_array, element_type
 from tedsl.frontend.onnx.files import load_apart
@@ -28,6 +29,7 @@ from tedsl.frontend.onnx.operators import random
 from tedsl.frontend.onnx.operators.table import BY_DEFINITION, OPERATORS
 from tedsl.frontend.onnx.ordering import names_read, needed_nodes, subgraphs
 from tedsl.ir.dtypes import as_dtype
+from tedsl.ops.declaring.precision import PRECISIONS
 from tedsl.support.limits import MODEL_CALL_DEPTH, MODEL_NODES
 from tedsl.te import Tensor
 
@@ -76,6 +78,9 @@ class Source:
     constants: Mapping[str, Constant]
     # If the model draws random numbers: the initialiser, and input, that is added to seed them.
     seed: str | None
+    precision: str = "float32"
+    # What a session keeps, if this is a session's model.
+    carried: Carried | None = None
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -95,7 +100,13 @@ class Source:
         return replace(self, inputs={**self.inputs, **shapes}, constants=kept)
 
 
-def read_source(path_or_proto: Any, shapes: GivenShapes | None) -> Source:
+def read_source(
+    path_or_proto: Any, shapes: GivenShapes | None, precision: str = "float32"
+) -> Source:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ModelError(
+            f"there is no precision {precision!r:.60}", suggestion(precision, PRECISIONS)
+        )
     model, weights = load_apart(path_or_proto)
     graph, opsets = model.graph, opsets_of(model)
     if not opsets or not graph.output:
@@ -141,6 +152,7 @@ def read_source(path_or_proto: Any, shapes: GivenShapes | None) -> Source:
             if name in read and name in defaults
         },
         seed,
+        precision,
     )
 
 

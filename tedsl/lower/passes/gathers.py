@@ -20,7 +20,8 @@ _TABLE_BYTES = 256
 def is_inside(buffer: Buffer, position: Expr) -> bool:
     """Whether every value that a position can take is within the buffer."""
     low, high = index.interval(position)
-    return not position.reads_memory and low >= 0 and high < index.interval(buffer.elements)[0]
+    is_plain = not (position.reads_memory or buffer.has_gaps)
+    return is_plain and low >= 0 and high < index.interval(buffer.elements)[0]
 
 
 def from_windows(buffer: Buffer, positions: Sequence[Expr]) -> Expr | None:

@@ -194,7 +194,8 @@ def _channel(
     earlier = max(siblings) + 1 - stride
     if earlier >= min(siblings) or is_inside(buffer, index.add(base, earlier)):
         return picked(earlier)
-    if not is_structure or not all(each.is_parameter for each in buffer.elements.free):
+    is_known = all(each.is_parameter for each in buffer.elements.free) and not buffer.has_gaps
+    if not is_structure or not is_known:
         return None
     has_room = index.compare("lt", last, buffer.elements)
     return builder.if_then_else(has_room, picked(first), _deinterleaved(buffer, ramp, stride))

@@ -57,15 +57,21 @@ class _Skipper:
         if value.otherwise is not e.Load(donor, donor.at(place.indices), None):
             return store
         tests = [x for each in builder.conjuncts(value.condition) for x in _orders(each, place)]
-        is_box = all(map(self._is_fixed, tests))
+        is_box = all(self._is_fixed(each, place) for each in tests)
         return self._guarded(tests, replace(store, value=value.then)) if is_box else store
 
-    def _is_fixed(self, test: Expr) -> bool:
-        """Whether all that a test reads is the same, and may be read, anywhere in the nest."""
-        loads = [each for each in e.postorder(test) if isinstance(each, e.Load)]
-        return not any(
-            x.free or x.buffer.elements.free or x.buffer in self._written for x in loads
-        ) and (isinstance(test, e.Const) or _is_order(test))
+    def _is_fixed(self, test: Expr, place: e.Position) -> bool:
+        """Whether it is an inequality, whose data may be read even if an inner loop is empty."""
+        own = [*zip(place.indices, place.buffer.shape, strict=True)]
+        for load in (each for each in e.postorder(test) if isinstance(each, e.Load)):
+            pairs = zip(load.index.operands, load.buffer.shape, strict=False)
+            is_there = isinstance(load.index, e.Position) and all(
+                not (at.free or n.free) or (at is x and n is m)
+                for (at, n), (x, m) in zip(pairs, own, strict=False)
+            )
+            if not is_there or len(load.buffer.shape) > len(own) or load.buffer in self._written:
+                return False
+        return isinstance(test, e.Const) or _is_order(test)
 
     def _loop(self, whole: s.For, tests: list[Expr], body: Stmt) -> Stmt:
         starts, stops, inner, outer = [whole.start], [whole.stop], [], []

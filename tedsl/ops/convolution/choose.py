@@ -11,12 +11,14 @@ from tedsl.ops.convolution.problem import Convolution, checked_convolution
 from tedsl.ops.convolution.spatial_pack import spatial_pack
 from tedsl.ops.declaring.checks import integers, is_constant, refusal
 from tedsl.ops.declaring.operands import BYTES, converted
+from tedsl.ops.declaring.precision import factor
 from tedsl.ops.int8.conv import integer_convolution
-from tedsl.target.instructions import multiplies
 from tedsl.target.target import as_target
 from tedsl.te import Tensor
 
 _ALGORITHMS = ("auto", "direct", "spatial_pack", "winograd")
+# With fewer channels than this in a filter, products in 16 bits gain nothing.
+_NARROW_DEPTH = 8
 
 
 def conv2d(
@@ -47,15 +49,18 @@ def conv2d(
             f"the data is {data.dtype} and the weight {weight.dtype}",
             "give both one float type, or 8-bit integers",
         )
-    if not data.dtype.is_half:
-        return _by_algorithm(conv, algorithm, tile)
-    # Sums are kept in float32, and rounded once.
-    wide = replace(conv, data=converted(data, "float32"), weight=converted(weight, "float32"))
-    dtype = data.dtype if bias is None or bias.dtype == data.dtype else "float32"
-    is_direct = (_candidates(wide)[0] if algorithm == "auto" else algorithm) == "direct"
-    if is_direct and multiplies(conv.target, data.dtype):
-        return converted(direct(conv), dtype, "conv2d")
-    return converted(_by_algorithm(wide, algorithm, tile), dtype, "conv2d")
+    # Sums of 16-bit floats are kept in float32, and rounded once.
+    wide = replace(
+        conv, data=converted(data, data.dtype.widened), weight=converted(weight, data.dtype.widened)
+    )
+    if algorithm == "auto":
+        algorithm = wide.knobs.choice("algorithm", _candidates(wide))
+    if algorithm == "direct" and weight.shape[1] >= _NARROW_DEPTH:
+        result = direct(replace(conv, data=factor(data), weight=factor(weight)), wide.attrs)
+    else:
+        result = _by_algorithm(wide, algorithm, tile)
+    is_half = data.dtype.is_half and (bias is None or bias.dtype == data.dtype)
+    return converted(result, data.dtype, "conv2d") if is_half else result
 
 
 def int8_conv2d(
@@ -93,15 +98,12 @@ def _check_algorithm(conv: Convolution, algorithm: Any, tile: Any) -> None:
 
 
 def _by_algorithm(conv: Convolution, algorithm: str, tile: Any) -> Tensor:
-    knobs = conv.knobs
-    if algorithm == "auto":
-        algorithm = knobs.choice("algorithm", _candidates(conv))
     if algorithm == "winograd":
         sides = sorted((4, 2), key=lambda each: winograd.cost(conv, each))
-        return winograd.in_floats(conv, tile or knobs.choice("winograd.outputs", sides))
+        return winograd.in_floats(conv, tile or conv.knobs.choice("winograd.outputs", sides))
     if algorithm == "spatial_pack":
         return spatial_pack(conv, tile)
-    return direct(conv)
+    return direct(conv, conv.attrs)
 
 
 def _candidates(conv: Convolution) -> list[str]:

@@ -13,8 +13,6 @@ from tedsl.ops.declaring.sizes import as_index
 from tedsl.records.knobs import knobs_for
 from tedsl.support.limits import TYPICAL_EXTENT
 from tedsl.target import Target
-from tedsl.target.instructions import multiplies
-from tedsl.target.target import as_target
 from tedsl.te import Tensor
 
 BYTES = ("uint8", "int8")
@@ -72,9 +70,3 @@ def padded(
         return te.if_then_else(inside, tensor(*at), convert(fill, tensor.dtype))
 
     return te.compute(shape, element, name)
-
-
-def factor(tensor: Tensor) -> Tensor:
-    """An operand of a sum of products. It stays 16 bits wide if an instruction multiplies that."""
-    is_kept = tensor.dtype.is_half and multiplies(as_target(), tensor.dtype)
-    return tensor if is_kept else converted(tensor, tensor.dtype.widened)

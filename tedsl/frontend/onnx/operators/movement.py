@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from tedsl import ops
+from tedsl import ops, te
 from tedsl.errors import ModelError
 from tedsl.frontend.graph.values import Operand, Quantized, Value, as_tensor
 from tedsl.frontend.onnx.node import Node
@@ -198,7 +198,22 @@ def pad(node: Node) -> Value:
 
 
 def concat(node: Node) -> Value:
-    return joined(node.values(), node.attributes["axis"])
+    return appended(node, node.values(), node.attributes["axis"])
+
+
+def appended(node: Node, parts: Sequence[Value], axis: int) -> Value:
+    """`joined`, which in a session writes the other parts after the first, where that lies."""
+    axis = checked_axis("Concat", axis, parts[0].ndim)
+    first, *others = [x for x in parts if not same(product(x.shape), 0)] or parts
+    if (cache := node.scope.region.host.cache_of(first, axis)) is None:
+        return joined(parts, axis)
+    if not others:
+        return first
+    new = as_tensor(joined(others, axis))
+    new = conformed(new, replaced(first.shape, axis, new.shape[axis]), "an input")
+    start, total = cache.length, simplified(cache.length + new.shape[axis])
+    is_new = lambda *i: te.all(i[axis] >= start, i[axis] < total)
+    return cache.extended(total, is_new, lambda *i: new(*replaced(i, axis, i[axis] - start)))
 
 
 def joined(parts: Sequence[Value], axis: int) -> Value:

@@ -7,9 +7,11 @@ import numpy as np
 from tedsl import ops, te
 from tedsl.frontend.onnx.operators import (
     arithmetic,
+    attention,
     branching,
     convolutions,
     fourier,
+    fused,
     generators,
     indexing,
     looping,
@@ -122,6 +124,7 @@ OPERATORS: Mapping[str, Declare] = {
     "ScatterElements": indexing.scatter_elements,
     "ScatterND": indexing.scatter_nd,
     "Shape": generators.shape,
+    "SimplifiedLayerNormalization": fused.typed_as(0, fused.simplified_layer_normalization),
     "Size": generators.size,
     "Slice": movement.slice_,
     "Softmax": normalization.softmax_of(softmax),
@@ -138,7 +141,11 @@ OPERATORS: Mapping[str, Declare] = {
     "Unsqueeze": movement.unsqueeze,
     "Upsample": resize.resize,
     "Where": arithmetic.where,
-    **{f"com.microsoft.{name}": each for name, each in qlinear.CONTRIBUTED.items()},
+    **{
+        f"com.microsoft.{name}": declare
+        for module in (attention, fused, qlinear)
+        for name, declare in module.CONTRIBUTED.items()
+    },
     "com.microsoft.DequantizeLinear": quantization.dequantize_linear,
     "com.microsoft.DynamicQuantizeLSTM": recurrent.lstm,
     "com.microsoft.QuantizeLinear": quantization.quantize_linear,

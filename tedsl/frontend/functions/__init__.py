@@ -1,0 +1,1 @@
+"""`tedsl.jit`: Python functions of tensors, called on arrays."""
