@@ -81,7 +81,7 @@ FREE = [
     lambda m, x, y: m.einsum("ij,kj->ki", x, y).reshape(-1)[3::2],
     lambda m, x, y: x[0] @ y.T @ y[:, 0] + m.exp(x)[5:1:-1, 2:100].min(axis=0),
     lambda m, x, y: x[[2, -1], :, None][:, np.array([[0], [3]])] * np.arange(2.0),
-    lambda m, x, y: x[None][[0, 0], :, [1, 2]] + y[(y[:2, 0] > 0).astype("int32") - 1, :1],
+    lambda m, x, y: x[None][[0, 0], :, [1, 2]] + y[(y[[0, 1], 0] > 0).astype("int32") - 1, 0, None],
     lambda m, x, y: m.sum(x, axis=1) + m.max(y, axis=(0, 1)),
 ]
 

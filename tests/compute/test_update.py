@@ -72,3 +72,15 @@ def test_a_box_that_can_never_fit_is_refused():
     for value, at in [(base[0], (0, 0)), (base, (0,)), (base.astype("int32"), (0, 0))]:
         with pytest.raises(tedsl.DeclarationError):
             te.update(base, value, at)
+
+
+def test_no_temporary_is_placed_in_a_cache_that_waits_for_its_update(rng):
+    x, at = te.placeholder((1, 64), name="x"), te.size_var("at")
+    cache = te.placeholder((8, 64), name="cache")
+    row = te.exp(x)[:, ::-1] + te.exp(x)
+    new = te.update(cache, row, (at, 0))
+    kernel = tedsl.build(te.create_schedule(new.op), [x, cache, at, new], donate={new: cache})
+    given, store = rng.random((1, 64), "float32"), rng.random((8, 64), "float32")
+    expected = store.copy()
+    expected[5] = np.exp(given)[0, ::-1] + np.exp(given)[0]
+    np.testing.assert_allclose(kernel(given, store, 5), expected, rtol=1e-6)

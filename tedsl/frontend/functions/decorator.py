@@ -233,7 +233,7 @@ def _direct(plan: Plan, args: Sequence[Any]) -> Callable[..., Any]:
     kernel, count = plan.kernel, len(plan.outputs)
     places = [at for at, each in enumerate(args) if type(each) is np.ndarray]
     run = kernel if len(places) == len(args) else lambda *given: kernel(*[given[x] for x in places])
-    if plan.tree == trees.LEAF or (count > 1 and plan.tree == (tuple, (), (trees.LEAF,) * count)):
+    if plan.tree == trees.LEAF or (count > 1 and plan.tree == ("tuple", (), (trees.LEAF,) * count)):
         return run
     return lambda *given: trees.rebuilt(
         plan.tree, iter(run(*given) if count > 1 else [run(*given)])

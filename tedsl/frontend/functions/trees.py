@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# Where an array was. Else a tree is `(class, keys, children)`, or `(None, key, constant)`.
+# Where an array was. Else a tree is `(kind, keys, children)`, or `(None, key, constant)`. The kind
+# is a named tuple's class, or a builtin's name, since torch.compile cannot trace the builtin.
 LEAF = "leaf"
 
 
@@ -14,8 +15,14 @@ def flattened(value: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> 
         return LEAF
     if isinstance(value, tuple | list | dict):
         keys, parts = (tuple(value), value.values()) if isinstance(value, dict) else ((), value)
-        return type(value), keys, tuple([flattened(each, is_leaf, leaves) for each in parts])
+        return _kind_of(value), keys, tuple([flattened(each, is_leaf, leaves) for each in parts])
     return None, _key_of(value), value
+
+
+def _kind_of(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return type(value) if hasattr(value, "_fields") else "tuple"
+    return "list" if isinstance(value, list) else "dict"
 
 
 def _key_of(constant: Any) -> tuple[Any, str | None]:
@@ -30,6 +37,6 @@ def rebuilt(tree: Any, leaves: Iterator[Any]) -> Any:
     if kind is None:
         return children
     parts = [rebuilt(each, leaves) for each in children]
-    if issubclass(kind, dict):
+    if kind == "dict":
         return dict(zip(keys, parts, strict=True))
-    return kind(*parts) if hasattr(kind, "_fields") else kind(parts)
+    return parts if kind == "list" else tuple(parts) if kind == "tuple" else kind(*parts)

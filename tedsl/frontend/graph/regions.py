@@ -170,7 +170,8 @@ class Region:
         read = (op.outputs[0] for op in ops if self.host.is_array(op.outputs[0]))
         inputs = list(dict.fromkeys([*(() if self._outer else self.host.inputs), *read]))
         given = {extent for each in inputs for extent in each.op.extents}
-        used = {size for op in ops for size in _variables(op)} - given
+        used = {size for op in ops for size in _variables(op)}
+        used = used.union(*(as_index(x.length).free for x in self.host.caches.values())) - given
         return [*steps, Run(inputs, [from_index(each) for each in in_order(used)], outputs)]
 
 

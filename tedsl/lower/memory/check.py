@@ -82,6 +82,7 @@ def _check_at(program: Program, touched: dict[Buffer, list[int]], values: dict[V
             last = touched.get(source, [-1])[-1]
             if last > first:
                 raise PlanError(f"`{source.name}` is read after `{output.name}` has replaced it")
+            last = first if donor in set(tensor.op.input_tensors) and last < 0 else last
             tenants[output].append((-1, min(last, first - 1), 0, size, source))
     for each in plan.buffers:
         if each.place == "stack" or each.buffer not in touched:

@@ -28,6 +28,18 @@ def partly_written(program: Program) -> set[Buffer]:
     return {program.arguments[each] for each in program.interface.donated if each.op.is_opaque}
 
 
+def kept_until_written(program: Program) -> set[Buffer]:
+    """Those, and the ones computed from their donors, whose code may skip what stays the same."""
+    donated = program.interface.donated
+    return partly_written(program) | {
+        program.arguments[output]
+        for nest in program.nests
+        for part in (nest.cluster.parts if nest.cluster else ())
+        for output in part.stage.key.outputs
+        if output in donated and donated[output] in set(part.op.input_tensors)
+    }
+
+
 def predecessors(footprints: Sequence[Footprint], shared: dict[Buffer, Buffer]) -> list[set[int]]:
     """The positions that each must follow: those that it shares a buffer with, where one writes.
 

@@ -9,7 +9,7 @@ from tedsl.ir import index
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.expr import Expr
 from tedsl.lower.memory.check import check_plan
-from tedsl.lower.memory.liveness import lifetimes, partly_written, shared_arrays
+from tedsl.lower.memory.liveness import kept_until_written, lifetimes, shared_arrays
 from tedsl.lower.memory.packing import (
     Block,
     Chain,
@@ -100,13 +100,13 @@ def place_temporaries(
     end, shared = len(program.nests), shared_arrays(program)
     outputs = [program.arguments[each] for each in program.interface.outputs]
     outputs = [each for each in outputs if each in live]
-    fixed = program.fixed
+    fixed, kept = program.fixed, kept_until_written(program)
     blocks = {each: Block(each, each.bytes, *live[each]) for each in live if each not in fixed}
     homes = {each: Home(each.bytes, each.dtype.bytes) for each in outputs}
     for output in outputs:
         if output in shared:
             last = live.get(shared[output], (0, -1))[1]
-            last = max(last, live[output][0] - 1) if output in partly_written(program) else last
+            last = max(last, live[output][0] - 1) if output in kept else last
             homes[output].admit([Block(output, output.bytes, -1, last)], 0)
         blocks[output] = Block(output, output.bytes, live[output][0], end)
 

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from tedsl.compute.reshaping import is_reshape
-from tedsl.compute.tensor import Operation
+from tedsl.compute.tensor import Operation, Tensor
 from tedsl.ir import builder, index
 from tedsl.ir.buffer import Buffer, row_major
-from tedsl.ir.expr import Expr, IfThenElse, Read
+from tedsl.ir.expr import Choice, Expr, IfThenElse, Read
 from tedsl.lower.program import Nest, Program
 from tedsl.schedule.analysis.accesses import declared_set
 from tedsl.schedule.analysis.clusters import Cluster, Demanded
@@ -95,8 +95,8 @@ def write_into_consumers(program: Program) -> Program:
     for nest in reversed(program.nests):
         left = whole = _simple_stage(nest)
         # An update of its own donor has next to nothing to copy.
-        donor = whole and program.interface.donated.get(whole.stage.key.outputs[0])
-        if whole is not None and not any(each is donor for each in whole.op.input_tensors):
+        donor = program.interface.donated.get(whole.stage.key.outputs[0]) if whole else None
+        if whole is not None and not (donor is not None and _keeps(whole, donor)):
             with poly.optional():
                 left, moved = absorbing(whole)
                 storage |= moved
@@ -105,6 +105,13 @@ def write_into_consumers(program: Program) -> Program:
         elif left is not None:
             nests.append(replace(nest, cluster=Cluster((left,), whole.needed), model=None))
     return replace(program, nests=tuple(reversed(nests)), storage=storage)
+
+
+def _keeps(part: Demanded, donor: Tensor) -> bool:
+    value = part.op.body[0]
+    return isinstance(value, Choice) and value.otherwise is Read(
+        donor, tuple(axis.index for axis in part.op.axis)
+    )
 
 
 def _remainder(part: Demanded, remaining: Set) -> Demanded:

@@ -116,4 +116,8 @@ def _progression(key: slice, size: Size) -> tuple[Size, int, Size]:
         )
     )
     span = stop - start if step > 0 else start - stop
+    ends = [0 if end is None else end for end in (key.start, key.stop)]
+    if step > 0 and all(isinstance(end, int) for end in ends) and key.stop != 0:
+        # So that x[1:] and x[:-1] have the same extent, whatever the size.
+        span = size + ends[1] - ends[0] if ends[0] >= 0 >= ends[1] else span
     return start, step, larger(simplified((span + abs(step) - 1) // abs(step)), 0)

@@ -53,7 +53,7 @@ def _first(
 
     def statements(ins: Sequence[Any], outs: Sequence[Any]) -> Any:
         body, rows = tir.ir_builder.create(), product([outer, inner])
-        values, positions = map(body.buffer_ptr, outs)
+        positions = body.buffer_ptr(outs[0])
         with body.for_range(
             0, rows, "row", "int64", "serial" if same(rows, 1) else "parallel"
         ) as row:
@@ -66,9 +66,9 @@ def _first(
                 minimum = lambda block: ins[1][place(ins[1], block)]
                 pairs.sort_least(lambda j: key(read(j)), minimum, te.const(count, kind))
             with body.for_range(0, count, "j", kind) as j:
-                values[place(outs[0], j)] = read(pairs.position(j))
-                positions[place(outs[1], j)] = pairs.position(j)
+                positions[place(outs[0], j)] = pairs.position(j)
         return body.get()
 
-    values, positions = te.extern([shape, shape], inputs, statements, name, [data.dtype, "int64"])
-    return values, positions
+    positions = te.extern([shape], inputs, statements, name, "int64")
+    place = lambda i: te.min(te.max(positions(*i), 0), size - 1).astype(kind)
+    return te.compute(shape, lambda *i: data(*replaced(i, axis, place(i))), "values"), positions

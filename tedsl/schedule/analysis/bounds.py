@@ -263,7 +263,10 @@ def _prove(
     where = (
         f"`{op.name}` reads `{show(read)}` outside the shape {read.tensor.shape} ({op.location})"
     )
-    if poly.keep(instances, ()).is_subset(failing_sizes):
+    # A stage that is needed only at some sizes may well be right at the others.
+    declared = declared_set(op) & poly.where(access.guard.conditions)
+    is_doomed = lambda points: poly.keep(points, ()).is_subset(poly.keep(points - safe, ()))
+    if is_doomed(instances) and (op.is_opaque or is_doomed(declared)):
         point = poly.witness(outside)
         values = {each: point.get(each, index.ZERO) for each in in_order(read.free)} | point
         shown = ", ".join(f"{name.name}={value}" for name, value in values.items())
