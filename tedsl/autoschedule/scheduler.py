@@ -1,6 +1,7 @@
 """The steps from a graph of declarations to its schedule."""
 
 from tedsl.autoschedule.arrange import Arrangement
+from tedsl.autoschedule.block_sums import schedule_block_sums
 from tedsl.autoschedule.checking import wasteful_stages
 from tedsl.autoschedule.consumers import ConsumerScheduler, align_rows, schedule_constant
 from tedsl.autoschedule.coordinates import straighten
@@ -33,6 +34,7 @@ def autoschedule(s: Schedule, target: Target) -> None:
     fixed = set(schedule_recurrences(s, target, decisions.cores))
     fixed |= stream_rows(s, fixed, target)
     fixed |= schedule_updates(s, fixed)
+    fixed |= schedule_block_sums(s, fixed, target)
     straighten(s, fixed)
     mirror_sums(s, fixed)
     regroup_terms(s, fixed, target)

@@ -2,7 +2,8 @@
 
 The figures are round estimates. A row stands for every CPU of like design, at the clock and with
 the memory of a common machine: for Cortex-A53, A72 and A76, the Raspberry Pi 3, 4 and 5.
-`benchmarks/accuracy.py` checks the row of the machine that it runs on, which has been Zen 3 alone.
+`benchmarks/accuracy.py` checks the row of the machine that it runs on. Those of Zen 3 and Zen 5
+are fitted to it, and no other has been checked.
 """
 
 import functools
@@ -50,7 +51,7 @@ _ROWS = {
     "znver2":   Speeds(3.5, 8, 32, 2, 4, 2, 2,   1,   5, 5,  5, 18,  96, (32, 20,  6), 16 * _MB),
     "znver3":   Speeds(3.5, 8, 32, 2, 4, 2, 2,   1,   6, 4,  3, 12,  96, (32, 20,  6), 32 * _MB),
     "znver4":   Speeds(3.7, 8, 32, 2, 4, 2, 2,   1,   6, 4,  3,  1,  96, (32, 20,  6), 32 * _MB),
-    "znver5":   Speeds(4.0, 8, 64, 2, 4, 2, 2,   1,   8, 4,  3,  1, 160, (32, 20,  6), 32 * _MB),
+    "znver5":   Speeds(4.0, 8, 64, 2, 4, 2, 2,   1,   8, 4,  3,  1, 160, (48, 28, 10), 32 * _MB),
     "skx|skylake.avx512|cascadelake|cooperlake|.*server|.*rapids.*":
                 Speeds(3.0, 8, 64, 2, 2, 1, 2,   1,   5, 4, 11,  1,  96, (32, 10,  4), 32 * _MB),
     "x86-64-v4|cannonlake|icelake.client|tigerlake|rocketlake":

@@ -109,7 +109,7 @@ class Session:
                     (state[x].shape[self._shapes[x].index(LENGTH)] for x in growing), default=0
                 )
                 if length > self.capacity:
-                    raise self._overflow()
+                    raise self._refusal(f"these inputs would take the session to {length}")
             self.length, self._state = length, state
         return {name: each for name, each in outputs.items() if name not in self._carry}
 
@@ -117,13 +117,13 @@ class Session:
         try:
             return compiled.run(arguments)
         except PreconditionError as error:
-            raise self._overflow() if "capacity" in str(error) else error from None
+            raise self._refusal(str(error)) from None
 
-    def _overflow(self) -> CallError:
+    def _refusal(self, problem: str) -> CallError:
         return CallError(
-            f"the session holds {self.length} positions, and these inputs would take it past its "
-            f"capacity of {self.capacity}",
-            "reset it, or make one with a larger capacity",
+            problem,
+            f"the session holds {self.length} positions, and has a capacity of {self.capacity}",
+            "if it is full, reset it, or make a larger one",
         )
 
     def export_library(self, file_name: str | os.PathLike[str]) -> None:

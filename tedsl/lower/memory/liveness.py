@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tedsl.compute.tensor import Tensor
 from tedsl.ir.buffer import Buffer
 from tedsl.lower.program import Footprint, Program
 
@@ -30,14 +31,16 @@ def partly_written(program: Program) -> set[Buffer]:
 
 def kept_until_written(program: Program) -> set[Buffer]:
     """Those, and the ones computed from their donors, whose code may skip what stays the same."""
-    donated = program.interface.donated
-    return partly_written(program) | {
-        program.arguments[output]
-        for nest in program.nests
-        for part in (nest.cluster.parts if nest.cluster else ())
-        for output in part.stage.key.outputs
-        if output in donated and donated[output] in set(part.op.input_tensors)
-    }
+    found = partly_written(program)
+    for output, donor in program.interface.donated.items():
+        read, pending = set[Tensor](), list(output.op.input_tensors)
+        while pending:
+            if (tensor := pending.pop()) not in read:
+                read.add(tensor)
+                stored = program.storage.get(tensor.op)
+                pending += tensor.op.input_tensors if stored is None or stored.window else ()
+        found |= {program.arguments[output]} if donor in read else set()
+    return found
 
 
 def predecessors(footprints: Sequence[Footprint], shared: dict[Buffer, Buffer]) -> list[set[int]]:

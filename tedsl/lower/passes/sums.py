@@ -185,7 +185,7 @@ class _Grouper:
     def _sum(self, terms: Sequence[Expr]) -> Expr | None:
         singles: list[Expr] = []
         groups: list[Expr] = []
-        at = 0
+        at, terms = 0, _alike_together(terms)
         while at < len(terms):
             wide = self._group(terms[at : at + GROUPED_TERMS])
             (singles if wide is None else groups).append(terms[at] if wide is None else wide)
@@ -213,6 +213,20 @@ class _Grouper:
                 if (wide := zipped(terms[:size], gathers)) is not None:
                     return wide
         return None
+
+
+def _alike_together(terms: Sequence[Expr]) -> list[Expr]:
+    """In order, but with those that differ only in where they read next to each other."""
+
+    def form(node: Expr) -> object:
+        if isinstance(node, e.Load | e.Const):
+            return getattr(node, "buffer", node)
+        return type(node), getattr(node, "op", None), *map(form, node.operands)
+
+    kinds: dict[object, list[Expr]] = {}
+    for term in terms:
+        kinds.setdefault(form(term) if is_small(term) else None, []).append(term)
+    return [term for each in kinds.values() for term in each]
 
 
 def _terms(node: Expr) -> list[Expr]:
