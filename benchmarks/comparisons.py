@@ -14,6 +14,7 @@ COMPARISONS: dict[str, Sequence[Any]] = {
     "declarations": [*map(declarations.Declaration, declarations.SAMPLE)],
     "others": [*map(declarations.Declaration, declarations.OTHERS)],
     "written": written.KERNELS,
+    "narrow": written.NARROW,
     "float32": [jobs.Convolution(*each) for each in _LAYERS],
     "direct": [jobs.Convolution(*each, "direct") for each in _LAYERS[1:8:3]],
     "spatial_pack": [jobs.Convolution(*_LAYERS[0], "spatial_pack")],

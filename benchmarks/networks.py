@@ -72,11 +72,12 @@ class Family(OnnxPeers):
         return (Family(self.name) if is_family else Network("resnet18")).tedsl(threads)
 
 
-def compiled(threads: int, path: str, feed: dict[str, np.ndarray]) -> Run:
+def compiled(threads: int, path: str, feed: dict[str, np.ndarray], **options: str) -> Run:
     """For the shapes of these inputs, with the output given, as onnxruntime's is."""
     import tedsl
 
-    model = tedsl.compile_onnx(path, input_shapes={k: v.shape for k, v in feed.items()})
+    shapes = {name: each.shape for name, each in feed.items()}
+    model = tedsl.compile_onnx(path, input_shapes=shapes, **options)
     tedsl.set_num_threads(threads)
     if len(results := list(model.run(feed).values())) > 1:
         return lambda: next(iter(model.run(feed).values()))

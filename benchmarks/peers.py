@@ -100,14 +100,16 @@ def with_onnxruntime(threads: int, model: bytes | str, inputs: Mapping[str, np.n
     return run
 
 
-def with_openvino(threads: int, model: bytes | str, inputs: Mapping[str, np.ndarray]) -> Run:
-    """In float32, for latency, with the inputs' shapes fixed and their values set beforehand."""
+def with_openvino(
+    threads: int, model: bytes | str, inputs: Mapping[str, np.ndarray], precision: str = "f32"
+) -> Run:
+    """For latency, with the inputs' shapes fixed and their values set beforehand."""
     import openvino
 
     core = openvino.Core()
     graph = core.read_model(model)
     graph.reshape({name: list(array.shape) for name, array in inputs.items()})
-    options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    options = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
     options |= {"INFERENCE_NUM_THREADS": str(threads)}
     request = core.compile_model(graph, "CPU", options).create_infer_request()
     for name, array in inputs.items():

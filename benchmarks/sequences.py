@@ -14,8 +14,8 @@ from benchmarks import families, models
 from benchmarks.jobs import OnnxPeers
 from benchmarks.peers import Run, with_onnxruntime
 
-_SMOL, _LAYERS, _HEADS, _DEPTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 30, 3, 64
-_PAST = [f"past.{at}" for at in range(2 * _LAYERS)]
+SMOL, _LAYERS, _HEADS, _DEPTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 30, 3, 64
+PAST = [f"past.{at}" for at in range(2 * _LAYERS)]
 
 Source = tuple[Path, dict[str, np.ndarray]]
 
@@ -56,12 +56,12 @@ def smol(count: int, cached: int) -> Source:
 
     def feed(new: int, old: int) -> dict[str, np.ndarray]:
         ids, mask = np.arange(old, old + new)[None], np.ones((1, old + new), "int64")
-        past = dict(zip(_PAST, _normal(len(_PAST), 1, _HEADS, old, _DEPTH), strict=True))
+        past = dict(zip(PAST, _normal(len(PAST), 1, _HEADS, old, _DEPTH), strict=True))
         return {"ids": ids + 100, "mask": mask, "positions": ids, **past}
 
-    load = lambda: transformers.AutoModelForCausalLM.from_pretrained(_SMOL, dtype=torch.float32)
+    load = lambda: transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     free = {"ids": {1: "new"}, "mask": {1: "all"}, "positions": {1: "new"}}
-    free |= {name: {2: "old"} for name in _PAST}
+    free |= {name: {2: "old"} for name in PAST}
     return _exported("smollm2", lambda: _Forward(load(), step), feed(4, 5), free), feed(
         count, cached
     )

@@ -10,7 +10,7 @@ import torch
 
 import tedsl
 from benchmarks.peers import Run
-from benchmarks.written import language, products, science, training
+from benchmarks.written import language, narrow, products, science, training
 from benchmarks.written.cases import CASES, RANDOM, Case
 from tedsl import ops, te
 
@@ -70,4 +70,5 @@ class Written:
         return lambda threads: _case(self.title, threads).peers[side]
 
 
-KERNELS = [*map(Written, CASES)]
+NARROW = [Written(x) for x, make in CASES.items() if make.func.__module__ == narrow.__name__]
+KERNELS = [each for each in map(Written, CASES) if each not in NARROW]

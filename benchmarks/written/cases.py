@@ -12,7 +12,7 @@ import torch
 from tedsl import te
 
 RANDOM = np.random.default_rng(0)
-CASES: dict[str, Callable[[], "Case"]] = {}
+CASES: dict[str, "functools.partial[Case]"] = {}
 
 shared = torch.from_numpy
 

@@ -59,7 +59,9 @@ class Arrangement:
         for part, access in list(tile.kernel.accesses):
             if tile.lane is None or access not in tile.packed:
                 continue
-            if access.has_windows or not part.reduce or access.loops.issuperset(tile.sizes):
+            is_dotted = access.node.is_constant and tile.dot in access.loops
+            is_streamed = access.loops.issuperset(tile.sizes) and not is_dotted
+            if access.has_windows or not part.reduce or is_streamed:
                 block = max(tile.lanes, packing.run_of(access.node, self._target))
                 layout = packing.blocked(access, tile.lane, block)
                 self._lay_out(part, access, layout, f"make lanes along {tile.lane.name} contiguous")

@@ -4,20 +4,24 @@
     y[m, n] = sum(dots[m, n, b] * scale[n, b], b)
 
 With constant weights, lanes go along `n`, so that no sum crosses lanes. The weights are repacked
-at build in the order in which a tile reads them, and keep their type.
+at build in the order in which a tile reads them, and keep their type. Weights that are arguments
+are read as they lie, which for a matrix times a vector may put the lanes along `b`.
 """
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from tedsl.autoschedule.graph import Graph, Node
+from tedsl.autoschedule.indices import ceil_div
 from tedsl.compute.axis import IterVar
 from tedsl.compute.hints import hints_of
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.ir import index
-from tedsl.ir.expr import Expr, Read, postorder
+from tedsl.ir.expr import Read, postorder
 from tedsl.schedule.handles import because
+from tedsl.schedule.sets.polyhedra import is_size
 from tedsl.target import Target
 from tedsl.te import Schedule
 
@@ -32,24 +36,21 @@ _WORTH_THREADS = 1 << 16
 
 
 @dataclass(frozen=True)
-class _Product:
-    """`place` gives, for each axis of `total`, the dimension of `dots` that it indexes."""
+class _Dots:
+    """The sums of the blocks. `column` and `block` are the positions of `n` and `b` in its axes."""
 
-    total: Node
-    dots: Node
-    place: Mapping[Expr, int]
-
-    @property
-    def column(self) -> int:
-        """The position in `dots` of the result's last axis."""
-        return self.place[self.total.op.axis[-1].index]
+    node: Node
+    column: int
+    block: int
 
     @property
-    def block(self) -> int:
-        return self.place[self.total.op.reduce_axis[0].index]
+    def tensor(self) -> Tensor:
+        return self.node.tensors[0]
 
 
-def schedule_block_sums(s: Schedule, fixed: Collection[Operation], target: Target) -> set[Operation]:
+def schedule_block_sums(
+    s: Schedule, fixed: Collection[Operation], target: Target
+) -> set[Operation]:
     """Returns the stages that it has scheduled."""
     graph = Graph(s, fixed, {})
     for node in graph.nodes.values():
@@ -57,39 +58,33 @@ def schedule_block_sums(s: Schedule, fixed: Collection[Operation], target: Targe
             source.users.append(node)
     done: set[Operation] = set()
     for node in graph.nodes.values():
-        if (product := _product(graph, node)) is not None:
-            done |= {each.op for each in _Scheduler(graph, product, target).schedule()}
+        if dots := _dots_of(graph, node):
+            done |= {each.op for each in _Scheduler(graph, node, dots, target).schedule()}
     return done
 
 
-def _is_one_sum(node: Node) -> bool:
+def _is_boxed_sum(node: Node) -> bool:
     axes = node.op.reduce_axis
     is_single = node.is_plain and len(node.tensors) == 1 and hints_of(node.op).is_plain
     is_boxed = not any(x.start.free or x.extent.free for x in axes)
-    return is_single and len(axes) == 1 and is_boxed and not node.is_constant
+    return is_single and bool(axes) and is_boxed and not node.is_constant
 
 
-def _product(graph: Graph, total: Node) -> _Product | None:
-    if not _is_one_sum(total) or not total.shape or total.op.extents[-1].free:
-        return None
-    axes = {each.index for each in (*total.op.axis, *total.op.reduce_axis)}
-    sums = [x for x in total.reads if graph.source(x).users == [total] and _moves(x, total)]
-    sums = [each for each in sums if _is_one_sum(graph.source(each))]
-    if len(sums) != 1 or graph.source(sums[0]).is_output:
-        return None
-    # The graph has put 0 for each axis of one element.
-    (read,) = (x for x in _reads(total.op) if x.tensor.op is sums[0].tensor.op)
-    if len(read.indices) != len(axes) or set(read.indices) != axes:
-        return None
-    product = _Product(total, graph.source(read), {x: at for at, x in enumerate(read.indices)})
-    column = product.dots.op.axis[product.column].index
-    weights = [each for each in product.dots.reads if column in each.free]
-    is_packable = all(graph.source(each).is_constant for each in weights)
-    return product if weights and is_packable else None
-
-
-def _moves(read: Read, total: Node) -> bool:
-    return total.op.axis[-1].index in read.free
+def _dots_of(graph: Graph, total: Node) -> list[_Dots]:
+    op = total.op
+    if not _is_boxed_sum(total) or len(op.reduce_axis) > 1 or not op.axis or op.extents[-1].free:
+        return []
+    axes, found = {each.index for each in (*op.axis, *op.reduce_axis)}, []
+    for read in (each for each in _reads(op) if op.axis[-1].index in each.free):
+        source = graph.source(read)
+        if not source.op.reduce_axis or source.is_constant:
+            continue
+        places = {each: at for at, each in enumerate(read.indices)}
+        is_own = source.users == [total] and not source.is_output and _is_boxed_sum(source)
+        if not is_own or places.keys() != axes or len(read.indices) != len(axes):
+            return []
+        found.append(_Dots(source, places[op.axis[-1].index], places[op.reduce_axis[0].index]))
+    return found if len({each.node for each in found}) == len(found) else []
 
 
 def _reads(op: Operation) -> list[Read]:
@@ -98,52 +93,89 @@ def _reads(op: Operation) -> list[Read]:
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph, product: _Product, target: Target) -> None:
-        self._s, self._graph, self._product = graph.s, graph, product
+    def __init__(self, graph: Graph, total: Node, dots: list[_Dots], target: Target) -> None:
+        self._s, self._graph, self._total, self._dots = graph.s, graph, total, dots
         self._lanes = target.lanes(8 * _LANE_BYTES)
-        self._width = self._lanes * _VECTORS
-        # Each result takes two registers, and the unpacked weights take some more.
-        self._most_rows = max(1, (target.vector_registers - 4 * _VECTORS) // (2 * _VECTORS))
-        self._is_threaded = graph.instances(product.dots) >= _WORTH_THREADS
+        self._width = self._lanes * min(_VECTORS, ceil_div(total.shape[-1], self._lanes))
+        # A result takes a register in each sum, and the unpacked weights take some more.
+        spare = target.vector_registers - 4 * _VECTORS
+        self._most_rows = max(1, spare // ((1 + len(dots)) * _VECTORS))
+        self._is_threaded = graph.instances(dots[0].node) >= _WORTH_THREADS
+        self._unpackers: list[Node] = []
+        self._weights = [x for each in dots for x in self._weights_of(each.node, each.column)]
+
+    def _weights_of(self, user: Node, column: int) -> list[tuple[Node, Read, int]]:
+        """Each read that moves with the columns, with its reader and the dimension that moves."""
+        found, axis = [], user.op.axis[column].index
+        for read in (each for each in _reads(user.op) if axis in each.free):
+            source, (at, *others) = (
+                self._graph.source(read),
+                (at for at, each in enumerate(read.indices) if axis in each.free),
+            )
+            if others or read.indices[at] is not axis:
+                found.append((user, read, -1))
+            elif source.is_map and source.users == [user] and self._unpacks(source):
+                self._unpackers += [source] * (source not in self._unpackers)
+                found += self._weights_of(source, at)
+            else:
+                found.append((user, read, at))
+        return found
+
+    def _unpacks(self, node: Node) -> bool:
+        sources = self._graph.inputs(node)
+        is_larger = node.elements > sum(each.elements for each in sources)
+        return is_larger and not node.is_output and node.tensors[0].dtype.is_integer
 
     def schedule(self) -> list[Tensor]:
-        s, product = self._s, self._product
-        total, dots = product.total, product.dots
-        pair = [dots.tensors[0], total.tensors[0]]
-        made = [
-            *self._packed(dots, dots.op.axis[product.column], dots.op.axis[product.block]),
-            *self._packed(total, total.op.axis[-1], total.op.reduce_axis[0]),
+        """Nothing, unless the weights suit it."""
+        weights = [(self._graph.source(read), at) for _, read, at in self._weights]
+        if not weights or any(at < 0 for _, at in weights):
+            return []
+        step = lambda node, at: math.prod(node.shape[at + 1 :]) * node.element_bytes
+        if all(x.is_constant or step(x, at) == _LANE_BYTES for x, at in weights):
+            return self._along_columns()
+        (dots, *others), rows = self._dots, self._total.elements // self._total.shape[-1]
+        is_whole = dots.tensor.dtype.is_integer and dots.block == len(dots.node.shape) - 1
+        is_vector = rows == 1 and not others and dots.node.shape[-1] >= self._lanes
+        return self._along_blocks(dots) if is_whole and is_vector else []
+
+    def _inline_unpackers(self) -> None:
+        for node in self._unpackers:
+            with because(self._s, "weights are unpacked in registers"):
+                self._s[node.tensors[0]].compute_inline()
+
+    def _along_columns(self) -> list[Tensor]:
+        s, total = self._s, self._total
+        column = total.op.axis[-1].index
+        scales = [
+            (total, read, at)
+            for read in _reads(total.op)
+            for at, each in enumerate(read.indices)
+            if each is column
         ]
-        extents = total.op.extents[:-1]
-        rows = index.mul(*extents)
-        if rows.free:
+        reads = {(user, x.tensor): at for user, x, at in (*self._weights, *scales)}
+        made = [
+            self._in_panels(tensor, user, at)
+            for (user, tensor), at in reads.items()
+            if self._graph.nodes[tensor.op].is_constant
+        ]
+        self._inline_unpackers()
+        stages = [*(each.tensor for each in self._dots), total.tensors[0]]
+        rows = index.mul(*total.op.extents[:-1])
+        if rows.free and is_size(rows) and not self._unpackers:
             with because(s, "one row is a vector times a matrix"):
-                *single, rest = s.specialize(pair, index.compare("eq", rows, 1))
-            made += [pair[1], *self._tiled(*single, 1)]
-            pair[1] = rest
-        count = min(self._most_rows, index.constant(rows) or self._most_rows)
-        return [*made, *self._tiled(*pair, count)]
+                *single, rest = s.specialize(stages, index.compare("eq", rows, 1))
+            made += [stages[-1], *self._tiled(single, 1)]
+            stages[-1] = rest
+        return [*made, *self._tiled(stages, self._most_rows)]
 
-    def _packed(self, user: Node, column: IterVar, block: IterVar) -> list[Tensor]:
-        """A copy of each constant that `user` reads along the columns, in panels."""
-        found: dict[Tensor, list[Read]] = {}
-        for read in (each for each in _reads(user.op) if column.index in each.free):
-            found.setdefault(read.tensor, []).append(read)
-        copies = []
-        for tensor, reads in found.items():
-            places = {at for x in reads for at, y in enumerate(x.indices) if column.index in y.free}
-            is_plain = len(places) == 1 and all(x.indices[min(places)] is column.index for x in reads)
-            if is_plain and self._graph.source(reads[0]).is_constant:
-                is_dotted = user is self._product.dots and tensor.dtype.is_integer
-                run = _LANE_BYTES // tensor.dtype.bytes if is_dotted else 1
-                run = run if run > 1 and min(places) < tensor.ndim - 1 else 1
-                copies.append(self._in_panels(tensor, user, min(places), run))
-        return copies
+    def _in_panels(self, tensor: Tensor, user: Node, at: int) -> Tensor:
+        is_dotted = user is not self._total and tensor.dtype.is_integer and at < tensor.ndim - 1
+        run = _LANE_BYTES // tensor.dtype.bytes if is_dotted else 1
 
-    def _in_panels(self, tensor: Tensor, user: Node, at: int, run: int) -> Tensor:
         def place(*indices: Any) -> list[Any]:
             column, rest = indices[at], [*indices[:at], *indices[at + 1 :]]
-            if run == 1:
+            if run <= 1:
                 return [column // self._width, *rest, column % self._width]
             *outer, last = rest
             return [column // self._width, *outer, last // run, column % self._width, last % run]
@@ -153,46 +185,83 @@ class _Scheduler:
             self._s[copy].transform_layout(place)
         return copy
 
-    def _tiled(self, dots: Tensor, total: Tensor, rows: int) -> list[Tensor]:
-        s, product = self._s, self._product
+    def _tiled(self, stages: list[Tensor], rows: int) -> list[Tensor]:
+        s, (*dots, total), shape = self._s, stages, self._total.shape
         with because(s, "sum a tile in registers, and store it once"):
             local = s.cache_write(total, "local")
             *leading, column = s[total].op.axis
             panels, column = s[total].split(column, self._width)
-            at = max(range(len(leading)), key=lambda x: product.total.shape[x], default=None)
-            inner = []
-            if at is not None and rows > 1:
-                leading[at], row = s[total].split(leading[at], rows)
+            at, inner = max(range(len(leading)), key=shape.__getitem__, default=None), []
+            # Rows that have weights of their own gain nothing from a tile.
+            if at is not None and min(rows, shape[at]) > 1 and not self._moves_weights(at):
+                leading[at], row = s[total].split(leading[at], min(rows, shape[at]))
                 inner = [row]
             s[total].reorder(panels, *leading, *inner, column)
-            self._finish(total, inner, column)
+            self._in_vectors(total, inner, column)
             s[local].compute_at(s[total], [panels, *leading][-1])
             *others, column = s[local].op.axis
             (block,) = s[local].op.reduce_axis
             s[local].reorder(block, *others, column)
-            self._finish(local, others, column)
-        with because(s, "each block's sums stay in registers until they are scaled"):
-            s[dots].compute_at(s[local], block)
-            self._terms(dots)
+            self._in_vectors(local, others, column)
+        for tensor, declared in zip(dots, self._dots, strict=True):
+            with because(s, "each block's sums stay in registers until they are scaled"):
+                s[tensor].compute_at(s[local], block)
+                self._terms(tensor, declared.column, _LANE_BYTES)
         if self._is_threaded:
             with because(s, "each thread reads its own panels of the weights"):
-                s[total].parallel(panels)
-        return [dots, local, total]
+                s[total].parallel(panels if shape[-1] > self._width or not leading else leading[0])
+        return [*stages, local]
 
-    def _terms(self, dots: Tensor) -> None:
+    def _moves_weights(self, position: int) -> bool:
+        row, dots = self._total.op.axis[position].index, self._dots[0].node
+        read = next(x for x in _reads(self._total.op) if x.tensor.op is dots.tensors[0].op)
+        own = (x.index for x, at in zip(dots.op.axis, read.indices, strict=True) if at is row)
+        return any(axis in each.free for axis in own for _, each, _ in self._weights)
+
+    def _along_blocks(self, dots: _Dots) -> list[Tensor]:
+        s, total, made = self._s, self._total.tensors[0], []
+        terms = min(self._graph.source(read).shape[-1] for _, read, _ in self._weights)
+        axis = dots.node.op.axis[dots.column].index
+        for tensor in {x.tensor: None for x in _reads(dots.node.op) if axis not in x.free}:
+            if tensor.ndim > 1 and self._graph.nodes[tensor.op].shape[-1] > terms:
+                with because(s, "the values that meet one run of the weights lie together"):
+                    made.append(s.cache_read(tensor, "packed", [dots.tensor]))
+                    loops = s[made[-1]].transform_layout(
+                        lambda *i: [i[-1] // terms, *i[:-1], i[-1] % terms]
+                    )
+                    s[made[-1]].vectorize(loops[-1])
+        self._inline_unpackers()
+        with because(s, "each lane sums every few blocks of a row"):
+            _, lanes = s[total].split(s[total].op.reduce_axis[0], self._lanes)
+            partial = s.rfactor(total, lanes, total.ndim)
+            s[partial].compute_at(s[total], s[total].op.axis[-1])
+            s[total].unroll(s[total].op.reduce_axis[0])
+            (blocks,), lanes = s[partial].op.reduce_axis, s[partial].op.axis[-1]
+            s[partial].reorder(blocks, lanes)
+            s[partial].vectorize(lanes)
+            s[dots.tensor].compute_at(s[partial], blocks)
+            self._terms(dots.tensor, dots.block, _UNROLLED_TERMS)
+        if self._is_threaded:
+            with because(s, "each thread reads its own rows of the weights"):
+                s[total].parallel(s[total].op.axis[-1])
+        return [*made, dots.tensor, partial, total]
+
+    def _terms(self, dots: Tensor, lane: int, run: int) -> None:
+        """Each lane takes `run` neighbouring terms at a time, if they are integers."""
         stage = self._s[dots]
-        others, (term,) = list(stage.op.axis), stage.op.reduce_axis
-        column = others.pop(self._product.column)
+        others, (*outer, term) = list(stage.op.axis), stage.op.reduce_axis
         is_integer = dots.dtype.is_integer
-        long, term = stage.split(term, _UNROLLED_TERMS if is_integer else 2)
-        runs, term = stage.split(term, _LANE_BYTES if is_integer else 1)
-        vectors, column = stage.split(column, self._lanes)
-        stage.reorder(long, runs, *others, vectors, column, term)
-        for each in (runs, *others, vectors, term):
+        unrolled = _UNROLLED_TERMS * (1 + bool(self._unpackers)) if is_integer else 2
+        count = math.prod(index.constant(each.extent) or 1 for each in (*outer, term))
+        long, term = stage.split(term, unrolled)
+        runs, term = stage.split(term, run if is_integer else 1)
+        vectors, lanes = stage.split(others.pop(lane), self._lanes)
+        stage.reorder(*outer, long, runs, *others, vectors, lanes, term)
+        for each in (*(outer if count <= unrolled else ()), runs, *others, vectors, term):
             stage.unroll(each)
-        stage.vectorize(column)
+        stage.vectorize(lanes)
 
-    def _finish(self, tensor: Tensor, rows: list[IterVar], column: IterVar) -> None:
+    def _in_vectors(self, tensor: Tensor, rows: list[IterVar], column: IterVar) -> None:
         stage = self._s[tensor]
         vectors, lanes = stage.split(column, self._lanes)
         for each in (*rows, vectors):

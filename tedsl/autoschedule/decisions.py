@@ -21,7 +21,7 @@ _TYPICAL_CORES = 4
 
 class Decisions:
     def __init__(self, target: Target) -> None:
-        self._target = target
+        self.target = target
         self._knobs: dict[Node, Knobs] = {}
         self.cores = target.num_cores or (_TYPICAL_CORES if target.is_foreign else usable_cpus())
 
@@ -39,7 +39,7 @@ class Decisions:
             reads = sorted({"constant " * x.is_constant + _typed(graph, x) for x in sources})
             counts = f"{terms}, {node.operations:g}, {len(sources)}"
             name = f"{_typed(graph, node)}, {counts}, {', '.join(reads)}"
-            self._knobs[node] = knobs_for(f"{'sum' if terms else 'map'}({name})", self._target)
+            self._knobs[node] = knobs_for(f"{'sum' if terms else 'map'}({name})", self.target)
 
     def choice(self, node: Node, name: str, options: Sequence[Option]) -> Option:
         knobs = self._knobs.get(node)

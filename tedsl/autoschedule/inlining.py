@@ -11,11 +11,14 @@ from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import is_curved
 from tedsl.compute.hints import hints_of
+from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import expr as e
 from tedsl.ir.expr import Expr, Read, Var, postorder
 from tedsl.ir.rewrite import substituter
 from tedsl.schedule.handles import because
 from tedsl.support.limits import STAGE_OPERATIONS
+from tedsl.target import Target
+from tedsl.target.instructions import multiplies
 
 # The operations that may be repeated, for each element, to save storing and loading it.
 _WORTH_REPEATING = 8
@@ -25,6 +28,8 @@ _MOST_REPEATS = 9
 _UNSHARED_BY_ROWS = 1 / 4
 # The tuner tries the other choice while the repeated work is below this many operations.
 _WORTH_TRYING = 48
+# A constant of fewer elements stays in the first cache, however wide.
+_STREAMED = 1 << 12
 
 Use = tuple[Node, Read]
 
@@ -42,7 +47,7 @@ def inline_stages(graph: Graph, decisions: Decisions) -> None:
     for key, node in reversed(list(graph.nodes.items())):
         own = list(uses.pop(node, ()))
         if (
-            _may_inline(node, own)
+            _may_inline(graph, node, own)
             and _stays_affine(node, own)
             and (why := _reason(graph, decisions, node, own, epilogues))
         ):
@@ -74,7 +79,7 @@ def _binder(node: Node, read: Read) -> Callable[[Expr], Expr]:
     return substituter({k.index: at for k, at in zip(node.op.axis, read.indices, strict=True)})
 
 
-def _may_inline(node: Node, uses: list[Use]) -> bool:
+def _may_inline(graph: Graph, node: Node, uses: list[Use]) -> bool:
     size = node.operations + len(node.reads)
     return (
         node.is_map
@@ -83,11 +88,22 @@ def _may_inline(node: Node, uses: list[Use]) -> bool:
         and all(
             user.is_plain
             and not hints_of(user.op).intrinsic
-            and (user.is_constant or not node.is_constant)
+            and (user.is_constant or not node.is_constant or _is_read_narrow(graph, node, user))
             and user.operations + len(user.reads) + count * size <= STAGE_OPERATIONS
             for user, count in Counter(user for user, _ in uses).items()
         )
     )
+
+
+def _is_read_narrow(graph: Graph, constant: Node, user: Node) -> bool:
+    """Whether it widens integers for a sum that reads each once, and so waits for memory."""
+    sources = graph.inputs(constant)
+    is_widened = 2 * sum(x.elements * x.element_bytes for x in sources) <= (
+        constant.elements * constant.element_bytes
+    )
+    is_streamed = bool(user.op.reduce_axis) and graph.instances(user) == constant.elements
+    is_packed = any(x.tensors[0].dtype.is_integer and x.elements >= _STREAMED for x in sources)
+    return is_widened and is_streamed and is_packed
 
 
 def _reason(
@@ -103,6 +119,11 @@ def _reason(
         return "its readers undo its reshape"
     if is_copy and _only_renames(graph, node) and (len(users) == 1 or all(x.is_map for x in users)):
         return "it only renames indices"
+    if _is_widening(node, decisions.target) and all(
+        user.op.reduce_axis and all(_is_narrow(x, decisions.target) for x in graph.inputs(user))
+        for user in users
+    ):
+        return "an instruction multiplies the narrow values as they are"
     if any(user.is_padding for user in users) and (node in epilogues or len(uses) > 1):
         return None
     repeats = sum(graph.instances(user) for user, _ in uses) / node.elements
@@ -127,6 +148,18 @@ def _reason(
     is_close = 1 < waste < _WORTH_TRYING and repeats <= _MOST_REPEATS
     pays = decisions.choice(node, "inline", [pays, not pays] if is_close else [pays])
     return "it is cheaper to repeat than to store" if pays else None
+
+
+def _is_widening(node: Node, target: Target) -> bool:
+    value = node.op.body[0] if isinstance(node.op, ComputeOp) and node.is_map else None
+    if not isinstance(value, e.Cast) or not isinstance(read := value.operands[0], Read):
+        return False
+    is_taken = value.dtype.is_integer if read.dtype.is_integer else multiplies(target, read.dtype)
+    return is_taken and read.dtype.bits <= 16 < value.dtype.bits and _is_linear(*read.indices)
+
+
+def _is_narrow(node: Node, target: Target) -> bool:
+    return node.element_bytes <= 2 or _is_widening(node, target)
 
 
 def _only_renames(graph: Graph, copy: Node) -> bool:

@@ -8,7 +8,7 @@ from tedsl.autoschedule.indices import BATCH, Loop
 from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.support.limits import STENCIL_REACH
 from tedsl.target import Target
-from tedsl.target.instructions import Row
+from tedsl.target.instructions import Row, has_byte_dot_product
 
 # Up to this stride, lanes are picked out of whole vectors.
 SMALL_STRIDE = 4
@@ -18,6 +18,8 @@ SHORT_SUM = 9
 ACCUMULATORS, _MOST_DEPTH = 4, 64
 # With more terms than this, a sum's loop outweighs loading and storing its results.
 _HEAVY_TERMS = 32
+# The registers of terms in a dot product that repay adding up that many more lanes.
+_LONG_DOT = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +96,12 @@ class Tile:
         vectors = max(
             1, min(max(least, ACCUMULATORS // results), self.lane.size // self.lanes // 2)
         )
-        return min(self.lanes << vectors.bit_length() - 1, _MOST_DEPTH)
+        depth = min(self.lanes << vectors.bit_length() - 1, _MOST_DEPTH)
+        # Bytes are summed four to a lane, so it takes a whole register of them to fill the lanes.
+        main, whole = self.kernel.main, self.target.vector_bytes
+        are_bytes = main is not None and all(x.node.element_bytes == 1 for x in main.accesses)
+        is_long = self.lane.size >= _LONG_DOT * whole and has_byte_dot_product(self.target)
+        return max(depth, whole) if are_bytes and is_long else depth
 
     @cached_property
     def sizes(self) -> dict[Loop, int]:

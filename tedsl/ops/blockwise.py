@@ -1,6 +1,7 @@
 """Weights of 8, 4 or 2 bits with a scale for each block, as language models have them."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from operator import add
 from typing import Any
@@ -14,6 +15,9 @@ from tedsl.te import Tensor
 
 # The greatest magnitude of a quantised activation.
 _PEAK = 127
+# For each input, the stages that prepare it, which all its products share.
+_PREPARED: "weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[Any, Tensor]]"
+_PREPARED = weakref.WeakKeyDictionary()
 
 
 def level(byte: Any, position: Any, bits: int) -> Any:
@@ -52,18 +56,15 @@ def blockwise_dense(
     require(ceil_div(x.shape[-1], block), "eq", count, f"{count} blocks do not fit {x.shape}")
     for each in (scales, *([] if zero_points is None else [zero_points])):
         require_shape(each.shape, (width, count), "a scale or a zero point")
-    whole = padded(x, [0] * x.ndim, (*rows, count * block))
-    value = lambda *i: widened(whole(*i[:-2], i[-2] * block + i[-1]))
     is_whole = in_integers and (zero_points is None or zero_points.dtype.is_integer)
-    data, steps = _rounded(value, (*rows, count), block) if is_whole else (value, None)
-    # The values that meet one position of the bytes lie together.
-    spread = lambda *i: data(*i[:-2], i[-1] * planes + i[-2])
-    apart = te.compute((*rows, count, planes, size), spread, "planes")
-    dtype = "int32" if is_whole else apart.dtype
-    j, k, b = (
-        te.reduce_axis((0, n), name) for n, name in ((size, "j"), (block, "k"), (count, "b"))
-    )
-    totals = te.compute((*rows, count), lambda *i: te.sum(data(*i, k).astype(dtype), k), "totals")
+    known, key = _PREPARED.setdefault(x.op, weakref.WeakValueDictionary()), (size, planes, is_whole)
+    found = [known.get((x.value_index, *key, at)) for at in range(3)]
+    if any(each is None for each in found[: 2 + is_whole]):
+        found = [*_prepared(x, count, *key)]
+        known.update({(x.value_index, *key, at): y for at, y in enumerate(found) if y is not None})
+    apart, totals, steps = found
+    assert apart is not None and totals is not None
+    dtype, j, b = totals.dtype, te.reduce_axis((0, size), "j"), te.reduce_axis((0, count), "b")
 
     def dot(*i: Any) -> Any:
         *row, n, c = i
@@ -81,6 +82,21 @@ def blockwise_dense(
     dots = te.compute((*rows, width, count), dot, "dots")
     sums = te.compute((*rows, width), total, "sums")
     return sums if sums.dtype == x.dtype else sums.astype(x.dtype)
+
+
+def _prepared(
+    x: Tensor, count: int, size: int, planes: int, is_whole: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The values by their position in a byte, each block's sum, and its step if it is rounded."""
+    rows, block = x.shape[:-1], size * planes
+    whole = padded(x, [0] * x.ndim, (*rows, count * block))
+    value = lambda *i: widened(whole(*i[:-2], i[-2] * block + i[-1]))
+    data, steps = _rounded(value, (*rows, count), block) if is_whole else (value, None)
+    spread = lambda *i: data(*i[:-2], i[-1] * planes + i[-2])
+    apart = te.compute((*rows, count, planes, size), spread, "planes")
+    dtype, k = "int32" if is_whole else apart.dtype, te.reduce_axis((0, block), "k")
+    totals = te.compute((*rows, count), lambda *i: te.sum(data(*i, k).astype(dtype), k), "totals")
+    return apart, totals, steps
 
 
 def _rounded(

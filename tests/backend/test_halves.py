@@ -71,14 +71,23 @@ def test_bfloat16_constants_scalars_and_mixed_types():
     y = te.compute((3,), lambda i: x[i] * gain + te.const(0.1, "bfloat16"))
     given, scalar = np.array([1, 2, 300], "bfloat16"), ml_dtypes.bfloat16
     kernel = tedsl.build(ops.schedule(y), [x, gain, y])
+    doubled = built(lambda x: x + x, given)
     for _ in range(3):
         assert_same(kernel(given, 1.7), given * scalar(1.7) + scalar(0.1))
+        assert_same(doubled(given), given + given)
     assert (x[0] + te.const(1, "float16")).dtype == "float32"
     assert float(te.max_value("bfloat16")) == float(ml_dtypes.finfo("bfloat16").max)
 
 
 CASES = [
     ("bfloat16", WIDE, ZEN4, (24, 64, 32), r"vdpbf16ps"),
+    (
+        "bfloat16",
+        lambda a, b: a.astype("float32") @ b.astype("float32"),
+        ZEN4,
+        (24, 64, 32),
+        "vdpbf",
+    ),
     ("bfloat16", WIDE, "llvm", (13, 77, 35), r"."),
     ("bfloat16", WIDE, N1, (8, 32, 16), r"fmla\s+v\d+\.4s"),
     ("bfloat16", WIDE, V2, (8, 32, 16), r"bfmmla"),

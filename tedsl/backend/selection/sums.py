@@ -1,13 +1,13 @@
 """Emits `add_groups`, a sum of neighbouring lanes, with dot products and pairwise sums."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from tedsl.backend.selection.calls import converted, instruction
+from tedsl.backend.selection.calls import converted, instruction, is_repeated
 from tedsl.ir import builder
 from tedsl.ir.dtypes import as_dtype, make_dtype
 from tedsl.ir.expr import Expr
 from tedsl.ir.spans import holds, span_of, with_span
-from tedsl.lower.sum_instructions import summing
+from tedsl.lower.sum_instructions import Summing, summing
 from tedsl.target import Target
 from tedsl.target.instructions import Row, rows_of
 
@@ -26,6 +26,12 @@ def added_groups(target: Target, total: Expr, terms: Expr, select: Callable[[Exp
             for each in rest:
                 first = builder.binary("add", first, each)
             terms, select = first, _as_it_is
+            continue
+        if run % 4 == 0 and dtype.bits == 32 and (mixed := _mixed_signs(target, found)):
+            exact = _rebased(mixed, found.operands, select, total if run == 4 else None)
+            if run == 4:
+                return builder.cast(dtype, exact)
+            terms, select = with_span(exact, (2 * found.span[0], 2 * found.span[1])), _as_it_is
             continue
         row, operands = found.row, [select(each) for each in found.operands]
         kind, span, select = as_dtype(row.result), found.span, _as_it_is
@@ -46,6 +52,26 @@ def added_groups(target: Target, total: Expr, terms: Expr, select: Callable[[Exp
             return builder.cast(dtype, sums)
         terms = with_span(sums, span) if holds(kind, span) else sums
     return builder.binary("add", total, builder.cast(dtype, terms))
+
+
+def _mixed_signs(target: Target, found: Summing) -> Row | None:
+    """For a product of signed bytes that has no instruction: one for unsigned by signed ones."""
+    are_bytes = all(holds(as_dtype("int8"), span_of(each)) for each in found.operands)
+    rows = rows_of(target).get("sum(a * b)", ()) if found.row.expression == "sum(a * b)" else ()
+    mixed = (each for each in rows if each.operands == ("uint8", "int8") and each.terms == 4)
+    return next(mixed, None) if found.takes_bytes_as_words and are_bytes else None
+
+
+def _rebased(
+    row: Row, factors: Sequence[Expr], select: Callable[[Expr], Expr], total: Expr | None
+) -> Expr:
+    """`a * b` as `(a + n) * b - n * b`. The last part is shared by all that multiply `b`."""
+    a, b = sorted(factors, key=lambda each: (is_repeated(each), -span_of(each)[0]))
+    unsigned, rise = make_dtype("uint", 8, a.dtype.lanes), max(0, -span_of(a)[0])
+    offset, b = builder.const(rise, unsigned), select(b)
+    raised = builder.binary("add", converted(unsigned.scalar, select(a)), offset)
+    sums = instruction(row, [raised, b], total=total)
+    return builder.binary("sub", sums, instruction(row, [offset, b]))
 
 
 def _alone(target: Target, row: Row) -> Row:

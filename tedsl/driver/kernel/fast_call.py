@@ -61,7 +61,9 @@ def make_fast_call(
     classes: Collection[type],
 ) -> FastCall:
     """`spare` holds the arena while no call has it. `classes` are the arrays' classes to accept."""
-    if any(word.dtype.endswith("float16") for word in signature.words):
+    # Arrays of bfloat16 do not have Python's buffer protocol.
+    is_opaque = any(each.dtype == "bfloat16" for each in signature.parameters)
+    if is_opaque or any(word.dtype.endswith("float16") for word in signature.words):
         return decline
     target, writer = Target("llvm"), _Writer(signature, machine, spare, classes)
     text = resources.files(__package__).joinpath("fast_call.ll").read_text()

@@ -1,0 +1,75 @@
+"""Products of narrow types: a matrix times a vector in 16, 8 and 4 bits, and bfloat16 matrices."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+
+from benchmarks.peers import Run, with_onnxruntime
+from benchmarks.written.cases import RANDOM, Case, case, f32, i32, normal, over, shared
+from tedsl import te
+
+SIDE, BLOCKS = 2048, 64
+
+
+def _one_node(kind: str, x: np.ndarray, constants: dict[str, np.ndarray], **settings: Any) -> Run:
+    given = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+    node = helper.make_node(kind, ["x", *constants], ["y"], **settings)
+    stored = map(numpy_helper.from_array, constants.values(), constants)
+    graph = helper.make_graph([node], kind, [given], [onnx.ValueInfoProto(name="y")], [*stored])
+    opsets = [helper.make_opsetid("", 19), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, ir_version=9, opset_imports=opsets)
+    return with_onnxruntime(torch.get_num_threads(), model.SerializeToString(), {"x": x})
+
+
+def _with_weights(kind: str, declare: Any, weights: list[np.ndarray], *rest: Any) -> Case:
+    inputs, *others = rest
+    if kind == "constant":
+        return Case(lambda *x: declare(*map(te.constant, weights), *x), inputs, *others)
+    return Case(declare, [*weights, *inputs], *others)
+
+
+@case("argument", "constant")
+def int8_by_vector(kind: str) -> Case:
+    w, x = RANDOM.integers(-127, 128, (SIDE, SIDE), "int8"), RANDOM.integers(0, 128, SIDE, "int8")
+    k = over(SIDE)
+    declare = lambda w, x: te.compute((SIDE,), lambda i: te.sum(i32(w[i, k]) * i32(x[k]), k))
+    peers = {"onnxruntime": _one_node("MatMulInteger", x.view("uint8")[None], {"w": w.T.copy()})}
+    return _with_weights(kind, declare, [w], [x], i32(w) @ i32(x), peers)
+
+
+@case(*((x, y) for x in ("int8", "float32") for y in ("argument", "constant")))
+def int4_by_vector(dtype: str, kind: str) -> Case:
+    """The peer's time for int8 includes rounding its input to that."""
+    levels, scales = RANDOM.integers(0, 256, (SIDE, BLOCKS, 16), "uint8"), normal(SIDE, BLOCKS)
+    x = RANDOM.integers(-127, 128, (BLOCKS, 16, 2)).astype(dtype)
+    # With this peak in each block, rounding to 8 bits changes nothing.
+    x[:, 0, 0] = 127
+    wide, j, b = i32 if dtype == "int8" else f32, over(16, "j"), over(BLOCKS, "b")
+
+    def declare(w: Any, scale: Any, x: Any) -> Any:
+        def term(i: Any, c: Any) -> Any:
+            low, high = (wide(i32(each) - 8) for each in (w[i, c, j] & 15, w[i, c, j] >> 4))
+            return low * wide(x[c, j]) + high * wide(x[c, j + 16])
+
+        dots = te.compute((SIDE, BLOCKS), lambda i, c: te.sum(term(i, c), j))
+        return te.compute((SIDE,), lambda i: te.sum(f32(dots[i, b]) * scale[i, b], b))
+
+    whole = (i32(np.stack([levels & 15, levels >> 4], -1)) - 8) * scales[..., None, None]
+    settings = {"K": SIDE, "N": SIDE, "block_size": 32, "accuracy_level": 4 * (dtype == "int8")}
+    operands = f32(x).reshape(1, -1), {"w": levels, "scales": scales.ravel()}
+    peers = {"onnxruntime": _one_node("MatMulNBits", *operands, domain="com.microsoft", **settings)}
+    halves, expected = x.transpose(0, 2, 1).reshape(BLOCKS, 32), whole.reshape(SIDE, -1) @ x.ravel()
+    return _with_weights(kind, declare, [levels, scales], [halves], expected, peers)
+
+
+@case(1, 128, 1024)
+def bfloat16_product_rows(rows: int) -> Case:
+    x, w = (normal(count, SIDE // 2).astype(ml_dtypes.bfloat16) for count in (rows, SIDE))
+    a, b = (shared(each.view("uint16")).view(torch.bfloat16) for each in (x, w))
+    peers = {"torch": lambda: (a @ b.T).view(torch.uint16).numpy().view(x.dtype)}
+    declare = lambda x, w: (f32(x) @ f32(w).T).astype("bfloat16")
+    return Case(declare, [x, w], f32(x) @ f32(w).T, peers, tol=1e-2)
