@@ -49,6 +49,8 @@ class Node:
     declared: Operation
     is_output: bool = False
     reads: dict[Read, Operation | None] = field(default_factory=dict)
+    # A sum's expressions, with any widenings that are inlined into it.
+    body: tuple[Expr, ...] = ()
     switches: list[Expr] = field(default_factory=list)
     arithmetic: Arithmetic = field(default_factory=Counter)
     # About how many instructions that is, on any CPU.
@@ -155,7 +157,7 @@ class Graph:
             node.reads = {each: None for each in reads if each.tensor.op in self.nodes}
             if op.is_opaque:
                 node.reads = {each.read: None for each in definition_accesses(op)}
-            node.arithmetic = _arithmetic(op)
+            node.body, node.arithmetic = tuple(op.body), _arithmetic(op)
             node.operations = sum(costs.USUAL_SLOTS[x[1]] * n for x, n in node.arithmetic.items())
             node.is_guarded = any(isinstance(each, e.IfThenElse) for each in parts)
             node.is_slanted = any(map(_is_slanted, parts))

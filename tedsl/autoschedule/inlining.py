@@ -11,10 +11,9 @@ from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import is_curved
 from tedsl.compute.hints import hints_of
-from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import expr as e
 from tedsl.ir.expr import Expr, Read, Var, postorder
-from tedsl.ir.rewrite import substituter
+from tedsl.ir.rewrite import rewriter, substituter
 from tedsl.schedule.handles import because
 from tedsl.support.limits import STAGE_OPERATIONS
 from tedsl.target import Target
@@ -47,7 +46,7 @@ def inline_stages(graph: Graph, decisions: Decisions) -> None:
     for key, node in reversed(list(graph.nodes.items())):
         own = list(uses.pop(node, ()))
         if (
-            _may_inline(graph, node, own)
+            _may_inline(graph, node, own, decisions.target)
             and _stays_affine(node, own)
             and (why := _reason(graph, decisions, node, own, epilogues))
         ):
@@ -79,7 +78,7 @@ def _binder(node: Node, read: Read) -> Callable[[Expr], Expr]:
     return substituter({k.index: at for k, at in zip(node.op.axis, read.indices, strict=True)})
 
 
-def _may_inline(graph: Graph, node: Node, uses: list[Use]) -> bool:
+def _may_inline(graph: Graph, node: Node, uses: list[Use], target: Target) -> bool:
     size = node.operations + len(node.reads)
     return (
         node.is_map
@@ -88,7 +87,12 @@ def _may_inline(graph: Graph, node: Node, uses: list[Use]) -> bool:
         and all(
             user.is_plain
             and not hints_of(user.op).intrinsic
-            and (user.is_constant or not node.is_constant or _is_read_narrow(graph, node, user))
+            and (
+                user.is_constant
+                or not node.is_constant
+                or _is_read_narrow(graph, node, user)
+                or _is_multiplied_narrow(graph, node, user, target)
+            )
             and user.operations + len(user.reads) + count * size <= STAGE_OPERATIONS
             for user, count in Counter(user for user, _ in uses).items()
         )
@@ -119,10 +123,7 @@ def _reason(
         return "its readers undo its reshape"
     if is_copy and _only_renames(graph, node) and (len(users) == 1 or all(x.is_map for x in users)):
         return "it only renames indices"
-    if _is_widening(node, decisions.target) and all(
-        user.op.reduce_axis and all(_is_narrow(x, decisions.target) for x in graph.inputs(user))
-        for user in users
-    ):
+    if all(_is_multiplied_narrow(graph, node, user, decisions.target) for user in users):
         return "an instruction multiplies the narrow values as they are"
     if any(user.is_padding for user in users) and (node in epilogues or len(uses) > 1):
         return None
@@ -150,16 +151,23 @@ def _reason(
     return "it is cheaper to repeat than to store" if pays else None
 
 
-def _is_widening(node: Node, target: Target) -> bool:
-    value = node.op.body[0] if isinstance(node.op, ComputeOp) and node.is_map else None
-    if not isinstance(value, e.Cast) or not isinstance(read := value.operands[0], Read):
+def _is_multiplied_narrow(graph: Graph, node: Node, user: Node, target: Target) -> bool:
+    """Whether it only widens an operand of a sum whose other operands are narrow too."""
+
+    def is_widening(each: Node) -> bool:
+        value = each.body[0] if each.is_map and len(each.body) == 1 else None
+        read = value.operands[0] if isinstance(value, e.Cast) else value
+        if value is None or not isinstance(read, Read) or not _is_linear(*read.indices):
+            return False
+        if read is value:
+            return is_widening(graph.source(read))
+        kind, wide = read.dtype, value.dtype
+        is_taken = wide.is_integer if kind.is_integer else multiplies(target, kind)
+        return is_taken and kind.bits <= 16 < wide.bits
+
+    if not user.op.reduce_axis or not is_widening(node):
         return False
-    is_taken = value.dtype.is_integer if read.dtype.is_integer else multiplies(target, read.dtype)
-    return is_taken and read.dtype.bits <= 16 < value.dtype.bits and _is_linear(*read.indices)
-
-
-def _is_narrow(node: Node, target: Target) -> bool:
-    return node.element_bytes <= 2 or _is_widening(node, target)
+    return all(each.element_bytes <= 2 or is_widening(each) for each in graph.inputs(user))
 
 
 def _only_renames(graph: Graph, copy: Node) -> bool:
@@ -191,6 +199,9 @@ def _expand(node: Node, user: Node, read: Read) -> list[Read]:
         # A read that is made in two places has no one stage to redirect.
         user.reads[each] = each.tensor.op if each in user.reads else node.tensors[0].op
     user.switches += map(bind, node.switches)
+    if user.op.reduce_axis and isinstance(node.body[0], e.Cast | Read):
+        value = bind(node.body[read.tensor.value_index])
+        user.body = tuple(map(rewriter(lambda x: value if x is read else x), user.body))
     places = {axis.index: at.free for axis, at in zip(node.op.axis, read.indices, strict=True)}
     for (variables, kind), count in node.arithmetic.items():
         moved = (places.get(each, frozenset()) for each in variables)

@@ -18,7 +18,7 @@ def _factors(part: Part) -> list[ReadGroup]:
     """The two operands, in order, if the sum is just that of their widened products."""
     op = part.node.op
     assert isinstance(op, ComputeOp) and op.reduction is not None
-    match op.body, op.reduction.combiner.results:
+    match part.node.body, op.reduction.combiner.results:
         case [Binary("mul", Cast(_, Read()), Cast(_, Read()))], [Binary("add")]:
             is_plain = op.reduction.combiner.name == "sum" and not op.reduction.where.free
             return part.accesses if is_plain and len(part.accesses) == 2 else []

@@ -12,7 +12,6 @@ from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.autoschedule.packing import block_of, can_pack, may_be_blocked
 from tedsl.autoschedule.tile_time import ALIASING_BYTES, Shape, TileTime
 from tedsl.autoschedule.tiles import SMALL_STRIDE, Tile
-from tedsl.compute.tensor import ComputeOp
 from tedsl.lower.sum_instructions import terms_per_instruction
 from tedsl.target import Target
 
@@ -138,8 +137,7 @@ def _pays_to_pack(tile: Tile, lane: Loop, part: Part, access: ReadGroup) -> bool
 
 def _with_products(tile: Tile, lane: Loop, main: Part) -> Tile:
     """The tile with an instruction that sums several terms into each lane, if one applies."""
-    assert isinstance(main.node.op, ComputeOp)
-    terms = terms_per_instruction(tile.target, main.node.op.body[0])
+    terms = terms_per_instruction(tile.target, main.node.body[0])
     if terms == 1 or main.is_ordered or main.uneven or main.is_ragged:
         return tile
 

@@ -93,7 +93,10 @@ def _weight(
 
 
 def _blocks(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The bytes of each block, and the scale that leaves the least squared error."""
+    """The bytes of each block, and the scale that leaves the least squared error.
+
+    Each weight's error counts by its magnitude, since a model leans on its largest ones.
+    """
     blocks = np.pad(weight, [(0, 0), (0, -weight.shape[1] % _BLOCK)]).reshape(-1, _BLOCK)
     levels, scales = np.empty(blocks.shape, "uint8"), np.empty(len(blocks), "float32")
     for start in range(0, len(blocks), _CHUNK // _BLOCK):
@@ -102,11 +105,9 @@ def _blocks(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         peaks = np.take_along_axis(x, np.abs(x).argmax(1)[:, None], 1)
         unit = x / np.where(peaks, peaks, 1)
         tried = np.rint(unit * np.array(_PEAK_LEVELS, "float32")[:, None, None]).clip(-8, 7)
-        products, squares = (
-            np.einsum("tbk,bk->tb", tried, unit),
-            np.einsum("tbk,tbk->tb", tried, tried),
-        )
-        steps = products / np.maximum(squares, 1)
+        counted = tried * np.abs(unit)
+        products = np.einsum("tbk,bk->tb", counted, unit)
+        steps = products / np.maximum(np.einsum("tbk,tbk->tb", counted, tried), 1)
         best = (steps * products).argmax(0), np.arange(len(x))
         levels[own], scales[own] = tried[best] + 8, steps[best] * peaks[:, 0]
     pairs = levels[:, ::2] | levels[:, 1::2] << 4
