@@ -21,6 +21,9 @@ from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState, State
 
+# The preconditions that simplify demand. Each may have alternatives, whose numbers multiply.
+_ASSUMED = 4
+
 
 @dataclass(frozen=True)
 class Precondition:
@@ -135,6 +138,8 @@ def _propagate(
             needed = declared = declared_set(op)
             if not is_whole:
                 needed = poly.union(requests.pop(stage.key)) & declared
+                if demand.preconditions and _is_all_where_allowed(demand, needed, declared):
+                    needed = declared
                 needed = _tidied(demand, needed, declared, may_relax, is_patient)
                 if may_relax and (square := squared(state, stage, needed)) is not needed:
                     needed, demand.is_exact = square & declared, False
@@ -168,6 +173,16 @@ def _widened(demand: Demand, reads: list[Access]) -> list[Access]:
     wide = boxed(each for each in reads if is_vector[each])
     demand.is_exact &= all(each in is_vector for each in wide)
     return [*wide, *(each for each in reads if not is_vector[each])]
+
+
+def _is_all_where_allowed(demand: Demand, needed: Set, declared: Set) -> bool:
+    """Whether a stage is needed whole at all sizes but those for which a call is refused.
+
+    Otherwise the room that is left in a cache would be tested in every loop that leads up to it.
+    """
+    conditions = dict.fromkeys(each.condition for each in demand.preconditions)
+    allowed = declared & poly.where(filter(poly.is_affine, list(conditions)[:_ASSUMED]))
+    return not allowed.is_empty() and allowed.is_subset(needed)
 
 
 def _constant_stages(state: State) -> set[Operation]:
