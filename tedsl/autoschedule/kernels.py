@@ -314,6 +314,9 @@ class Kernel:
         )
         if not is_private or not node.is_plain or not (node.op.reduce_axis or node.switches):
             return None
+        # An unlikely sum is skipped a tile at a time, so its reader must have tiles of its own.
+        if any(hints_of(each.op).is_unlikely for each in self.graph.inputs(node)):
+            return None
         first, *others = (each for each in self.consumer.accesses if each.node is node)
         if first.is_curved:
             return None

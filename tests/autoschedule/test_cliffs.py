@@ -138,3 +138,11 @@ def test_shared_loops_do_not_overwrite_what_a_later_stage_reads():
     wanted = [b * 2, a + 3 * b]
     f(a, b, b, a)
     assert_array_equal([b, a], wanted)
+
+
+def test_a_pixel_shuffle_leaves_winograds_fallback_in_its_tile(rng):
+    x, weight = te.placeholder((1, 32, 48, 48)), rng.standard_normal((9, 32, 3, 3), "float32")
+    conv = ops.conv2d(x, te.constant(weight), padding=1, algorithm="winograd")
+    y = ops.depth_to_space(conv, 3)
+    roots = [each.name for each in tedsl.lower(ops.schedule(y), [x, y]).nests]
+    assert "direct" not in roots
