@@ -29,6 +29,8 @@ from tedsl.te import Schedule
 _LANE_BYTES = 4
 # The terms of a block that are unrolled, at the most.
 _UNROLLED_TERMS = 16
+# A float sum of more terms is left to be added in blocks.
+_FLOAT_TERMS = 1024
 # The vectors in a row of a tile.
 _VECTORS = 2
 # Fewer multiplications than this are not worth threads.
@@ -67,7 +69,9 @@ def _is_boxed_sum(node: Node) -> bool:
     axes = node.op.reduce_axis
     is_single = node.is_plain and len(node.tensors) == 1 and hints_of(node.op).is_plain
     is_boxed = not any(x.start.free or x.extent.free for x in axes)
-    return is_single and bool(axes) and is_boxed and not node.is_constant
+    dtype, terms = node.tensors[0].dtype, math.prod(node.sizes(each.extent) for each in axes)
+    is_accurate = not dtype.is_float or (dtype.bits >= 32 and terms <= _FLOAT_TERMS)
+    return is_single and bool(axes) and is_boxed and is_accurate and not node.is_constant
 
 
 def _dots_of(graph: Graph, total: Node) -> list[_Dots]:
@@ -85,6 +89,12 @@ def _dots_of(graph: Graph, total: Node) -> list[_Dots]:
             return []
         found.append(_Dots(source, places[op.axis[-1].index], places[op.reduce_axis[0].index]))
     return found if len({each.node for each in found}) == len(found) else []
+
+
+def _shares(dots: _Dots) -> bool:
+    """Whether the blocks share their weights, which makes it an ordinary matrix product."""
+    column, block = (dots.node.op.axis[at].index for at in (dots.column, dots.block))
+    return any(column in each.free and block not in each.free for each in _reads(dots.node.op))
 
 
 def _reads(op: Operation) -> list[Read]:
@@ -129,7 +139,7 @@ class _Scheduler:
     def schedule(self) -> list[Tensor]:
         """Nothing, unless the weights suit it."""
         weights = [(self._graph.source(read), at) for _, read, at in self._weights]
-        if not weights or any(at < 0 for _, at in weights):
+        if not weights or any(at < 0 for _, at in weights) or any(map(_shares, self._dots)):
             return []
         step = lambda node, at: math.prod(node.shape[at + 1 :]) * node.element_bytes
         if all(x.is_constant or step(x, at) == _LANE_BYTES for x, at in weights):

@@ -86,3 +86,30 @@ def test_signed_bytes_use_vnni_and_stay_exact(rng, shape, is_constant):
     assert re.search(r"vpdpbusd.*zmm", kernel.get_source("asm"))
     if can_run(ZEN4):
         assert_array_equal(kernel(*arrays), i32(a) @ i32(b).T)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_sums_of_sums(seed):
+    rng = np.random.default_rng(seed)
+    pick = lambda *options: options[rng.integers(len(options))]
+    m, n, blocks, terms = (int(pick(1, 2, 3, 7, 16, 20, 33)) for _ in range(4))
+    dtype, order = pick("int8", "uint8", "int16", "float32"), pick("nbj", "bjn", "bnj", "jnb")
+    sizes, wide = {"n": n, "b": blocks, "j": terms}, "float32" if dtype == "float32" else "int32"
+    w = rng.integers(0, 100, [sizes[each] for each in order]).astype(dtype)
+    x = rng.integers(-100, 100, (m, blocks, terms)).astype(pick("int8", dtype))
+    arrays, is_max = pick([x], [x, w]), pick(False, False, True)
+    X = te.placeholder((pick(m, te.var("m")), blocks, terms), x.dtype)
+    W = te.placeholder(w.shape, dtype) if arrays[1:] else te.constant(w)
+    j, b = te.reduce_axis((0, terms), "j"), te.reduce_axis((0, blocks), "b")
+
+    def dot(i, c, k):
+        weight = W(*({"n": c, "b": k, "j": j}[each] for each in order))
+        return te.sum(weight.astype(wide) * X[i, k, j].astype(wide), j)
+
+    dots = te.compute((X.shape[0], n, blocks), dot)
+    y = te.compute(
+        dots.shape[:2], lambda i, c: (te.max if is_max else te.sum)(dots[i, c, b] * 2, b)
+    )
+    kernel = tedsl.build(ops.schedule(y), [*[X, W][: len(arrays)], y])
+    expected = 2 * np.einsum(f"mbj,{order}->mnb", x.astype("int64"), w.astype("int64"))
+    assert_allclose(kernel(*arrays), expected.max(2) if is_max else expected.sum(2), rtol=1e-6)
