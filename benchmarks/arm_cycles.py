@@ -4,6 +4,7 @@ It needs LLVM 22's `llvm-mca` on the PATH: conda-forge's `llvm-tools` has it. A 
 core's pipelines and latencies, and takes every load to hit the first cache.
 """
 
+import functools
 import re
 import shutil
 import subprocess
@@ -15,9 +16,9 @@ from benchmarks.report import table
 from tedsl import ops, te
 from tedsl.testing import inner_loops
 
-CORES = ("cortex-a53", "cortex-a72", "neoverse-n1")
+CORES = ("cortex-a53", "cortex-a72", "neoverse-n1", "neoverse-v2")
 _ITERATIONS = 200
-_MULTIPLY_ADD = re.compile(r"\s*(fmla|[su]mlal2?|[su]dot)\b")
+_MULTIPLY_ADD = re.compile(r"\s*(fmla|[fsu]mlal2?|(bf|s|u|us)(dot|mmla))\b")
 
 
 def convolution(dtype: str) -> list[te.Tensor]:
@@ -27,15 +28,27 @@ def convolution(dtype: str) -> list[te.Tensor]:
     return [x, ops.conv2d(x, constant, stride=2, padding=1)]
 
 
-def product() -> list[te.Tensor]:
-    x = te.placeholder((256, 256))
-    return [x, ops.matmul(x, te.constant(np.ones((256, 256), "float32")))]
+def product(dtype: str = "float32") -> list[te.Tensor]:
+    x = te.placeholder((256, 256), dtype)
+    return [x, ops.matmul(x, te.constant(np.ones((256, 256), dtype)))]
+
+
+def product_in_float16() -> list[te.Tensor]:
+    """Its sums are in float16 too."""
+    x, weight = te.placeholder((256, 256), "float16"), te.constant(np.ones((256, 256), "float16"))
+    k = te.reduce_axis((0, 256))
+    return [x, te.compute(x.shape, lambda i, j: te.sum(x[i, k] * weight[k, j], k))]
 
 
 WORK = {
     "float32 3x3": lambda: convolution("float32"),
     "matrix product": product,
     "int8 3x3": lambda: convolution("uint8"),
+}
+HALVES = {
+    "float16 sums": product_in_float16,
+    **{f"{x} product": functools.partial(product, x) for x in ("float16", "bfloat16")},
+    **{f"{x} 3x3": functools.partial(convolution, x) for x in ("float16", "bfloat16")},
 }
 
 
@@ -50,7 +63,7 @@ def modelled(lines: list[str], core: str, figure: str) -> float:
 def hot_loop(core: str, work: str) -> tuple[float, float, int]:
     """The cycles of a trip, those of its multiply-adds alone, and its spills."""
     with tedsl.Target(f"llvm -mtriple=aarch64-linux-gnu -mcpu={core}"):
-        args = WORK[work]()
+        args = (WORK | HALVES)[work]()
         loop = inner_loops(tedsl.build(ops.schedule(args[-1]), args))[0]
     lines = loop.text.splitlines()
     alone = modelled(list(filter(_MULTIPLY_ADD.match, lines)), core, "Block RThroughput")
@@ -64,5 +77,8 @@ def measure() -> str:
     def cell(whole: float, alone: float, spills: int) -> str:
         return f"{alone:.0f} / {whole:.0f} = {alone / whole:.0%}, {spills} spills"
 
-    rows = ([core, *(cell(*hot_loop(core, work)) for work in WORK)] for core in CORES)
-    return table(["core", *WORK], rows)
+    def tabulated(cores: tuple[str, ...], work: list[str]) -> str:
+        rows = ([core, *(cell(*hot_loop(core, each)) for each in work)] for core in cores)
+        return table(["core", *work], rows)
+
+    return f"{tabulated(CORES, [*WORK])}\n\n{tabulated(CORES[-2:], [*HALVES])}"

@@ -67,12 +67,14 @@ def intrinsic(tile: Tile, part: Part, row: Row) -> Any:
     }
 
     def statements(ins: Any, outs: Any) -> tuple[Any, Any, Any]:
-        def block(buffer: Any) -> Any:
+        def block(buffer: Any, is_packed: bool) -> Any:
+            if is_packed:
+                return buffer.vload([0, 0], f"{buffer.dtype}x{side * terms}")
             rows = [buffer.vload([at, 0], f"{buffer.dtype}x{terms}") for at in range(side)]
             return tir.Shuffle(rows, range(side * terms))
 
         def added_to(total: Any) -> Any:
-            named = dict(zip("cab", (total, *map(block, ins)), strict=True))
+            named = dict(zip("cab", (total, *map(block, ins, (not leads, leads))), strict=True))
             operands = [named[each] for each in row.arguments.split()]
             count = tir.const(len(operands), "uint32")
             return tir.call_llvm_pure_intrin(vector, row.variants[0].intrinsic, count, *operands)

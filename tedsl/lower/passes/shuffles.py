@@ -124,9 +124,11 @@ def _shuffled(statement: Stmt, target: Target) -> Stmt:
 
 
 def _spread_run(node: Expr) -> e.Load | None:
-    """The element, or the run of them, that this vector repeats. It may convert an integer."""
+    """The element, or the run of them, that this vector repeats. It may widen them."""
     match node:
-        case e.Broadcast(e.Load(dtype="float32") as load):
+        case e.Broadcast(e.Load(dtype="float32" | "float16") as load):
+            return load
+        case e.Broadcast(e.Cast("float32", e.Load(dtype="float16") as load)):
             return load
         case e.Broadcast(e.Cast("int32" | "uint32", e.Load() as load)):
             return load if load.dtype.is_integer and load.dtype.bits <= 16 else None
