@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper
 
@@ -9,6 +10,10 @@ import tedsl
 from tests.frontend.graphs import Graph, check, reference
 
 OWN = {"domain": "com.microsoft"}
+# Earlier versions lack these forms, and make a window one position longer.
+RECENT = pytest.mark.skipif(
+    onnxruntime.__version__.startswith("1.22."), reason="needs a later onnxruntime as its reference"
+)
 
 
 def normal(g, *shape):
@@ -28,7 +33,7 @@ def octets(g, *shape):
         (4, 64, 192, 35, "packed", 4),
         (4, 32, 64, 16, "float", 0),
         (8, 32, 96, 48, "packed", 4),
-        (2, 32, 128, 32, None, 0),
+        pytest.param(2, 32, 128, 32, None, 0, marks=RECENT),
     ],
 )
 def test_mat_mul_n_bits(bits, block, depth, width, zero, level):
@@ -47,7 +52,7 @@ def test_mat_mul_n_bits(bits, block, depth, width, zero, level):
 
 
 @pytest.mark.parametrize("kind", ["uint8", "int4", "uint4"])
-@pytest.mark.parametrize("has_zero", [False, True])
+@pytest.mark.parametrize("has_zero", [False, pytest.param(True, marks=RECENT)])
 def test_gather_block_quantized(kind, has_zero):
     g = Graph(21)
 
@@ -76,7 +81,7 @@ def tables(half):
         {},
         {"do_rotary": 1},
         {"do_rotary": 1, "rotary_interleaved": 1, "scale": 0.4, "is_packed": True},
-        {"local_window_size": 3, "softcap": 2.0},
+        pytest.param({"local_window_size": 3, "softcap": 2.0}, marks=RECENT),
         {"smooth_softmax": 1},
     ],
     ids=str,
