@@ -72,7 +72,8 @@ def onnx_model(
         [value(node.output[0], dtype, None)],
         [numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items()],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    opsets = [helper.make_opsetid(*each) for each in {node.domain: 1, "": 17}.items()]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
     return model.SerializeToString()
 
 

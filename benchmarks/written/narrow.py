@@ -4,11 +4,10 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import onnx
 import torch
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from benchmarks.peers import Run, with_onnxruntime
+from benchmarks.peers import Run, onnx_model, with_onnxruntime
 from benchmarks.written.cases import RANDOM, Case, case, f32, i32, normal, over, shared
 from tedsl import te
 
@@ -16,13 +15,9 @@ SIDE, BLOCKS = 2048, 64
 
 
 def _one_node(kind: str, x: np.ndarray, constants: dict[str, np.ndarray], **settings: Any) -> Run:
-    given = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
     node = helper.make_node(kind, ["x", *constants], ["y"], **settings)
-    stored = map(numpy_helper.from_array, constants.values(), constants)
-    graph = helper.make_graph([node], kind, [given], [onnx.ValueInfoProto(name="y")], [*stored])
-    opsets = [helper.make_opsetid("", 19), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(graph, ir_version=9, opset_imports=opsets)
-    return with_onnxruntime(torch.get_num_threads(), model.SerializeToString(), {"x": x})
+    model = onnx_model(node, {"x": x}, constants, "float32" if x.dtype.kind == "f" else "int32")
+    return with_onnxruntime(torch.get_num_threads(), model, {"x": x})
 
 
 def _with_weights(kind: str, declare: Any, weights: list[np.ndarray], *rest: Any) -> Case:

@@ -7,7 +7,6 @@ import argparse
 import random
 import sys
 import time
-import traceback
 import warnings
 from unittest import mock
 
@@ -17,6 +16,7 @@ import tedsl
 from tedsl import te
 from tests.fuzz.check import check, names_after
 from tests.fuzz.programs import SIZES, Writer
+from tests.fuzz.seeds import check_seeds
 
 # Long enough for several vectors, register tiles, blocks of terms and threads.
 _LONG_EXTENTS = [24, 32, 40, 48, 64, 65, 100, 128, 150, 300]
@@ -84,20 +84,19 @@ def main():
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="the first")
     parser.add_argument("--target", default="llvm")
     parser.add_argument("--timed", action="store_true", help="report those 3 times slower too")
-    options, failures = parser.parse_args(), 0
-    for done in range(1, options.programs + 1):
-        seed = options.seed + done - 1
+    options = parser.parse_args()
+
+    def check(seed):
         case = automatic_case(seed, options.target)
         try:
             with with_small_caches(seed):
                 check_automatic(case, options.target)
             assert not options.timed or (ratio := slowdown(case)) < 3, f"{ratio:.1f} times slower"
-        except Exception:
-            failures += 1
-            print(f"=== {seed}\n{case}--- {traceback.format_exc(-3)}", flush=True)
-        if done % 100 == 0 or done == options.programs:
-            print(f"{done} programs from {options.seed}, {failures} failed", flush=True)
-    return int(failures > 0)
+        except Exception as error:
+            error.add_note(str(case))
+            raise
+
+    return check_seeds(options.seed, options.programs, check)
 
 
 if __name__ == "__main__":

@@ -7,12 +7,12 @@ themselves gradients, some have free sizes, and some get `ops.schedule`.
 import argparse
 import random
 import sys
-import traceback
 
 import numpy as np
 
 import tedsl
 from tedsl import ops, te
+from tests.fuzz.seeds import check_seeds
 
 STEP, TOLERANCE = 1e-6, 2e-6
 FUNCTIONS = [
@@ -194,16 +194,8 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz.gradients", description=__doc__)
     parser.add_argument("--programs", type=int, default=2000, help="how many to check")
     parser.add_argument("--seed", type=int, default=random.randrange(2**30), help="the first seed")
-    options, failures = parser.parse_args(), 0
-    for done, seed in enumerate(range(options.seed, options.seed + options.programs), 1):
-        try:
-            check_program(seed)
-        except Exception:
-            failures += 1
-            print(f"=== {seed}\n{traceback.format_exc(-3)}", flush=True)
-        if done % 100 == 0 or done == options.programs:
-            print(f"{done} programs from {options.seed}, {failures} failed", flush=True)
-    return int(failures > 0)
+    options = parser.parse_args()
+    return check_seeds(options.seed, options.programs, check_program)
 
 
 if __name__ == "__main__":
