@@ -55,6 +55,11 @@ class PartialTile:
     """A tile at one place in the code, where `known` holds."""
 
     def __init__(self, model: StageModel, loops: Sequence[Loop], known: Set) -> None:
+        if poly.existentials(model.elements & known):
+            # The bounds of the loops outside often divide a size, and say nothing of the tile.
+            elements, domain = (each.gist(known) for each in (model.elements, model.domain))
+            known = known.remove_divs()
+            model = replace(model, elements=elements & known, domain=domain & known)
         self._model, self._loops = model, loops
         self._variables = [each.variable for each in loops]
         self._elements = (model.elements & known).coalesce()
