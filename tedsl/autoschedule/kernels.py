@@ -194,9 +194,10 @@ class Kernel:
         for source in reversed(graph.inputs(node)):
             part = self._fused(source) if producers is None or source in producers else None
             # A long sum needs all the registers, so it is not fused beside another, or beside
-            # switches.
+            # another's switches.
             is_taken = self.switches or any(map(_is_long, self.producers))
             if part is not None and not (_is_long(part) and is_taken):
+                self._note_switches(part, self._known(part))
                 self.producers.insert(0, part)
                 self.consumer.accesses = [x for x in self.consumer.accesses if x.node is not source]
         self.stored = ReadGroup(
@@ -216,6 +217,11 @@ class Kernel:
         """The reduction that takes most of the time."""
         sums = (each for each in self.producers if each.reduce and not each.is_unlikely)
         return max(sums, key=lambda each: each.terms, default=None)
+
+    @property
+    def is_written_out(self) -> bool:
+        """Whether the copies for its switches fill the registers, with no long sum among them."""
+        return bool(self.switches) and not any(map(_is_long, self.producers))
 
     @property
     def subject(self) -> Node:
@@ -344,7 +350,6 @@ class Kernel:
             part.reduce += loops_of(axis, position, size, radices)
         known = self._known(part)
         self._read(part, known)
-        self._note_switches(part, known)
         self._note_conditions(part, known)
         return part
 

@@ -25,6 +25,8 @@ _CANDIDATES = 3
 _LONG_STENCIL = 64
 # The vectors in a long row; and the operations that repay a tile of rows, if its rows share them.
 _LONG_ROW, _WORTH_SHARING = 2, 8
+# The vectors of terms in a sum that repay picking its lanes out of interleaved channels.
+_LONG_CHANNELS = 8
 
 
 def ranked_tiles(kernel: Kernel, target: Target) -> list[tuple[float, Tile, Shape]]:
@@ -55,7 +57,7 @@ def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
         tile = _along(plain, lane)
         rows = [] if is_ragged else tiles.row_loops(kernel, lane)
         rows = [each for each in rows if each not in tile.unrolled]
-        if main is None or kernel.switches:
+        if main is None or kernel.is_written_out:
             yield from ((each, 0) for each in _of_a_map(tile, lane, rows))
             continue
         grain = tile.lanes if tile.is_stored_whole else block_of(tile)
@@ -65,12 +67,14 @@ def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
             matrix = matrices.instruction_for(each)
             yield replace(each, terms=matrix.terms, matrix=matrix) if matrix else each, grain
     if main is not None and main.may_fill_lanes:
-        columns = [] if is_ragged or main.uneven else spatial
+        columns = [] if is_ragged else [each for each in spatial if each not in main.uneven]
         # A range may depend on the axes before it, so those keep their order.
         for lane in main.reduce[-1:] if is_ragged or main.uneven else main.reduce:
             # A ragged row's last terms are added one at a time, so it must be long.
             is_long = lane.size > (_LONG_ROW * plain.lanes if is_ragged else 2)
-            if is_long and any(each.step(lane) == 1 for each in main.accesses):
+            # A long sum may also take its terms from interleaved channels, as from N x 3 points.
+            most = SMALL_STRIDE if lane.size >= _LONG_CHANNELS * plain.lanes else 1
+            if is_long and any(1 <= each.step(lane) <= most for each in main.accesses):
                 yield from ((each, 1) for each in _dots(replace(plain, lane=lane), main, columns))
 
 

@@ -77,7 +77,7 @@ def terms_per_pass(tile: Tile) -> Passes:
     cache = tile.target.cache_bytes(2)
     for access in main.accesses:
         strides = [access.step(each) for each in main.reduce if each in access.loops]
-        if tile.column not in access.loops or not strides or tile.kernel.switches:
+        if tile.column not in access.loops or not strides or tile.kernel.is_written_out:
             continue
         size = access.node.element_bytes
         is_large = access.elements * size > cache

@@ -6,12 +6,13 @@ and its latency. A 6 by 2 tile of a matrix product makes 12 updates from 8 loads
 decides. Times are in the slots of `costs.py`.
 """
 
+import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tedsl.autoschedule import costs
-from tedsl.autoschedule.indices import Loop, ceil_div
+from tedsl.autoschedule.indices import BATCH, Loop, ceil_div
 from tedsl.autoschedule.kernels import Part, ReadGroup
 from tedsl.autoschedule.tiles import (
     ACCUMULATORS,
@@ -21,6 +22,7 @@ from tedsl.autoschedule.tiles import (
     fresh_share,
     steps_per_load,
 )
+from tedsl.lower.generation.whole_tiles import shorter_side
 from tedsl.target.cpus import CACHE_LINE
 
 # The most vectors across a tile. With a symbolic extent, the last tile may be of any width.
@@ -34,6 +36,8 @@ _LONG_RANGE = 64
 _NEITHER, _COLUMN, _ROW, _BOTH = range(4)
 
 Shape = tuple[int, int]
+# The sides of the tiles along one loop, with how many there are of each.
+Sides = Sequence[tuple[int, float]]
 
 
 class TileTime:
@@ -58,12 +62,18 @@ class TileTime:
         """The slots to run the consumer's loops for these trips, edge tiles included."""
         tile, total = self._tile, 0.0
         rows, columns = shape or (tile.rows, tile.columns)
-        down, short = divmod(sizes[tile.row] if tile.row else 1, rows)
-        across, narrow = divmod(sizes[tile.column] if tile.column else 1, columns)
-        for height, count in ((rows, down), (short, short > 0)):
-            for width, times in ((columns, across), (narrow, narrow > 0)):
-                total += count * times and count * times * self._one(height, width)
+        across = self._sides(tile.column, sizes, columns, self._lanes)
+        for height, count in self._sides(tile.row, sizes, rows, 1):
+            total += count * sum(times * self._one(height, width) for width, times in across)
         return total * math.prod(sizes[each] for each in self._outside)
+
+    def _sides(self, loop: Loop | None, sizes: Mapping[Loop, int], side: int, grain: int) -> Sides:
+        trips, kernel = sizes[loop] if loop else 1, self._tile.kernel
+        is_open = loop and not loop.is_fixed and trips == loop.size > BATCH
+        if is_open and kernel.main and not kernel.node.sizes.is_variant:
+            return _likely_sides(trips, side, grain)
+        full, short = divmod(trips, side)
+        return [(side, full)] * (full > 0) + [(short, 1)] * (short > 0)
 
     def cost(self, sizes: Mapping[Loop, int], shape: Shape) -> float:
         """The time, with a little for each kind of edge, which is more code to compile."""
@@ -104,10 +114,21 @@ class TileTime:
                 yield rows, columns
 
 
+@functools.cache
+def _likely_sides(guess: int, side: int, grain: int) -> Sides:
+    """The mean over lengths around a guess. A last tile is filled out to one of two sizes."""
+    lengths = range(guess - min(guess // 2, side), guess + min(guess // 2, side))
+    half = shorter_side(side, grain)
+    halves = sum(0 < each % side <= half for each in lengths)
+    tiles = sum(ceil_div(each, side) for each in lengths)
+    counts = (side, tiles - halves), (half, halves)
+    return [(each, count / len(lengths)) for each, count in counts if count]
+
+
 def refitted(tile: Tile, sizes: Mapping[Loop, int]) -> Tile:
     """The tile with the number of rows that best suits these trips."""
     main = tile.kernel.main
-    if not main or not tile.row or main.intrinsic or tile.kernel.switches or tile.is_tuned:
+    if not main or not tile.row or main.intrinsic or tile.kernel.is_written_out or tile.is_tuned:
         return tile
     model = TileTime(tile)
     alike = (each for each in model.shapes(tile.columns) if each[1] == tile.columns)
@@ -122,8 +143,8 @@ def _most_rows(tile: Tile, row: Loop) -> int:
     return _WAYS if is_crowded or tile.target.can("multiply_by_lane") else _MOST_ROWS
 
 
-def _load_cost(tile: Tile, access: ReadGroup) -> float:
-    """The slots that one vector of an operand takes."""
+def _load_cost(tile: Tile, access: ReadGroup, has_rows: bool = True) -> float:
+    """The slots that one vector of an operand takes. A tile that `has_rows` can transpose it."""
     step = 0 if tile.lane is None else access.step(tile.lane)
     if step == 0 and tile.row is not None and not access.node.is_constant:
         # A broadcast operand that is strided along the sum touches a new line at every step. Rows
@@ -137,10 +158,20 @@ def _load_cost(tile: Tile, access: ReadGroup) -> float:
         return 1
     if step <= SMALL_STRIDE:
         return max(step, 1) + 1
-    unrolled = [*tile.unrolled, tile.row]
+    unrolled = [*tile.unrolled, tile.row if has_rows else None]
     unrolled += (k for x in tile.kernel.producers if x.terms <= SHORT_SUM for k in x.reduce)
     is_square = math.isfinite(step) and any(x and 1 <= access.step(x) <= 2 for x in unrolled)
-    return costs.TRANSPOSE if is_square else costs.GATHERED_LANE * tile.lanes
+    # Lanes in one set of the first cache evict one another, so each load fetches a line.
+    is_crowded = step * access.node.element_bytes % ALIASING_BYTES == 0 and tile.lanes > _WAYS // 2
+    lane = costs.GATHERED_LANE + costs.LINE * is_crowded
+    return costs.TRANSPOSE if is_square else lane * tile.lanes
+
+
+def _are_channels(tile: Tile, access: ReadGroup) -> bool:
+    """Whether a tile's columns are interleaved in an operand, as the x, y and z of points are."""
+    if tile.lane is None or tile.column is None:
+        return False
+    return access.step(tile.column) == 1 < access.step(tile.lane) <= SMALL_STRIDE
 
 
 def _in_tile(counts: Sequence[float], rows: int, vectors: int) -> float:
@@ -208,6 +239,8 @@ class _Step:
     def _count_loads(self) -> None:
         tile, part = self._tile, self._part
         self._loads, self._wide, self._kept = [0.0] * 4, [0.0] * 4, [0.0] * 4
+        # What the loads cost besides, in a tile with too few rows to transpose them.
+        self._gathers = [0.0] * 4
         # The loads for a stencil's border rows, which do not grow with the tile's height.
         self._halo = 0.0
         can_share = not self._is_looped or tile.sliding in part.reduce
@@ -215,12 +248,17 @@ class _Step:
             kind = self._kind(access.loops)
             reads = len(set(access.offsets)) / max(access.widths, default=1)
             cost = _load_cost(tile, access) * reads
+            self._gathers[kind] += _load_cost(tile, access, has_rows=False) * reads - cost
             if access.loops.isdisjoint([*tile.unrolled, *part.inner]):
                 cost /= self._copies
             if self._is_looped and access.loops and access.loops.isdisjoint(part.reduce):
                 # It is loaded once, before the sum's loop.
                 cost /= self._trips
                 self._kept[kind] += reads
+            if self._is_dots and _are_channels(tile, access):
+                # The columns pick their lanes out of the same loads.
+                self._loads[kind - _COLUMN] += cost - reads
+                cost = reads
             if can_share and kind == _BOTH:
                 fresh = fresh_share(access, tile.row, part)
                 self._halo, cost = self._halo + cost * (1 - fresh), cost * fresh
@@ -234,6 +272,8 @@ class _Step:
             _in_tile(each, rows, vectors) + vectors * self._halo
             for each in (self._loads, self._wide)
         )
+        if rows < SMALL_STRIDE:
+            loads += _in_tile(self._gathers, rows, vectors)
         if odd_lanes:
             # Part of a vector is moved in pieces that are powers of two.
             pieces = 2 * (odd_lanes.bit_count() - 1)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from tedsl.autoschedule.indices import BATCH, Loop
 from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
+from tedsl.ir.expr import Choice
 from tedsl.support.limits import STENCIL_REACH
 from tedsl.target import Target
 from tedsl.target.instructions import Row, has_byte_dot_product
@@ -20,6 +21,8 @@ ACCUMULATORS, _MOST_DEPTH = 4, 64
 _HEAVY_TERMS = 32
 # The registers of terms in a dot product that repay adding up that many more lanes.
 _LONG_DOT = 4
+# The vectors of terms in an argmax that repay merging twice as many partial results.
+_LONG_CHOICE = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,15 +96,25 @@ class Tile:
         # The last tile of a free loop may have one result, whose sums must still overlap.
         results = self.rows * self.columns
         least = 1 + bool(self.column and not self.column.is_fixed and results <= ACCUMULATORS)
-        vectors = max(
-            1, min(max(least, ACCUMULATORS // results), self.lane.size // self.lanes // 2)
-        )
-        depth = min(self.lanes << vectors.bit_length() - 1, _MOST_DEPTH)
+        wanted, most = max(least, ACCUMULATORS // results), _MOST_DEPTH
+        if self._chooses and self.lane.size >= _LONG_CHOICE * self.lanes:
+            wanted, most = 2 * wanted, 2 * most
+        vectors = max(1, min(wanted, self.lane.size // self.lanes // 2))
+        depth = min(self.lanes << vectors.bit_length() - 1, most)
         # Bytes are summed four to a lane, so it takes a whole register of them to fill the lanes.
         main, whole = self.kernel.main, self.target.vector_bytes
         are_bytes = main is not None and all(x.node.element_bytes == 1 for x in main.accesses)
         is_long = self.lane.size >= _LONG_DOT * whole and has_byte_dot_product(self.target)
         return max(depth, whole) if are_bytes and is_long else depth
+
+    @property
+    def _chooses(self) -> bool:
+        """Whether each step waits for a test, as an argmax's does, with registers to hide that."""
+        main = self.kernel.main
+        reduction = getattr(main.node.op, "reduction", None) if main else None
+        results = reduction.combiner.results if reduction else ()
+        is_pair = len(results) == 2 and all(isinstance(each, Choice) for each in results)
+        return is_pair and self.target.vector_registers >= 4 * len(results) * ACCUMULATORS
 
     @cached_property
     def sizes(self) -> dict[Loop, int]:

@@ -1,5 +1,6 @@
 """Reductions along axes, and the positions of extremes, with NumPy's arguments."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,12 +15,16 @@ from tedsl.ops.declaring.axes import (
     without,
 )
 from tedsl.ops.declaring.checks import check_tensor, refusal
+from tedsl.ops.declaring.operands import ceil_div
 from tedsl.ops.declaring.requirements import operator, require
 from tedsl.ops.declaring.sizes import flat_position, position_type, product
 from tedsl.te import Tensor
 
 # A result, as a function of the indices that a reduction leaves.
 Element = Callable[..., Any]
+
+# A row of at least so many blocks, of at least so many elements, is searched in one block alone.
+_SEARCHED_BLOCKS, _SEARCHED = 8, 256
 
 product_of = te.comm_reducer(lambda a, b: a * b, lambda dtype: te.const(1, dtype), "product")
 
@@ -192,6 +197,9 @@ def _position(
 
 def extreme_position(data: Tensor, axes: Sequence[int], reducer: Any, is_last: bool) -> Tensor:
     """Where along the axes, flattened, the greatest or least element is. NaN beats any number."""
+    length = data.shape[-1] if list(axes) == [data.ndim - 1] else 0
+    if isinstance(length, int) and length >= _SEARCHED_BLOCKS * _SEARCHED:
+        return _position_in_a_long_row(data, reducer, is_last)
     extreme = reduce_along(reducer, lambda *i: widened(data(*i)), data.shape, axes, "extreme")
     sizes = [data.shape[at] for at in axes]
     nowhere = -1 if is_last else te.max_value(position_type(product(sizes)))
@@ -201,3 +209,20 @@ def extreme_position(data: Tensor, axes: Sequence[int], reducer: Any, is_last: b
         return te.if_then_else(is_extreme, flat_position([i[at] for at in axes], sizes), nowhere)
 
     return reduce_along(te.max if is_last else te.min, candidate, data.shape, axes, "position")
+
+
+def _position_in_a_long_row(data: Tensor, reducer: Any, is_last: bool) -> Tensor:
+    """Finds each block's extreme in one pass, and then searches the best block again."""
+    *rows, length = data.shape
+    side, last = _SEARCHED * max(1, math.isqrt(length) // (_SEARCHED // 4)), [len(rows)]
+    side = min(side, _SEARCHED * _SEARCHED_BLOCKS // 2)
+    # The last block is pulled back to end with the row.
+    start = lambda block: te.min(block * side, length - side)
+    element = lambda *i: widened(data(*i[:-2], start(i[-2]) + i[-1]))
+    shape = (*rows, ceil_div(length, side), side)
+    peaks = reduce_along(reducer, element, shape, [len(rows) + 1], "peaks")
+    block = extreme_position(peaks, last, reducer, is_last)
+    first = lambda *i: start(te.max(block(*i), 0).astype(position_type(length)))
+    best = te.compute((*rows, side), lambda *i: data(*i[:-1], first(*i[:-1]) + i[-1]), "block")
+    within = extreme_position(best, last, reducer, is_last)
+    return te.compute(rows, lambda *i: first(*i) + within(*i), "position")

@@ -41,7 +41,7 @@ def tile_tests(model: StageModel) -> list[TileTest]:
             or model.stage.kind(loop.axis) == "unrolled"
             or (
                 model.stage.kind(loop.axis) == "vectorized"
-                and index.interval(loop.extent)[1] <= MAX_LANES
+                and (loop.is_reduce or index.interval(loop.extent)[1] <= MAX_LANES)
             )
         )
     ]

@@ -51,6 +51,12 @@ def register_loops(model: StageModel) -> list[Loop]:
     return loops if is_harmless and is_free else []
 
 
+def shorter_side(side: int, grain: int) -> int:
+    """That of the smaller tile which does for a short remainder, or 0 if there is none."""
+    count = -(-side // grain)
+    return grain * (count // 2 if count <= 3 else -(-count // 2))
+
+
 class PartialTile:
     """A tile at one place in the code, where `known` holds."""
 
@@ -98,10 +104,8 @@ class PartialTile:
         variable = varying[0][0]
         low, high = poly.extremes(self._elements, variable)
         grain = target.lanes(self._model.values[0].dtype.bits) if variable is self._lane else 1
-        count = -(-int(high + 1) // grain)
-        if low > 0 or count < 2:
+        if low > 0 or not (half := shorter_side(int(high + 1), grain)):
             return None
-        half = grain * (1 if count <= 3 else -(-count // 2))
         longer = self._elements & poly.where([poly.relation("ge", variable, half)])
         return poly.eliminate(longer, self._variables).gist(self._started).complement()
 

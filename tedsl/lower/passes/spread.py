@@ -18,6 +18,9 @@ from tedsl.lower.program import Program
 from tedsl.support.limits import PREFETCH_BURST
 from tedsl.target.cpus import CACHE_LINE
 
+# A loop of unknown length asks for the whole range in so many trips, and then starts again.
+_OPEN_TRIPS = 2
+
 
 @dataclass(frozen=True)
 class _Range:
@@ -71,6 +74,10 @@ def _trips(loop: s.For) -> float:
     return index.interval(index.sub(loop.stop, loop.start))[1]
 
 
+def _is_open(statement: Stmt) -> bool:
+    return isinstance(statement, s.For) and _trips(statement) == math.inf
+
+
 def _work(statement: Stmt) -> float:
     """A rough count of the statements run. A loop of unknown length counts as a few trips."""
     inner = [_work(each) for each in bodies(statement)] or [1.0]
@@ -83,8 +90,13 @@ def _spread(wanted: _Range, work: Stmt) -> Stmt:
     if wanted.lines > 2:
         match work:
             case s.Block(parts):
-                total, done, result = _work(work), 0, []
+                total = sum(_work(each) for each in parts if not _is_open(each))
+                done, result = 0, []
                 for part in parts:
+                    if _is_open(part):
+                        # It may make no trips, or be all that runs.
+                        result.append(_spread(wanted, part))
+                        continue
                     share = math.ceil(wanted.elements * _work(part) / total)
                     piece = _Range(wanted.buffer, index.add(wanted.start, done), share)
                     # A part that is a tiny share of the work, such as an initial value, gets none.
@@ -92,9 +104,12 @@ def _spread(wanted: _Range, work: Stmt) -> Stmt:
                     result.append(_spread(piece, part) if is_heavy else part)
                     done += share * is_heavy
                 return s.block(result)
-            case s.For(variable, start, _, "range", body) if _trips(work) < math.inf:
-                share = math.ceil(wanted.elements / _trips(work))
-                begin = index.add(wanted.start, index.mul(index.sub(variable, start), share))
+            case s.For(variable, start, _, "range", body):
+                trips, trip = _trips(work), index.sub(variable, start)
+                if trips == math.inf:
+                    trips, trip = _OPEN_TRIPS, index.floormod(trip, _OPEN_TRIPS)
+                share = math.ceil(wanted.elements / max(trips, 1))
+                begin = index.add(wanted.start, index.mul(trip, share))
                 return replace(work, body=_spread(_Range(wanted.buffer, begin, share), body))
             case s.If() | s.Let() | s.Allocate():
                 return map_children(

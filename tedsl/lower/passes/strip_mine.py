@@ -10,7 +10,7 @@ from tedsl.lower.passes.inline import summed_terms
 from tedsl.lower.sum_instructions import terms_per_instruction
 from tedsl.schedule.analysis.loop_map import declared_loops
 from tedsl.schedule.primitives.split import split
-from tedsl.support.limits import MAX_LANES
+from tedsl.support.limits import MAX_LANES, WRITTEN_OUT_VECTORS
 from tedsl.target import Target
 
 
@@ -22,10 +22,10 @@ def strip_mine_reductions(draft: Draft) -> Draft:
         for axis in marked:
             count, loop = index.constant(extents[axis]), axis
             terms = _terms_in_a_lane(stage.definition, draft.target)
-            if count is None or count > MAX_LANES:
+            lanes = draft.target.lanes(max(each.dtype.bits for each in stage.definition.body))
+            if count is None or count > max(MAX_LANES, WRITTEN_OUT_VECTORS * lanes):
                 # Two registers' worth, so that one addition need not wait for the last.
-                bits = max(each.dtype.bits for each in stage.definition.body)
-                count = min(2 * terms * draft.target.lanes(bits), MAX_LANES)
+                count = min(2 * terms * lanes, MAX_LANES)
                 state, (_, loop) = split(state, state[stage.key], axis, count)
             mark = replace(stage.marks[axis], terms=math.gcd(terms, count))
             state = state.changed(state[stage.key], marks={**state[stage.key].marks, loop: mark})

@@ -39,7 +39,7 @@ def cost(conv: Convolution, outputs: int | None) -> float:
         return images * filters * height * width * depth * 9 + 9 * streaming
     points = (outputs + 2) ** 2
     tiles = images * ceil_div(height, outputs) * ceil_div(width, outputs)
-    if not isinstance(conv.shape[3], int):
+    if not Tiles(conv, outputs).is_flat:
         # Each row of tiles then reads the weights again, if from a nearer cache.
         streaming *= (1 + ceil_div(height, outputs)) / 2
         tiles *= max(1, _FULL_ROWS // ceil_div(width, outputs))
@@ -64,6 +64,17 @@ class Tiles:
         return ceil_div(self.conv.shape[3], self.m)
 
     @property
+    def is_flat(self) -> bool:
+        """Whether one axis runs over all the tiles, which gives the products long rows.
+
+        With a free width that axis is not affine, so the transforms cannot share the products'
+        loops. It pays only where each row of tiles would fetch the weights again.
+        """
+        conv = self.conv
+        weights = (self.m + 2) ** 2 * conv.data.shape[1] * conv.shape[1] * conv.data.dtype.bytes
+        return isinstance(self.across, int) or weights > conv.target.cache_bytes(2)
+
+    @property
     def data_size(self) -> tuple[Any, Any]:
         """The height and width of the data under all the tiles."""
         return self.down * self.m + 2, self.across * self.m + 2
@@ -74,8 +85,7 @@ class Tiles:
         """The result at `n, c, h, w`, from padded data. The types are those of the products."""
         batch, filters = self.conv.shape[:2]
         m, size, depth, across = self.m, self.m + 2, data.shape[1], self.across
-        # One axis over all the tiles gives the products long rows, but only a fixed one is affine.
-        is_flat = isinstance(across, int)
+        is_flat = self.is_flat
         grid = (self.down * across,) if is_flat else (self.down, across)
         tile_at = lambda down, right: (down * across + right,) if is_flat else (down, right)
         tile_axes = ["t"] if is_flat else ["th", "tw"]
