@@ -10,7 +10,7 @@ from tedsl.autoschedule.indices import Loop
 from tedsl.autoschedule.kernels import Box
 from tedsl.autoschedule.nests import Sites
 from tedsl.autoschedule.sums import terms_per_pass
-from tedsl.autoschedule.tiles import Tile
+from tedsl.autoschedule.tiles import Tile, fills_a_vector
 from tedsl.compute.axis import IterVar
 from tedsl.schedule.handles import because
 from tedsl.target.cpus import CACHE_LINE
@@ -94,6 +94,8 @@ class ConsumerScheduler:
         lanes = []
         if tile.column is not None and tile.column in inner and not tile.is_dots:
             lanes = nests.vectors(stage, inner.pop(tile.column), tile, block)
+        elif tile.column in inner and tile.has_lanes_of_results and fills_a_vector(tile.columns):
+            lanes = [inner.pop(tile.column)]
         unrolled = [*lanes[:-1], *reversed(inner.values()), *(rest[x] for x in tile.unrolled)]
         innermost = [*lanes[-1:], *unrolled] if is_strip else [*unrolled, *lanes[-1:]]
         nests.reorder(stage, [*self._outer.values(), *self._points.values(), *innermost])

@@ -15,6 +15,8 @@ from tedsl.target.speeds import speeds_of
 USUAL_SLOTS = {"simple": 1, "division": 8, "function": 20}
 # Summing a vector's lanes takes a shuffle, an addition and their latency for each halving.
 HALVING = 3
+# Halving two vectors into one takes this many times as long, since it needs two shuffles.
+JOINED_HALVING = 4 / 3
 # After a sum's loop, its accumulator is cleared for the next tile and handed on.
 FINISHING = 2.0
 

@@ -19,6 +19,7 @@ from tedsl.autoschedule.tiles import (
     SHORT_SUM,
     SMALL_STRIDE,
     Tile,
+    fills_a_vector,
     fresh_share,
     steps_per_load,
 )
@@ -227,12 +228,12 @@ class _Step:
             self._operations = [each * kept for each in self._operations]
         # The registers for temporary values.
         self._spare = 2 * (sum(self._operations) > 1) * len(node.tensors[:2]) + self._is_grouped
-        self._finish = costs.FINISHING * self._is_looped
+        self._finish, self._halvings = costs.FINISHING * self._is_looped, 0.0
         if self._is_dots and tile.lane is not None:
             # The last step of a free length needs a mask, and a register to blend through.
             self._spare += 3 * (not tile.lane.is_fixed)
             self._trips *= ceil_div(tile.lane.size, tile.lanes) / tile.lane.size
-            self._finish += costs.HALVING * math.log2(min(tile.lanes, tile.lane.size))
+            self._halvings = math.log2(min(tile.lanes, tile.lane.size))
         if self._is_grouped:
             self._trips, self._operations = self._trips / tile.terms, [0, 0, 0, 1]
 
@@ -240,7 +241,7 @@ class _Step:
         tile, part = self._tile, self._part
         self._loads, self._wide, self._kept = [0.0] * 4, [0.0] * 4, [0.0] * 4
         # What the loads cost besides, in a tile with too few rows to transpose them.
-        self._gathers = [0.0] * 4
+        self._gathers, self._is_gathering = [0.0] * 4, False
         # The loads for a stencil's border rows, which do not grow with the tile's height.
         self._halo = 0.0
         can_share = not self._is_looped or tile.sliding in part.reduce
@@ -248,6 +249,7 @@ class _Step:
             kind = self._kind(access.loops)
             reads = len(set(access.offsets)) / max(access.widths, default=1)
             cost = _load_cost(tile, access) * reads
+            self._is_gathering |= cost >= costs.TRANSPOSE * reads
             self._gathers[kind] += _load_cost(tile, access, has_rows=False) * reads - cost
             if access.loops.isdisjoint([*tile.unrolled, *part.inner]):
                 cost /= self._copies
@@ -267,6 +269,9 @@ class _Step:
         self._loads[_BOTH] += part is tile.kernel.consumer
 
     def time(self, rows: int, vectors: int, odd_lanes: int) -> float:
+        tile = self._tile
+        if tile.has_lanes_of_results and not self._part.reduce and fills_a_vector(vectors):
+            vectors = ceil_div(vectors, tile.lanes)
         results = rows * vectors
         loads, wide = (
             _in_tile(each, rows, vectors) + vectors * self._halo
@@ -288,7 +293,15 @@ class _Step:
             step = max(arithmetic, loads) + costs.UNHIDDEN_LOADS * (loads + wide)
         # `sdot` and its like take only whole vectors, so a partial one is twice as slow.
         step *= 1 + (self._is_grouped and odd_lanes > 0)
-        return self._copies * self._slowdown * (self._trips * step + results * self._finish) + 1
+        finish = results * self._finish + costs.HALVING * self._folding(results)
+        return self._copies * self._slowdown * (self._trips * step + finish) + 1
+
+    def _folding(self, results: int) -> float:
+        """The steps that add up the lanes of dot products. Lowering joins those of plain sums."""
+        if len(self._part.node.tensors) > 1 or results == 1:
+            return results * self._halvings
+        levels = range(1, math.ceil(self._halvings) + 1)
+        return costs.JOINED_HALVING * sum(ceil_div(results, 2**each) for each in levels)
 
     def fits(self, rows: int, vectors: int) -> bool:
         """Whether the results and the operands that they share stay in registers."""
@@ -296,6 +309,9 @@ class _Step:
         held, registers = rows * vectors * len(tensors) * self._copies, tile.target.vector_registers
         if not self._part.reduce or rows * vectors == 1:
             return True
+        if self._is_gathering and vectors > 1 and not self._is_dots:
+            # Such loads hide any latency by themselves, and are much code.
+            return False
         held += int(_in_tile(self._kept, rows, vectors))
         if self._halo:
             # A stencil also keeps the vectors that neighbouring rows share.

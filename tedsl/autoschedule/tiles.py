@@ -73,6 +73,14 @@ class Tile:
         return step == 1 or step == math.prod(x.size for x in self.unrolled[-1:]) <= SMALL_STRIDE
 
     @cached_property
+    def has_lanes_of_results(self) -> bool:
+        """Whether the consumer can take a tile of dot products as vectors along its columns."""
+        if not self.is_dots or self.column is None or len(self.kernel.subject.tensors) > 1:
+            return False
+        steps = (each.step(self.column) for each in self.kernel.consumer.accesses)
+        return self.kernel.stored.step(self.column) == 1 and all(x in (0, 1) for x in steps)
+
+    @cached_property
     def sliding(self) -> Loop | None:
         """A short reduce loop which, unrolled, lets neighbouring rows share their vectors."""
         main = self.kernel.main
@@ -121,6 +129,10 @@ class Tile:
         sizes = {each: each.size for each in self.unrolled}
         sides = (self.row, self.rows), (self.column, self.columns)
         return sizes | {loop: size for loop, size in sides if loop is not None}
+
+
+def fills_a_vector(results: int) -> bool:
+    return results >= SMALL_STRIDE and results.bit_count() == 1
 
 
 def steps_per_load(tile: Tile, part: Part) -> int:

@@ -20,6 +20,7 @@ from tedsl.lower.passes.channels import interleave_stores, unroll_channels
 from tedsl.lower.passes.clamps import peel_clamps
 from tedsl.lower.passes.dead_stores import remove_dead_stores
 from tedsl.lower.passes.flatten import flatten
+from tedsl.lower.passes.folds import join_folds
 from tedsl.lower.passes.inline import check_sizes, inline
 from tedsl.lower.passes.peel import peel_padding
 from tedsl.lower.passes.separate import separate_tails
@@ -75,6 +76,7 @@ NEST_PASSES: tuple[Pass, ...] = (
     vectorize,
     unroll_channels,
     group_sums,
+    join_folds,
     interleave_stores,
     spread_prefetches,
     strides_to_shuffles,

@@ -181,7 +181,10 @@ def _in_lanes(
     while half := width // 2:
         width -= half
         folds.append(across(half, lambda at: fold(partials(at), partials(index.add(at, width)))))
-    finish = s.block([*folds, _assign(targets, combine(init, partials(index.ZERO)))])
+    total: Sequence[Expr] = partials(index.ZERO)
+    if any(a is not b for a, b in zip(init, combine.identities, strict=True)):
+        total = combine(init, total)
+    finish = s.block([*folds, _assign(targets, total)])
     lanes = partials(index.floordiv(lane.variable, terms))
     return StageCode(
         Statement(model.steps, model.domain, update(lanes)),
