@@ -277,9 +277,11 @@ class Generator:
         # isl repeats the body for each piece, so the larger the body the fewer it may have.
         has_inner = statement is self.code.main and any(at >= end for at in self._guests.at)
         pieces = 4 if is_innermost else 2 if self.model.stage.rolling else 1
-        points = poly.tractable(
-            points.coalesce(), 1 if has_inner or scope.effort.is_spent else pieces
-        )
+        points = points.coalesce()
+        if is_innermost and points.n_basic_set() > 1 and poly.existentials(scope.known):
+            # With a division from the loops outside, a border's pieces would become their hull.
+            points = points.remove_divs().coalesce()
+        points = poly.tractable(points, 1 if has_inner or scope.effort.is_spent else pieces)
         return points & poly.where(
             bound
             for bound in self.model.bounds
