@@ -92,7 +92,7 @@ class Sizes:
     def given(self, known: Mapping[Var, int], typical: int) -> "Sizes":
         """Guesses for a variant, in which some sizes are `known`, and the others `typical`."""
         other = copy.copy(self)
-        other._known, other._typical = known, typical
+        other._known, other._typical = {**self._known, **known}, typical
         return other
 
     def of_matrix(self) -> "Sizes":

@@ -95,6 +95,11 @@ class ReadGroup:
         step = self.node.layout.step(self.forms, loop, self.shape)
         return 1 if step == max(self.widths) and loop.is_reduce else step
 
+    def has_free_step(self, loop: Loop) -> bool:
+        """Whether a free size decides how far the loop moves it."""
+        moved = [at for at, form in enumerate(self.forms) if loop in form.slopes]
+        return bool(moved) and any(each.free for each in self.node.op.extents[moved[0] + 1 :])
+
     def dimension(self, loop: Loop) -> int | None:
         """The one dimension that the loop walks with no gap, and with no window around it."""
         moved = [at for at, form in enumerate(self.forms) if loop in form.slopes]

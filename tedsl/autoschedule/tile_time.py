@@ -141,6 +141,8 @@ def _most_rows(tile: Tile, row: Loop) -> int:
     name only some of the registers."""
     steps = (each.step(row) * each.node.element_bytes for _, each in tile.kernel.accesses)
     is_crowded = any(step and step % ALIASING_BYTES == 0 for step in steps)
+    # Rows whose distance is free may do so too, and each takes a register for its address.
+    is_crowded |= any(each.has_free_step(row) for _, each in tile.kernel.accesses)
     return _WAYS if is_crowded or tile.target.can("multiply_by_lane") else _MOST_ROWS
 
 

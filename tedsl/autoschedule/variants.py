@@ -6,15 +6,17 @@ In `sum(a[i, k] * b[k, j])`, packing `b` pays only if there are many `i` to use 
 A variant is of a *region*: the product, and the stages around it that it would be fused with.
 """
 
+import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import Sizes
+from tedsl.autoschedule.tiles import SMALL_STRIDE
 from tedsl.compute.hints import hints_of
-from tedsl.compute.tensor import Operation
-from tedsl.ir import builder, index
+from tedsl.compute.tensor import Operation, Tensor
+from tedsl.ir import index
 from tedsl.ir.expr import Expr, Var
 from tedsl.schedule.handles import because
 from tedsl.schedule.sets.polyhedra import is_size
@@ -25,8 +27,6 @@ from tedsl.te import Schedule
 _THIN, _USUALLY = 16, 8
 # Thinness matters most where the other sizes are long.
 _LONG = 1024
-# A sum of at most this many terms does not fill a vector.
-_TINY = 4
 # A stage before a product is copied with it if it has at most this many operations.
 _CHEAP = 2
 
@@ -35,19 +35,31 @@ class Variant(NamedTuple):
     condition: Expr
     known: Mapping[Var, int]
     reason: str
+    # The variants of this one.
+    inner: Sequence["Variant"] = ()
 
 
 def add_variants(s: Schedule, fixed: set[Operation]) -> dict[Operation, Sizes]:
     """Returns the sizes that each copy expects. The stages that only choose become `fixed`."""
     expected: dict[Operation, Sizes] = {}
-    for region in _regions(Graph(s, fixed, {})) if s.variables else ():
-        tensors = [each.tensors[0] for each in region]
-        for variant in _variants(region)[: VARIANT_STAGES // len(region)]:
+
+    def add(tensors: list[Tensor], variants: Sequence[Variant], sizes: Sizes) -> None:
+        for variant in variants:
             with because(s, variant.reason):
                 *copies, rest = s.specialize(tensors, variant.condition)
             fixed.add(tensors[-1].op)
-            expected |= {x.op: region[-1].sizes.given(variant.known, _LONG) for x in copies}
+            known = sizes.given(variant.known, _LONG)
+            expected.update({each.op: known for each in copies})
+            if outer := expected.get(tensors[-1].op):
+                expected[rest.op] = outer
+            add(copies, variant.inner, known)
             tensors[-1] = rest
+
+    for region in _regions(Graph(s, fixed, {})) if s.variables else ():
+        variants = _variants(region)
+        counts = itertools.accumulate(len(region) * (1 + len(x.inner)) for x in variants)
+        kept = variants[: sum(each <= VARIANT_STAGES for each in counts)]
+        add([each.tensors[0] for each in region], kept, region[-1].sizes)
     return expected
 
 
@@ -73,6 +85,20 @@ def _least(count: Expr) -> int:
     return Sizes([]).given(dict.fromkeys(count.free, 1), 1)(count)
 
 
+def _exactly(size: Var, value: int, reason: str, inner: Sequence[Variant] = ()) -> Variant:
+    return Variant(index.compare("eq", size, value), {size: value}, reason, inner)
+
+
+def _short_sums(terms: Var) -> list[Variant]:
+    """Lanes are picked out of whole vectors only if the rows' length is known.
+
+    The shortest come first, so that the lengths that are left are always one range.
+    """
+    why = "short sums into one column get lanes down it"
+    single = Variant(index.compare("le", terms, 1), {terms: 1}, why)
+    return [single, *(_exactly(terms, each, why) for each in range(2, SMALL_STRIDE + 1))]
+
+
 def _variants(region: list[Node]) -> list[Variant]:
     sums = [each for each in region if each.op.reduce_axis]
     rows, columns = (
@@ -81,17 +107,12 @@ def _variants(region: list[Node]) -> list[Variant]:
     )
     found = []
     if len(sums) == 1 and columns and isinstance(width := columns[0], Var):
-        is_vector = index.compare("eq", width, 1)
         terms = index.mul(*(each.extent for each in sums[0].op.reduce_axis))
-        if isinstance(terms, Var) and terms is not width:
-            is_tiny = builder.all_of([is_vector, index.compare("le", terms, _TINY)])
-            known = {width: 1, terms: _TINY - 1}
-            found.append(Variant(is_tiny, known, "short sums into one column get lanes down it"))
-        found.append(Variant(is_vector, {width: 1}, "one column is a matrix times a vector"))
+        short = _short_sums(terms) if isinstance(terms, Var) and terms is not width else []
+        found.append(_exactly(width, 1, "one column is a matrix times a vector", short))
     for count in rows[:1]:
         if isinstance(count, Var):
-            is_one = index.compare("eq", count, 1)
-            found.append(Variant(is_one, {count: 1}, "one row is a vector times a matrix"))
+            found.append(_exactly(count, 1, "one row is a vector times a matrix"))
         first, *others = sorted(count.free, key=lambda each: -each.serial)
         known = dict.fromkeys(others, 1) | {first: math.ceil(_USUALLY / _least(count))}
         is_thin = index.compare("le", count, _THIN)
