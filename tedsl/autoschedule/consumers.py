@@ -129,7 +129,11 @@ class ConsumerScheduler:
         if shared and plan.is_parallel:
             with because(self._s, "tiles are independent, so threads share them"):
                 fused = self._stage.fuse(*shared) if len(shared) > 1 else shared[0]
-                self._stage.parallel(fused)
+                outer = fused
+                if plan.is_shared:
+                    # What is attached in a shared loop would run before all that share it.
+                    outer, fused = self._stage.split(fused, 1)
+                self._stage.parallel(outer)
             loops[: len(shared)] = shared = [fused]
         return {level: each[-1] for level, each in ((BAND, shared), (PANEL, loops)) if each}
 

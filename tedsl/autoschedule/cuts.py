@@ -35,6 +35,8 @@ class Plan:
     members: list[tuple[Node, int, Box]] = field(default_factory=list)
     time: float = 0
     is_parallel: bool = False
+    # Whether other nests will share its loop over bands.
+    is_shared: bool = False
 
     def __post_init__(self) -> None:
         self.bands, self.panels = self.count(self.band), self.count(self.panel)

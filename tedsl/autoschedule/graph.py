@@ -119,6 +119,16 @@ def _arithmetic(op: ComputeOp) -> Arithmetic:
     return found
 
 
+def _is_guard(node: Expr) -> bool:
+    """Whether it chooses by position, as a padding does, or keeps a load from being made."""
+    if not isinstance(node, e.IfThenElse):
+        return False
+    tested = {*postorder(node.condition)}
+    by_position = any(isinstance(x, e.Compare) and x.a.dtype == INDEX for x in tested)
+    loads = (x for x in postorder(node.then, node.otherwise) if isinstance(x, Read))
+    return by_position or any(at.reads_memory for each in loads for at in each.indices)
+
+
 def _is_slanted(node: Expr) -> bool:
     if not isinstance(node, e.Compare) or node.a.dtype != INDEX or node.reads_memory:
         return False
@@ -159,7 +169,7 @@ class Graph:
                 node.reads = {each.read: None for each in definition_accesses(op)}
             node.body, node.arithmetic = tuple(op.body), _arithmetic(op)
             node.operations = sum(costs.USUAL_SLOTS[x[1]] * n for x, n in node.arithmetic.items())
-            node.is_guarded = any(isinstance(each, e.IfThenElse) for each in parts)
+            node.is_guarded = any(map(_is_guard, parts))
             node.is_slanted = any(map(_is_slanted, parts))
             tests = (each.condition for each in parts if isinstance(each, e.Choice))
             node.switches = [

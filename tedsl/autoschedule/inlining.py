@@ -121,7 +121,9 @@ def _reason(
     is_copy = node.operations == 0 and not node.is_guarded and len(node.reads) == 1
     if node.is_curved:
         return "its readers undo its reshape"
-    if is_copy and _only_renames(graph, node) and (len(users) == 1 or all(x.is_map for x in users)):
+    is_small = is_copy and graph.inputs(node)[0].elements * _MOST_REPEATS < node.elements
+    is_alone = len(users) == 1 or is_small or all(each.is_map for each in users)
+    if is_copy and _only_renames(graph, node) and is_alone:
         return "it only renames indices"
     if all(_is_multiplied_narrow(graph, node, user, decisions.target) for user in users):
         return "an instruction multiplies the narrow values as they are"

@@ -12,6 +12,7 @@ from tedsl.autoschedule.groups import Groups
 from tedsl.autoschedule.inlining import inline_stages
 from tedsl.autoschedule.producers import ProducerScheduler
 from tedsl.autoschedule.recurrences import schedule_recurrences
+from tedsl.autoschedule.row_bands import RowBands, share_bands
 from tedsl.autoschedule.row_passes import stream_rows
 from tedsl.autoschedule.siblings import alike_outputs, share_loops
 from tedsl.autoschedule.sums import share_terms
@@ -63,6 +64,7 @@ def _schedule_stages(graph: Graph, target: Target, decisions: Decisions) -> dict
             schedule_constant(s, node)
     plans = Groups(graph, tiles, target, decisions).plans
     siblings = alike_outputs(graph, plans, target)
+    bands = RowBands(graph, plans, siblings, target).groups
     for plan in plans.values():
         sites = ConsumerScheduler(s, plan, decisions).schedule()
         for part in plan.tile.kernel.producers:
@@ -72,4 +74,5 @@ def _schedule_stages(graph: Graph, target: Target, decisions: Decisions) -> dict
             with because(s, f"what a {'band' if level == BAND else 'panel'} needs stays in cache"):
                 s[member.tensors[0]].compute_at(sites.stage, sites.levels[level])
     share_loops(s, siblings)
+    share_bands(s, bands)
     return plans

@@ -15,7 +15,7 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.hints import hints_of
 from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.ir import index
-from tedsl.ir.expr import Binary, postorder
+from tedsl.ir.expr import Binary, Read, postorder
 from tedsl.schedule.handles import because
 from tedsl.schedule.stage import Stage
 from tedsl.support.limits import SUM_LEVELS
@@ -162,6 +162,13 @@ def _power_of_two(most: int) -> int:
     return 1 << most.bit_length() - 1
 
 
+def _sums_rows(op: ComputeOp) -> bool:
+    """Whether each result has runs of terms to itself, unlike the sums of a matrix's columns."""
+    own = {each.index for each in op.axis if each.extent is not index.ONE}
+    reads = (x for x in postorder(*op.body) if isinstance(x, Read) and len(x.indices) > 1)
+    return all(own.isdisjoint(x.indices[-1].free) for x in reads if x.free - own)
+
+
 def share_terms(s: Schedule, fixed: Collection[Operation]) -> None:
     """Turns each long reduction with few results into many partial ones, for threads to share."""
     stages = [
@@ -181,7 +188,8 @@ def share_terms(s: Schedule, fixed: Collection[Operation]) -> None:
         at = next((at for at, count in enumerate(counts) if count > 1), 0)
         axis, inner = op.reduce_axis[at], math.prod(counts[at + 1 :])
         is_fixed = index.constant(axis.extent) is not None
-        has_rows = results >= _ENOUGH_RESULTS and sum(sizes(each) > 1 for each in op.extents) > 1
+        is_table = sum(sizes(each) > 1 for each in op.extents) > 1
+        has_rows = results >= _ENOUGH_RESULTS and (is_table or _sums_rows(op))
         if has_rows or (is_fixed and results * math.prod(counts) < 16 * _SHARE):
             continue
         factor = ceil_div(_SHARE, results * inner)

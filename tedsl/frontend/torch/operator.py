@@ -78,7 +78,7 @@ def call(family: Family, leaves: Sequence[Any]) -> Any:
 
     def run(plan: Plan) -> Any:
         plan = plan.for_training(needs) if any(needs) and torch.is_grad_enabled() else plan
-        return trees.rebuilt(plan.tree, iter(_CALL(name_of(plan), tensors)))
+        return trees.rebuilt(plan.tree, iter(_applied(plan, tensors)))
 
     return family.attempted([*map(as_array, tensors)], run)
 
@@ -116,8 +116,29 @@ def _backward(ctx: Any, heads: Sequence[torch.Tensor | None]) -> tuple[None, lis
         arguments += [saved[count + ctx.kept.index(at)] for at in places]
     else:
         thing = _derived(ctx.thing, ctx.needs, given)
-    results = iter(_CALL(name_of(thing), [*arguments, *(x for x in heads if x is not None)]))
+    results = iter(_applied(thing, [*arguments, *(x for x in heads if x is not None)]))
     return None, [next(results) if wanted else None for wanted in ctx.needs]
+
+
+class _Eager(torch.autograd.Function):
+    """The operator's own autograd, less the flattening of lists, which takes most of its time."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        results = _CALL(name, tensors)
+        _keep(ctx, (name, [*tensors]), results)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *heads: torch.Tensor | None) -> tuple[Any, ...]:
+        return None, *_backward(ctx, heads)[1]
+
+
+def _applied(thing: Runnable, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    if is_recorded and isinstance(thing, Plan):
+        return _Eager.apply(name_of(thing), *tensors)
+    return _CALL(name_of(thing), tensors)
 
 
 def _derived(family: Family, needs: Flags, given: Flags) -> Family:
