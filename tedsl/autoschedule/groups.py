@@ -32,6 +32,8 @@ _OPTIONS = 8
 _TOKEN_TASKS = 8
 # Past this many times its elements, a member does more than share a border with the next tile.
 _REPEATED = 1.5
+# A free loop that is guessed to be this short is a batch, or is known to be short.
+_FEW_ROWS = 32
 
 
 class Groups:
@@ -70,6 +72,9 @@ class Groups:
         plans, own = [], self._models[node].time(sizes, (tile.rows, tile.columns))
         for plan in candidates(tile, sizes, self._widths(node) if is_root else set()):
             levels = [BAND] * (plan.bands > 1) + [PANEL] * (plan.panels > 1)
+            if any(not x.is_fixed and n >= sizes[x] > _FEW_ROWS for x, n in plan.band.items()):
+                # There will be more bands than guessed, and each might repeat a member's work.
+                levels = []
             plans.append(self._priced(plan, own, levels * is_root, is_root))
             if len(levels) > 1 and not plan.shares_panels:
                 plans.append(self._priced(replace(plan, members=[]), own, [PANEL], is_root))

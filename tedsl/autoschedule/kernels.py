@@ -347,6 +347,10 @@ class Kernel:
             return None
         if len(first.reads) > SWITCH_COPIES or self.node.is_padding:
             return None
+        # Behind a border, each tile would span two of the panels in which an operand is packed.
+        is_shifted = any(each.offset < 0 and each.slopes for each in first.forms)
+        if is_shifted and self.graph.instances(node) > node.elements * SWITCH_COPIES // 2:
+            return None
         if part.intrinsic and any([*x.slopes.values()] not in ([], [1]) for x in first.forms[-2:]):
             return None
         for position, axis in enumerate(node.op.reduce_axis):

@@ -6,8 +6,9 @@ from collections.abc import Collection
 
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import Sizes
+from tedsl.autoschedule.tiles import SHORT_SUM
 from tedsl.compute.hints import hints_of
-from tedsl.compute.tensor import ComputeOp, Operation
+from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation
 from tedsl.compute.ties import has_ties
 from tedsl.ir.expr import Call, Cast, Read, postorder
 from tedsl.schedule.analysis.accesses import definition_accesses
@@ -28,6 +29,8 @@ _MOST_VALUES = 3
 _WORTH_HOISTING = 1.5
 # The least terms and side of a symmetric sum that repay a pass to mirror it, and ragged tiles.
 _MIRRORED_TERMS, _MIRRORED_SIDE = 48, 48
+# More results than a register tile has along one side, which would share the work by itself.
+_MANY_RESULTS = 24
 
 
 def mirror_sums(s: Schedule, fixed: Collection[Operation]) -> None:
@@ -54,6 +57,30 @@ def _is_read_whole(s: Schedule, op: Operation) -> bool:
         )
         tests = [[x for x in each.guard.conditions if len(x.free) > 1] for each in reads]
     return key in s.outputs or any(all(getattr(x, "op", "") == "ne" for x in own) for own in tests)
+
+
+def hoist_terms(s: Schedule, fixed: Collection[Operation]) -> None:
+    """Gives a stage to what the terms of many results have in common, such as `exp(p[i, k])`."""
+    ops = [each.op for each in s.stages if each.origin_op not in fixed]
+    sizes = Sizes(each.extents for each in ops)
+    for op in (x for x in ops if type(x) is ComputeOp and x.reduce_axis and hints_of(x).is_plain):
+        stage = s[op]
+        terms = math.prod(sizes(each.extent) for each in op.reduce_axis)
+        for at in (x for x, extent in enumerate(op.extents) if sizes(extent) >= _MANY_RESULTS):
+            found = hoisted_parts(stage.op, stage.op.axis[at]) if terms > SHORT_SUM else []
+            if found and all(_is_worth_a_stage(each) for each, _ in found):
+                with because(s, "many results have this part of their terms in common"):
+                    s.hoist(stage.origin_op.outputs[0], stage.op.axis[at])
+
+
+def _is_worth_a_stage(part: ComputeOp) -> bool:
+    """Not a widening, which instructions do as they go, nor a constant that it would expand."""
+    (value,) = part.body
+    reads = [each for each in postorder(value) if isinstance(each, Read)]
+    is_widening = all(isinstance(x, Cast | Read) or x.dtype == "index" for x in postorder(value))
+    is_narrow = any(each.dtype.bits < value.dtype.bits and each.free for each in reads)
+    is_expanded = is_narrow and all(isinstance(x.tensor.op, ConstantOp) for x in reads)
+    return not (is_widening or is_expanded)
 
 
 def regroup_terms(s: Schedule, fixed: Collection[Operation], target: Target) -> None:

@@ -74,6 +74,10 @@ class Generator:
                 replace(test, depth=depth) for test in generator.tests if test.depth == 0
             ]
         self.fork = model.reduce_depth if self.code.before else None
+        # A fused vector loop must end where its parts do, or each lane would need a test.
+        lanes = vector_loop(model)
+        fuses = (x for x in model.steps if isinstance(x, Definition) and x.link)
+        self._linked = [each for each in fuses if lanes and lanes.variable in each.needs]
 
     @property
     def _has_several_tiles(self) -> bool:
@@ -213,7 +217,8 @@ class Generator:
                 lets.append((Var(variable.name, variable.dtype, variable.bounds), value))
                 value = lets[-1][0]
             names[variable] = value
-        inside = replace(scope.given(valid & poly.where(step.ensures)), names=names)
+        facts = *step.ensures, *(step.link if step in self._linked else ())
+        inside = replace(scope.given(valid & poly.where(facts)), names=names)
         body = NOTHING if inside.known.is_empty() else self.inside(statement, depth + 1, inside)
         for variable, value in reversed(lets):
             body = body if body is NOTHING else s.Let(variable, value, body)
@@ -272,6 +277,8 @@ class Generator:
         is_shared = self.fork is not None and end <= self.fork
         domain = self.model.elements if is_shared else statement.domain
         points = poly.keep(domain & scope.known, visible)
+        if links := [x for each in self._linked if own & each.needs for x in each.link]:
+            points &= poly.keep(domain & scope.known & poly.where(links), visible).remove_divs()
         if not is_innermost or poly.existentials(points) > 1:
             points = points.remove_unknown_divs()
         # isl repeats the body for each piece, so the larger the body the fewer it may have.

@@ -15,7 +15,7 @@ from tedsl.ir.printer import show
 from tedsl.ir.rewrite import folder, rebuild, substitute
 from tedsl.schedule.analysis.accesses import Access, declared_set, definition_accesses
 from tedsl.schedule.analysis.plain_reads import is_surely_inside, surely_reads_all
-from tedsl.schedule.analysis.widening import boxed, squared, wants_boxes
+from tedsl.schedule.analysis.widening import boxed, leads_to_boxes, squared
 from tedsl.schedule.sets import ast_build
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
@@ -169,7 +169,7 @@ def _propagate(
 
 
 def _widened(demand: Demand, reads: list[Access]) -> list[Access]:
-    is_vector = {each: wants_boxes(demand.state[each.read.tensor.op]) for each in reads}
+    is_vector = {each: leads_to_boxes(demand.state, each.read.tensor.op) for each in reads}
     wide = boxed(each for each in reads if is_vector[each])
     demand.is_exact &= all(each in is_vector for each in wide)
     return [*wide, *(each for each in reads if not is_vector[each])]

@@ -24,6 +24,17 @@ def wants_boxes(producer: StageState) -> bool:
     return any(mark.kind == "vectorized" for mark in producer.marks.values())
 
 
+def leads_to_boxes(state: State, key: Operation) -> bool:
+    """Whether a stage wants boxes, or is inlined and passes its demand on to one that does."""
+    seen, pending = {key}, [key]
+    while pending and not wants_boxes(stage := state[pending[-1]]):
+        pending.pop()
+        fresh = {each.op for each in stage.op.input_tensors if stage.inlined} - seen
+        seen |= fresh
+        pending += fresh
+    return bool(pending)
+
+
 def boxed(accesses: Iterable[Access]) -> list[Access]:
     """Reads that cover these, with one in place of each group that differs by small constants."""
     groups: dict[tuple[object, ...], list[Access]] = {}

@@ -3,17 +3,23 @@
     y[i, j] = g(f(x[top(i), j]), f(x[bottom(i), j]))   ->   y.rows[r, j] = f(x[r, j])
                                                             y[i, j] = g(y.rows[top(i), j], ...)
 
-That makes a bilinear resize separable.
+That makes a bilinear resize separable. In a reduction, it takes the parts of a term that do not
+depend on the axis at all:
+
+    y[i, j] = sum(f(a[i, k]) * b[k, j])   ->   y.terms[i, k] = f(a[i, k])
+                                               y[i, j] = sum(y.terms[i, k] * b[k, j])
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.ir import index
-from tedsl.ir.expr import Expr, IfThenElse, Read, postorder
+from tedsl.ir.expr import Choice, Expr, IfThenElse, Read, Var, postorder
 from tedsl.ir.rewrite import folder, rebuild, substitute
 from tedsl.schedule.primitives.restating import plain_definition, restated
+from tedsl.schedule.sets.polyhedra import is_size
 from tedsl.schedule.state import StageState, State
 
 # An index, and the extent of the dimension that it indexes.
@@ -39,7 +45,7 @@ def _rows(op: ComputeOp, axis: IterVar) -> dict[Expr, _Row]:
 def hoisted_parts(op: ComputeOp, axis: IterVar) -> list[tuple[ComputeOp, dict[Expr, Read]]]:
     """Each stage that `hoist` would add, with the parts that it replaces and their new reads."""
     if op.reduction is not None:
-        return []
+        return _term_parts(op, axis)
     rows, parts, pending = _rows(op, axis), dict[Expr, None](), list(op.body)
     seen = set(pending)
     while pending:
@@ -68,11 +74,75 @@ def hoisted_parts(op: ComputeOp, axis: IterVar) -> list[tuple[ComputeOp, dict[Ex
     return list(stages.values())
 
 
+def _term_parts(op: ComputeOp, axis: IterVar) -> list[tuple[ComputeOp, dict[Expr, Read]]]:
+    assert op.reduction is not None
+    axes = {each.index: each for each in (*op.axis, *op.reduce_axis)}
+    is_box = all(is_size(end) for each in op.reduce_axis for end in (each.start, each.stop))
+    if not is_box or op.reduction.where is not index.TRUE or axis.is_reduce:
+        return []
+    terms, parts = {each.index for each in op.reduce_axis}, []
+    seen, pending = set(op.body), list(op.body)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Read) or node.free.isdisjoint(terms) or not node.reads_memory:
+            continue
+        # A marked product is rounded together with the addition that takes it.
+        is_whole = not any(getattr(x, "is_fused", False) for x in _passed_on(node))
+        if axis.index not in node.free and node.dtype.is_float and is_whole:
+            parts.append(node)
+        elif not isinstance(node, IfThenElse):
+            pending += (each for each in node.operands if each not in seen)
+            seen.update(node.operands)
+    return [_outlined(f"{op.name}.terms", each, axes) for each in parts]
+
+
+def _passed_on(node: Expr) -> list[Expr]:
+    """The node, and the values that it chooses among."""
+    found = [node]
+    for each in found:
+        found += each.operands[1:] if isinstance(each, Choice) else ()
+    return found
+
+
+def _outlined(
+    name: str, part: Expr, axes: Mapping[Var, IterVar]
+) -> tuple[ComputeOp, dict[Expr, Read]]:
+    """A stage for a part, laid out as its largest operand is. A window `t + r` gets one axis."""
+    reads = sorted(
+        (each for each in postorder(part) if isinstance(each, Read)), key=lambda x: -len(x.free)
+    )
+    # For each new axis, the index at which it is read.
+    places: dict[IterVar, Expr] = {}
+    value = part
+    for position, extent in zip(reads[0].indices, reads[0].tensor.op.extents, strict=True):
+        own = IterVar("at", index.ZERO, extent)
+        moved = folder(rebuild, results={position: own.index})(value)
+        loops = position.free & axes.keys()
+        if len(loops) > 1 and moved.free.isdisjoint(loops) and index.is_within(position, extent):
+            places[own], value = position, moved
+        elif len(loops) == 1:
+            value = _renamed(value, axes[next(iter(loops))], places)
+    for each in axes.values():
+        value = _renamed(value, each, places)
+    stage = ComputeOp(name, list(places), [value])
+    return stage, {part: Read(stage.outputs[0], tuple(places.values()))}
+
+
+def _renamed(value: Expr, axis: IterVar, places: dict[IterVar, Expr]) -> Expr:
+    if axis.index not in value.free:
+        return value
+    own = IterVar(axis.name, index.ZERO, axis.extent)
+    places[own] = index.sub(axis.index, axis.start)
+    return substitute(value, {axis.index: index.add(own.index, axis.start)})
+
+
 def hoist(state: State, stage: StageState, axis: Any) -> tuple[State, list[Tensor]]:
     op = plain_definition(stage, "hoist from")
     found = hoisted_parts(op, stage.leaves[stage.position(axis, "hoist along")])
     if not found:
-        why = "it is a reduction, or nothing in it depends on that axis through one index alone"
+        why = (
+            "no part of it depends on that axis through one index alone, or of its terms not at all"
+        )
         raise stage.refusal("hoist from", why, "give an axis that only chooses a row to read")
     reads: dict[Expr, Expr] = {part: read for _, each in found for part, read in each.items()}
     added: list[Operation] = [each for each, _ in found]
