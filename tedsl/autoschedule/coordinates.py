@@ -10,8 +10,9 @@ inverse fuses like any other. A product is not: it gains by having all its rows 
 
 from collections.abc import Iterable
 
-from tedsl.autoschedule.indices import free_divisors, free_strides, is_curved
+from tedsl.autoschedule.indices import divisors, free_divisors, free_strides, is_curved
 from tedsl.autoschedule.tiles import SMALL_STRIDE
+from tedsl.compute.hints import hints_of
 from tedsl.compute.reshaping import is_reshape, reshaped
 from tedsl.compute.shapes import user_extent
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
@@ -70,13 +71,19 @@ def _reads(op: Operation) -> list[Read]:
 
 def _own_shape(s: Schedule, op: ComputeOp) -> list[Expr] | None:
     strides, reads = _strides(op), _reads(op)
+    indices = [at for each in reads for at in each.indices]
+    for axis in (x.index for x in op.axis if op.reduce_axis and hints_of(op).is_plain):
+        # A sum's register tile has its rows and its columns in different dimensions.
+        if not any((axis,) in index.terms(each) for each in indices):
+            parts = (x for x in divisors(axis, indices, ["floormod"]) if x > SMALL_STRIDE)
+            strides.setdefault(axis, []).extend(map(index.lift, parts))
     for read in reads:
         source = s[read.tensor].op
-        parts = _strides(source) if is_reshape(source) else {}
+        inner = _strides(source) if is_reshape(source) else {}
         for axis, position in zip(source.axis, read.indices, strict=False):
             is_shared = op.reduce_axis and any(not position.free <= x.free for x in reads)
-            if axis.index in parts and not is_shared:
-                strides.setdefault(position, []).extend(parts[axis.index])
+            if axis.index in inner and not is_shared:
+                strides.setdefault(position, []).extend(inner[axis.index])
     shape = [x for axis in op.axis for x in _cut(axis.stop, strides.get(axis.index, ()))]
     return shape if len(shape) > len(op.axis) else None
 

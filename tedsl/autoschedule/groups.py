@@ -32,6 +32,8 @@ _OPTIONS = 8
 _TOKEN_TASKS = 8
 # Past this many times its elements, a member does more than share a border with the next tile.
 _REPEATED = 1.5
+# A sum of more terms than this is never repeated so.
+_LONG_SUM = 32
 # A free loop that is guessed to be this short is a batch, or is known to be short.
 _FEW_ROWS = 32
 
@@ -184,11 +186,12 @@ class Groups:
             box, cuts = demand.band if level == BAND else demand.panel, plan.cuts(level)
             count = max(plan.share(cuts), min(plan.count(cuts), node.elements / math.prod(box)))
             time = count * self._time(node, box)
-            if count * math.prod(box) > _REPEATED * node.elements and not all(
-                x.is_fixed for x in cuts
-            ):
+            if count * math.prod(box) > _REPEATED * node.elements:
+                main = self._tiles[node].kernel.main
+                if main is not None and main.terms > _LONG_SUM:
+                    continue
                 # What is computed again for each tile of a free loop may be so any number of times.
-                time *= GROWTH
+                time *= 1 if all(each.is_fixed for each in cuts) else GROWTH
             if time == math.inf:
                 continue
             total, more = time - self._apart(node), self._demands(node, demand, level)

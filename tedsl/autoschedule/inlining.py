@@ -11,6 +11,7 @@ from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.indices import is_curved
 from tedsl.compute.hints import hints_of
+from tedsl.compute.reshaping import is_reshape
 from tedsl.ir import expr as e
 from tedsl.ir.expr import Expr, Read, Var, postorder
 from tedsl.ir.rewrite import rewriter, substituter
@@ -121,6 +122,10 @@ def _reason(
     is_copy = node.operations == 0 and not node.is_guarded and len(node.reads) == 1
     if node.is_curved:
         return "its readers undo its reshape"
+    is_unflattened = is_reshape(node.op) and len(node.shape) > 1 == len(graph.inputs(node)[0].shape)
+    if is_unflattened and len(node.shape) < 3 and any(each.op.reduce_axis for each in users):
+        # A sum may have to pack it, and a layout is of dimensions. Left alone, it is a view.
+        return None
     is_small = is_copy and graph.inputs(node)[0].elements * _MOST_REPEATS < node.elements
     is_alone = len(users) == 1 or is_small or all(each.is_map for each in users)
     if is_copy and _only_renames(graph, node) and is_alone:

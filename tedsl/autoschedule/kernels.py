@@ -347,9 +347,8 @@ class Kernel:
             return None
         if len(first.reads) > SWITCH_COPIES or self.node.is_padding:
             return None
-        # Behind a border, each tile would span two of the panels in which an operand is packed.
-        is_shifted = any(each.offset < 0 and each.slopes for each in first.forms)
-        if is_shifted and self.graph.instances(node) > node.elements * SWITCH_COPIES // 2:
+        is_long = self.graph.instances(node) > node.elements * SWITCH_COPIES // 2
+        if is_long and not hints_of(node.op).is_unlikely and self._scatters_tiles(first):
             return None
         if part.intrinsic and any([*x.slopes.values()] not in ([], [1]) for x in first.forms[-2:]):
             return None
@@ -361,6 +360,17 @@ class Kernel:
         self._read(part, known)
         self._note_conditions(part, known)
         return part
+
+    def _scatters_tiles(self, access: ReadGroup) -> bool:
+        """Whether a tile of the consumer would not read one aligned block of a sum's results."""
+        for form, width in zip(access.forms, access.widths, strict=True):
+            loops = [each for each in self.loops if each in form.slopes]
+            is_mixed = any(form.slopes[a] < form.slopes[b] for a, b in pairwise(loops))
+            is_chopped = self.loops[-1] in loops[1:] and self.loops[-1].size < _USUAL_LANES
+            # Behind a border, each tile would span two of the panels of a packed operand.
+            if loops and (is_mixed or is_chopped or width > 1 or form.offset < 0):
+                return True
+        return False
 
     def _length(self, node: Node, axis: IterVar) -> int:
         """A reduce axis's. Rows that the data delimit are taken to share out what they index."""

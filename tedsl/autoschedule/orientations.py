@@ -83,9 +83,11 @@ def _first(loops: list[Loop], count: int) -> list[Loop | None]:
 
 
 def _dots(tile: Tile, main: Part, columns: list[Loop]) -> Iterator[Tile]:
-    # A free loop needs code for the results that are left over. Only shared loads repay that.
+    # A free loop needs code for the results that are left over. Shared loads repay that, and so
+    # does adding up the lanes together, where the sum may be short.
     operands = [each for each in main.accesses if tile.lane in each.loops]
-    shares = lambda loop: any(loop not in each.loops for each in operands)
+    may_be_short = len(main.node.tensors) == 1 and not all(x.is_fixed for x in main.reduce)
+    shares = lambda loop: may_be_short or any(loop not in each.loops for each in operands)
     if columns and not columns[0].is_fixed:
         columns = [*filter(shares, columns)]
     columns = [each for each in columns if each.is_fixed or shares(each)]

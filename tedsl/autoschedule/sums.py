@@ -162,10 +162,10 @@ def _power_of_two(most: int) -> int:
     return 1 << most.bit_length() - 1
 
 
-def _sums_rows(op: ComputeOp) -> bool:
+def _sums_rows(op: Operation) -> bool:
     """Whether each result has runs of terms to itself, unlike the sums of a matrix's columns."""
     own = {each.index for each in op.axis if each.extent is not index.ONE}
-    reads = (x for x in postorder(*op.body) if isinstance(x, Read) and len(x.indices) > 1)
+    reads = (x for x in postorder(*op.expressions) if isinstance(x, Read) and len(x.indices) > 1)
     return all(own.isdisjoint(x.indices[-1].free) for x in reads if x.free - own)
 
 

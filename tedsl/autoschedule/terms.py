@@ -67,10 +67,11 @@ def hoist_terms(s: Schedule, fixed: Collection[Operation]) -> None:
         stage = s[op]
         terms = math.prod(sizes(each.extent) for each in op.reduce_axis)
         for at in (x for x, extent in enumerate(op.extents) if sizes(extent) >= _MANY_RESULTS):
-            found = hoisted_parts(stage.op, stage.op.axis[at]) if terms > SHORT_SUM else []
+            now = current_state(s)[stage.origin_op].definition
+            found = hoisted_parts(now, now.axis[at]) if terms > SHORT_SUM else []
             if found and all(_is_worth_a_stage(each) for each, _ in found):
                 with because(s, "many results have this part of their terms in common"):
-                    s.hoist(stage.origin_op.outputs[0], stage.op.axis[at])
+                    s.hoist(stage.origin_op.outputs[0], now.axis[at])
 
 
 def _is_worth_a_stage(part: ComputeOp) -> bool:
