@@ -8,7 +8,7 @@ compute or fetch. Every cut is priced, and the cheapest is taken.
 import heapq
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -17,7 +17,7 @@ from tedsl.autoschedule.cuts import BAND, PANEL, Plan, candidates
 from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import GROWTH, Graph, Node
 from tedsl.autoschedule.indices import Loop, ceil_div
-from tedsl.autoschedule.kernels import Box
+from tedsl.autoschedule.kernels import Box, Kernel
 from tedsl.autoschedule.tile_time import TileTime, refitted
 from tedsl.autoschedule.tiles import Tile
 from tedsl.autoschedule.traffic import Fetch, Traffic, enclosing
@@ -179,8 +179,12 @@ class Groups:
     ) -> tuple[float, float, int]:
         """For a producer at its best level: the slots that it adds, its own time, and the level."""
         best = math.inf, math.inf, BAND
-        if not levels or not self._may_join(node, inside) or _is_read_crosswise(node, plan):
+        if not levels or not self._may_join(node, inside):
             return best
+        for kernel in (self._tiles[each].kernel for each in self._readers[node]):
+            loops = plan.cuts() if kernel is plan.tile.kernel else kernel.loops
+            if _is_read_crosswise(node, kernel, loops):
+                return best
         demand, fetching, inside = demands[node], self._traffic.fetching, inside | {node}
         for level in (each for each in levels if each <= demand.level):
             box, cuts = demand.band if level == BAND else demand.panel, plan.cuts(level)
@@ -244,10 +248,10 @@ class Groups:
         return sum(late) + costs.FEW_TASKS / tasks
 
 
-def _is_read_crosswise(node: Node, plan: Plan) -> bool:
+def _is_read_crosswise(node: Node, kernel: Kernel, loops: Collection[Loop]) -> bool:
     """As `p` is in `p[i, j] + p[j, i]`, where one box round a tile's reads may be all of it."""
-    groups = [each for _, each in plan.tile.kernel.accesses if each.node is node]
-    moves = lambda group: tuple(x.slopes.get(loop) for x in group.forms for loop in plan.cuts())
+    groups = [each for _, each in kernel.accesses if each.node is node]
+    moves = lambda group: tuple(x.slopes.get(loop) for x in group.forms for loop in loops)
     return len(groups) > 1 and len({*map(moves, groups)}) > 1
 
 
