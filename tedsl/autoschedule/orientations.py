@@ -70,8 +70,11 @@ def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
         columns = [] if is_ragged else [each for each in spatial if each not in main.uneven]
         # A range may depend on the axes before it, so those keep their order.
         for lane in main.reduce[-1:] if is_ragged or main.uneven else main.reduce:
-            # A ragged row's last terms are added one at a time, so it must be long.
-            is_long = lane.size > (_LONG_ROW * plain.lanes if is_ragged else 2)
+            # A ragged row's last terms are added one at a time, unless lanes can be masked.
+            has_tail = is_ragged and not target.can(
+                "masked_memory" if bits >= 32 else "masked_bytes"
+            )
+            is_long = lane.size > (_LONG_ROW * plain.lanes if has_tail else 2)
             # A long sum may also take its terms from interleaved channels, as from N x 3 points.
             most = SMALL_STRIDE if lane.size >= _LONG_CHANNELS * plain.lanes else 1
             if is_long and any(1 <= each.step(lane) <= most for each in main.accesses):

@@ -33,6 +33,7 @@ from tedsl.lower.passes.ranges import Interior, part_of, slope_of
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import dropped, remark
 from tedsl.support.limits import MAX_LANES, PEEL_DEPTH, PEELED_LOOP_STATEMENTS, UNROLLED_WINDOW
+from tedsl.target import Target
 
 # The interior is the side of each test that holds in the middle of the loops, at this size.
 # It is prime, so that every split has a tail.
@@ -48,7 +49,7 @@ def peel_clamps(program: Program) -> Program:
         hot = _hot_variables(nest.code)
         if all(hot.isdisjoint(each.free) for each in _clamps(nest.code)):
             return nest.code
-        return _Peeler(nest.origin).statement(nest.code, {}, PEEL_DEPTH)
+        return _Peeler(nest.origin, program.target).statement(nest.code, {}, PEEL_DEPTH)
 
     return program.map_nests(peeled)
 
@@ -106,8 +107,8 @@ def _sides(node: Expr, typical: Callable[[Expr], int]) -> tuple[list[Expr], Expr
 
 
 class _Peeler:
-    def __init__(self, origin: s.Origin | None) -> None:
-        self._origin = origin
+    def __init__(self, origin: s.Origin | None, target: Target) -> None:
+        self._origin, self._has_masks = origin, target.can("masked_memory")
 
     def statement(self, statement: Stmt, middles: Mapping[Var, int], depth: int) -> Stmt:
         """`middles` has the middle value of each loop around the statement."""
@@ -116,6 +117,8 @@ class _Peeler:
             if _is_one_vector(statement):
                 assert isinstance(statement, s.For)
                 return _one_vector(statement, middles)
+            if self._has_masks and _is_checked_tail(statement):
+                return statement
             interior = Interior(statement)
             inside = _resolved(statement, middles, interior.admit)
             if interior.tests and getattr(statement, "kind", None) != "unrolled":
@@ -207,6 +210,14 @@ def _is_one_vector(loop: Stmt) -> bool:
     return (
         isinstance(loop, s.For) and loop.kind == "vectorized" and 0 < (loop.trips or 0) <= MAX_LANES
     )
+
+
+def _is_checked_tail(loop: Stmt) -> bool:
+    """Whether it is the partial last vector of a row, whose checks can be made at its two ends."""
+    is_short = (
+        isinstance(loop, s.For) and loop.kind == "vectorized" and loop.most_trips <= MAX_LANES
+    )
+    return is_short and all(isinstance(each, e.Checked) for each in _clamps(loop))
 
 
 def _one_vector(whole: s.For, middles: Mapping[Var, int]) -> Stmt:

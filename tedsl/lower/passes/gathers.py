@@ -184,14 +184,14 @@ def _lane_of(values: Expr, at: int) -> Expr:
     return builder.cast(INDEX, builder.shuffle([values], [at]))
 
 
-def checked_at_ends(position: Expr, lane: Var, count: int) -> Expr:
+def checked_at_ends(position: Expr, lane: Var, count: index.Index) -> Expr:
     """An index whose checks of evenly spaced lanes are made on the first and the last alone."""
 
     def lifted(atom: Expr) -> Expr:
         if not isinstance(atom, e.Checked) or not (linear := index.linear_in(atom.index, lane)):
             return atom
         step, first = linear
-        ends = (first, index.add(first, index.mul(step, count - 1)))
+        ends = (first, index.add(first, index.mul(step, index.sub(count, 1))))
         zeros = (index.sub(builder.checked(x, atom.extent, atom.message), x) for x in ends)
         return atom if step is index.ZERO else index.add(atom.index, *zeros)
 

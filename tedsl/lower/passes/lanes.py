@@ -79,7 +79,7 @@ def _is_division(node: Expr) -> bool:
 
 
 class Lanes:
-    """`lane` runs over `count` lanes. At least one lane is known to satisfy `occupied`.
+    """`lane` runs over `count` lanes. With a `limit`, only so many are `occupied`: one or more.
 
     No other thread uses the buffers in `private`.
     """
@@ -88,13 +88,14 @@ class Lanes:
         self,
         lane: Var,
         count: int,
-        occupied: Expr,
+        limit: Expr | None,
         private: Iterable[Buffer],
         allowance: Allowance,
         target: Target,
     ) -> None:
         self._target = target
-        self._lane, self._count, self._occupied = lane, count, occupied
+        self._lane, self._count, self._limit = lane, count, limit
+        self.occupied = TRUE if limit is None else index.compare("lt", lane, limit)
         self._private = set(private)
         self._each = [substituter({lane: index.lift(at)}) for at in range(count)]
         self._allowance, self._single = allowance, 0
@@ -157,7 +158,7 @@ class Lanes:
     def _is_plain(self, value: Expr, active: Expr) -> bool:
         """Whether a value is the same in each lane, and safe to evaluate whatever is active."""
         return self._lane not in value.free and (
-            not value.reads_memory or active is TRUE or active is self._occupied
+            not value.reads_memory or active is TRUE or active is self.occupied
         )
 
     def _privatised(self, allocation: s.Allocate) -> s.Allocate:
@@ -316,7 +317,7 @@ class Lanes:
         return rebuild(node, [vector(each) for each in node.operands])
 
     def _lane_by_lane(self, node: Expr, active: Expr) -> Expr:
-        if node.reads_memory and active is not TRUE and self._occupied is not TRUE:
+        if node.reads_memory and active is not TRUE and self.occupied is not TRUE:
             # A test for each lane of a loop's tail is slower than running the tail as a loop.
             raise NotVectorizableError(*TAIL)
         if isinstance(node, e.Load):
@@ -420,26 +421,37 @@ class Lanes:
         if self._lane not in position.free:
             used = TRUE if mask is None else builder.call("any", mask)
             return builder.if_then_else(used, node, builder.const(0, node.dtype))
-        if mask is None:
-            position = checked_at_ends(position, self._lane, self._count)
-        ramp = self._ramp(position)
-        if ramp is not None and (
-            mask is None or (ramp.stride is index.ONE and not position.reads_memory)
-        ):
+        live = index.lift(self._count) if mask is None else self._live(active)
+        if live is not None:
+            position = checked_at_ends(position, self._lane, live)
+        ramp, is_sure = self._ramp(position), live is not None or not position.reads_memory
+        if ramp is not None and (mask is None or (ramp.stride is index.ONE and is_sure)):
             return e.Load(buffer, self._charged(buffer, ramp), mask)
         found = None
         if position.reads_memory:
             found = from_table(self._target, node, self._lane, lambda x: self._or_zero(x, active))
         elif mask is None:
             found = from_windows(buffer, [at(position) for at in self._each])
-        if found is None and mask is None and _has_data(position, self._lane):
-            widened = lambda each: self.vector(each, active)
+        steps = any(each is self._lane for atoms in index.terms(position) for each in atoms)
+        is_whole = mask is None or (live is not None and not steps)
+        if found is None and is_whole and _has_data(position, self._lane):
+            widened = lambda each: self._or_first(each, active)
             whole = e.Load(buffer, position, None)
             if (found := from_positions(whole, self._lane, self._count, widened)) is not None:
                 self.scattered["loads from", buffer] = None
                 is_checked = any(isinstance(each, e.Checked) for each in e.postorder(position))
                 self._spend(self._count, self._count * is_checked)
         return self._lane_by_lane(node, active) if found is None else found
+
+    def _live(self, active: Expr) -> Expr | None:
+        """How many lanes are active, if they are the first ones of a loop's tail."""
+        return self._limit if active is self.occupied else None
+
+    def _or_first(self, value: Expr, active: Expr) -> Expr:
+        """In a loop's tail, the lanes past the end repeat the first, which is surely active."""
+        vector, mask = self.vector(value, active), self._mask(active)
+        first = builder.shuffle([vector], [0] * self._count)
+        return vector if mask is None else builder.select(mask, vector, first)
 
     def _or_zero(self, value: Expr, active: Expr) -> Expr:
         vector, mask = self.vector(value, active), self._mask(active)

@@ -199,10 +199,9 @@ class _VectorLoop:
         if lanes <= 1:
             return substitute_in(body, {var: first}) if lanes == 1 else NOTHING
         lane = index.counter(var.name, 0, lanes)
-        active = index.TRUE if limit is None else index.compare("lt", lane, limit)
         body = substitute_in(body, {var: index.add(first, lane)})
-        widener = Lanes(lane, lanes, active, self._private, self._allowance, self._target)
-        code = widener.statement(body, active)
+        widener = Lanes(lane, lanes, limit, self._private, self._allowance, self._target)
+        code = widener.statement(body, widener.occupied)
         honoured(self._whole.origin)
         for verb, buffer in widener.scattered:
             report_scattered(self._whole.origin, verb, buffer)
