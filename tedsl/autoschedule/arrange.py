@@ -61,7 +61,10 @@ class Arrangement:
                 continue
             is_dotted = access.node.is_constant and tile.dot in access.loops
             is_streamed = access.loops.issuperset(tile.sizes) and not is_dotted
-            if access.has_windows or not part.reduce or is_streamed:
+            if tile.is_dots:
+                layout = Layout.blocked(len(access.forms), access.dimension(tile.lane) or 0, ())
+                self._lay_out(part, access, layout, f"make lanes along {tile.lane.name} contiguous")
+            elif access.has_windows or not part.reduce or is_streamed:
                 block = max(tile.lanes, packing.run_of(access.node, self._target))
                 layout = packing.blocked(access, tile.lane, block)
                 self._lay_out(part, access, layout, f"make lanes along {tile.lane.name} contiguous")

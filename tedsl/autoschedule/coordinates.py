@@ -72,11 +72,11 @@ def _reads(op: Operation) -> list[Read]:
 def _own_shape(s: Schedule, op: ComputeOp) -> list[Expr] | None:
     strides, reads = _strides(op), _reads(op)
     indices = [at for each in reads for at in each.indices]
-    for axis in (x.index for x in op.axis if op.reduce_axis and hints_of(op).is_plain):
+    for flat in (x.index for x in op.axis if op.reduce_axis and hints_of(op).is_plain):
         # A sum's register tile has its rows and its columns in different dimensions.
-        if not any((axis,) in index.terms(each) for each in indices):
-            parts = (x for x in divisors(axis, indices, ["floormod"]) if x > SMALL_STRIDE)
-            strides.setdefault(axis, []).extend(map(index.lift, parts))
+        if not any((flat,) in index.terms(each) for each in indices):
+            parts = (x for x in divisors(flat, indices, ["floormod"]) if x > SMALL_STRIDE)
+            strides.setdefault(flat, []).extend(map(index.lift, parts))
     for read in reads:
         source = s[read.tensor].op
         inner = _strides(source) if is_reshape(source) else {}

@@ -27,6 +27,8 @@ _LONG_STENCIL = 64
 _LONG_ROW, _WORTH_SHARING = 2, 8
 # The vectors of terms in a sum that repay picking its lanes out of interleaved channels.
 _LONG_CHANNELS = 8
+# With this many columns, lanes along them are as good as dot products.
+_NARROW = 12
 
 
 def ranked_tiles(kernel: Kernel, target: Target) -> list[tuple[float, Tile, Shape]]:
@@ -78,7 +80,9 @@ def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
             # A long sum may also take its terms from interleaved channels, as from N x 3 points.
             most = SMALL_STRIDE if lane.size >= _LONG_CHANNELS * plain.lanes else 1
             if is_long and any(1 <= each.step(lane) <= most for each in main.accesses):
-                yield from ((each, 1) for each in _dots(replace(plain, lane=lane), main, columns))
+                packed = (x for x in main.accesses if _pays_to_turn(kernel, main, x, lane))
+                tile = replace(plain, lane=lane, packed=tuple(packed))
+                yield from ((each, 1) for each in _dots(tile, main, columns))
 
 
 def _first(loops: list[Loop], count: int) -> list[Loop | None]:
@@ -144,6 +148,15 @@ def _pays_to_pack(tile: Tile, lane: Loop, part: Part, access: ReadGroup) -> bool
     )
 
 
+def _pays_to_turn(kernel: Kernel, main: Part, access: ReadGroup, lane: Loop) -> bool:
+    """Whether dot products should have a copy of a few columns, in which those are rows."""
+    reuse = kernel.graph.instances(main.node) / access.elements
+    is_narrow = 1 < access.step(lane) < _NARROW and len(main.reduce) == 1 and not main.is_ragged
+    is_float = main.node.tensors[0].dtype.is_float
+    is_worth = is_narrow and is_float and reuse >= _REUSE_WORTH_PACKING
+    return is_worth and can_pack(kernel.graph, main.node, access, lane)
+
+
 def _with_products(tile: Tile, lane: Loop, main: Part) -> Tile:
     """The tile with an instruction that sums several terms into each lane, if one applies."""
     terms = terms_per_instruction(tile.target, main.node.body[0])
@@ -204,7 +217,7 @@ def _of_a_map(tile: Tile, lane: Loop, rows: list[Loop]) -> list[Tile]:
 
 def _moving_cost(tile: Tile) -> float:
     """The slots that packing the operands and transposing the result would take."""
-    if tile.lane is None or tile.is_dots:
+    if tile.lane is None:
         return 0
     node = tile.kernel.node
     side = min(tile.lanes, _side(tile.target))
@@ -215,7 +228,7 @@ def _moving_cost(tile: Tile) -> float:
         for each in tile.packed
         if not each.node.is_constant
     )
-    if tile.is_stored_whole:
+    if tile.is_dots or tile.is_stored_whole:
         return moved
     if may_be_blocked(tile):
         return moved + node.elements / 2 / tile.lanes

@@ -139,6 +139,8 @@ def refitted(tile: Tile, sizes: Mapping[Loop, int]) -> Tile:
 def _most_rows(tile: Tile, row: Loop) -> int:
     """Fewer if the rows would evict each other, and on NEON, where a multiplication by a lane can
     name only some of the registers."""
+    if tile.is_dots and not row.is_fixed:
+        return _MOST_VECTORS_IF_SYMBOLIC
     steps = (each.step(row) * each.node.element_bytes for _, each in tile.kernel.accesses)
     is_crowded = any(step and step % ALIASING_BYTES == 0 for step in steps)
     # Rows whose distance is free may do so too, and each takes a register for its address.

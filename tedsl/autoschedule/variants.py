@@ -27,6 +27,8 @@ from tedsl.te import Schedule
 _THIN, _USUALLY = 16, 8
 # Thinness matters most where the other sizes are long.
 _LONG = 1024
+# Dot products of no more terms than this spend most of their time adding up lanes.
+_SHORT = 48
 # A stage before a product is copied with it if it has at most this many operations.
 _CHEAP = 2
 
@@ -99,6 +101,13 @@ def _short_sums(terms: Var) -> list[Variant]:
     return [single, *(_exactly(terms, each, why) for each in range(2, SMALL_STRIDE + 1))]
 
 
+def _few_columns(width: Var, terms: Var) -> Variant:
+    why = "short sums into a few columns get lanes along those"
+    short = Variant(index.compare("le", terms, _SHORT), {terms: SMALL_STRIDE}, why)
+    is_narrow = index.compare("le", width, SMALL_STRIDE)
+    return Variant(is_narrow, {width: SMALL_STRIDE}, "a few columns are dot products", [short])
+
+
 def _variants(region: list[Node]) -> list[Variant]:
     sums = [each for each in region if each.op.reduce_axis]
     rows, columns = (
@@ -110,6 +119,8 @@ def _variants(region: list[Node]) -> list[Variant]:
         terms = index.mul(*(each.extent for each in sums[0].op.reduce_axis))
         short = _short_sums(terms) if isinstance(terms, Var) and terms is not width else []
         found.append(_exactly(width, 1, "one column is a matrix times a vector", short))
+        if short:
+            found.append(_few_columns(width, *terms.free))
     for count in rows[:1]:
         if isinstance(count, Var):
             found.append(_exactly(count, 1, "one row is a vector times a matrix"))

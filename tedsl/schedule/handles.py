@@ -262,6 +262,8 @@ class Schedule:
     def hoist(self, tensor: Tensor, axis: IterVar) -> list[Tensor]:
         """Stages for the parts of `tensor` that `axis` only tells which row to read.
 
+        In a reduction, they are the parts of its terms that do not depend on `axis`.
+
         ::
 
             for i in range(8):          ->  for row in range(4):

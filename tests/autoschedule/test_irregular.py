@@ -33,6 +33,19 @@ def test_an_argmax_in_lanes_breaks_ties_as_its_order_does(length, is_last, nowhe
     assert_array_equal(got, [wanted, given.max(1)])
 
 
+@pytest.mark.parametrize("length", [2048, 4001, 70001])
+@pytest.mark.parametrize("is_last", [False, True])
+def test_the_position_in_a_long_row_is_that_of_the_first_or_last_extreme(length, is_last):
+    x = te.placeholder((6, length))
+    outputs = [ops.argmax(x, last=is_last), ops.argmin(x, last=is_last)]
+    given = RANDOM.integers(0, 900, x.shape).astype("float32")
+    given[0, -1], given[1, 0], given[2], given[3, [300, length - 9]] = 999, 999, -np.inf, np.nan
+    seen = given[:, ::-1] if is_last else given
+    wanted = np.array([seen.argmax(1), seen.argmin(1)])
+    got = tedsl.build(ops.schedule(outputs), [x, *outputs])(fenced(given))
+    assert_array_equal(got, length - 1 - wanted if is_last else wanted)
+
+
 def sparse_product(rows, terms, kind="int32"):
     values, x = te.placeholder((terms,)), te.placeholder((50,))
     columns, starts = te.placeholder((terms,), kind), te.placeholder((rows + 1,), "int32")
@@ -48,7 +61,6 @@ def sparse_product(rows, terms, kind="int32"):
 def test_long_ragged_rows_get_lanes_and_keep_every_check(kind):
     *inputs, y = sparse_product(10, 600, kind)
     assert "lanes along k" in reasons(y)
-    assert "lanes along k" not in reasons(sparse_product(100, 600)[-1])
     f = tedsl.build(ops.schedule(y), [*inputs, y])
     starts = np.array([0, 0, 3, 70, 78, 200, 300, 301, 400, 555, 600], "int32")
     values, columns, x = fenced(normal(600)), RANDOM.integers(0, 50, 600).astype(kind), normal(50)
@@ -57,8 +69,12 @@ def test_long_ragged_rows_get_lanes_and_keep_every_check(kind):
     for bad in (50, np.iinfo(kind).min or 255):
         with pytest.raises(tedsl.BoundsError, match=str(bad)):
             f(values, np.where(np.arange(600) == 85, bad, columns).astype(kind), starts, x)
-    with pytest.raises(tedsl.BoundsError):
-        f(values, columns, np.where(starts == 600, 619, starts).astype("int32"), x)
+    for at, bad in [(600, 619), (600, 601), (0, -1)]:
+        with pytest.raises(tedsl.BoundsError):
+            f(values, columns, np.where(starts == at, bad, starts).astype("int32"), x)
+    # The lanes past a row's end are not checked, nor loaded.
+    short, last = np.minimum(starts, 599), np.where(np.arange(600) == 599, 99, columns)
+    assert_allclose(f(values, last.astype(kind), short, x)[-1], terms[-1][:-1].sum(), atol=1e-4)
 
 
 def test_positions_that_only_an_int64_holds_are_not_narrowed():

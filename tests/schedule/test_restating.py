@@ -143,6 +143,18 @@ def test_hoisting_computes_each_row_once_and_leaves_a_guarded_read_alone():
     assert_allclose(built(s, [a, y])(given), wanted + np.pad(given * 2, [(0, 6), (0, 0)]), 1e-5)
 
 
+def test_hoisting_from_a_sum_gives_a_window_one_axis_and_keeps_a_fused_product():
+    a, w = te.placeholder((3, 9), name="a"), te.placeholder((4, 3, 2), name="w")
+    c, r = te.reduce_axis((1, 3), "c"), te.reduce_axis((0, 2), "r")
+    term = lambda o, t: te.abs(a[c, t + r]) * w[o, c, r] + a[c, t] * a[c, t]
+    y = te.compute((4, 8), lambda o, t: te.sum(term(o, t), [c, r]), "y")
+    s = te.create_schedule(y.op)
+    assert [each.shape for each in s.hoist(y, y.op.axis[0])] == [(2, 9)]
+    x, weights = integers(3, 9), integers(4, 3, 2)
+    wanted = sum(weights[:, 1:, at] @ abs(x[1:, at : at + 8]) for at in range(2))
+    assert_array_equal(built(s, [a, w, y])(x, weights), wanted + 2 * (x[1:, :8] ** 2).sum(0))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -154,7 +166,7 @@ def test_hoisting_computes_each_row_once_and_leaves_a_guarded_read_alone():
         (lambda s, a, b, c: s.merge([b]), "not another reduction"),
         (lambda s, a, b, c: s.merge([b, c]), "needs the result of another"),
         (lambda s, a, b, c: s.split_phases(b), "no test such as"),
-        (lambda s, a, b, c: s.hoist(b, b.op.axis[0]), "it is a reduction"),
+        (lambda s, a, b, c: s.hoist(b, b.op.axis[0]), "no part of it"),
         (
             lambda s, a, b, c: (s[b].unroll(b.op.axis[0]), s.reshape(b, (2, 2))),
             "make this call first",

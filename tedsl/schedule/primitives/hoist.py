@@ -17,6 +17,7 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.ir import index
 from tedsl.ir.expr import Choice, Expr, IfThenElse, Read, Var, postorder
+from tedsl.ir.fusion import fused_term
 from tedsl.ir.rewrite import folder, rebuild, substitute
 from tedsl.schedule.primitives.restating import plain_definition, restated
 from tedsl.schedule.sets.polyhedra import is_size
@@ -81,7 +82,7 @@ def _term_parts(op: ComputeOp, axis: IterVar) -> list[tuple[ComputeOp, dict[Expr
     if not is_box or op.reduction.where is not index.TRUE or axis.is_reduce:
         return []
     terms, parts = {each.index for each in op.reduce_axis}, []
-    seen, pending = set(op.body), list(op.body)
+    seen, pending = set(op.body), [*map(fused_term, op.body)]
     while pending:
         node = pending.pop()
         if isinstance(node, Read) or node.free.isdisjoint(terms) or not node.reads_memory:
