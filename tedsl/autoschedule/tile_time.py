@@ -253,7 +253,7 @@ class _Step:
             kind = self._kind(access.loops)
             reads = len(set(access.offsets)) / max(access.widths, default=1)
             cost = _load_cost(tile, access) * reads
-            self._is_gathering |= cost >= costs.TRANSPOSE * reads
+            self._is_gathering |= tile.lane is not None and access.step(tile.lane) == math.inf
             self._gathers[kind] += _load_cost(tile, access, has_rows=False) * reads - cost
             if access.loops.isdisjoint([*tile.unrolled, *part.inner]):
                 cost /= self._copies
