@@ -150,7 +150,8 @@ class Graph:
         outputs = set(s.outputs)
         for key, op in stages:
             sizes = variants.get(key, self.sizes)
-            is_matrix = sum(each is not index.ONE for each in op.extents) == 2
+            sides = [each for each in op.extents if each is not index.ONE]
+            is_matrix = len(sides) == 2 and not sides[1].free
             node = self.add(op, key.outputs, sizes.of_matrix() if is_matrix else sizes)
             node.is_output, node.is_fixed = key in outputs, key in fixed
 

@@ -75,12 +75,12 @@ def cropped_transpose(
         full = [at + before for at, (before, _) in zip(place, crops, strict=True)]
         value = te.const(0, x.dtype)
         for phases, part in parts.items():
-            channel, at, tests = c, [], []
+            phase, at, tests = 0, [], []
             for each, position, window, size in zip(
                 phases, full, windows, part.shape[2:], strict=True
             ):
                 remainder = position % window.stride - each.remainders.start
-                channel = channel * len(each.remainders) + remainder
+                phase = phase * len(each.remainders) + remainder
                 at.append(position // window.stride - each.lag)
                 tests += [
                     remainder >= 0,
@@ -88,6 +88,8 @@ def cropped_transpose(
                     at[-1] >= 0,
                     at[-1] < size,
                 ]
+            group, count = c // width, part.shape[1] // (width * groups)
+            channel = c + (group * (count - 1) + phase) * width
             value = te.if_then_else(te.all(*tests), part(n, channel, *at), value)
         return (value if bias is None else value + bias(c)).astype(data.dtype)
 
@@ -130,16 +132,16 @@ def _phases(window: Window) -> list[_Phases]:
 
 
 def _phase_convolution(x: Tensor, weight: Tensor, groups: int, phases: Sequence[_Phases]) -> Tensor:
-    """It has a channel for each channel of the result and each of these remainders."""
+    """Each of its groups has the result's channels once for each of these remainders."""
     depth, width = weight.shape[0] // groups, weight.shape[1]
     counts = [len(each.remainders) for each in phases]
 
     def flipped(f: Any, c: Any, *taps: Any) -> Any:
-        channel, place = f // math.prod(counts), []
+        group, place = f // (width * math.prod(counts)), []
         for at, (each, tap) in enumerate(zip(phases, taps, strict=True)):
-            remainder = f // math.prod(counts[at + 1 :]) % counts[at]
+            remainder = f // (width * math.prod(counts[at + 1 :])) % counts[at]
             place.append(each.first + remainder + (each.taps - 1 - tap) * each.step)
-        return weight(channel // width * depth + c, channel % width, *place)
+        return weight(group * depth + c, f % width, *place)
 
     shape = (groups * width * math.prod(counts), depth, *(each.taps for each in phases))
     reach = lambda each: (each.taps - 1) * each.spacing
