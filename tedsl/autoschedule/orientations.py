@@ -12,8 +12,10 @@ from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.autoschedule.packing import block_of, can_pack, may_be_blocked
 from tedsl.autoschedule.tile_time import ALIASING_BYTES, Shape, TileTime
 from tedsl.autoschedule.tiles import SMALL_STRIDE, Tile
+from tedsl.compute.tensor import PlaceholderOp
 from tedsl.lower.sum_instructions import terms_per_instruction
 from tedsl.target import Target
+from tedsl.target.cpus import CACHE_LINE
 
 # A contiguous operand is packed too, if each element is read this often.
 _REUSE_WORTH_PACKING = 32
@@ -93,6 +95,8 @@ def _dots(tile: Tile, main: Part, columns: list[Loop]) -> Iterator[Tile]:
     # A free loop needs code for the results that are left over. Shared loads repay that, and so
     # does adding up the lanes together, where the sum may be short.
     operands = [each for each in main.accesses if tile.lane in each.loops]
+    if any(_is_streamed_by_rows(tile, main, each) for each in operands):
+        tile = replace(tile, lanes=tile.lanes // 2)
     may_be_short = len(main.node.tensors) == 1 and not all(x.is_fixed for x in main.reduce)
     shares = lambda loop: may_be_short or any(loop not in each.loops for each in operands)
     if columns and not columns[0].is_fixed:
@@ -102,6 +106,18 @@ def _dots(tile: Tile, main: Part, columns: list[Loop]) -> Iterator[Tile]:
         rows = tiles.row_loops(tile.kernel, column) if column else []
         for row in _first([each for each in rows if each in columns], 2):
             yield replace(tile, row=row, column=column)
+
+
+def _is_streamed_by_rows(tile: Tile, main: Part, access: ReadGroup) -> bool:
+    """Whether a light sum waits for a caller's large matrix, in vectors as wide as a cache line.
+
+    NumPy aligns to 16 bytes, so each of those would span two lines. Half as wide, they come faster.
+    """
+    size, count = access.node.element_bytes, tile.kernel.graph.instances(main.node)
+    is_wide = size * tile.lanes == CACHE_LINE and main.node.operations <= 1
+    is_large = count == access.elements > tile.target.cache_bytes(2) // size
+    has_rows = 2 * _LONG_CHANNELS * tile.lanes <= main.terms < count // SMALL_STRIDE
+    return is_wide and is_large and has_rows and isinstance(access.node.op, PlaceholderOp)
 
 
 def _along(plain: Tile, lane: Loop) -> Tile:

@@ -54,7 +54,9 @@ def register_loops(model: StageModel) -> list[Loop]:
 def shorter_side(side: int, grain: int) -> int:
     """That of the smaller tile which does for a short remainder, or 0 if there is none."""
     count = -(-side // grain)
-    return grain * (count // 2 if count <= 3 else -(-count // 2))
+    # A dead row is less work than a dead vector, so three rows have no version with two.
+    is_least = count == 1 or (count == 3 and grain == 1)
+    return grain * (count // 2 if is_least else -(-count // 2))
 
 
 class PartialTile:
