@@ -119,7 +119,7 @@ class TileTime:
 def _likely_sides(guess: int, side: int, grain: int) -> Sides:
     """The mean over lengths around a guess. A last tile is filled out to one of two sizes."""
     lengths = range(guess - min(guess // 2, side), guess + min(guess // 2, side))
-    half = shorter_side(side, grain)
+    half = shorter_side(side, grain, has_lanes=grain > 1)
     halves = sum(0 < each % side <= half for each in lengths)
     tiles = sum(ceil_div(each, side) for each in lengths)
     counts = (side, tiles - halves), (half, halves)

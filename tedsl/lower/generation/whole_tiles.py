@@ -51,11 +51,11 @@ def register_loops(model: StageModel) -> list[Loop]:
     return loops if is_harmless and is_free else []
 
 
-def shorter_side(side: int, grain: int) -> int:
+def shorter_side(side: int, grain: int, has_lanes: bool) -> int:
     """That of the smaller tile which does for a short remainder, or 0 if there is none."""
     count = -(-side // grain)
     # A dead row is less work than a dead vector, so three rows have no version with two.
-    is_least = count == 1 or (count == 3 and grain == 1)
+    is_least = count == 1 or (count == 3 and not has_lanes)
     return grain * (count // 2 if is_least else -(-count // 2))
 
 
@@ -106,7 +106,8 @@ class PartialTile:
         variable = varying[0][0]
         low, high = poly.extremes(self._elements, variable)
         grain = target.lanes(self._model.values[0].dtype.bits) if variable is self._lane else 1
-        if low > 0 or not (half := shorter_side(int(high + 1), grain)):
+        has_lanes = any(each is self._lane for each in varying[0])
+        if low > 0 or not (half := shorter_side(int(high + 1), grain, has_lanes)):
             return None
         longer = self._elements & poly.where([poly.relation("ge", variable, half)])
         return poly.eliminate(longer, self._variables).gist(self._started).complement()
