@@ -335,3 +335,15 @@ def test_a_position_past_int32_is_refused_and_an_argmax_has_room_for_it():
     for kernel in (build_default(x, last), tedsl.build(ops.schedule(last), [x, last])):
         with pytest.raises(tedsl.CallError, match="int32"):
             kernel(data)
+
+
+def test_sizes_that_grow_with_every_call_seldom_need_a_new_arena(compiled_stencil):
+    given, result = np.ones((600, 500), "float32"), np.empty((600, 500), "float32")
+    fresh = 0
+    for rows in range(500, 600):
+        tracemalloc.start()
+        compiled_stencil(given[:rows], result[:rows])
+        fresh += tracemalloc.get_traced_memory()[1] > given[:rows].nbytes
+        tracemalloc.stop()
+    assert fresh <= 3
+    assert (result[:599] == 3).all()

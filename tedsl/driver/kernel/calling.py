@@ -25,6 +25,8 @@ from tedsl.target import Target
 # Making the fast call takes about 10 ms, so it waits for a kernel's second call. But after a first
 # call as long as this it is made at once, so that it never falls among calls that are being timed.
 _LONG_CALL_SECONDS = 1e-3
+# An arena that replaces another is larger than needed by one part in this many.
+_HEADROOM = 4
 
 
 class Kernel:
@@ -120,6 +122,9 @@ class Kernel:
             block = self._spare.pop()
             if needed <= block.size <= arguments.SPARE_FACTOR * needed + arguments.SPARE_SLACK:
                 return block
+        if self._was_called and self._signature.words:
+            # Sizes may grow a little with every call, as a cache's length does.
+            needed += needed // _HEADROOM
         return arguments.allocate(call, needed, "the workspace")
 
     def _run(self, call: Call, frame: Frame) -> bool:
