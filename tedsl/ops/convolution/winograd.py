@@ -18,6 +18,7 @@ from tedsl.te import Tensor
 
 # Multiply-adds that a core makes in the time that it takes to stream one weight, per lane.
 _STREAMING_COST = 1.0
+_UNHIDDEN = 0.4
 # With fewer rows than this, a register tile waits for its loads.
 _FULL_ROWS = 4
 
@@ -36,16 +37,20 @@ def cost(conv: Convolution, outputs: int | None) -> float:
     images = batch if isinstance(batch, int) else 1
     streaming = _STREAMING_COST * lanes * depth * filters
     if outputs is None:
-        return images * filters * height * width * depth * 9 + 9 * streaming
+        return _overlapped(images * filters * height * width * depth, streaming) * 9
     points = (outputs + 2) ** 2
     tiles = images * ceil_div(height, outputs) * ceil_div(width, outputs)
     if not Tiles(conv, outputs).is_flat:
         # Each row of tiles then reads the weights again, if from a nearer cache.
         streaming *= (1 + ceil_div(height, outputs)) / 2
         tiles *= max(1, _FULL_ROWS // ceil_div(width, outputs))
-    return points * (
-        tiles * (1.1 * depth * filters + 16 * (max(depth, lanes) + filters)) + streaming
-    )
+    each = 1.1 * depth * filters + 16 * (max(depth, lanes) + filters)
+    return points * _overlapped(tiles * each, streaming)
+
+
+def _overlapped(arithmetic: float, streaming: float) -> float:
+    """The next weights are prefetched while these are multiplied, which hides part of the less."""
+    return max(arithmetic, streaming) + _UNHIDDEN * min(arithmetic, streaming)
 
 
 @dataclass(frozen=True)
