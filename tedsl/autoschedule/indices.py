@@ -17,6 +17,8 @@ from tedsl.support.limits import TYPICAL_EXTENT
 
 # What a free batch is taken to be, and what it is in a matrix.
 BATCH, _ROWS = 2, 32
+# A size is taken to hold this many of the longest windows that slide over it, up to this length.
+_FEW_WINDOWS, _LONGEST = 32, 1 << 16
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -84,6 +86,16 @@ class Sizes:
         self._batch = BATCH
         self._known: Mapping[Var, int] = {}
         self._typical = TYPICAL_EXTENT
+        self._longer: dict[Var, int] = {}
+        for extent in dict.fromkeys(x for shape in listed for x in shape if len(x.free) == 1):
+            self._lengthen(extent, *extent.free)
+
+    def _lengthen(self, extent: Expr, size: Var) -> None:
+        """Raises a size that would leave hardly any windows, as 256 samples would of a sound."""
+        is_cropped = any(isinstance(x, Poly) and x.constant < 0 for x in postorder(extent))
+        if is_cropped and size not in self._batches and self(extent) <= BATCH:
+            while self(extent) < _FEW_WINDOWS and self(size) < _LONGEST:
+                self._longer[size] = 2 * self(size)
 
     @property
     def is_variant(self) -> bool:
@@ -118,6 +130,8 @@ class Sizes:
             return max(1, self(stop) // 2)
         if isinstance(extent, Var) and extent in self._known:
             return self._known[extent]
+        if isinstance(extent, Var) and extent in self._longer:
+            return self._longer[extent]
         return self._batch if extent in self._batches else self._typical
 
 

@@ -275,7 +275,7 @@ class Kernel:
         return loops_of(axis, position, node.shape[position], sorted(radices)[-_MOST_SPLITS:])
 
     def _divisors_in_sums(self, axis: IterVar) -> set[int]:
-        """By which the sums that it reads divide an axis, as with heads that share their keys."""
+        """By which the sums that it reads divide an axis, as with groups, or heads that share keys."""
         found: set[int] = set()
         for read in self.node.reads:
             source = self.graph.source(read)
@@ -287,7 +287,8 @@ class Kernel:
                     if at is axis.index
                 )
                 found.update(*(divisors(each.index, indices, ["floordiv"]) for each in own))
-        return {each for each in found if each <= SWITCH_TRIPS}
+        whole = index.constant(axis.extent) or 1
+        return {each for each in found if each <= SWITCH_TRIPS or whole % each == 0}
 
     def _known(self, part: Part) -> dict[Var, Form]:
         known = {k.index: at for k, at in zip(part.node.op.axis, part.place, strict=True)}

@@ -9,6 +9,7 @@ from tedsl.ir.dtypes import INDEX, INT32, make_dtype
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import substitute
 from tedsl.ir.spans import is_data_integer, span_of
+from tedsl.lower.passes.zipping import SMALL_STRIDE
 from tedsl.support.limits import SHUFFLED_WINDOWS, TABLE_LOOKUPS
 from tedsl.target import Target
 from tedsl.target.instructions import rows_of
@@ -68,6 +69,20 @@ def _covering(buffer: Buffer, first: Expr, least: int, most: int) -> tuple[list[
         if width == most - least + 1 or all(is_inside(buffer, each) for each in ends):
             return [start], width
     return [least, most + 1 - width // 2], width // 2
+
+
+def from_strided_tail(buffer: Buffer, ramp: e.Ramp, live: Expr) -> Expr | None:
+    """The first `live` lanes of a load with a small stride: masked whole vectors, and a shuffle."""
+    stride, lanes = index.constant(ramp.stride) or 0, ramp.lanes
+    if not 1 < stride <= SMALL_STRIDE or buffer.has_gaps:
+        return None
+    steps = e.Ramp(builder.const(0, INT32), builder.const(1, INT32), lanes)
+    rows: list[Expr] = []
+    for start in range(0, stride * lanes, lanes):
+        count = builder.cast(INT32, index.add(index.mul(live, stride), 1 - stride - start))
+        mask = builder.compare("lt", steps, builder.broadcast(count, lanes))
+        rows.append(e.Load(buffer, e.Ramp(index.add(ramp.base, start), index.ONE, lanes), mask))
+    return builder.shuffle(rows, range(0, stride * lanes, stride))
 
 
 def from_table(

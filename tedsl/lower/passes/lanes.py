@@ -30,6 +30,7 @@ from tedsl.ir.stmt import Stmt
 from tedsl.lower.passes.gathers import (
     checked_at_ends,
     from_positions,
+    from_strided_tail,
     from_table,
     from_windows,
     is_inside,
@@ -428,7 +429,9 @@ class Lanes:
         if ramp is not None and (mask is None or (ramp.stride is index.ONE and is_sure)):
             return e.Load(buffer, self._charged(buffer, ramp), mask)
         found = None
-        if position.reads_memory:
+        if ramp is not None and live is not None:
+            found = from_strided_tail(buffer, ramp, live)
+        elif position.reads_memory:
             found = from_table(self._target, node, self._lane, lambda x: self._or_zero(x, active))
         elif mask is None:
             found = from_windows(buffer, [at(position) for at in self._each])
