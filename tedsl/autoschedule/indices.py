@@ -13,7 +13,7 @@ from tedsl.compute.axis import IterVar
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Checked, Choice, Const, Expr, Poly, Read, Var, postorder
 from tedsl.schedule.sets.polyhedra import is_size
-from tedsl.support.limits import TYPICAL_EXTENT
+from tedsl.support.limits import SWITCH_TRIPS, TYPICAL_EXTENT
 
 # What a free batch is taken to be, and what it is in a matrix.
 BATCH, _ROWS = 2, 32
@@ -153,6 +153,13 @@ def divisors(axis: Var, expressions: Iterable[Expr], ops: Sequence[str]) -> set[
         if isinstance(node, Binary) and node.op in ops and isinstance(node.b, Const)
         if (inner := scale(node.a))
     }
+
+
+def shifted_periods(axis: Var, expressions: Iterable[Expr]) -> set[int]:
+    """The short periods of remainders such as `(axis + 1) % 2`, which unrolling decides too."""
+    nodes = (x for x in postorder(*expressions) if isinstance(x, Binary) and x.op == "floormod")
+    periods = (x.b for x in nodes if index.constant(index.sub(x.a, axis)) is not None)
+    return {each for x in periods if 1 < (each := index.constant(x) or 0) <= SWITCH_TRIPS}
 
 
 def loops_of(axis: IterVar, position: int, size: int, radices: Iterable[int] = ()) -> list[Loop]:

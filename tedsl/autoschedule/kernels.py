@@ -22,6 +22,7 @@ from tedsl.autoschedule.indices import (
     form_of,
     is_curved,
     loops_of,
+    shifted_periods,
     whole_axis,
 )
 from tedsl.autoschedule.layouts import Layout
@@ -259,8 +260,9 @@ class Kernel:
         indices = [*(each for read in node.reads for each in read.indices), *node.switches]
         radices = divisors(axis.index, indices, _DIVISIONS)
         if position == len(node.shape) - 1 and not divisors(axis.index, indices, ["floormod"]):
-            # Lanes can repeat an element, as in `row[x // 2]`.
-            radices = set()
+            # Lanes can repeat an element, as in `row[x // 2]`, but not take turns between rows.
+            rows = (x for x in node.reads if self.graph.source(x).layout.is_declared)
+            radices = shifted_periods(axis.index, (at for x in rows for at in x.indices[:-1]))
         elif position == len(node.shape) - 1 and _stays_in_a_vector(node, axis.index, radices):
             radices = set()
         elif position < len(node.shape) - 1:

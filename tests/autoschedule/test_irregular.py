@@ -147,3 +147,13 @@ def test_a_transposition_with_free_sizes_is_made_in_registers():
     f = tedsl.build(ops.schedule(y), [x, y])
     for shape in [(8, 8), (19, 35), (1, 40), (64, 3)]:
         assert_array_equal(f(given := fenced(normal(*shape))), given.T)
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4])
+def test_the_tail_of_a_strided_row_reads_nothing_past_its_last_element(stride):
+    x = te.placeholder((n := te.var("n"),))
+    y = te.compute(((n + stride - 1) // stride,), lambda i: x[stride * i] * 2)
+    assert tedsl.lower(ops.schedule(y, X86), [x, y], target=X86).remarks == ()
+    f = tedsl.build(ops.schedule(y), [x, y])
+    for length in range(1, 70):
+        assert_array_equal(f(given := fenced(normal(length))), given[::stride] * 2)

@@ -137,3 +137,32 @@ def test_an_output_that_needs_all_the_rows_of_another_waits_for_them():
     sums = given.sum(1, keepdims=True)
     got = tedsl.build(ops.schedule([total, y]), [x, total, y])(given)[1]
     assert_array_equal(got, given + sums + sums.sum() + sums[::-1])
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "options"),
+    [
+        ((1, 64, 1000), (64, 64, 3), {"padding": 64, "dilation": 64}),
+        ((1, 1, 16000), (96, 1, 400), {"stride": 160}),
+        ((1, 32, 4000), (1, 32, 7), {"padding": 3}),
+    ],
+    ids=["dilated", "long window", "one filter"],
+)
+def test_a_signal_of_a_free_length_is_convolved_like_a_fixed_one(shape, weight, options):
+    def convolved(batch, length):
+        x = te.placeholder((batch, shape[1], length))
+        y = ops.conv(x, te.constant(normal(*weight)), **options)
+        return y, [x, y]
+
+    b, t = te.var("b"), te.var("t")
+    fixed = seconds(*convolved(1, shape[2]))
+    assert seconds(*convolved(b, t), {b: 1, t: shape[2]}) < 1.5 * fixed
+
+
+def test_a_wide_group_of_channels_costs_what_a_convolution_of_its_own_does():
+    def convolved(groups):
+        x = te.placeholder((1, 40 * groups, 28, 28))
+        y = ops.conv2d(x, te.constant(normal(40 * groups, 40, 1, 1)), groups=groups)
+        return y, [x, y]
+
+    assert seconds(*convolved(3)) < 1.5 * 3 * seconds(*convolved(1))

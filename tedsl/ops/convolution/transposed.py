@@ -76,18 +76,14 @@ def cropped_transpose(
         value = te.const(0, x.dtype)
         for phases, part in parts.items():
             phase, at, tests = 0, [], []
-            for each, position, window, size in zip(
-                phases, full, windows, part.shape[2:], strict=True
-            ):
+            sides = zip(phases, full, windows, part.shape[2:], crops, strict=True)
+            for each, position, window, size, (before, kept) in sides:
                 remainder = position % window.stride - each.remainders.start
                 phase = phase * len(each.remainders) + remainder
                 at.append(position // window.stride - each.lag)
-                tests += [
-                    remainder >= 0,
-                    remainder < len(each.remainders),
-                    at[-1] >= 0,
-                    at[-1] < size,
-                ]
+                tests += [remainder >= 0, remainder < len(each.remainders), at[-1] >= 0]
+                room = simplified(size - (before + kept - 1) // window.stride + each.lag)
+                tests += [] if isinstance(room, int) and room > 0 else [at[-1] < size]
             group, count = c // width, part.shape[1] // (width * groups)
             channel = c + (group * (count - 1) + phase) * width
             value = te.if_then_else(te.all(*tests), part(n, channel, *at), value)

@@ -19,6 +19,9 @@ from tedsl.schedule.sets.polyhedra import Set, is_affine, is_size, within
 from tedsl.schedule.state import StageState, State
 from tedsl.support.limits import STENCIL_REACH
 
+# A size at which what is demanded has the shape that matters.
+_LONG = 1 << 12
+
 
 def wants_boxes(producer: StageState) -> bool:
     return any(mark.kind == "vectorized" for mark in producer.marks.values())
@@ -97,7 +100,11 @@ def squared(state: State, stage: StageState, points: Set) -> Set:
     if poly.existentials(points):
         with poly.optional():
             box = _box_around(points.remove_divs(), op)
-            if any(_interior(box, each.index).is_subset(points) for each in op.axis):
+            # A dilated window leaves holes only in an input that is shorter than its dilation.
+            sizes = filter(is_size, poly.parameters(points))
+            usual = poly.where(poly.relation("ge", each, _LONG) for each in sizes) & box
+            usual = box if usual.is_empty() else usual
+            if any(_interior(usual, each.index).is_subset(points) for each in op.axis):
                 return box
         return points
     sources = (state.stages.get(each.op) for each in op.input_tensors)
