@@ -17,6 +17,8 @@ USUAL_SLOTS = {"simple": 1, "division": 8, "function": 20}
 HALVING = 3
 # Halving two vectors into one takes this many times as long, since it needs two shuffles.
 JOINED_HALVING = 4 / 3
+# A matrix instruction's latency, over that of a multiply-add: 6 cycles to 4 on Neoverse V2.
+MATRIX_LATENCY = 1.5
 # After a sum's loop, its accumulator is cleared for the next tile and handed on.
 FINISHING = 2.0
 

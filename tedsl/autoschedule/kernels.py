@@ -277,7 +277,7 @@ class Kernel:
         return loops_of(axis, position, node.shape[position], sorted(radices)[-_MOST_SPLITS:])
 
     def _divisors_in_sums(self, axis: IterVar) -> set[int]:
-        """By which the sums that it reads divide an axis, as with groups, or heads that share keys."""
+        """By which the sums that it reads divide an axis, as groups of channels or heads do."""
         found: set[int] = set()
         for read in self.node.reads:
             source = self.graph.source(read)

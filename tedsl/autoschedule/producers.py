@@ -140,7 +140,8 @@ class ProducerScheduler:
             ]
 
         *points, rows, columns, first, second = stage.transform_layout(place)
-        stage.reorder(*points, *terms, rows, columns, first, second, within)
+        sides = (rows, columns) if tile.rows > tile.columns else (columns, rows)
+        stage.reorder(*points, *terms, *sides, first, second, within)
         nests.annotate(stage, [rows, columns], [])
         stage.tensorize(first, matrices.intrinsic(tile, part, instruction))
 

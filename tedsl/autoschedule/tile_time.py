@@ -31,6 +31,8 @@ _MOST_VECTORS, _MOST_VECTORS_IF_SYMBOLIC = 8, 4
 # Addresses this many bytes apart share a set of the first cache, which has at least 8 ways.
 ALIASING_BYTES, _WAYS = 4096, 8
 _MOST_ROWS = 16
+# The registers through which the operands of a matrix instruction pass.
+_PASSING = 5
 # Of a range this long that depends on the element, a tile's elements share nearly all.
 _LONG_RANGE = 64
 # An operand depends on neither of a tile's loops, on one of them, or on both.
@@ -240,6 +242,10 @@ class _Step:
             self._halvings = math.log2(min(tile.lanes, tile.lane.size))
         if self._is_grouped:
             self._trips, self._operations = self._trips / tile.terms, [0, 0, 0, 1]
+        if self._is_grouped and tile.matrix:
+            # Each pair of rows is joined in one register, and the instruction is slow to finish.
+            self._operations[_ROW] = 1 / tile.matrix.side
+            self._in_flight *= costs.MATRIX_LATENCY
 
     def _count_loads(self) -> None:
         tile, part = self._tile, self._part
@@ -326,7 +332,11 @@ class _Step:
         if self._is_in_order and self._per_load > 1 and tensors[0].dtype.is_float:
             # For an in-order core, the loads of several steps are made before their arithmetic.
             return held + self._per_load * vectors + rows + self._spare <= registers
-        held += vectors * (rows > 1) * (2 if tile.matrix else 1) + self._spare
+        if tile.matrix:
+            # One side of the tile waits in registers, while the other passes through a few.
+            sides = rows // tile.matrix.side, vectors * tile.lanes // tile.matrix.side
+            return held + min(sides) + _PASSING <= registers
+        held += vectors * (rows > 1) + self._spare
         if tile.target.can("multiply_by_lane"):
             # Each row has a register of scalars. An eighth is left for loads that LLVM starts
             # early.
