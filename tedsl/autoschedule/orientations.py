@@ -210,6 +210,10 @@ def _of_a_map(tile: Tile, lane: Loop, rows: list[Loop]) -> list[Tile]:
             # Lowering turns the unrolled, strided loads of a square into a transposition.
             side = min(tile.lanes, _side(tile.target))
             square = replace(tile, lanes=side, columns=side, is_transposing=True)
+            pixels = (x for x in rows if all(each.step(x) == row.size for each in apart))
+            if row.is_fixed and row.size <= SMALL_STRIDE and (outer := next(pixels, None)):
+                # A few interleaved channels make no side of a square, but a run of pixels does.
+                square, row = replace(square, unrolled=(*square.unrolled, row)), outer
             return [replace(square, row=row, rows=min(side, row.size))]
     if shared := tiles.stencil_rows(kernel, lane):
         most = min(shared.size, 8 if kernel.node.operations <= _LONG_STENCIL else 2)
