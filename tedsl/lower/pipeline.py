@@ -22,6 +22,7 @@ from tedsl.lower.passes.dead_stores import remove_dead_stores
 from tedsl.lower.passes.flatten import flatten
 from tedsl.lower.passes.folds import join_folds
 from tedsl.lower.passes.inline import check_sizes, inline
+from tedsl.lower.passes.look_ahead import prefetch_gathered_rows
 from tedsl.lower.passes.peel import peel_padding
 from tedsl.lower.passes.separate import separate_tails
 from tedsl.lower.passes.settled_sizes import settle_sizes
@@ -79,6 +80,7 @@ NEST_PASSES: tuple[Pass, ...] = (
     join_folds,
     interleave_stores,
     spread_prefetches,
+    prefetch_gathered_rows,
     strides_to_shuffles,
 )
 MEMORY_PASSES: tuple[Pass, ...] = (order_stages, plan_memory)

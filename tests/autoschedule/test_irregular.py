@@ -157,3 +157,23 @@ def test_the_tail_of_a_strided_row_reads_nothing_past_its_last_element(stride):
     f = tedsl.build(ops.schedule(y), [x, y])
     for length in range(1, 70):
         assert_array_equal(f(given := fenced(normal(length))), given[::stride] * 2)
+
+
+def test_gathered_rows_are_prefetched_without_reading_past_their_positions():
+    table, rows = te.placeholder((20000, 32)), te.placeholder((te.var("n"),), "int64")
+    starts = te.placeholder((4,), "int64")
+
+    def bag(b, d):
+        k = te.reduce_axis((starts[b], starts[b + 1]), "k")
+        return te.sum(table[rows[k], d], k)
+
+    y = te.compute((3, 32), bag)
+    program = tedsl.lower(ops.schedule(y), [table, rows, starts, y])
+    assert "prefetch" in str(program)
+    f, given, picks = tedsl.build(program), np.round(normal(20000, 32)), RANDOM.integers(0, 9, 50)
+    # A position that no bag takes may be anything.
+    picks[45:] = 2**62
+    wanted = [given[each].sum(0) for each in np.split(picks[:45], [0, 30])]
+    assert_array_equal(f(given, fenced(picks), np.array([0, 0, 30, 45])), wanted)
+    with pytest.raises(tedsl.BoundsError):
+        f(given, fenced(picks[:0]), np.array([0, 0, 30, 45]))
