@@ -12,7 +12,8 @@ from tedsl.autoschedule.kernels import Kernel, Part, ReadGroup
 from tedsl.autoschedule.packing import block_of, can_pack, may_be_blocked
 from tedsl.autoschedule.tile_time import ALIASING_BYTES, Shape, TileTime
 from tedsl.autoschedule.tiles import SMALL_STRIDE, Tile
-from tedsl.compute.tensor import PlaceholderOp
+from tedsl.compute.tensor import ComputeOp, PlaceholderOp
+from tedsl.lower.passes.inline import summed_terms
 from tedsl.lower.sum_instructions import terms_per_instruction
 from tedsl.target import Target
 from tedsl.target.cpus import CACHE_LINE
@@ -114,7 +115,9 @@ def _is_streamed_by_rows(tile: Tile, main: Part, access: ReadGroup) -> bool:
     NumPy aligns to 16 bytes, so each of those would span two lines. Half as wide, they come faster.
     """
     size, count = access.node.element_bytes, tile.kernel.graph.instances(main.node)
-    is_wide = size * tile.lanes == CACHE_LINE and main.node.operations <= 1
+    op = main.node.op
+    is_light = main.node.operations <= 1 and isinstance(op, ComputeOp) and bool(summed_terms(op))
+    is_wide = is_light and size * tile.lanes == CACHE_LINE
     is_large = count == access.elements > tile.target.cache_bytes(2) // size
     has_rows = 2 * _LONG_CHANNELS * tile.lanes <= main.terms < count // SMALL_STRIDE
     return is_wide and is_large and has_rows and isinstance(access.node.op, PlaceholderOp)
