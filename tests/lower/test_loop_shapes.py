@@ -1,5 +1,7 @@
 """What the final loops look like where speed depends on it."""
 
+import itertools
+
 import pytest
 
 import tedsl
@@ -94,3 +96,19 @@ def test_threads_inside_a_vector_loop_never_rewrite_the_lanes_that_they_skip():
     stores = [line.partition(" = ") for line in listing(s, [A, C]) if line.startswith("B[")]
     assert any("where=" in target for target, _, _ in stores)
     assert not any("B[" in value for _, _, value in stores)
+
+
+def test_each_number_of_rows_in_a_partial_tile_sums_without_tests(rng):
+    a, k = te.placeholder((te.var("m"), 40), "int32"), te.reduce_axis((0, 40), "k")
+    y = te.compute(a.shape[:1], lambda i: te.sum(a[i, k], k))
+    s = te.create_schedule(y.op)
+    tile, row = s[y].split(y.op.axis[0], 4)
+    s[y].reorder(tile, k, row)
+    s[y].unroll(row)
+    lines = [each.strip() for each in str(tedsl.lower(s, [a, y])).splitlines()]
+    bodies = [after for line, after in itertools.pairwise(lines) if line.startswith("for k in")]
+    assert len(bodies) == 4 and not any(each.startswith("if") for each in bodies)
+    f = tedsl.build(s, [a, y])
+    for rows in range(9):
+        given = rng.integers(0, 9, (rows, 40), "int32")
+        assert f(given).tolist() == given.sum(1).tolist()

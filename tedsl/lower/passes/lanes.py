@@ -35,11 +35,11 @@ from tedsl.lower.passes.gathers import (
     from_windows,
     is_inside,
 )
+from tedsl.lower.passes.masks import remainders_compared, steps_compared
 from tedsl.lower.passes.sums import added_term
 from tedsl.support.limits import COSTLY_LANES, SINGLE_LANES
 from tedsl.target import Target
 
-_MASK_RANGE = 2**30
 Part = TypeVar("Part", Stmt, Expr)
 
 
@@ -346,51 +346,13 @@ class Lanes:
             raise NotVectorizableError(*TOO_MANY_LANES)
 
     def _comparison(self, node: Expr, op: str, value: Expr, bound: int) -> Expr:
-        ramp = self._ramp(value)
-        stride = None if ramp is None else index.constant(ramp.stride)
-        is_decided = all(isinstance(at(node), e.Const) for at in self._each)
-        if not is_decided and (remainders := self._remainders(value)) is not None:
-            return builder.compare(op, remainders, builder.const(bound, remainders.dtype))
-        if (
-            ramp is None
-            or stride is None
-            or op in ("le", "gt")
-            or abs(stride) * self._count >= _MASK_RANGE
-            or is_decided
-        ):
-            return self._lane_by_lane(node, TRUE)
-        # In 32-bit lanes, which takes half the registers: only the distance to the bound matters.
-        distance, is_equality = index.sub(bound, ramp.base), op in ("eq", "ne")
-        if stride < 0:
-            op = op if is_equality else index.NEGATED[op]
-            stride, distance = -stride, index.sub(int(not is_equality), distance)
-        distance = index.minimum(distance, stride * (self._count - 1) + 1)
-        distance = index.maximum(distance, -int(is_equality))
-        steps = e.Ramp(builder.const(0, INT32), builder.const(stride, INT32), self._count)
-        return builder.compare(
-            op, steps, builder.broadcast(builder.cast(INT32, distance), self._count)
-        )
-
-    def _remainders(self, value: Expr) -> Expr | None:
-        """`(i + lane) % 3` as `i % 3` plus a constant vector, less 3 where that is too much."""
-        if not isinstance(value, e.Binary) or value.op != "floormod":
-            return None
-        ramp, period = self._ramp(value.a), index.constant(value.b) or 0
-        if (
-            ramp is None
-            or (stride := index.constant(ramp.stride)) is None
-            or not 0 < period < _MASK_RANGE
-        ):
-            return None
-        steps = [builder.const(at * stride % period, INT32) for at in range(self._count)]
-        first = builder.broadcast(
-            builder.cast(INT32, index.floormod(ramp.base, period)), self._count
-        )
-        total = builder.binary("add", first, builder.concatenate(steps))
-        whole = builder.const(period, total.dtype)
-        return builder.select(
-            builder.compare("ge", total, whole), builder.binary("sub", total, whole), total
-        )
+        mask = None
+        if not all(isinstance(at(node), e.Const) for at in self._each):
+            if isinstance(value, e.Binary) and value.op == "floormod":
+                mask = remainders_compared(op, self._ramp(value.a), value.b, bound)
+            if mask is None:
+                mask = steps_compared(op, self._ramp(value), bound)
+        return self._lane_by_lane(node, TRUE) if mask is None else mask
 
     def _choice(self, node: e.IfThenElse, active: Expr) -> Expr:
         parts = builder.conjuncts(node.condition)
