@@ -6,7 +6,6 @@ In `sum(a[i, k] * b[k, j])`, packing `b` pays only if there are many `i` to use 
 A variant is of a *region*: the product, and the stages around it that it would be fused with.
 """
 
-import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -29,6 +28,8 @@ _THIN, _USUALLY = 16, 8
 _LONG = 1024
 # Dot products of no more terms than this spend most of their time adding up lanes.
 _SHORT = 48
+# A region that cannot have this many copies has none for short sums or for a few columns.
+_ALL_VARIANTS = 9
 # A stage before a product is copied with it if it has at most this many operations.
 _CHEAP = 2
 
@@ -58,10 +59,9 @@ def add_variants(s: Schedule, fixed: set[Operation]) -> dict[Operation, Sizes]:
             tensors[-1] = rest
 
     for region in _regions(Graph(s, fixed, {})) if s.variables else ():
-        variants = _variants(region)
-        counts = itertools.accumulate(len(region) * (1 + len(x.inner)) for x in variants)
-        kept = variants[: sum(each <= VARIANT_STAGES for each in counts)]
-        add([each.tensors[0] for each in region], kept, region[-1].sizes)
+        room = VARIANT_STAGES // len(region)
+        variants = _variants(region, is_roomy=room >= _ALL_VARIANTS)[:room]
+        add([each.tensors[0] for each in region], variants, region[-1].sizes)
     return expected
 
 
@@ -108,7 +108,7 @@ def _few_columns(width: Var, terms: Var) -> Variant:
     return Variant(is_narrow, {width: SMALL_STRIDE}, "a few columns are dot products", [short])
 
 
-def _variants(region: list[Node]) -> list[Variant]:
+def _variants(region: list[Node], is_roomy: bool) -> list[Variant]:
     sums = [each for each in region if each.op.reduce_axis]
     rows, columns = (
         [count for each in sums for count, is_last in _reuses(each) if is_last == wanted]
@@ -117,7 +117,8 @@ def _variants(region: list[Node]) -> list[Variant]:
     found = []
     if len(sums) == 1 and columns and isinstance(width := columns[0], Var):
         terms = index.mul(*(each.extent for each in sums[0].op.reduce_axis))
-        short = _short_sums(terms) if isinstance(terms, Var) and terms is not width else []
+        is_free = is_roomy and terms is not width
+        short = _short_sums(terms) if is_free and isinstance(terms, Var) else []
         found.append(_exactly(width, 1, "one column is a matrix times a vector", short))
         if short:
             found.append(_few_columns(width, *terms.free))
