@@ -19,6 +19,8 @@ from tedsl.support.limits import SWITCH_TRIPS, TYPICAL_EXTENT
 BATCH, _ROWS = 2, 32
 # A size is taken to hold this many of the longest windows that slide over it, up to this length.
 _FEW_WINDOWS, _LONGEST = 32, 1 << 16
+# What the length of a window is taken to be, if that is free too.
+_WINDOW = 16
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -86,16 +88,22 @@ class Sizes:
         self._batch = BATCH
         self._known: Mapping[Var, int] = {}
         self._typical = TYPICAL_EXTENT
-        self._longer: dict[Var, int] = {}
-        for extent in dict.fromkeys(x for shape in listed for x in shape if len(x.free) == 1):
-            self._lengthen(extent, *extent.free)
+        self._adjusted: dict[Var, int] = {}
+        for extent in dict.fromkeys(x for shape in listed for x in shape if x.free):
+            if self(extent) <= BATCH:
+                self._make_room(extent)
 
-    def _lengthen(self, extent: Expr, size: Var) -> None:
-        """Raises a size that would leave hardly any windows, as 256 samples would of a sound."""
-        is_cropped = any(isinstance(x, Poly) and x.constant < 0 for x in postorder(extent))
-        if is_cropped and size not in self._batches and self(extent) <= BATCH:
+    def _make_room(self, extent: Expr) -> None:
+        """Mends guesses that leave hardly any windows, as 256 samples would of a sound."""
+        sums = [each for each in postorder(extent) if isinstance(each, Poly)]
+        size, *others = extent.free
+        if others:
+            taken = (x for each in sums for atoms, n in each.terms if n < 0 for x in atoms)
+            windows = (x for x in taken if isinstance(x, Var) and x not in self._batches)
+            self._adjusted.update(dict.fromkeys(windows, _WINDOW))
+        elif any(each.constant < 0 for each in sums) and size not in self._batches:
             while self(extent) < _FEW_WINDOWS and self(size) < _LONGEST:
-                self._longer[size] = 2 * self(size)
+                self._adjusted[size] = 2 * self(size)
 
     @property
     def is_variant(self) -> bool:
@@ -130,8 +138,8 @@ class Sizes:
             return max(1, self(stop) // 2)
         if isinstance(extent, Var) and extent in self._known:
             return self._known[extent]
-        if isinstance(extent, Var) and extent in self._longer:
-            return self._longer[extent]
+        if isinstance(extent, Var) and extent in self._adjusted:
+            return self._adjusted[extent]
         return self._batch if extent in self._batches else self._typical
 
 

@@ -40,7 +40,7 @@ def autoschedule(s: Schedule, target: Target) -> None:
     mirror_sums(s, fixed)
     hoist_terms(s, fixed)
     regroup_terms(s, fixed, target)
-    variants = add_variants(s, fixed)
+    variants = add_variants(s, fixed, target)
     share_terms(s, fixed)
     apart: set[Operation] = set()
     start = len(history(s)[1])

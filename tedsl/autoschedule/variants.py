@@ -20,6 +20,7 @@ from tedsl.ir.expr import Expr, Var
 from tedsl.schedule.handles import because
 from tedsl.schedule.sets.polyhedra import is_size
 from tedsl.support.limits import VARIANT_STAGES
+from tedsl.target import Target
 from tedsl.te import Schedule
 
 # With at most this many rows a product is thin, and is scheduled for the second number of them.
@@ -42,7 +43,7 @@ class Variant(NamedTuple):
     inner: Sequence["Variant"] = ()
 
 
-def add_variants(s: Schedule, fixed: set[Operation]) -> dict[Operation, Sizes]:
+def add_variants(s: Schedule, fixed: set[Operation], target: Target) -> dict[Operation, Sizes]:
     """Returns the sizes that each copy expects. The stages that only choose become `fixed`."""
     expected: dict[Operation, Sizes] = {}
 
@@ -60,7 +61,8 @@ def add_variants(s: Schedule, fixed: set[Operation]) -> dict[Operation, Sizes]:
 
     for region in _regions(Graph(s, fixed, {})) if s.variables else ():
         room = VARIANT_STAGES // len(region)
-        variants = _variants(region, is_roomy=room >= _ALL_VARIANTS)[:room]
+        lanes = target.lanes(region[-1].tensors[0].dtype.bits)
+        variants = _variants(region, room >= _ALL_VARIANTS, lanes)[:room]
         add([each.tensors[0] for each in region], variants, region[-1].sizes)
     return expected
 
@@ -101,14 +103,16 @@ def _short_sums(terms: Var) -> list[Variant]:
     return [single, *(_exactly(terms, each, why) for each in range(2, SMALL_STRIDE + 1))]
 
 
-def _few_columns(width: Var, terms: Var) -> Variant:
+def _few_columns(width: Var, terms: Var, lanes: int) -> Variant:
     why = "short sums into a few columns get lanes along those"
-    short = Variant(index.compare("le", terms, _SHORT), {terms: SMALL_STRIDE}, why)
-    is_narrow = index.compare("le", width, SMALL_STRIDE)
+    fewest = Variant(index.compare("le", width, SMALL_STRIDE), {width: SMALL_STRIDE}, why)
+    is_short, known = index.compare("le", terms, _SHORT), {terms: SMALL_STRIDE, width: lanes}
+    short = Variant(is_short, known, why, [fewest] * (lanes > SMALL_STRIDE))
+    is_narrow = index.compare("le", width, lanes)
     return Variant(is_narrow, {width: SMALL_STRIDE}, "a few columns are dot products", [short])
 
 
-def _variants(region: list[Node], is_roomy: bool) -> list[Variant]:
+def _variants(region: list[Node], is_roomy: bool, lanes: int) -> list[Variant]:
     sums = [each for each in region if each.op.reduce_axis]
     rows, columns = (
         [count for each in sums for count, is_last in _reuses(each) if is_last == wanted]
@@ -121,7 +125,7 @@ def _variants(region: list[Node], is_roomy: bool) -> list[Variant]:
         short = _short_sums(terms) if is_free and isinstance(terms, Var) else []
         found.append(_exactly(width, 1, "one column is a matrix times a vector", short))
         if short:
-            found.append(_few_columns(width, *terms.free))
+            found.append(_few_columns(width, *terms.free, max(SMALL_STRIDE, lanes)))
     for count in rows[:1]:
         if isinstance(count, Var):
             found.append(_exactly(count, 1, "one row is a vector times a matrix"))

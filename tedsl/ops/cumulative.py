@@ -1,7 +1,7 @@
 """Running sums and products."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tedsl import te
 from tedsl.ops.declaring.axes import checked_axis, replaced
@@ -18,6 +18,14 @@ _BLOCK = 16
 _LEVELS = 4
 
 
+class _Total(NamedTuple):
+    reducer: Callable[..., Any]
+    identity: int
+
+
+_SUM, _PRODUCT = _Total(te.sum, 0), _Total(product_of, 1)
+
+
 @operator
 def cumsum(
     data: Tensor, axis: int = -1, exclusive: bool = False, reverse: bool = False, dtype: Any = None
@@ -26,7 +34,7 @@ def cumsum(
 
     `exclusive` leaves the element itself out. Integers are summed in 64 bits, or else in `dtype`.
     """
-    return _cumulative("cumsum", te.sum, data, axis, exclusive, reverse, dtype)
+    return _cumulative("cumsum", _SUM, data, axis, exclusive, reverse, dtype)
 
 
 @operator
@@ -34,11 +42,11 @@ def cumprod(
     data: Tensor, axis: int = -1, exclusive: bool = False, reverse: bool = False, dtype: Any = None
 ) -> Tensor:
     """The running product, with the arguments of `cumsum`."""
-    return _cumulative("cumprod", product_of, data, axis, exclusive, reverse, dtype)
+    return _cumulative("cumprod", _PRODUCT, data, axis, exclusive, reverse, dtype)
 
 
 def _cumulative(
-    name: str, reducer: Any, data: Tensor, axis: int, exclusive: bool, reverse: bool, dtype: Any
+    name: str, total: _Total, data: Tensor, axis: int, exclusive: bool, reverse: bool, dtype: Any
 ) -> Tensor:
     check_tensor(name, "data", data)
     axis, kind = checked_axis(name, axis, data.ndim), sum_type(data, dtype)
@@ -47,18 +55,18 @@ def _cumulative(
         return replaced(i, axis, data.shape[axis] - 1 - i[axis]) if reverse else i
 
     element = lambda *i: data(*turned(i)).astype(kind.widened)
-    totals = _running(reducer, element, data.shape, axis, bool(exclusive))
+    totals = _running(total, element, data.shape, axis, bool(exclusive))
     return te.compute(data.shape, lambda *i: totals(*turned(i)).astype(kind), name)
 
 
 def _running(
-    reducer: Callable[..., Any],
+    total: _Total,
     element: Callable[..., Any],
     shape: Sequence[Size],
     axis: int,
     is_exclusive: bool = False,
     levels: int = _LEVELS,
-) -> Tensor:
+) -> Callable[..., Any]:
     """Each position's total over the positions up to it along an axis.
 
     That is the total of all earlier blocks, found likewise, and of its own block's start. So it
@@ -66,6 +74,7 @@ def _running(
     """
     size = shape[axis]
     is_short = size <= _BLOCK if isinstance(size, int) else levels == 0
+    is_before = lambda at, own: at < own if is_exclusive else at <= own
     earlier = None
     if not is_short:
         blocks = replaced(shape, axis, quotient(size + (_BLOCK - 1), _BLOCK))
@@ -73,16 +82,28 @@ def _running(
         def block_total(*i: Any) -> Any:
             k = te.reduce_axis((0, _BLOCK), "k")
             at = i[axis] * _BLOCK + k
-            return reducer(element(*replaced(i, axis, at)), axis=k, where=at < size)
+            return total.reducer(element(*replaced(i, axis, at)), axis=k, where=at < size)
 
         totals = te.compute(blocks, block_total, "blocks")
-        earlier = _running(reducer, totals, blocks, axis, True, levels - 1)
+        earlier = _running(total, totals, blocks, axis, True, levels - 1)
 
-    def total(*i: Any) -> Any:
+    def across_lanes(*i: Any) -> Any:
         k = te.reduce_axis((0, size if is_short else _BLOCK), "k")
         at = k if is_short else i[axis] // _BLOCK * _BLOCK + k
         init = None if earlier is None else earlier(*replaced(i, axis, i[axis] // _BLOCK))
-        is_before = at < i[axis] if is_exclusive else at <= i[axis]
-        return reducer(element(*replaced(i, axis, at)), axis=k, where=is_before, init=init)
+        term = element(*replaced(i, axis, at))
+        return total.reducer(term, axis=k, where=is_before(at, i[axis]), init=init)
 
-    return te.compute(shape, total, "running")
+    if earlier is None or axis < len(shape) - 1:
+        return te.compute(shape, across_lanes, "running")
+
+    def along_lanes(*i: Any) -> Any:
+        """A block is a vector, and each of its elements goes to the lanes from its own on."""
+        *rows, block, lane = i
+        k = te.reduce_axis((0, te.min(_BLOCK, size - block * _BLOCK)), "k")
+        term = element(*rows, block * _BLOCK + k)
+        term = te.if_then_else(is_before(k, lane), term, te.const(total.identity, term.dtype))
+        return total.reducer(term, axis=k, init=earlier(*rows, block))
+
+    running = te.compute((*blocks, _BLOCK), along_lanes, "running")
+    return lambda *i: running(*i[:-1], i[-1] // _BLOCK, i[-1] % _BLOCK)

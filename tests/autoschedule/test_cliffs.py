@@ -59,8 +59,10 @@ def test_one_build_of_a_product_is_right_at_every_edge_and_reads_nothing_outside
     plain = spellings.Plain(dict.fromkeys("mkn", 0), "mkn")
     (y,) = pipelines.declare([pipelines.product], plain)
     f = runnable(tedsl.lower(ops.schedule(y, target), [*plain.inputs, y], target=target))
-    shapes = [(m, 5, n) for m in (0, 1, 2, 7, 17, 20, 23) for n in (1, 2, 9, 16, 27)]
-    for at, (m, k, n) in enumerate([*shapes, (40, 3, 1), (40, 0, 1), (19, 0, 5), (3, 300, 33)]):
+    shapes = [(m, 5, n) for m in (0, 1, 2, 7, 17, 20, 23) for n in (1, 2, 5, 9, 16, 27)]
+    for at, (m, k, n) in enumerate(
+        [*shapes, (40, 3, 1), (40, 0, 1), (19, 0, 5), (3, 300, 33), (9, 60, 7)]
+    ):
         a, b = (RANDOM.integers(-3, 4, each).astype("float32") for each in [(m, k), (k, n)])
         result = fenced(np.ones((m, n), "float32"), at % 2)
         f(fenced(a, at % 2), fenced(b, at % 2), result)
@@ -69,7 +71,14 @@ def test_one_build_of_a_product_is_right_at_every_edge_and_reads_nothing_outside
 
 def test_a_thin_product_with_free_sizes_costs_little_more_than_a_fixed_one():
     free = cliffs.Program([pipelines.product], spellings.Plain(dict.fromkeys("mkn", 0), "mkn"), X86)
-    for sizes in [(1, 1024, 1024), (1024, 1024, 1), (1, 500000, 1), (8, 512, 512), (65, 65, 65)]:
+    for sizes in [
+        (1, 1024, 1024),
+        (1024, 1024, 1),
+        (1, 500000, 1),
+        (8, 512, 512),
+        (65, 65, 65),
+        (500, 500, 8),
+    ]:
         free.spelling.sizes = dict(zip("mkn", sizes, strict=True))
         fixed = cliffs.Program([pipelines.product], spellings.Plain(free.spelling.sizes), X86)
         assert free.counted() < cliffs.CLIFF * fixed.counted(), sizes
@@ -146,3 +155,29 @@ def test_a_pixel_shuffle_leaves_winograds_fallback_in_its_tile(rng):
     y = ops.depth_to_space(conv, 3)
     roots = [each.name for each in tedsl.lower(ops.schedule(y), [x, y]).nests]
     assert "direct" not in roots
+
+
+def seconds(declare, sizes, is_free):
+    variables = [te.var() for _ in sizes] if is_free else []
+    *inputs, y = declare(*(variables or sizes))
+    program = tedsl.lower(ops.schedule(y, X86), [*inputs, y], target=X86)
+    return study_of(program, {x.lowered: n for x, n in zip(variables, sizes, strict=False)}).seconds
+
+
+def test_a_filter_of_a_free_length_costs_little_more_than_a_fixed_one():
+    def filtered(n, taps):
+        x, w, k = te.placeholder((n,)), te.placeholder((taps,)), te.reduce_axis((0, taps))
+        return x, w, te.compute((n - taps + 1,), lambda i: te.sum(x[i + k] * w[k], k))
+
+    free, fixed = (seconds(filtered, (50000, 31), each) for each in (True, False))
+    assert free < cliffs.CLIFF * fixed
+
+
+@pytest.mark.parametrize("is_free", [False, True])
+def test_a_running_sum_of_a_few_long_rows_costs_no_more_than_one_of_many(is_free):
+    def running(m, n):
+        return (x := te.placeholder((m, n))), ops.cumsum(x)
+
+    assert seconds(running, (3, 20000), is_free) < cliffs.CLIFF * seconds(
+        running, (600, 100), False
+    )
