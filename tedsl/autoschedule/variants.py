@@ -124,8 +124,8 @@ def _variants(region: list[Node], is_roomy: bool, lanes: int) -> list[Variant]:
         is_free = is_roomy and terms is not width
         short = _short_sums(terms) if is_free and isinstance(terms, Var) else []
         found.append(_exactly(width, 1, "one column is a matrix times a vector", short))
-        if short:
-            found.append(_few_columns(width, *terms.free, max(SMALL_STRIDE, lanes)))
+        if short and isinstance(terms, Var):
+            found.append(_few_columns(width, terms, max(SMALL_STRIDE, lanes)))
     for count in rows[:1]:
         if isinstance(count, Var):
             found.append(_exactly(count, 1, "one row is a vector times a matrix"))
