@@ -25,32 +25,25 @@ Interval = tuple[float, float]
 UNBOUNDED: Interval = (-math.inf, math.inf)
 
 
-class _Entry(weakref.ref["Expr"]):
-    """A node's place in `_NODES`. A WeakValueDictionary does the same in twice the time."""
+class _Table:
+    """Every node, by the hash of its key.
 
-    __slots__ = ("bucket",)
-    bucket: int
+    The key itself would keep the node's operands alive, and a collection would then free only the
+    last stage of a dropped graph. Dead entries are swept out together, which is quicker than having
+    each remove itself.
+    """
 
+    def __init__(self) -> None:
+        self.entries: dict[int, weakref.ref[Expr]] = {}
+        self.room = _LEAST_ROOM
 
-def _forget(entry: _Entry) -> None:
-    with _NODES_LOCK:
-        others = tuple(each for each in _NODES.get(entry.bucket, ()) if each is not entry)
-        if others:
-            _NODES[entry.bucket] = others
-        else:
-            _NODES.pop(entry.bucket, None)
-
-
-def _find(key: tuple[object, ...], bucket: int) -> Expr | None:
-    for entry in _NODES.get(bucket, ()):
-        if (node := entry()) is not None and node.key == key:
-            return node
-    return None
+    def sweep(self) -> None:
+        self.entries = {at: x for at, x in self.entries.copy().items() if x() is not None}
+        self.room = max(2 * len(self.entries), _LEAST_ROOM)
 
 
-# By the hash of each node's key. The key itself would keep the node's operands alive, and a
-# collection would then free only the last stage of a dropped graph.
-_NODES: dict[int, tuple[_Entry, ...]] = {}
+_LEAST_ROOM = 1 << 14
+_NODES = _Table()
 _NODES_LOCK = threading.RLock()
 _SERIALS = itertools.count()
 _NO_VARS: frozenset[Var] = frozenset()
@@ -74,19 +67,25 @@ class _Interned(type):
         if cls is Const and fields[1].is_float:
             # By repr, since 0.0 == -0.0 and nan != nan.
             key = (cls, repr(fields[0]), fields[1])
-        bucket = hash(key)
-        if (node := _find(key, bucket)) is not None:
-            return node
+        place, before = hash(key), None
+        while (entry := _NODES.entries.get(place)) and (node := entry()) is not None:
+            if node.key == key:
+                return node
+            place, before = place + 1, node
         # Lowering spends much of its time here, and a frozen dataclass's __init__ is slow.
         node = object.__new__(cast("type[Expr]", cls))
         node.__dict__.update(zip(cls.__match_args__, fields, strict=False), key=key)
-        entry = _Entry(_completed(node), _forget)
-        entry.bucket = bucket
+        if before is not None:
+            # A search stops at the first dead entry, so those that it passes must outlive this one.
+            node.__dict__["before"] = before
+        _completed(node)
         with _NODES_LOCK:
-            # Another thread may have made the same node meanwhile.
-            if bucket in _NODES and (first := _find(key, bucket)) is not None:
-                return first
-            _NODES[bucket] = (*_NODES.get(bucket, ()), entry)
+            if _NODES.entries.get(place) is not entry:
+                # Another thread may have made the same node meanwhile.
+                return cls(*fields)
+            _NODES.entries[place] = weakref.ref(node)
+            if len(_NODES.entries) > _NODES.room:
+                _NODES.sweep()
         return node
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+# What survives one search mostly lasts to the end of the build, so it is seldom searched again.
+_SEARCHES_OF_THE_YOUNG = 100
 
 
 @contextmanager
@@ -15,7 +17,7 @@ def fewer_collections() -> Iterator[None]:
     if not 0 < before[0] < _OBJECTS_BETWEEN_COLLECTIONS:
         yield
         return
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *before[1:])
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, _SEARCHES_OF_THE_YOUNG, *before[2:])
     try:
         yield
     finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
+from functools import cached_property
 from types import SimpleNamespace
 
 from tedsl.errors import TargetError
@@ -93,7 +94,7 @@ class Target:
         missing = sorted(self.features - here.features)
         return f"this CPU lacks {', '.join(missing)}" if missing else ""
 
-    @property
+    @cached_property
     def canonical(self) -> str:
         """A target string that names the same machine on every host."""
         implied = self.architecture.closure(self.architecture.cpus[self.mcpu].split())
