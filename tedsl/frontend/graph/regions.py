@@ -21,7 +21,8 @@ from tedsl.frontend.graph.host import Host
 from tedsl.ir import builder, index
 from tedsl.ir.dtypes import BOOL, INDEX
 from tedsl.ir.expr import UNBOUNDED, Expr, Var, in_order, postorder
-from tedsl.ops.declaring.folding import elements, reads_inputs
+from tedsl.ops.declaring.checks import reads_inputs
+from tedsl.ops.declaring.folding import elements
 from tedsl.ops.declaring.sizes import Size, as_index, from_index
 from tedsl.support.limits import INPUT_DIMENSION
 from tedsl.te import Tensor

@@ -24,7 +24,8 @@ from tedsl.frontend.graph.values import (
 )
 from tedsl.frontend.onnx.ordering import names_read
 from tedsl.ir.expr import Expr
-from tedsl.ops.declaring.folding import contents, elements, reads_inputs, whole_number
+from tedsl.ops.declaring.checks import reads_inputs
+from tedsl.ops.declaring.folding import contents, elements, whole_number
 from tedsl.ops.declaring.requirements import fixed, require
 from tedsl.ops.declaring.sizes import Size, as_index, from_index, product
 from tedsl.te import Tensor

@@ -3,7 +3,7 @@
 import math
 import os
 from collections import ChainMap, Counter
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from tedsl.errors import DeclarationError, LimitError, ModelError, NotANumberErr
 from tedsl.frontend.graph.needs import ContentsNeeded, NodeError, NodeMisfit, SizeNeeded
 from tedsl.frontend.graph.regions import Region
 from tedsl.frontend.graph.values import Edge, Operand, Reshaped, map_tensors, tensors_of, widened
+from tedsl.frontend.onnx import repeats
 from tedsl.frontend.onnx.element_types import element_type, type_code
 from tedsl.frontend.onnx.functions import (
     FunctionKey,
@@ -30,8 +31,8 @@ from tedsl.frontend.onnx.operators.table import BY_DEFINITION, OPERATORS
 from tedsl.frontend.onnx.ordering import names_read, needed_nodes, subgraphs
 from tedsl.frontend.onnx.source import constant_of, initialisers
 from tedsl.ops.declaring import requirements
-from tedsl.ops.declaring.checks import Refused
-from tedsl.ops.declaring.folding import folded, reads_inputs
+from tedsl.ops.declaring.checks import Refused, reads_inputs
+from tedsl.ops.declaring.folding import folded
 from tedsl.ops.declaring.requirements import Misfit, NotFixed
 from tedsl.ops.declaring.tunable import noting_calls
 from tedsl.te import Tensor
@@ -55,7 +56,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Scope:
-    """The values in sight. `functions` and `steps` are shared by the whole network.
+    """The values in sight. `functions`, `steps` and `sizes` are shared by the whole network.
 
     If `owner` is set, the nodes define that layer, and their stages are named after it. `copies` is
     how many times the loops around them are unrolled.
@@ -70,6 +71,8 @@ class Scope:
     copies: int = 1
     # What random numbers depend on: the model's seed, and the step of each loop around.
     seeds: Sequence[Any] = ()
+    # The lists of sizes that nodes have made, by `repeats.key_of`.
+    sizes: dict[Hashable, Edge] = field(default_factory=dict)
 
     def at_step(self, number: Any) -> "Scope":
         return replace(self, seeds=(*self.seeds, number))
@@ -120,11 +123,26 @@ class Scope:
         operands = [each.operand if each else None for each in edges]
         types = [each.element_type if each else None for each in edges]
         node = Node(layer, proto, schema, self, operands, types, [], wanted, maker)
+        key = repeats.key_of(node) if wanted == {0} else None
+        if key in self.sizes:
+            self.edges[proto.output[0]] = self.sizes[key]
+            result = self.sizes[key].operand
+        else:
+            result = self._declare_anew(node, edges)
+            if key is not None and repeats.holds_sizes(self.edges[proto.output[0]].operand):
+                self.sizes[key] = self.edges[proto.output[0]]
+        if self.owner is None and operands and operands[0] is not None and result is not None:
+            shapes = (getattr(each, "shape", ()) for each in (operands[0], result))
+            self.steps.append(Step(layer, proto.op_type, *shapes))
+        return node
+
+    def _declare_anew(self, node: Node, edges: Sequence[Edge | None]) -> Any:
+        """Returns its first result."""
         try:
             node.output_types = _output_types(node, edges)
             with requirements.collecting() as conditions, noting_calls() as calls:
                 results = self._at_its_level(node)
-            for at in sorted(wanted):
+            for at in sorted(node.wanted):
                 self._keep(node, at, results[at])
         except (ContentsNeeded, NodeError) as error:
             if self.owner is None or isinstance(error, ContentsNeeded):
@@ -134,12 +152,8 @@ class Scope:
             raise self._named(node, error) from None
         node.require(conditions)
         if calls:
-            self.region.host.layers.calls[layer] = calls[-1]
-        before, after = operands[0] if operands else None, results[0] if results else None
-        if self.owner is None and before is not None and after is not None:
-            shapes = (getattr(each, "shape", ()) for each in (before, after))
-            self.steps.append(Step(layer, proto.op_type, *shapes))
-        return node
+            self.region.host.layers.calls[node.layer] = calls[-1]
+        return results[0] if results else None
 
     def _named(self, node: Node, error: Exception) -> Exception:
         reason = " ".join(str(error).split("\n\n")[0].splitlines()[:1] or [repr(error)])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tedsl.compute.shapes import as_bound
-from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp, ancestry
+from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp
 from tedsl.errors import DeclarationError, suggestion, user_location
 from tedsl.ir.expr import Cast, Read
 from tedsl.te import Tensor
@@ -65,7 +65,19 @@ def integers(operator: str, name: str, value: Any, count: int, least: int) -> tu
 
 def is_constant(tensor: Tensor) -> bool:
     """Whether a tensor depends on constants alone, so that packing it costs a call nothing."""
-    return not any(isinstance(op, PlaceholderOp) for op in ancestry([tensor.op]))
+    return not reads_inputs(tensor)
+
+
+def reads_inputs(tensor: Tensor) -> bool:
+    pending, seen = [tensor.op], {tensor.op}
+    while pending:
+        op = pending.pop()
+        if isinstance(op, PlaceholderOp):
+            return True
+        fresh = {each.op for each in op.input_tensors} - seen
+        seen |= fresh
+        pending += fresh
+    return False
 
 
 def known_contents(tensor: Tensor) -> np.ndarray | None:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from tedsl import te
-from tedsl.compute.tensor import ComputeOp, ConstantOp, PlaceholderOp, ancestry
+from tedsl.compute.tensor import ComputeOp, ConstantOp, ancestry
 from tedsl.driver.units import build
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
@@ -25,7 +25,7 @@ from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import rebuild
 from tedsl.ir.widen import Widener
-from tedsl.ops.declaring.checks import known_contents
+from tedsl.ops.declaring.checks import known_contents, reads_inputs
 from tedsl.te import Tensor
 
 # A tensor of up to this many elements is evaluated here. A larger one is left to the build.
@@ -41,18 +41,6 @@ _ON_INDICES = {"add", "sub", "mul", "floordiv", "floormod", "truncdiv", "truncmo
 
 class _UnknownError(Exception):
     """The element cannot be worked out here."""
-
-
-def reads_inputs(tensor: Tensor) -> bool:
-    pending, seen = [tensor.op], {tensor.op}
-    while pending:
-        op = pending.pop()
-        if isinstance(op, PlaceholderOp):
-            return True
-        fresh = {each.op for each in op.input_tensors} - seen
-        seen |= fresh
-        pending += fresh
-    return False
 
 
 def sizes_in(tensor: Tensor) -> set[Var]:

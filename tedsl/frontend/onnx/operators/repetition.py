@@ -19,7 +19,8 @@ from tedsl.frontend.onnx.node import Node, Surroundings
 from tedsl.frontend.onnx.operators.movement import joined
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, Var
-from tedsl.ops.declaring.folding import contents, reads_inputs
+from tedsl.ops.declaring.checks import reads_inputs
+from tedsl.ops.declaring.folding import contents
 from tedsl.ops.declaring.requirements import given
 from tedsl.ops.declaring.sizes import Size, as_index, from_index
 from tedsl.support.limits import UNROLLED_IN_ALL, UNROLLED_STEPS
