@@ -27,6 +27,8 @@ from tedsl.te import Schedule
 
 # The most results that leave registers for unrolling: of 32, and of 16 where products need some.
 _FULL_TILE, _FULL_WITH_PRODUCTS = 24, 12
+# Beside this many updates, a loop's own instructions cost nothing, so unrolling only adds code.
+_LONG_STEP = 28
 
 
 class ProducerScheduler:
@@ -271,8 +273,7 @@ class ProducerScheduler:
                 if target.can("fused_multiply_add") and results <= _FULL_WITH_PRODUCTS
                 else [1, 2, 4]
             )
-        return (
-            [4, 8, 2, 1]
-            if target.can("fused_multiply_add") and results <= _FULL_TILE
-            else [1, 2, 4]
-        )
+        if not target.can("fused_multiply_add") or results > _FULL_TILE:
+            return [1, 2, 4]
+        likely = next((x for x in (1, 2) if x * results >= _LONG_STEP), 4)
+        return list(dict.fromkeys([likely, 4, 8, 2, 1]))
