@@ -54,6 +54,9 @@ def schedule_block_sums(
     s: Schedule, fixed: Collection[Operation], target: Target
 ) -> set[Operation]:
     """Returns the stages that it has scheduled."""
+    sums = (each.op for each in s.stages if each.op.reduce_axis)
+    if not any(x.op.reduce_axis for each in sums for x in each.input_tensors):
+        return set()
     graph = Graph(s, fixed, {})
     for node in graph.nodes.values():
         for source in graph.inputs(node):

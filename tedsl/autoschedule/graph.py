@@ -92,7 +92,7 @@ class Node:
     @property
     def is_curved(self) -> bool:
         """Whether it is a reshape by a free size, which isl cannot follow."""
-        return is_reshape(self.op) and any(map(is_curved, self.reads))
+        return any(map(is_curved, self.reads)) and is_reshape(self.op)
 
     @property
     def is_padding(self) -> bool:

@@ -42,9 +42,10 @@ def is_reshape(op: Operation) -> bool:
     if not isinstance(read := op.body[0], Read):
         return False
     source = read.tensor.op.extents
+    if index.mul(*source) is not index.mul(*op.extents):
+        return False
     own = [index.ZERO if axis.extent is index.ONE else axis.index for axis in op.axis]
     gap = index.sub(
         index.dot(read.indices, row_major(source)), index.dot(own, row_major(op.extents))
     )
-    is_alike = index.mul(*source) is index.mul(*op.extents)
-    return is_alike and index.interval(gap) == (0, 0)
+    return index.interval(gap) == (0, 0)

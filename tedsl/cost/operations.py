@@ -4,7 +4,7 @@ An operation is one lane of an operator, a comparison or a function, on data. So
 two and `exp` is one. Casts, selects, and the arithmetic of indices are none.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -113,8 +113,9 @@ def needs_of(demand: Demand) -> dict[Operation, Need]:
             continue
         op, own = stage.definition, readers.get(stage.key, [])
         test: Expr = index.TRUE
-        with poly.optional():
-            test = ast_build.condition(points, declared_set(op))
+        if points is not declared_set(op):
+            with poly.optional():
+                test = ast_build.condition(points, declared_set(op))
         owner = needs[own[-1]].owner if own and _was_added(stage) else stage.key
         is_opaque = op.is_opaque or any(x.kind == "tensorized" for x in stage.marks.values())
         needs[stage.key] = Need(op, test, owner, own if stage.inlined else (), is_opaque)
@@ -129,11 +130,15 @@ def _was_added(stage: StageState) -> bool:
     return is_automatic(stage.made_by)
 
 
-def needed_operations(needs: Mapping[Operation, Need], counter: Counter) -> dict[Operation, Work]:
-    """By owner. An inlined stage's elements are needed once, however many stages compute them."""
+def needed_operations(
+    needs: Mapping[Operation, Need], counter: Counter, owners: Container[object]
+) -> dict[Operation, Work]:
+    """For each of these owners. An inlined stage's elements count once, whoever computes them."""
     totals: dict[Operation, Work] = {}
     handed: dict[Operation, Work] = {}
     for key, need in needs.items():
+        if not (need.readers or need.owner in owners):
+            continue
         work = handed.pop(key, Work())
         own = _declared_work(need, counter)
         places = [handed.setdefault(each, Work()) for each in need.readers]

@@ -153,14 +153,15 @@ def stage_work(
 ) -> Mapping[Owner, StageWork]:
     done = _by_owner(program, (each.done for each in nests))
     replaced = _by_owner(program, (each.replaced for each in nests))
-    needed: Mapping[Operation, Work] = needed_operations(program.needs, counter)
+    opaque = [each.owner for each in program.needs.values() if each.is_opaque]
+    needed = needed_operations(program.needs, counter, {*done, *opaque})
     results: dict[Owner, StageWork] = {}
     for key, work in done.items():
         need = needed.get(key) if isinstance(key, Operation) else None
         need = work if need is None or need.is_guess or work.is_guess else need
         # Folding constants and sharing subexpressions can leave less than was declared.
         results[key] = StageWork(work.operations, min(need.operations, work.operations), work.live)
-    for key in (each.owner for each in program.needs.values() if each.is_opaque):
+    for key in opaque:
         if not needed.get(key, Work(is_guess=True)).is_guess:
             least = needed[key].operations
             runs = max(replaced.get(key, Work()).operations, least)

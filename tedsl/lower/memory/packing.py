@@ -15,6 +15,8 @@ from tedsl.target.cpus import CACHE_LINE
 
 # How often a packing is retried, and a cap on retries times the square of the number of chains.
 _RETRIES, _RETRY_WORK = 64, 4_000_000
+# A network's layers repeat a few sizes, each of which is compared with many others.
+_REMEMBERED = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,7 @@ class Block:
 Chain = Sequence[Block]
 
 
+@functools.lru_cache(maxsize=_REMEMBERED)
 def typical_size(size: Expr) -> int:
     typical = (
         substitute(size, dict.fromkeys(size.free, index.lift(TYPICAL_EXTENT)))
@@ -44,6 +47,7 @@ def aligned(size: index.Index) -> Expr:
     return index.mul(index.ceildiv(size, CACHE_LINE), CACHE_LINE)
 
 
+@functools.lru_cache(maxsize=_REMEMBERED)
 def is_at_most(a: Expr, b: Expr) -> bool:
     return index.interval(index.sub(b, a))[0] >= 0
 

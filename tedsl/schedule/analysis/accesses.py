@@ -10,7 +10,7 @@ from tedsl.ir import expr as e
 from tedsl.ir.branches import shared_by_branches
 from tedsl.ir.expr import Expr, Read
 from tedsl.ir.index import TRUE
-from tedsl.schedule.sets.polyhedra import Set, is_affine, where, within
+from tedsl.schedule.sets.polyhedra import Set, is_affine, remembered, where, within
 from tedsl.support.limits import EXPRESSION_NODES, GUARD_INEQUATIONS
 
 
@@ -93,6 +93,10 @@ def accesses(expressions: Iterable[Expr], guard: Guard) -> list[Access]:
 
 
 def declared_set(op: Operation) -> Set:
+    return remembered(op, _box)
+
+
+def _box(op: Operation) -> Set:
     return where(c for axis in op.axis for c in within(axis.index, 0, axis.stop))
 
 

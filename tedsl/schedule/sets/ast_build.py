@@ -59,7 +59,7 @@ def condition(points: Set, given: Set) -> Expr:
     """A test for membership of `points`, valid within `given`."""
     if given.is_subset(points):
         return index.TRUE
-    points = points.compute_divs().gist(given).coalesce()
+    points = points.compute_divs().gist(given).coalesce().drop_unused_params()
     build = isl.AstBuild.from_context(Set.universe(points.get_space()))
     return _truth(_expression(build.expr_from_set(points), polyhedra.parameter_named))
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import islpy as isl
 
@@ -32,6 +32,7 @@ from tedsl.support.limits import (
 )
 
 Set = isl.Set
+Key = TypeVar("Key", bound=Hashable)
 PARAM, DIMENSION = isl.dim_type.param, isl.dim_type.set
 _RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
 
@@ -52,7 +53,7 @@ class _Session:
     parameters: dict[str, Expr] = field(default_factory=dict)
     texts: dict[Expr, tuple[str, frozenset[str]] | None] = field(default_factory=dict)
     rows: dict[Expr, _Row | None] = field(default_factory=dict)
-    sets: dict[tuple[Expr, ...], Set] = field(default_factory=dict)
+    sets: dict[Hashable, Set] = field(default_factory=dict)
     trees: dict[str, isl.AstNode] = field(default_factory=dict)
 
 
@@ -248,9 +249,14 @@ def within(value: Expr, start: index.Index, stop: index.Index) -> list[e.Compare
 
 def where(conditions: Iterable[Expr] = ()) -> Set:
     """The set on which all the conditions hold. They must be affine."""
-    sets, key = _SESSION.get().sets, tuple(conditions)
+    return remembered(tuple(conditions), _where)
+
+
+def remembered(key: Key, make: Callable[[Key], Set]) -> Set:
+    """`make(key)`, which is made once in a session."""
+    sets = _SESSION.get().sets
     if (found := sets.get(key)) is None:
-        found = sets[key] = _where(key)
+        found = sets[key] = make(key)
     return found
 
 
