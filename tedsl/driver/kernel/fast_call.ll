@@ -7,6 +7,7 @@
 declare i32 @PyObject_GetBuffer(ptr, ptr, i32)
 declare void @PyBuffer_Release(ptr)
 declare ptr @PyObject_Type(ptr)
+declare ptr @PyObject_GetAttr(ptr, ptr)
 declare ptr @PyObject_CallObject(ptr, ptr)
 declare ptr @PyTuple_New(WORD)
 declare WORD @PyTuple_Size(ptr)

@@ -33,7 +33,7 @@ DECLINED = object()
 # Errors that only mean that the call is not a usual one.
 _HARMLESS = (BufferError, IndexError, MemoryError, OverflowError, TypeError, ValueError)
 # From CPython's headers: the flags of a buffer, the fields of `%view`, and METH_FASTCALL.
-_WRITABLE, _STRIDED_WITH_FORMAT, _CONTIGUOUS_WITH_FORMAT = 0x1, 0x1C, 0x3C
+_WRITABLE, _WITH_FORMAT, _STRIDED, _CONTIGUOUS = 0x1, 0x4, 0x18, 0x38
 _DATA, _OBJECT, _BYTES, _RANK, _FORMAT, _SHAPE, _STRIDES = 0, 1, 2, 5, 6, 7, 8
 _FASTCALL = 0x80
 # A smaller output is not worth the microsecond that it takes to align it to a cache line.
@@ -61,9 +61,7 @@ def make_fast_call(
     classes: Collection[type],
 ) -> FastCall:
     """`spare` holds the arena while no call has it. `classes` are the arrays' classes to accept."""
-    # Arrays of bfloat16 do not have Python's buffer protocol.
-    is_opaque = any(each.dtype == "bfloat16" for each in signature.parameters)
-    if is_opaque or any(word.dtype.endswith("float16") for word in signature.words):
+    if any(word.dtype.endswith("float16") for word in signature.words):
         return decline
     target, writer = Target("llvm"), _Writer(signature, machine, spare, classes)
     text = resources.files(__package__).joinpath("fast_call.ll").read_text()
@@ -195,11 +193,17 @@ class _Writer:
         """Returns its shape, and then any strides that the kernel takes."""
         code, parameter = self._code, self._parameters[at]
         self._require_class(thing, self._classes)
-        self._take_view(thing, at, is_written)
-        # An array in another byte order, or not aligned, has a mark before its letter.
         letters = [each for each in "?bBhHiIlLqQefd" if np.dtype(each) == parameter.dtype]
-        text = code.value("i16", f"load i16, {self._field(at, _FORMAT)}, align 1")
-        self._require_among(text, [Value("i16", str(ord(each))) for each in letters])
+        self._take_view(thing, at, is_written, has_format=bool(letters))
+        if letters:
+            # An array in another byte order, or not aligned, has a mark before its letter.
+            text = code.value("i16", f"load i16, {self._field(at, _FORMAT)}, align 1")
+            self._require_among(text, [Value("i16", str(ord(each))) for each in letters])
+        else:
+            # Python's buffers have no letter for bfloat16.
+            dtype = code.call("ptr", "PyObject_GetAttr", thing, self._object("dtype"))
+            code.do(f"call void @Py_DecRef({dtype})")
+            self._require_among(dtype, [self._object(np.dtype(parameter.dtype))])
         self._require_among(
             self._field(at, _RANK, "i32"), [Value("i32", str(len(parameter.shape)))]
         )
@@ -306,10 +310,10 @@ class _Writer:
         for each in (result, arguments):
             code.do(f"call void @Py_DecRef({each})")
 
-    def _take_view(self, thing: Value, at: int, is_written: bool) -> None:
+    def _take_view(self, thing: Value, at: int, is_written: bool, has_format: bool = True) -> None:
         is_view = at < len(self._parameters) and self._parameters[at].strides
-        layout = _STRIDED_WITH_FORMAT if is_view else _CONTIGUOUS_WITH_FORMAT
-        flags = f"i32 {layout | _WRITABLE * is_written}"
+        layout = _STRIDED if is_view else _CONTIGUOUS
+        flags = f"i32 {layout | _WRITABLE * is_written | _WITH_FORMAT * has_format}"
         status = self._code.call("i32", "PyObject_GetBuffer", thing, self._view(at), flags)
         self._require_among(status, [Value("i32", "0")])
 
