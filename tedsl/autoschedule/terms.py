@@ -78,7 +78,8 @@ def _is_worth_a_stage(part: ComputeOp) -> bool:
     """Not a widening, which instructions do as they go, nor a constant that it would expand."""
     (value,) = part.body
     reads = [each for each in postorder(value) if isinstance(each, Read)]
-    is_widening = all(isinstance(x, Cast | Read) or x.dtype == "index" for x in postorder(value))
+    is_free = lambda x: isinstance(x, Cast | Read) or getattr(x, "name", "") == "reinterpret"
+    is_widening = all(is_free(each) or each.dtype == "index" for each in postorder(value))
     is_narrow = any(each.dtype.bits < value.dtype.bits and each.free for each in reads)
     is_expanded = is_narrow and all(isinstance(x.tensor.op, ConstantOp) for x in reads)
     return not (is_widening or is_expanded)

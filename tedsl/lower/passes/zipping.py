@@ -69,6 +69,8 @@ class _Zipper:
             is_lanewise = isinstance(first, e.Binary | e.Compare | e.Cast | e.Select) or (
                 isinstance(first, e.Call) and first.name in ("abs", "not", "popcount")
             )
+            if isinstance(first, e.Call) and first.name == "reinterpret":
+                is_lanewise = first.dtype.lanes == first.args[0].dtype.lanes
             if is_lanewise and all(each.dtype != INDEX for each in first.operands):
                 columns = zip(*(each.operands for each in parts), strict=True)
                 return rebuild(first, [self.zip(column, lanes) for column in columns])
