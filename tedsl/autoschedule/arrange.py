@@ -21,6 +21,8 @@ from tedsl.target import Target
 _OPTIONS, _CLOSE = 8, 1.5
 # The vector updates that each element of an operand must feed, to repay a transposition.
 _USES_WORTH_GATHERING = 12
+# The products that each element must feed, to repay putting it beside that of the next row.
+_USES_WORTH_PAIRING = 128
 # The least terms that fill a block, and the most passes over an operand for which it is left alone.
 _BLOCK_TERMS, _FEW_PASSES = 8, 2
 # A stride that is a multiple of this many bytes reaches only a few sets of the first cache.
@@ -90,6 +92,9 @@ class Arrangement:
         if main is None or tile.lane is None or tile.is_dots or main.intrinsic or main.is_ordered:
             return tile
         for access in (each for each in main.accesses if tile.lane not in each.loops):
+            if tile.matrix and (layout := self._paired(tile, main, access)):
+                self._lay_out(main, access, layout, "one load then takes a pair of rows")
+                return self._rebound(tile)
             if loop := self._to_gather(tile, main, access):
                 layout = packing.blocked(access, loop, packing.run_of(access.node, self._target))
                 if access.node.is_constant and tile.dot is None:
@@ -98,6 +103,19 @@ class Arrangement:
                 self._lay_out(main, access, layout, f"keep neighbours along {loop.name} together")
                 return self._rebound(tile)
         return tile
+
+    def _paired(self, tile: Tile, main: Part, access: ReadGroup) -> Layout | None:
+        """The layout in which the rows for a matrix instruction lie together, if that pays."""
+        row, column, dot = tile.row, tile.column, tile.dot
+        if not (row and column and dot and packing.can_pack(self._graph, main.node, access, dot)):
+            return None
+        uses = self._graph.instances(main.node) / access.elements
+        if uses < _USES_WORTH_PAIRING and not access.node.is_constant:
+            return None
+        if access.dimension(row) is not None and not access.has_windows:
+            across = replace(tile, lane=row, columns=tile.rows)
+            return packing.in_panels(access, across, term_order(main, tile))
+        return packing.in_phases(access, row, packing.blocked(access, dot, tile.terms))
 
     def _to_gather(self, tile: Tile, main: Part, access: ReadGroup) -> Loop | None:
         """The reduce loop along which a broadcast operand should be made contiguous, if any."""

@@ -58,9 +58,11 @@ def intrinsic(tile: Tile, part: Part, row: Row) -> Any:
     k, vector = te.reduce_axis((0, terms), "k"), f"{row.result}x{side * side}"
     product = lambda i, j: first[i, k].astype(row.result) * second[j, k].astype(row.result)
     sums = te.compute((side, side), lambda i, j: te.sum(product(i, j), k))
-    strides = {
-        x: [te.var("stride") if (x is first) == leads else terms, 1] for x in (first, second)
-    }
+    down = tile.row
+    is_paired = all(x.step(down) == terms for x in part.accesses if down and down in x.loops)
+    are_packed = is_paired or not leads, is_paired or leads
+    pairs = zip((first, second), are_packed, strict=True)
+    strides = {x: [terms if is_packed else te.var("stride"), 1] for x, is_packed in pairs}
     binds = {
         each: tir.decl_buffer(each.shape, each.dtype, each.name, strides=given, offset_factor=1)
         for each, given in (strides | {sums: [side, 1]}).items()
@@ -74,7 +76,7 @@ def intrinsic(tile: Tile, part: Part, row: Row) -> Any:
             return tir.Shuffle(rows, range(side * terms))
 
         def added_to(total: Any) -> Any:
-            named = dict(zip("cab", (total, *map(block, ins, (not leads, leads))), strict=True))
+            named = dict(zip("cab", (total, *map(block, ins, are_packed)), strict=True))
             operands = [named[each] for each in row.arguments.split()]
             count = tir.const(len(operands), "uint32")
             return tir.call_llvm_pure_intrin(vector, row.variants[0].intrinsic, count, *operands)

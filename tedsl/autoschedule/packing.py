@@ -85,6 +85,18 @@ def blocked(access: ReadGroup, loop: Loop, block: int) -> Layout:
     return Layout.blocked(len(access.forms), dimension, (*sorted(outer, reverse=True), block))
 
 
+def in_phases(access: ReadGroup, loop: Loop, layout: Layout) -> Layout | None:
+    """A layout in blocks, changed so that a loop with a stride goes from one block to the next."""
+    at, part = layout.order[-2]
+    slopes = [each.slopes.get(loop, 0) for each in access.forms]
+    if part or layout.radices[at] or slopes[at] < 1 or slopes[at] != sum(map(abs, slopes)):
+        return None
+    if slopes[at] == 1:
+        return layout
+    radices = (*layout.radices[:at], (int(slopes[at]),), *layout.radices[at + 1 :])
+    return Layout(radices, (*layout.order[:-2], (at, 1), *layout.order[-2:]))
+
+
 def in_panels(access: ReadGroup, tile: Tile, terms: Sequence[Loop]) -> Layout:
     """The layout in which a tile reads consecutive addresses: panels, then terms, then lanes."""
     ranks, lanes = {loop: 1 + at for at, loop in enumerate(terms)}, len(terms) + 1

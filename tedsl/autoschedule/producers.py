@@ -29,6 +29,8 @@ from tedsl.te import Schedule
 _FULL_TILE, _FULL_WITH_PRODUCTS = 24, 12
 # Beside this many updates, a loop's own instructions cost nothing, so unrolling only adds code.
 _LONG_STEP = 28
+# The steps of a tile of matrix instructions that are unrolled. Each takes only a few cycles.
+_MATRIX_STEPS = 4
 
 
 class ProducerScheduler:
@@ -125,7 +127,12 @@ class ProducerScheduler:
         """Stores the tile's sums in the squares that a matrix instruction updates."""
         side = instruction.side
         tile, part = self._tile, self._part
-        *terms, within = (each.axis for each in self._ordered(stage))
+        *loops, last = self._ordered(stage)
+        terms, within, steps = [each.axis for each in loops], last.axis, []
+        if loops and (count := loops[-1].count or 0):
+            if count > _MATRIX_STEPS and count % _MATRIX_STEPS == 0:
+                terms[-1:], count = stage.split(terms[-1], _MATRIX_STEPS), _MATRIX_STEPS
+            steps = terms[-1:] * (count <= _MATRIX_STEPS)
         row, column = (
             next(at for at, form in enumerate(part.place) if loop in form.slopes)
             for loop in (tile.row, tile.column)
@@ -144,7 +151,7 @@ class ProducerScheduler:
         *points, rows, columns, first, second = stage.transform_layout(place)
         sides = (rows, columns) if tile.rows > tile.columns else (columns, rows)
         stage.reorder(*points, *terms, *sides, first, second, within)
-        nests.annotate(stage, [rows, columns], [])
+        nests.annotate(stage, [*steps, rows, columns], [])
         stage.tensorize(first, matrices.intrinsic(tile, part, instruction))
 
     def _in_rows(self, stage: Stage, terms: list[Terms]) -> IterVar:

@@ -25,6 +25,8 @@ from tedsl.te import Schedule
 _CHAINS = {16: 8, 32: 128, 64: 128}
 # A register tile may add this many times more, since blocks cost it a second set of accumulators.
 _TILE_PATIENCE = 8
+# The terms that a product of 16-bit floats adds in a row. Each block costs two terms' time.
+_TILE_OF_HALVES = 32
 # What a symbolic extent may reach, as far as accuracy goes.
 _LONG = 1 << 21
 # With at most this many results, threads share the terms instead, in blocks of at least so many.
@@ -122,6 +124,8 @@ def cascade(
     is_shared = any(not each.loops.issuperset(tile.sizes) for each in part.accesses if each.loops)
     if is_shared and bits in (32, 64) and not tile.is_dots:
         leaf, most = 2 * leaf, _TILE_PATIENCE * leaf
+    elif is_shared and bits and tile.is_heavy:
+        leaf = most = _TILE_OF_HALVES
     if part is tile.kernel.main and (per_pass := terms_per_pass(tile).terms):
         leaf = most = min(leaf, per_pass)
     bounds = [each.count or index.interval(each.axis.extent)[1] for each in loops]

@@ -31,8 +31,10 @@ _MOST_VECTORS, _MOST_VECTORS_IF_SYMBOLIC = 8, 4
 # Addresses this many bytes apart share a set of the first cache, which has at least 8 ways.
 ALIASING_BYTES, _WAYS = 4096, 8
 _MOST_ROWS = 16
+# On NEON, only the first 16 registers can lend a lane of 16 bits.
+_ROWS_OF_HALVES = 6
 # The registers through which the operands of a matrix instruction pass.
-_PASSING = 5
+_PASSING = 4
 # Of a range this long that depends on the element, a tile's elements share nearly all.
 _LONG_RANGE = 64
 # An operand depends on neither of a tile's loops, on one of them, or on both.
@@ -147,7 +149,10 @@ def _most_rows(tile: Tile, row: Loop) -> int:
     is_crowded = any(step and step % ALIASING_BYTES == 0 for step in steps)
     # Rows whose distance is free may do so too, and each takes a register for its address.
     is_crowded |= any(each.has_free_step(row) for _, each in tile.kernel.accesses)
-    return _WAYS if is_crowded or tile.target.can("multiply_by_lane") else _MOST_ROWS
+    if tile.target.can("multiply_by_lane"):
+        is_half = any(x.node.tensors[0].dtype.is_half for _, x in tile.kernel.accesses)
+        return _ROWS_OF_HALVES if is_half and not tile.matrix else _WAYS
+    return _WAYS if is_crowded else _MOST_ROWS
 
 
 def _load_cost(tile: Tile, access: ReadGroup, has_rows: bool = True) -> float:
@@ -243,8 +248,6 @@ class _Step:
         if self._is_grouped:
             self._trips, self._operations = self._trips / tile.terms, [0, 0, 0, 1]
         if self._is_grouped and tile.matrix:
-            # Each pair of rows is joined in one register, and the instruction is slow to finish.
-            self._operations[_ROW] = 1 / tile.matrix.side
             self._in_flight *= costs.MATRIX_LATENCY
 
     def _count_loads(self) -> None:
@@ -277,6 +280,10 @@ class _Step:
             self._loads[kind] += cost / (self._per_load if kind == _ROW else 1)
             self._wide[kind] += cost * (tile.lane in access.loops)
         self._loads[_BOTH] += part is tile.kernel.consumer
+        if self._is_grouped and tile.matrix:
+            # A register holds the terms of a few rows, or of a few columns.
+            self._loads[_ROW] /= tile.matrix.side
+            self._loads[_COLUMN] *= tile.lanes / tile.matrix.side
 
     def time(self, rows: int, vectors: int, odd_lanes: int) -> float:
         tile = self._tile

@@ -43,6 +43,8 @@ class Architecture:
     unused_features: tuple[str, ...] = ()
     # LLVM features that only steer code generation.
     tuning: tuple[str, ...] = ()
+    # CPUs whose loops of matrix instructions have no slots to spare for pairs of vector loads.
+    unpaired_cpus: tuple[str, ...] = ()
     # CPUs that run instructions in order, for which loads are grouped.
     in_order_cpus: tuple[str, ...] = ()
     # LLVM's command-line options, which hold for the whole process.
@@ -228,6 +230,7 @@ AARCH64 = Architecture(
         "%all = call i64 @llvm.aarch64.get.fpcr() %mode = trunc i64 %all to i32",
         "%all = zext i32 %mode to i64 call void @llvm.aarch64.set.fpcr(i64 %all)",
     ),
+    unpaired_cpus=("neoverse-v2", "grace"),
     in_order_cpus=(
         *("cortex-a34", "cortex-a35", "cortex-a53", "cortex-a55", "cortex-a320", "cortex-a510"),
         *("cortex-a520", "cortex-a520ae", "c1-nano", "cortex-r82", "cortex-r82ae"),

@@ -72,6 +72,11 @@ class Target:
         """Whether its core waits for each instruction's operands before it starts the next."""
         return self.mcpu in self.architecture.in_order_cpus
 
+    @property
+    def llvm_features(self) -> str:
+        """All that LLVM may use, and what steers it."""
+        return ",".join(f"+{name}" for name in (*sorted(self.features), *self.architecture.tuning))
+
     def cache_bytes(self, level: int) -> int:
         """One core's level 1 or 2 data cache: measured for this machine's CPU, else typical."""
         here = this_host()

@@ -6,10 +6,12 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tedsl
-from tedsl import ops, te
+from tedsl import ops, te, tir
+from tedsl.testing import inner_loops
 from tests.qemu import programs, run_under_qemu
 from tests.support import AARCH64, ARMV7, can_run
 
@@ -130,3 +132,57 @@ def test_operators_sum_in_float32(rng, dtype, target):
         result = built(declare, x, w, target=target)(x, w)
         assert result.dtype == dtype
         assert_allclose(result.astype("float64"), expected, rtol=2**-8, atol=1e-5)
+
+
+@pytest.mark.parametrize("bits", ["uint16", "int16"])
+def test_a_bfloat16_that_is_held_in_an_integer_gets_the_same_instruction(rng, bits):
+    declare = product(lambda x: tir.reinterpret("float32", x.astype("uint32") << 16))
+    a, b = (rng.integers(-7, 8, shape).astype("bfloat16") for shape in ((24, 64), (64, 32)))
+    given = a.view(bits), b.view(bits)
+    assert "vdpbf16ps" in built(declare, *given, target=ZEN4).get_source("asm")
+    assert_array_equal(built(declare, *given)(*given), a.astype("float32") @ b.astype("float32"))
+
+
+def assert_no_rows_are_joined(kernel):
+    hot = next(each for each in inner_loops(kernel) if "bfmmla" in each.counts)
+    assert ".d[1]" not in hot.text and not hot.spills
+
+
+@pytest.mark.needs(*programs(V2))
+@pytest.mark.parametrize(("window", "stride"), [(1, 1), (3, 1), (3, 2)])
+def test_a_convolution_loads_the_rows_of_a_matrix_instruction_in_pairs(rng, window, stride):
+    x = rng.integers(-2, 3, (2, 64, 4, 12 * stride)).astype("bfloat16")
+    w, sides = rng.integers(-2, 3, (192, 64, window, window)).astype("bfloat16"), window // 2
+    settings = {"stride": stride, "padding": sides, "algorithm": "direct"}
+    kernel = built(lambda x: ops.conv2d(x, te.constant(w), **settings), x, target=V2)
+    assert_no_rows_are_joined(kernel)
+    padded = np.pad(x.astype("float32"), [(0, 0), (0, 0), (sides, sides), (sides, sides)])
+    windows = sliding_window_view(padded, (window, window), (2, 3))[:, :, ::stride, ::stride]
+    wanted = np.einsum("nchwyx,ocyx->nohw", windows, w.astype("float32"))
+    assert_same(run_under_qemu(kernel, x), wanted.astype("bfloat16"))
+
+
+@pytest.mark.needs(*programs(V2))
+def test_a_product_loads_the_rows_of_a_matrix_instruction_in_pairs(rng):
+    a, b = (rng.integers(-7, 8, shape).astype("bfloat16") for shape in ((134, 32), (32, 140)))
+    kernel = built(WIDE, a, b, target=V2)
+    assert_no_rows_are_joined(kernel)
+    assert_array_equal(run_under_qemu(kernel, a, b), a.astype("float32") @ b.astype("float32"))
+
+
+@pytest.mark.parametrize("target", [N1, V2])
+def test_a_product_that_sums_in_float16_keeps_its_tile_in_registers(target):
+    a = np.ones((96, 96), "float16")
+    assert not inner_loops(built(NARROW, a, a, target=target))[0].spills
+
+
+def test_a_warm_call_takes_bfloat16_and_no_other_type_of_its_size(monkeypatch):
+    x = np.array([1, 2, 300], "bfloat16")
+    doubled = built(lambda x: x + x, x)
+    for _ in range(3):
+        doubled(x)
+    for other in ("uint16", "float16"):
+        with pytest.raises(tedsl.CallError):
+            doubled(x.view(other))
+    monkeypatch.delattr("tedsl.driver.kernel.arguments.read_arguments")
+    assert_same(doubled(x), x + x)

@@ -31,9 +31,7 @@ def target_machine(target: Target, level: int = 2) -> llvm.TargetMachine:
     """
     architecture = target.architecture
     _initialise(architecture.llvm_options)
-    names = [*sorted(target.features), *architecture.tuning]
-    features = ",".join(f"+{name}" for name in names)
-    cpu = architecture.baseline_cpu
+    cpu, features = architecture.baseline_cpu, target.llvm_features
     family = llvm.Target.from_triple(target.triple)
     return family.create_target_machine(cpu, features, opt=level, reloc="pic", codemodel="small")
 

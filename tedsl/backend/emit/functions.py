@@ -33,6 +33,7 @@ from tedsl.lower.memory.plan import scratch_of
 from tedsl.lower.program import Nest
 from tedsl.support.limits import LLVM_UNROLLED_STORES, LLVM_UNROLLED_TRIPS
 from tedsl.target import Target
+from tedsl.target.instructions import rows_of
 
 # A function's name, and that of a basic block in it.
 Label = tuple[str, str]
@@ -126,9 +127,20 @@ def _emit_function(functions: _Functions, name: str, body: Stmt) -> Callee:
     emitter = _Statements(functions, name, expressions)
     emitter.emit(body)
     code.do("ret i32 0")
-    unique = functions.define(name, f"({', '.join(parameters)}) noinline #0 {code.text()}")
+    text = code.text()
+    heading = f"({', '.join(parameters)}) noinline #0{_steering(functions.target, text)}"
+    unique = functions.define(name, f"{heading} {text}")
     loops = {(inner or unique, label): at for (inner, label), at in emitter.loops.items()}
     return Callee(unique, buffers, variables, loops)
+
+
+def _steering(target: Target, text: str) -> str:
+    """A paired load takes three slots and two registers, which matrix instructions cannot spare."""
+    rows = (
+        rows_of(target).get("a @ b", ()) if target.mcpu in target.architecture.unpaired_cpus else ()
+    )
+    is_full = any(f"@{each.variants[0].intrinsic}" in text for each in rows)
+    return f' "target-features"="{target.llvm_features},+slow-paired-128"' * is_full
 
 
 class _Statements:
