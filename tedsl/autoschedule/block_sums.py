@@ -248,7 +248,7 @@ class _Scheduler:
             _, lanes = s[total].split(s[total].op.reduce_axis[0], self._lanes)
             partial = s.rfactor(total, lanes, total.ndim)
             s[partial].compute_at(s[total], s[total].op.axis[-1])
-            s[total].unroll(s[total].op.reduce_axis[0])
+            s[total].vectorize(s[total].op.reduce_axis[0])
             (blocks,), lanes = s[partial].op.reduce_axis, s[partial].op.axis[-1]
             s[partial].reorder(blocks, lanes)
             s[partial].vectorize(lanes)

@@ -38,7 +38,7 @@ def autoschedule(s: Schedule, target: Target) -> None:
     fixed |= schedule_block_sums(s, fixed, target)
     straighten(s, fixed)
     mirror_sums(s, fixed)
-    hoist_terms(s, fixed)
+    hoist_terms(s, fixed, target)
     regroup_terms(s, fixed, target)
     variants = add_variants(s, fixed, target)
     share_terms(s, fixed)

@@ -19,6 +19,7 @@ from tedsl.schedule.primitives.mirror import is_symmetric
 from tedsl.schedule.primitives.phases import Phases
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.target import Target
+from tedsl.target.instructions import multiplies
 from tedsl.te import Schedule
 
 # Phases make more code, which a sum of fewer steps does not repay.
@@ -59,7 +60,7 @@ def _is_read_whole(s: Schedule, op: Operation) -> bool:
     return key in s.outputs or any(all(getattr(x, "op", "") == "ne" for x in own) for own in tests)
 
 
-def hoist_terms(s: Schedule, fixed: Collection[Operation]) -> None:
+def hoist_terms(s: Schedule, fixed: Collection[Operation], target: Target) -> None:
     """Gives a stage to what the terms of many results have in common, such as `exp(p[i, k])`."""
     ops = [each.op for each in s.stages if each.origin_op not in fixed]
     sizes = Sizes(each.extents for each in ops)
@@ -69,17 +70,19 @@ def hoist_terms(s: Schedule, fixed: Collection[Operation]) -> None:
         for at in (x for x, extent in enumerate(op.extents) if sizes(extent) >= _MANY_RESULTS):
             now = current_state(s)[stage.origin_op].definition
             found = hoisted_parts(now, now.axis[at]) if terms > SHORT_SUM else []
-            if found and all(_is_worth_a_stage(each) for each, _ in found):
+            if found and all(_is_worth_a_stage(each, target) for each, _ in found):
                 with because(s, "many results have this part of their terms in common"):
                     s.hoist(stage.origin_op.outputs[0], now.axis[at])
 
 
-def _is_worth_a_stage(part: ComputeOp) -> bool:
-    """Not a widening, which instructions do as they go, nor a constant that it would expand."""
+def _is_worth_a_stage(part: ComputeOp, target: Target) -> bool:
+    """Not a widening that instructions do as they go, nor a constant that it would expand."""
     (value,) = part.body
     reads = [each for each in postorder(value) if isinstance(each, Read)]
     is_free = lambda x: isinstance(x, Cast | Read) or getattr(x, "name", "") == "reinterpret"
     is_widening = all(is_free(each) or each.dtype == "index" for each in postorder(value))
+    if isinstance(value, Cast) and (source := value.value.dtype).is_half:
+        is_widening &= multiplies(target, source)
     is_narrow = any(each.dtype.bits < value.dtype.bits and each.free for each in reads)
     is_expanded = is_narrow and all(isinstance(x.tensor.op, ConstantOp) for x in reads)
     return not (is_widening or is_expanded)

@@ -1,5 +1,6 @@
 """Emits expressions, each node once for as long as its value is still at hand."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -29,6 +30,8 @@ class Expressions:
         # These may become registers, which any access but a plain load or store would prevent.
         self.on_stack: set[Buffer] = set()
         self.written: set[Buffer] = set()
+        # LLVM would take these out of the vector that checks them, which is slower than a load.
+        self._afresh: set[Expr] = set()
         self._scopes: list[list[Expr]] = [[]]
         # The buffers that each node's value comes from, and the other way round.
         self._sources: dict[Expr, frozenset[Buffer]] = {}
@@ -72,6 +75,8 @@ class Expressions:
             node = stack[-1]
             if node in values:
                 stack.pop()
+            elif isinstance(node, e.Shuffle) and not self._afresh >= (own := _lane_indices(node)):
+                self._afresh |= own
             elif pending := [each for each in _needed_first(node) if each not in values]:
                 stack += reversed(pending)
             else:
@@ -190,7 +195,8 @@ class Expressions:
         )
         kind, alignment = code.type(dtype, in_memory=True), buffer.dtype.bytes
         if node.mask is None:
-            value = code.value(kind, f"load {kind}, {pointer}, align {alignment}")
+            marks = "volatile " * (node in self._afresh and buffer not in self.on_stack)
+            value = code.value(kind, f"load {marks}{kind}, {pointer}, align {alignment}")
         else:
             operands = (
                 f"ptr align {alignment} {pointer.name}",
@@ -282,6 +288,16 @@ def _needed_first(node: Expr) -> tuple[Expr, ...]:
     if isinstance(node, e.IfThenElse):
         return node.condition, *shared_by_branches(node)
     return () if isinstance(node, e.Load | e.Address) else node.operands
+
+
+def _lane_indices(node: e.Shuffle) -> set[Expr]:
+    """In a gather, the loads that give each lane its own position."""
+    places = [each.index for each in node.vectors if isinstance(each, e.Load)]
+    if len(places) < len(node.picks) or not places[0].reads_memory:
+        return set()
+    atoms = Counter(x for each in places for atoms in index.terms(each) for x in atoms)
+    casts = (x for x, count in atoms.items() if count == 1 and isinstance(x, e.Cast))
+    return {each.value for each in casts if isinstance(each.value, e.Load)}
 
 
 def _innermost(atoms: tuple[Expr, ...]) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from tedsl.backend.selection.calls import converted, instruction, is_repeated
 from tedsl.backend.selection.division import undivided
 from tedsl.backend.selection.lookups import looked_up
-from tedsl.backend.selection.sums import added_groups
+from tedsl.backend.selection.sums import added_groups, added_together, joined_groups
 from tedsl.ir import builder
 from tedsl.ir import expr as e
 from tedsl.ir.dtypes import INDEX, INT32, DType, as_dtype, make_dtype
@@ -107,6 +107,10 @@ class _Selector:
 
     def _sum(self, node: Expr, total: Expr, terms: Expr) -> Expr:
         """A sum that cannot wrap needs no more than its own span."""
+        start, groups = joined_groups(self._target, node)
+        if len(groups) > 1:
+            total = builder.cast(node.dtype, self.select(start))
+            return added_together(self._target, total, groups, self.select)
         if not wraps(node) and builder.uniform_value(total) == 0:
             least = narrowest(span_of(node), span_of(terms)) or node.dtype
             bits = min(max(least.bits, self._destined.get(node, 8)), node.dtype.bits)

@@ -7,9 +7,12 @@ from tedsl.ir import builder
 from tedsl.ir.dtypes import as_dtype, make_dtype
 from tedsl.ir.expr import Expr
 from tedsl.ir.spans import holds, span_of, with_span
-from tedsl.lower.sum_instructions import Summing, summing
+from tedsl.lower.sum_instructions import Summing, summing, terms_per_instruction
 from tedsl.target import Target
 from tedsl.target.instructions import Row, rows_of
+
+# The bytes that a dot product takes for each lane.
+_DOT = 4
 
 
 def added_groups(target: Target, total: Expr, terms: Expr, select: Callable[[Expr], Expr]) -> Expr:
@@ -52,6 +55,29 @@ def added_groups(target: Target, total: Expr, terms: Expr, select: Callable[[Exp
             return builder.cast(dtype, sums)
         terms = with_span(sums, span) if holds(kind, span) else sums
     return builder.binary("add", total, builder.cast(dtype, terms))
+
+
+def joined_groups(target: Target, node: Expr) -> tuple[Expr, list[Expr]]:
+    """What nested sums start from, and their terms, if a dot product takes only part of a run."""
+    start, groups, lanes = node, list[Expr](), node.operands[1].dtype.lanes
+    run = lanes // node.dtype.lanes
+    while getattr(start, "name", "") == "add_groups" and start.dtype.bits == 32:
+        terms = start.operands[1]
+        is_long = terms.dtype.lanes == lanes and run > _DOT and run % _DOT == 0
+        if not is_long or terms_per_instruction(target, terms) != _DOT:
+            break
+        start, groups = start.operands[0], [terms, *groups]
+    return start, groups
+
+
+def added_together(
+    target: Target, total: Expr, groups: Sequence[Expr], select: Callable[[Expr], Expr]
+) -> Expr:
+    """The dot products add to one another, so that only one set of them is shuffled."""
+    sums = builder.const(0, total.dtype.with_lanes(groups[0].dtype.lanes // _DOT))
+    for terms in groups:
+        sums = added_groups(target, sums, terms, select)
+    return added_groups(target, total, sums, _as_it_is)
 
 
 def _mixed_signs(target: Target, found: Summing) -> Row | None:
