@@ -145,6 +145,8 @@ def _reason(
         return None if is_joined or is_awkward else "each element is used once"
     if is_irregular or node in epilogues or any(user.switches for user in users):
         return None
+    if all(_streams(user, read) and user not in epilogues for user, read in uses):
+        return "its readers will share one loop, and so its work"
     shifts = {(user, read.indices[-1:]) for user, read in uses}
     repeats *= (len(shifts) + (len(uses) - len(shifts)) * _UNSHARED_BY_ROWS) / len(uses)
     if repeats <= _MOST_REPEATS and any(
@@ -156,6 +158,12 @@ def _reason(
     is_close = 1 < waste < _WORTH_TRYING and repeats <= _MOST_REPEATS
     pays = decisions.choice(node, "inline", [pays, not pays] if is_close else [pays])
     return "it is cheaper to repeat than to store" if pays else None
+
+
+def _streams(user: Node, read: Read) -> bool:
+    """Whether it is an elementwise output, and this is a read of its own element."""
+    is_own = [*map(id, read.indices)] == [id(each.index) for each in user.op.axis]
+    return is_own and user.is_output and user.is_map and not user.is_guarded and not user.users
 
 
 def _is_multiplied_narrow(graph: Graph, node: Node, user: Node, target: Target) -> bool:

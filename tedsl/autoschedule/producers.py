@@ -17,8 +17,8 @@ from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import index
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import postorder
-from tedsl.schedule.handles import because
-from tedsl.schedule.primitives.blocks import uneven_terms
+from tedsl.schedule.handles import because, current_state
+from tedsl.schedule.primitives.blocks import shared_range, uneven_terms
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.stage import Stage
 from tedsl.support.limits import MAX_LANES, STAGE_OPERATIONS, UNROLLED_UPDATES
@@ -71,7 +71,10 @@ class ProducerScheduler:
             return None
         with poly.session():
             terms = uneven_terms(stage.op) if isinstance(stage.op, ComputeOp) else None
-        ends = (x for x in postorder(terms.start, terms.stop) if x.dtype == INDEX) if terms else ()
+        state = current_state(self._s)
+        if terms is None or shared_range(state, state[stage.origin_op], terms, spans) is None:
+            return None
+        ends = (x for x in postorder(terms.start, terms.stop) if x.dtype == INDEX)
         pairs = zip(stage.op.axis, spans, strict=True)
         # The terms that are left over are added in one chain, so they must be few.
         rest = max(

@@ -113,6 +113,7 @@ def _quick_key(args: Sequence[Any]) -> Hashable:
     return tuple(key)
 
 
+@functools.cache
 def _in_torch() -> Any:
     return importlib.import_module("tedsl.frontend.torch.operator")
 

@@ -93,14 +93,15 @@ class Plan:
 
         return self._once(needs, make)
 
-    def outputs_read(self, needs: Flags, given: Flags) -> list[int]:
+    def outputs_read(self, needs: Flags) -> tuple[int, ...]:
         """The positions of the outputs that are worth keeping for a backward pass."""
 
-        def make() -> list[int]:
-            read, _ = _behind(self.gradients(self._heads(given), needs), {*self.outputs})
-            return [at for at, each in enumerate(self.outputs) if each in set(read)]
+        def make() -> tuple[int, ...]:
+            heads = self._heads(tuple(each.dtype.is_float for each in self.outputs))
+            read, _ = _behind(self.gradients(heads, needs) if heads else [], {*self.outputs})
+            return tuple(at for at, each in enumerate(self.outputs) if each in set(read))
 
-        return self._once((needs, given), make) if any(given) else []
+        return self._once(("read", needs), make)
 
     def backward(
         self, needs: Flags, given: Flags, kept: tuple[int, ...]

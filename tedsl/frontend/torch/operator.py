@@ -9,10 +9,15 @@ import itertools
 import marshal
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import _profiler_enabled
+from torch.jit import is_tracing
+from torch.overrides import has_torch_function
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from tedsl.differentiate.backward import gradients
 from tedsl.driver.kernel.arguments import from_foreign
@@ -58,6 +63,8 @@ def named(name: str) -> Runnable:
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     try:
+        if tensor.is_cpu and tensor.dtype is not torch.bfloat16:
+            return tensor.numpy(force=True)
         return from_foreign(tensor.detach(), is_written=False)
     except (RuntimeError, TypeError) as error:
         raise CallError("the memory of a tensor cannot be used", str(error)) from None
@@ -71,16 +78,33 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
 
 def call(family: Family, leaves: Sequence[Any]) -> Any:
     tensors = [x if isinstance(x, torch.Tensor) else as_tensor(np.array(x)) for x in leaves]
-    if not all(type(each) in _PLAIN and not each.is_meta for each in tensors):
+    if not _are_plain(tensors):
         results = torch.ops.tedsl.call(name_of(family, is_kept=True), tensors)
         return trees.rebuilt(family.tree, iter(results))
-    needs = tuple([each.requires_grad for each in tensors])
+    needs, arrays = tuple([each.requires_grad for each in tensors]), [*map(as_array, tensors)]
 
     def run(plan: Plan) -> Any:
-        plan = plan.for_training(needs) if any(needs) and torch.is_grad_enabled() else plan
-        return trees.rebuilt(plan.tree, iter(_applied(plan, tensors)))
+        if any(needs) and torch.is_grad_enabled():
+            results = _Eager.apply(_Given(plan.for_training(needs), arrays, needs), *tensors)
+        else:
+            results = _unrecorded(plan, tensors, arrays)
+        return trees.rebuilt(plan.tree, iter(results))
 
-    return family.attempted([*map(as_array, tensors)], run)
+    return family.attempted(arrays, run)
+
+
+def _are_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    return all([type(each) in _PLAIN and not each.is_meta for each in tensors])
+
+
+def _unrecorded(
+    plan: Plan, tensors: Sequence[torch.Tensor], arrays: Sequence[np.ndarray] = ()
+) -> Sequence[torch.Tensor]:
+    """The dispatcher takes longer than a small kernel, so it is used only if something watches."""
+    is_watched = is_in_torch_dispatch_mode() or has_torch_function(tensors) or is_tracing()
+    if is_watched or _profiler_enabled() or not (arrays or _are_plain(tensors)):
+        return _CALL(name_of(plan), tensors)
+    return [*map(as_tensor, plan.run(arrays or [*map(as_array, tensors)]))]
 
 
 def _run(name: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -95,50 +119,58 @@ def _fake(name: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _keep(ctx: Any, inputs: tuple[str, list[torch.Tensor]], output: list[torch.Tensor]) -> None:
-    ctx.thing, ctx.needs = named(inputs[0]), tuple(each.requires_grad for each in inputs[1])
-    ctx.kept = []
-    if isinstance(ctx.thing, Plan):
-        floats = tuple(each.is_floating_point() for each in output)
-        ctx.kept = ctx.thing.outputs_read(ctx.needs, floats)
+    name, tensors = inputs
+    _save(ctx, named(name), tuple(each.requires_grad for each in tensors), tensors, output)
+
+
+def _save(
+    ctx: Any, thing: Runnable, needs: Flags, inputs: Sequence[Any], outputs: Sequence[Any]
+) -> None:
+    kept = thing.outputs_read(needs) if isinstance(thing, Plan) else ()
+    ctx.facts = thing, needs, kept
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[1], *(output[at] for at in ctx.kept))
+    ctx.save_for_backward(*inputs, *[outputs[at] for at in kept])
 
 
 def _backward(ctx: Any, heads: Sequence[torch.Tensor | None]) -> tuple[None, list[Any]]:
-    saved, count = ctx.saved_tensors, len(ctx.needs)
-    heads = [x if x is not None and x.is_floating_point() else None for x in heads]
-    given, arguments = tuple(each is not None for each in heads), [*saved[:count]]
-    if not any(given):
+    (thing, needs, kept), saved = ctx.facts, ctx.saved_tensors
+    given = tuple([x is not None and x.is_floating_point() for x in heads])
+    count, heads = len(needs), [*itertools.compress(heads, given)]
+    if not heads:
         return None, [None] * count
-    thing: Runnable
-    if isinstance(ctx.thing, Plan):
-        thing, places = ctx.thing.backward(ctx.needs, given, tuple(ctx.kept))
-        arguments += [saved[count + ctx.kept.index(at)] for at in places]
+    if isinstance(thing, Plan):
+        plan, places = thing.backward(needs, given, kept)
+        tensors = [*saved[:count], *[saved[count + kept.index(at)] for at in places], *heads]
+        if torch.is_grad_enabled() and any(more := tuple(x.requires_grad for x in tensors)):
+            results = iter(_Eager.apply(_Given(plan, (), more), *tensors))
+        else:
+            results = iter(_unrecorded(plan, tensors))
     else:
-        thing = _derived(ctx.thing, ctx.needs, given)
-    results = iter(_applied(thing, [*arguments, *(x for x in heads if x is not None)]))
-    return None, [next(results) if wanted else None for wanted in ctx.needs]
+        results = iter(_CALL(name_of(_derived(thing, needs, given)), [*saved[:count], *heads]))
+    return None, [next(results) if wanted else None for wanted in needs]
+
+
+@dataclass(slots=True)
+class _Given:
+    """The `arrays` are the tensors' own memory, if that is at hand."""
+
+    plan: Plan
+    arrays: Sequence[np.ndarray]
+    needs: Flags
 
 
 class _Eager(torch.autograd.Function):
     """The operator's own autograd, less the flattening of lists, which takes most of its time."""
 
     @staticmethod
-    def forward(ctx: Any, name: str, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = _CALL(name, tensors)
-        _keep(ctx, (name, [*tensors]), results)
+    def forward(ctx: Any, given: _Given, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        results = _unrecorded(given.plan, tensors, given.arrays)
+        _save(ctx, given.plan, given.needs, tensors, results)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *heads: torch.Tensor | None) -> tuple[Any, ...]:
         return None, *_backward(ctx, heads)[1]
-
-
-def _applied(thing: Runnable, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    is_recorded = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-    if is_recorded and isinstance(thing, Plan):
-        return _Eager.apply(name_of(thing), *tensors)
-    return _CALL(name_of(thing), tensors)
 
 
 def _derived(family: Family, needs: Flags, given: Flags) -> Family:

@@ -86,10 +86,9 @@ def split_terms(state: State, stage: StageState, tile: Any) -> tuple[State, Sequ
     if terms is None or op.reduction is None:
         why = "it must have exactly one reduce axis whose range is affine in its other axes"
         raise stage.refusal(action, why, "for a range that is the same everywhere, use split")
-    limits = _tile_around(state, stage, [*map(int, tile)])
-    low, high = ends_over(terms.start, limits)[1], ends_over(terms.stop, limits)[0]
-    if low is terms.start and high is terms.stop:
+    if (shared := shared_range(state, stage, terms, [*map(int, tile)])) is None:
         raise stage.refusal(action, "a tile's elements all take the same terms", "widen the tile")
+    low, high = shared
     element, combiner = tuple(each.index for each in op.axis), op.reduction.combiner
     parts = [_part(op, terms, "block", low, high)]
     head, tail = (
@@ -109,6 +108,15 @@ def split_terms(state: State, stage: StageState, tile: Any) -> tuple[State, Sequ
     rest = _over(op, terms, op.axis, {}, tail, init)
     rest.name, rest.folded = op.name, op.folded
     return restated(state, stage, rest, [*parts]), parts[-1].outputs
+
+
+def shared_range(
+    state: State, stage: StageState, terms: Terms, tile: Sequence[int]
+) -> tuple[Expr, Expr] | None:
+    """The terms that all of a tile's elements take, unless they take no others."""
+    limits = _tile_around(state, stage, tile)
+    low, high = ends_over(terms.start, limits)[1], ends_over(terms.stop, limits)[0]
+    return None if low is terms.start and high is terms.stop else (low, high)
 
 
 def _tile_around(state: State, stage: StageState, tile: Sequence[int]) -> dict[Var, Range]:
