@@ -3,10 +3,34 @@
 A hint changes no value, and a hand schedule ignores it.
 """
 
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tedsl.compute.intrinsic import Intrinsic
-from tedsl.compute.tensor import Operation
+from tedsl.compute.tensor import Operation, Tensor
+
+
+class GradientRule(NamedTuple):
+    """From the gradient by a stage, `derive` gives those by the wanted ones of its `inputs`."""
+
+    # A copy of the stage shares its `attrs`, but reads other tensors.
+    of: Operation
+    inputs: Sequence[Tensor]
+    derive: Callable[[Tensor, Container[Tensor]], Iterable[tuple[Tensor, Tensor]]]
+
+
+def gradient_rule(op: Operation, sources: Collection[Tensor]) -> GradientRule | None:
+    """The stage's own rule, unless that would pass over one of the `sources`."""
+    rule = op.attrs.get("gradient")
+    if not isinstance(rule, GradientRule) or rule.of is not op:
+        return None
+    seen, inside = {*rule.inputs}, [op]
+    for each in inside:
+        fresh = {*each.input_tensors} - seen
+        seen |= fresh
+        inside += (x.op for x in fresh)
+    return rule if (seen - {*rule.inputs}).isdisjoint(sources) else None
 
 
 @dataclass(frozen=True)

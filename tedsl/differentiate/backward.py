@@ -5,7 +5,7 @@ from typing import Any
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.declare import compute
-from tedsl.compute.hints import hints_of
+from tedsl.compute.hints import gradient_rule, hints_of
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor, ancestry
 from tedsl.compute.whole_tensors import as_stage
 from tedsl.differentiate import reductions
@@ -111,7 +111,7 @@ class _Sweep:
         sources: Collection[Tensor],
     ) -> None:
         self._ops, self._totals, self._extra = ops, totals, extra
-        self._varying = varying(ops, sources)
+        self._sources, self._varying = sources, varying(ops, sources)
 
     def run(self, whole: Collection[Operation]) -> None:
         tests, cells = domains(self._ops, whole), cells_in(self._ops)
@@ -140,6 +140,12 @@ class _Sweep:
             self._recurrence(group_of(op))
             return
         adjoints = {each: self._totals[each].adjoint() for each in outputs}
+        rule = gradient_rule(op, self._sources)
+        if rule and domain is index.TRUE and not self._extra:
+            (head,) = adjoints.values()
+            for source, part in rule.derive(head.tensor, self._varying):
+                self._total(source).add_whole(Adjoint(part, head.has_zeros))
+            return
         if op.reduction and not all(reductions.operator_of(op, x.value_index) for x in outputs):
             steps = reductions.as_scan(op, domain)
             made = sorted({*ancestry(each.op for each in steps)} - {*ancestry([op])}, key=_age)

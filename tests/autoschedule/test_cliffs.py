@@ -8,6 +8,7 @@ import tedsl
 from tedsl import ops, te
 from tedsl.lower.work import StageWork
 from tedsl.profiling.explaining import study_of
+from tedsl.testing import inner_loops
 from tests.fuzz import cliffs, pipelines, spellings
 from tests.schedule.test_restating import transposed_convolution
 from tests.support import AARCH64, fenced, runnable
@@ -181,3 +182,20 @@ def test_a_running_sum_of_a_few_long_rows_costs_no_more_than_one_of_many(is_free
     assert seconds(running, (3, 20000), is_free) < cliffs.CLIFF * seconds(
         running, (600, 100), False
     )
+
+
+def test_a_product_of_float16_converts_nothing_in_its_hot_loop():
+    a, b = (te.placeholder((96, 96), "float16") for _ in range(2))
+    k, widened = te.reduce_axis((0, 96)), lambda x: x.astype("float32")
+    y = te.compute(a.shape, lambda i, j: te.sum(widened(a[i, k]) * widened(b[k, j]), k))
+    hot = inner_loops(tedsl.build(ops.schedule(y, X86), [a, b, y], X86))[0]
+    assert "vfmadd" in hot.text and "vcvtph2ps" not in hot.text
+
+
+def test_a_sparse_row_loads_its_positions_and_extracts_none():
+    values, x = te.placeholder((6400,)), te.placeholder((100,))
+    columns = te.placeholder((6400,), "int32")
+    k = te.reduce_axis((0, 6400))
+    y = te.compute((1,), lambda _: te.sum(values[k] * x[columns[k]], k))
+    hot = inner_loops(tedsl.build(ops.schedule(y, X86), [values, columns, x, y], X86))[0]
+    assert "vinsertps" in hot.text and "vpextrd" not in hot.text

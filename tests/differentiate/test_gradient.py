@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tedsl
 from tedsl import ops, te, tir
+from tedsl.compute.tensor import ancestry
 from tests.fuzz.gradients import check_program
 from tests.support import build_default
 
@@ -28,6 +29,17 @@ OPERATORS = {
     "grouped": (lambda x, w: ops.conv(x, w, dilation=2, groups=2), (1, 4, 9), (6, 2, 2)),
     "winograd": (
         lambda x, w: ops.conv2d(x, w, algorithm="winograd", tile=2),
+        (1, 2, 4, 4),
+        (2, 2, 3, 3),
+    ),
+    "winograd with a bias": (
+        lambda x, w, b: ops.conv2d(x, w, b, padding=(1, 0, 2, 1), algorithm="winograd", tile=2),
+        (2, 2, 3, 4),
+        (3, 2, 3, 3),
+        (3,),
+    ),
+    "winograd's gradient": (
+        lambda x, w: te.gradient((ops.conv2d(x, w, algorithm="winograd", tile=2) ** 2).sum(), x)[0],
         (1, 2, 4, 4),
         (2, 2, 3, 3),
     ),
@@ -134,3 +146,28 @@ def test_what_has_no_gradient_is_named():
     for output, inputs, head in [(bits, [x], None), (x, [bits], None), (x, [x], x[:2])]:
         with pytest.raises(tedsl.DeclarationError):
             te.gradient(output, inputs, head)
+
+
+def test_a_nan_in_the_head_of_winograd_reaches_only_its_window(rng):
+    x, head = te.placeholder((1, 2, 8, 8)), te.placeholder((1, 2, 8, 8))
+    weight = te.constant(rng.standard_normal((2, 2, 3, 3), "float32"))
+    y = ops.conv2d(x, weight, padding=1, algorithm="winograd")
+    given, wanted = np.ones(head.shape, "float32"), np.zeros(head.shape, bool)
+    given[0, 0, 5, 5], wanted[..., 4:7, 4:7] = np.nan, True
+    assert_array_equal(np.isnan(build_default(head, *te.gradient(y, x, head))(given)), wanted)
+
+
+def test_a_stage_inside_winograd_has_a_gradient_too():
+    x, w = te.placeholder((1, 1, 2, 2)), te.constant(np.ones((1, 1, 3, 3), "float32"))
+    y = ops.conv2d(x, w, padding=1, algorithm="winograd", tile=2)
+    (padded,) = (op.output(0) for op in ancestry([y.op]) if op.name == "data_pad")
+    found = build_default(x, *te.gradient(y.sum(), padded))(np.ones(x.shape, "float32"))
+    assert_allclose(found[0, 0], np.outer([1, 2, 2, 1], [1, 2, 2, 1]), atol=1e-5)
+
+
+def test_terms_that_are_the_same_throughout_a_tile_are_left_unsplit():
+    x, w = te.placeholder((8, 64, 26, 26)), te.placeholder((64, 64, 3, 3))
+    y = ops.conv2d(x, w, padding=(3, 3, 1, 1), algorithm="winograd", tile=4)
+    target = "llvm -mtriple=x86_64-linux-gnu -mcpu=znver4"
+    stages = ops.schedule(te.gradient(y, x, te.placeholder(y.shape)), target).stages
+    assert any("phase" in each.op.name for each in stages)

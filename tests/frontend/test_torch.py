@@ -139,3 +139,12 @@ def test_compile_onnx_takes_what_the_exporter_returns(torch):
     model = tedsl.compile_onnx(torch.onnx.export(module, (x,), input_names=["x"], verbose=False))
     (result,) = model.run({"x": x}).values()
     torch.testing.assert_close(torch.from_numpy(result), module(x))
+
+
+def test_a_tracer_sees_the_operator_in_both_passes(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    cubed = tedsl.jit(lambda x: x * x * x)
+    slope = lambda x: torch.autograd.grad(cubed(x).sum(), x)[0]
+    traced = make_fx(slope)(torch.ones(4, requires_grad=True))
+    torch.testing.assert_close(traced(torch.arange(4.0)), 3 * torch.arange(4.0) ** 2)

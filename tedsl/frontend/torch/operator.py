@@ -94,7 +94,7 @@ def call(family: Family, leaves: Sequence[Any]) -> Any:
 
 
 def _are_plain(tensors: Sequence[torch.Tensor]) -> bool:
-    return all([type(each) in _PLAIN and not each.is_meta for each in tensors])
+    return all(type(each) in _PLAIN and not each.is_meta for each in tensors)
 
 
 def _unrecorded(
@@ -132,7 +132,7 @@ def _save(
     ctx.save_for_backward(*inputs, *[outputs[at] for at in kept])
 
 
-def _backward(ctx: Any, heads: Sequence[torch.Tensor | None]) -> tuple[None, list[Any]]:
+def _backward(ctx: Any, heads: Sequence[Any]) -> tuple[None, list[Any]]:
     (thing, needs, kept), saved = ctx.facts, ctx.saved_tensors
     given = tuple([x is not None and x.is_floating_point() for x in heads])
     count, heads = len(needs), [*itertools.compress(heads, given)]

@@ -5,6 +5,7 @@ from typing import Any
 
 from tedsl.errors import suggestion
 from tedsl.ops.convolution import winograd
+from tedsl.ops.convolution.backward import with_gradient
 from tedsl.ops.convolution.direct import direct
 from tedsl.ops.convolution.outliers import mostly_trips
 from tedsl.ops.convolution.problem import Convolution, checked_convolution
@@ -100,7 +101,8 @@ def _check_algorithm(conv: Convolution, algorithm: Any, tile: Any) -> None:
 def _by_algorithm(conv: Convolution, algorithm: str, tile: Any) -> Tensor:
     if algorithm == "winograd":
         sides = sorted((4, 2), key=lambda each: winograd.cost(conv, each))
-        return winograd.in_floats(conv, tile or conv.knobs.choice("winograd.outputs", sides))
+        result = winograd.in_floats(conv, tile or conv.knobs.choice("winograd.outputs", sides))
+        return with_gradient(result, conv, conv2d)
     if algorithm == "spatial_pack":
         return spatial_pack(conv, tile)
     return direct(conv, conv.attrs)
@@ -111,7 +113,7 @@ def _candidates(conv: Convolution) -> list[str]:
     names = ["direct", "spatial_pack"] if conv.groups == 1 else ["direct"]
     if not winograd.applies(conv) or 2 * conv.shape[1] <= conv.target.lanes(32):
         return names
-    # Transforming weights costs as much as many tiles, unless it is done once, at build.
     pays = min(winograd.cost(conv, each) for each in (2, 4)) < winograd.cost(conv, None)
-    pays = pays and is_constant(conv.weight) and not mostly_trips(conv.weight)
+    pays = pays and not mostly_trips(conv.weight)
+    pays = pays and (is_constant(conv.weight) or winograd.repays_its_weights(conv))
     return ["winograd", *names] if pays else [*names, "winograd"]

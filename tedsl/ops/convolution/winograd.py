@@ -21,12 +21,22 @@ _STREAMING_COST = 1.0
 _UNHIDDEN = 0.4
 # With fewer rows than this, a register tile waits for its loads.
 _FULL_ROWS = 4
+# For weights that are not constant: the least tiles of 4x4, and the work that repays the build.
+_MANY_TILES, _WORTH_BUILDING = 48, 1 << 25
 
 
 def applies(conv: Convolution) -> bool:
     plain = conv.kernel == (3, 3) and conv.stride == conv.dilation == (1, 1) and conv.groups == 1
     is_fixed = all(isinstance(each, int) for each in conv.shape[2:])
     return plain and (conv.data.dtype.is_float or (conv.data.dtype in BYTES and is_fixed))
+
+
+def repays_its_weights(conv: Convolution) -> bool:
+    """Whether there are tiles enough to transform the weights at every call."""
+    batch, _, height, width = conv.shape
+    tiles = (batch if isinstance(batch, int) else 1) * typical(height) * typical(width) / 16
+    is_large = conv.multiply_adds >= _WORTH_BUILDING
+    return is_large and tiles >= max(_MANY_TILES, min(conv.weight.shape[:2]) / 3)
 
 
 def cost(conv: Convolution, outputs: int | None) -> float:
