@@ -4,7 +4,8 @@ import argparse
 import importlib
 import os
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import tedsl
 from benchmarks import chart, comparisons
@@ -47,10 +48,17 @@ CHARTED = {
 }
 
 
+@contextmanager
+def empty_cache() -> Iterator[None]:
+    """So that a section's first build of everything is cold, whichever sections came before."""
+    with tempfile.TemporaryDirectory() as os.environ["TEDSL_CACHE"]:
+        yield
+
+
 def run_comparisons(sections: list[str]) -> None:
-    with ExitStack() as stack:
-        benches = [stack.enter_context(bench(each)) for each in sorted({1, usable_cpus()})]
-        for name in sections:
+    for name in sections:
+        with empty_cache(), ExitStack() as stack:
+            benches = [stack.enter_context(bench(each)) for each in sorted({1, usable_cpus()})]
             publish(name, comparisons.tabulated(name, comparisons.compare(name, benches)))
     if CHARTED.keys() & sections:
         means = {label: published_means(name) for name, label in CHARTED.items()}
@@ -66,10 +74,9 @@ def main() -> None:
     chosen = parser.parse_args().sections or sections
     if unknown := set(chosen) - set(sections):
         parser.error(f"unknown section {unknown.pop()}: choose from {', '.join(sections)}")
-    # An empty cache, so that the first build of everything is cold.
-    with tempfile.TemporaryDirectory() as os.environ["TEDSL_CACHE"]:
-        run_comparisons([each for each in chosen if each in comparisons.COMPARISONS])
-        for name in (each for each in chosen if each in MODULES):
+    run_comparisons([each for each in chosen if each in comparisons.COMPARISONS])
+    for name in (each for each in chosen if each in MODULES):
+        with empty_cache():
             publish(name, importlib.import_module(f"benchmarks.{name}").measure())
 
 

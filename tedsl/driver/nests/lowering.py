@@ -20,6 +20,8 @@ from tedsl.schedule.sets import polyhedra as poly
 _WORTH_REMEMBERING = 4
 # A worker takes about as long to start as this many bytes of jobs do to lower.
 _WORTH_A_WORKER = 300_000
+# With free sizes a nest has more versions of its tiles, and takes this many times as long.
+_FREE_SIZES = 4
 
 
 def lower_apart(program: Program, workers: Workers, advance: Callable[[float], object]) -> Program:
@@ -77,7 +79,8 @@ class _Dispatch:
                 self._answers[request] = answer
             else:
                 self._workers.submit(request)
-                self._submitted_bytes += len(request)
+                is_free = bool(self._program.interface.sizes)
+                self._submitted_bytes += len(request) * (_FREE_SIZES if is_free else 1)
                 if self._submitted_bytes > _WORTH_A_WORKER:
                     self._workers.start()
         if request in self._answers:

@@ -20,13 +20,20 @@ def order_stages(program: Program) -> Program:
     footprints = [program.footprint(nest) for nest in program.nests]
     before = predecessors(footprints, shared_arrays(program))
     outputs = {program.arguments[each] for each in program.interface.outputs}
+    needed, weight = {each for earlier in before for each in earlier}, _weigher(program.fixed)
+    frugal = _greedy(footprints, before, weight, set())
+    grows = lambda x: sum(map(weight, x.writes)) > sum(map(weight, x.reads))
     candidates = dict.fromkeys(
         [
             _greedy(footprints, before, lambda buffer: 0, set()),
-            _depth_first(before),
-            _greedy(footprints, before, _weigher(program.fixed), set()),
+            _depth_first(before, [at for at in range(len(before)) if at not in needed]),
+            frugal,
             # Until it is written, an output is room for temporaries, so writing it has a cost.
             _greedy(footprints, before, _weigher(program.fixed - outputs), outputs),
+            # A stage that takes more room than it frees can wait until it is needed.
+            _depth_first(
+                before, [x for x in frugal if x not in needed or not grows(footprints[x])]
+            ),
         ]
     )
 
@@ -44,11 +51,10 @@ def _weigher(free: set[Buffer]) -> Callable[[Buffer], int]:
     return lambda buffer: 0 if buffer in free else typical_size(buffer.bytes)
 
 
-def _depth_first(before: Sequence[set[int]]) -> tuple[int, ...]:
-    """Each stage as late as it can be: just before the first stage that needs it."""
-    needed = {each for earlier in before for each in earlier}
+def _depth_first(before: Sequence[set[int]], leading: Sequence[int]) -> tuple[int, ...]:
+    """These stages in turn, and each of the others just before the first stage that needs it."""
     order: dict[int, None] = {}
-    stack = [(at, False) for at in reversed(range(len(before))) if at not in needed]
+    stack = [(at, False) for at in reversed(leading)]
     while stack:
         at, expanded = stack.pop()
         if expanded:
