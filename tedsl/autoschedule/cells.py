@@ -9,6 +9,7 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import Operation
 from tedsl.ir import index
 from tedsl.ir.expr import Read, postorder
+from tedsl.lower.sum_instructions import terms_per_instruction
 from tedsl.schedule.analysis.scatter import scatter_keys
 from tedsl.schedule.handles import because
 from tedsl.schedule.sets import polyhedra as poly
@@ -64,7 +65,13 @@ def schedule_sum(
     heights = [_IN_FLIGHT * (lanes * (2 if batch == 1 else 1) if is_across else 1), batch]
     heights[0] = run or heights[0]
     is_packed = is_across and is_regular and run is None
-    made = _packed(s, op, rows[-1], heights[0], sizes) if is_packed else set()
+    group = terms_per_instruction(target, op.expressions[0]) if is_packed else 1
+    group = group if (index.constant(terms[-1].extent) or 1) % group == 0 else 1
+    made = _packed(s, op, rows[-1], heights[0], group, sizes) if is_packed else set()
+    within: list[IterVar] = []
+    if made and group > 1:
+        with because(s, f"one instruction adds {group} terms to each lane"):
+            terms[-1], *within = stage.split(terms[-1], group)
     with because(s, "keep a tile of sums in registers"):
         for at, height in zip(reversed(range(len(outer))), heights, strict=False):
             outer[at], inner = stage.split(outer[at], height)
@@ -76,9 +83,9 @@ def schedule_sum(
             tile.append(lane)
         # Columns go outermost, so that their weights serve the whole batch.
         outer = [*outer[-1:], *outer[:-1]]
-        stage.reorder(*outer, *terms, *tile)
+        stage.reorder(*outer, *terms, *tile, *within)
     with because(s, "the tile's sums are independent"):
-        for each in tile[:-1]:
+        for each in (*tile[:-1], *within):
             stage.unroll(each)
         stage.vectorize(tile[-1])
     is_fixed = all(index.constant(each.extent) for each in terms)
@@ -90,19 +97,22 @@ def schedule_sum(
 
 
 def _packed(
-    s: Schedule, op: Operation, column: IterVar, width: int, sizes: Sizes
+    s: Schedule, op: Operation, column: IterVar, width: int, group: int, sizes: Sizes
 ) -> set[Operation]:
     """Copies each operand that every step reads whole, such as an RNN's weights, into panels."""
     own, made = {each.index for each in (column, *op.reduce_axis)}, set()
     reads = [each for each in postorder(*op.expressions) if isinstance(each, Read)]
+    in_panels = lambda *at: [at[-1] // width, *at[:-1], at[-1] % width]
+    grouped = lambda *at: [*in_panels(*at[:-2], at[-2] // group, at[-1]), at[-2] % group]
     for read in reads if sizes(column.extent) >= 2 * width else ():
         is_only = sum(each.tensor is read.tensor for each in reads) == 1
         is_matrix = len(read.indices) > 1 and read.indices[-1] is column.index
         if is_only and is_matrix and own.issuperset(read.indices):
             with because(s, "every step reads all of it, so pack it in the order of those reads"):
                 copy = s.cache_read(read.tensor, "packed", [op])
-                place = lambda *at: [at[-1] // width, *at[:-1], at[-1] % width]
-                s[copy].vectorize(s[copy].transform_layout(place)[-1])
+                is_grouped = group > 1 and read.indices[-2] is op.reduce_axis[-1].index
+                loops = s[copy].transform_layout(grouped if is_grouped else in_panels)
+                s[copy].vectorize(loops[-1 - is_grouped])
             made.add(copy.op)
     return made
 

@@ -12,6 +12,7 @@ from tedsl import te
 from tedsl.ops.activations import FORMULAS
 from tedsl.ops.declaring.checks import check_floats, check_integers, check_tensor, one_of
 from tedsl.ops.declaring.operands import converted
+from tedsl.ops.declaring.precision import factor
 from tedsl.ops.declaring.requirements import fixed, operator, require_shape
 from tedsl.ops.declaring.sizes import simplified
 from tedsl.ops.declaring.tunable import tunable
@@ -61,10 +62,13 @@ class Layer:
 
     def recall(self, state: Element, weights: Tensor, blocks: int) -> Element:
         """`state(t, n, k)` times these weights."""
-        k = te.reduce_axis((0, self.width), "k")
-        return self.stage(
-            lambda t, n, j: te.sum(state(t, n, k) * weights[k, j], k), "feedback", blocks
-        )
+        k, narrow = te.reduce_axis((0, self.width), "k"), factor(weights)
+        if narrow.dtype != weights.dtype:
+            whole = state
+            state = self.stage(lambda *i: whole(*i).astype(narrow.dtype), "rounded")
+        wide = lambda value: value.astype(weights.dtype)
+        term = lambda t, n, j: wide(state(t, n, k)) * wide(narrow[k, j])
+        return self.stage(lambda t, n, j: te.sum(term(t, n, j), k), "feedback", blocks)
 
     def inputs(self, gates: int) -> Element:
         """The input's share of each gate, with its bias."""

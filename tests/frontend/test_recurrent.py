@@ -5,6 +5,7 @@ import pytest
 from onnxruntime import quantization
 
 import tedsl
+from tedsl.testing import inner_loops
 from tests.frontend.graphs import Graph, assert_same, check, reference
 
 F = np.float32
@@ -66,3 +67,15 @@ def test_a_dynamically_quantised_lstm(tmp_path, rng):
     quantization.quantize_dynamic(model, path, per_channel=True, reduce_range=True)
     inputs = {"x": rng.standard_normal((7, 2, DEPTH), F)}
     assert_same(tedsl.compile_onnx(path).run(inputs), reference(path, inputs), 5e-3)
+
+
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+def test_a_lower_precision_reaches_the_product_in_each_step(kind, rng):
+    g, width = Graph(), 128
+    weights = g.weight(1, GATES[kind] * width, 1), g.weight(1, GATES[kind] * width, width) * 10
+    model = g.model(getattr(g, kind)(g.input("x", [6, 2, 1]), *weights, hidden_size=width))
+    target, inputs = "llvm -mcpu=znver4 -mtriple=x86_64-linux-gnu", {"x": rng.random((6, 2, 1), F)}
+    kernel = tedsl.compile_onnx(model, target, precision="bfloat16").kernel
+    assert "vdpbf16ps" in inner_loops(kernel)[0].counts
+    (found,) = tedsl.compile_onnx(model, precision="bfloat16").run(inputs).values()
+    np.testing.assert_allclose(found, *reference(model, inputs).values(), atol=0.02)

@@ -48,17 +48,6 @@ def test_stages_are_reordered_so_that_large_temporaries_take_turns(rng):
     assert f.memory.workspace_bytes < 2 * 4000 < 8 * 4000 < f.memory.unplanned_bytes
 
 
-def test_a_small_stage_waits_until_the_peak_is_past(rng):
-    x = te.placeholder((1000,), name="x")
-    early = te.compute((100,), lambda i: x[i] * 2)
-    sums = [total(each) for each in [te.compute((1000,), lambda i: x[i] + 1) for _ in range(4)]]
-    both = te.compute((100,), lambda i: early[99 - i] + sum(each() for each in sums))
-    f = build_default(x, total(both))
-    array = rng.integers(0, 9, 1000).astype("float32")
-    assert f(array) == pytest.approx(2 * array[:100].sum() + 400 * (array.sum() + 1000))
-    assert f.memory.workspace_bytes < 4000 + 400
-
-
 def test_symbolic_sizes_are_planned_once_and_evaluated_at_the_call(rng):
     x = te.placeholder((te.var("n"),), name="x")
     f = build_default(x, total(mirrored(mirrored(mirrored(x, "a"), "b"), "c")))

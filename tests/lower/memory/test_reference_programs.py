@@ -3,7 +3,7 @@ import pytest
 import sympy
 
 import tedsl
-from tedsl import te
+from tedsl import ops, te
 from tests.lower.memory import programs
 from tests.lower.memory.programs import mapped, placeholders
 from tests.support import build_default
@@ -128,3 +128,22 @@ def test_rolling_is_refused_across_a_parallel_loop_but_not_inside_one(rng, threa
     np.testing.assert_allclose(f(array), numpy_blur(array), rtol=1e-6)
     assert f.memory.workspace_bytes == 0
     assert 3 * 998 * 4 <= f.memory.thread_bytes < 4 * 998 * 4
+
+
+def test_a_training_step_with_derived_gradients_needs_no_more_than_one_by_hand():
+    shapes = [(32, 784), (32, 10), *[(784, 128), (128,), (128, 10), (10,)] * 3]
+    x, labels, *old = map(te.placeholder, shapes)
+    w1, b1, w2, b2 = old[:4]
+    hidden = x @ w1 + b1
+    z = te.if_then_else(hidden > 0, hidden, 0) @ w2 + b2
+    z = z - z.max(1, keepdims=True)
+    slopes = te.gradient((te.log(te.exp(z).sum(1)) - (z * labels).sum(1)).mean(), old[:4])
+    means = [0.9 * a + 0.1 * g for a, g in zip(old[4:8], slopes, strict=True)]
+    squares = [0.999 * a + 0.001 * g * g for a, g in zip(old[8:], slopes, strict=True)]
+    steps = zip(old[:4], means, squares, strict=True)
+    new = [*(w - 1e-3 * a / (te.sqrt(b) + 1e-8) for w, a, b in steps), *means, *squares]
+    target, donate = "llvm -mtriple=x86_64-linux-gnu -mcpu=znver4", dict(zip(new, old, strict=True))
+    program = tedsl.lower(
+        ops.schedule(new, target), [x, labels, *old, *new], target=target, donate=donate
+    )
+    assert program.memory.workspace_bytes <= 417_792
