@@ -284,4 +284,6 @@ def typical_caches(cpu: str) -> dict[int, int]:
     """One core's data bytes at levels 1 and 2, for a CPU that cannot be asked."""
     if cpu.startswith("apple-m"):
         return {1: 128 * 1024, 2: 3 * 2**20}
+    if cpu.startswith(("neoverse-v2", "neoverse-v3", "grace")):
+        return {1: 64 * 1024, 2: 2**20}
     return {1: 32 * 1024, 2: 512 * 1024}
