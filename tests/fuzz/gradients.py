@@ -14,7 +14,8 @@ import tedsl
 from tedsl import ops, te
 from tests.fuzz.seeds import check_seeds
 
-STEP, TOLERANCE = 1e-6, 2e-6
+# A steep program needs the shorter step, and any other would lose digits by it.
+STEPS, TOLERANCE = (1e-6, 1e-9), 2e-6
 FUNCTIONS = [
     te.tanh, te.sin, te.cos, te.sigmoid, te.erf, te.atan, abs,
     lambda x: te.exp(-x * x), lambda x: te.sqrt(x * x + 1), lambda x: te.log(x * x + 1),
@@ -184,10 +185,11 @@ def check_program(seed, is_scheduled=None):
     x, ids = numbers.standard_normal((2, *shape)), numbers.integers(0, 9, shape, "int32")
     derived = np.stack(backward(*x, ids))
     for direction in numbers.standard_normal((2, *x.shape)):
-        ends = [forward(*(x + sign * STEP * direction), ids) for sign in (1, -1)]
-        scale = 1 + np.abs(derived).sum() + abs(ends[0])
-        gap = (ends[0] - ends[1]) / (2 * STEP) - (derived * direction).sum()
-        assert abs(gap) <= TOLERANCE * scale, f"off by {gap} of {scale}"
+        slope, size = (derived * direction).sum(), 1 + np.abs(derived).sum()
+        ends = ([forward(*(x + sign * at * direction), ids) for sign in (1, -1)] for at in STEPS)
+        pairs = zip(ends, STEPS, strict=True)
+        gaps = [abs((a - b) / (2 * step) - slope) / (size + abs(a)) for (a, b), step in pairs]
+        assert min(gaps) <= TOLERANCE, f"off by {gaps} of its size"
 
 
 def main():
