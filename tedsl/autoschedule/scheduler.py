@@ -16,7 +16,7 @@ from tedsl.autoschedule.row_bands import RowBands, share_bands
 from tedsl.autoschedule.row_passes import stream_rows
 from tedsl.autoschedule.siblings import alike_outputs, share_loops
 from tedsl.autoschedule.sums import share_terms
-from tedsl.autoschedule.terms import hoist_terms, mirror_sums, regroup_terms
+from tedsl.autoschedule.terms import hoist_terms, mirror_sums, regroup_terms, separate_windows
 from tedsl.autoschedule.updates import schedule_updates
 from tedsl.autoschedule.variants import add_variants
 from tedsl.compute.tensor import Operation
@@ -38,6 +38,7 @@ def autoschedule(s: Schedule, target: Target) -> None:
     fixed |= schedule_block_sums(s, fixed, target)
     straighten(s, fixed)
     mirror_sums(s, fixed)
+    separate_windows(s, fixed)
     hoist_terms(s, fixed, target)
     regroup_terms(s, fixed, target)
     variants = add_variants(s, fixed, target)

@@ -13,7 +13,7 @@ from tedsl.compute.ties import has_ties
 from tedsl.ir.expr import Call, Cast, Read, postorder
 from tedsl.schedule.analysis.accesses import definition_accesses
 from tedsl.schedule.handles import because, current_state
-from tedsl.schedule.primitives.hoist import hoisted_parts
+from tedsl.schedule.primitives.hoist import by_rows, hoisted_parts
 from tedsl.schedule.primitives.merge import on_axes_of
 from tedsl.schedule.primitives.mirror import is_symmetric
 from tedsl.schedule.primitives.phases import Phases
@@ -28,6 +28,8 @@ _WORTH_PHASES = 1 << 14
 _MOST_VALUES = 3
 # How many times each hoisted element must be used.
 _WORTH_HOISTING = 1.5
+# How many times fewer terms a window must take, to repay a stage for its rows.
+_WORTH_SEPARATING = 2
 # The least terms and side of a symmetric sum that repay a pass to mirror it, and ragged tiles.
 _MIRRORED_TERMS, _MIRRORED_SIDE = 48, 48
 # More results than a register tile has along one side, which would share the work by itself.
@@ -60,6 +62,22 @@ def _is_read_whole(s: Schedule, op: Operation) -> bool:
     return key in s.outputs or any(all(getattr(x, "op", "") == "ne" for x in own) for own in tests)
 
 
+def separate_windows(s: Schedule, fixed: Collection[Operation]) -> None:
+    """Reduces a large window along one axis after another, as a box filter can be."""
+    ops = [each.op for each in s.stages if each.origin_op not in fixed]
+    sizes = Sizes(each.extents for each in ops)
+    work = lambda op: math.prod(sizes(each.extent) for each in (*op.axis, *op.reduce_axis))
+    sums = [x for x in ops if type(x) is ComputeOp and x.reduce_axis[1:] and hints_of(x).is_plain]
+    for op in sums:
+        for axis in op.axis:
+            pair = by_rows(op, axis)
+            if pair and _WORTH_SEPARATING * sum(map(work, pair)) <= work(op):
+                with because(s, "neighbouring windows share their rows"):
+                    rows, *_ = s.hoist(s[op].origin_op.outputs[0], axis)
+                sums += [x for x in [rows.op] if isinstance(x, ComputeOp) and x.reduce_axis[1:]]
+                break
+
+
 def hoist_terms(s: Schedule, fixed: Collection[Operation], target: Target) -> None:
     """Gives a stage to what the terms of many results have in common, such as `exp(p[i, k])`."""
     ops = [each.op for each in s.stages if each.origin_op not in fixed]
@@ -69,7 +87,8 @@ def hoist_terms(s: Schedule, fixed: Collection[Operation], target: Target) -> No
         terms = math.prod(sizes(each.extent) for each in op.reduce_axis)
         for at in (x for x, extent in enumerate(op.extents) if sizes(extent) >= _MANY_RESULTS):
             now = current_state(s)[stage.origin_op].definition
-            found = hoisted_parts(now, now.axis[at]) if terms > SHORT_SUM else []
+            is_window = by_rows(now, now.axis[at]) is not None
+            found = hoisted_parts(now, now.axis[at]) if terms > SHORT_SUM and not is_window else []
             if found and all(_is_worth_a_stage(each, target) for each, _ in found):
                 with because(s, "many results have this part of their terms in common"):
                     s.hoist(stage.origin_op.outputs[0], now.axis[at])

@@ -13,13 +13,17 @@ from tedsl.compute.tensor import Combiner, Reduction
 from tedsl.compute.whole_tensors import Function, elementwise, is_whole
 from tedsl.ir import builder
 from tedsl.ir.dtypes import INT32, DType
-from tedsl.ir.expr import Expr, Var
+from tedsl.ir.expr import Cast, Choice, Compare, Expr, Var
 from tedsl.ir.index import TRUE
 from tedsl.ir.operators import Operators
 from tedsl.ir.promote import as_condition, as_expr, convert, invalid, operate
 from tedsl.ir.widen import Widener
 
 _NESTED: ContextVar[Callable[["Reduce"], Expr] | None] = ContextVar("nested", default=None)
+# Into no more elements than this, testing every term in vectors is as quick as a scatter.
+_FEW_BINS = 32
+# A scatter adds in order, so a float32 sum becomes one only with this many terms for each element.
+_TERMS_IN_ORDER = 1024
 
 
 @contextmanager
@@ -107,6 +111,8 @@ class Reducer:
         if init is not None:
             start = self._typed(init, combiner.left, "init", widener)
         condition = TRUE if where is None else widener.guard(as_condition(where), terms)
+        if condition is TRUE and len(values) == 1:
+            condition, values[0] = _binned(values[0], combiner, axes)
         ranges = tuple((each.start, each.stop) for each in axes)
         reduction = Reduction(combiner, tuple(axes), ranges, condition, start)
         results = [Reduce(reduction, values, position) for position in range(len(values))]
@@ -187,3 +193,25 @@ min_ = Reducer(functools.partial(operate, "min"), functools.partial(_end_of_rang
 sum_.__doc__ = "The sum of `expr` over reduce axes, from `init`, of the terms where `where` holds."
 max_.__doc__ = "The greatest `expr` over reduce axes, as in `sum`; or that of several expressions."
 min_.__doc__ = "The least `expr` over reduce axes, as in `sum`; or that of several expressions."
+
+
+def _binned(term: Expr, combiner: Combiner, over: Sequence[IterVar]) -> tuple[Expr, Expr]:
+    """A `where` and a term. A choice by `label[k] == i` becomes the first, and so a scatter."""
+    match term:
+        case Choice(test, value, otherwise) if otherwise is combiner.identities[0]:
+            pass
+        case Cast(dtype, test) if test.dtype == "bool" and combiner.name == "sum":
+            value = builder.const(1, dtype)
+        case _:
+            return TRUE, term
+    reduced, least = {each.index for each in over}, float(_FEW_BINS)
+    if term.dtype.is_float and term.dtype.bits < 64 and combiner.name not in ("min", "max"):
+        count = math.prod(each.bounds[1] - each.bounds[0] + 1 for each in reduced)
+        least = max(least, count / (1 if term.dtype.is_half else _TERMS_IN_ORDER))
+    tests = (x for x in builder.conjuncts(test) if isinstance(x, Compare) and x.op == "eq")
+    for key, place in (pair for x in tests for pair in (x.operands, x.operands[::-1])):
+        is_label = key.dtype.is_integer and key.reads_memory and not key.free.isdisjoint(reduced)
+        axes = (x for x in place.free - reduced if not x.is_parameter and not place.reads_memory)
+        if is_label and any(x.bounds[1] - x.bounds[0] >= least for x in axes):
+            return test, value
+    return TRUE, term

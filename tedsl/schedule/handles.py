@@ -262,7 +262,8 @@ class Schedule:
     def hoist(self, tensor: Tensor, axis: IterVar) -> list[Tensor]:
         """Stages for the parts of `tensor` that `axis` only tells which row to read.
 
-        In a reduction, they are the parts of its terms that do not depend on `axis`.
+        In a reduction, they are the parts of its terms that do not depend on `axis`, or else the
+        rows of a window that slides along it.
 
         ::
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tedsl
@@ -199,3 +200,37 @@ def test_a_sparse_row_loads_its_positions_and_extracts_none():
     y = te.compute((1,), lambda _: te.sum(values[k] * x[columns[k]], k))
     hot = inner_loops(tedsl.build(ops.schedule(y, X86), [values, columns, x, y], X86))[0]
     assert "vinsertps" in hot.text and "vpextrd" not in hot.text
+
+
+@pytest.mark.parametrize("is_free", [False, True])
+@pytest.mark.parametrize(("reducer", "numpys"), [(te.sum, np.sum), (te.max, np.max)])
+def test_a_large_window_is_reduced_one_axis_at_a_time(reducer, numpys, is_free):
+    height, sides = te.var("n") if is_free else 40, (7, 5, 6)
+    x = te.placeholder((height, 41, 30), "int32")
+    p, q, r = (te.reduce_axis((0, each)) for each in sides)
+    y = te.compute(
+        (height - 6, 19, 25), lambda i, j, k: reducer(x[i + p, 2 * j + q, k + r], [p, q, r])
+    )
+    given = RANDOM.integers(-99, 99, (40, 41, 30), "int32")
+    wanted = numpys(sliding_window_view(given, sides)[:, ::2], (3, 4, 5))
+    assert_array_equal(tedsl.build(ops.schedule(y), [x, y])(given), wanted)
+    assert is_free or operations(y, [x, y]) < wanted.size * 7 * 5 * 6 / 4
+
+
+@pytest.mark.parametrize("spelling", ["test", "choice"])
+def test_a_histogram_is_one_pass_however_it_is_spelt(spelling):
+    labels, k = te.placeholder((5000,), "int64"), te.reduce_axis((0, 5000))
+    term = lambda test: test if spelling == "test" else te.if_then_else(test, labels[k] + 1, 0)
+    y = te.compute((300,), lambda i: te.sum(term(labels[k] == i), k))
+    given = RANDOM.integers(-5, 320, 5000)
+    weights = 1 if spelling == "test" else np.arange(300) + 1
+    wanted = (given[:, None] == np.arange(300)).sum(0) * weights
+    assert_array_equal(tedsl.build(ops.schedule(y), [labels, y])(given), wanted)
+    assert operations(y, [labels, y]) < 10 * 5000
+
+
+def test_a_long_float_sum_by_label_keeps_its_accuracy():
+    labels, k = te.placeholder((10**6,), "uint8"), te.reduce_axis((0, 10**6))
+    y = te.compute((40,), lambda i: te.sum(te.if_then_else(labels[k] == i, 0.1, 0.0), k))
+    found = tedsl.build(ops.schedule(y), [labels, y])(np.zeros(10**6, "uint8"))
+    assert_allclose(found, [1e5, *[0] * 39], rtol=1e-5)

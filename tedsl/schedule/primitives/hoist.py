@@ -8,17 +8,24 @@ depend on the axis at all:
 
     y[i, j] = sum(f(a[i, k]) * b[k, j])   ->   y.terms[i, k] = f(a[i, k])
                                                y[i, j] = sum(y.terms[i, k] * b[k, j])
+
+If the terms depend on it only through a window, as `i + r`, each row of the window is reduced once:
+
+    y[i, j] = max(a[i + r, j + s])        ->   y.rows[h, j] = max(a[h, j + s])
+                                               y[i, j] = max(y.rows[i + r, j])
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
+from tedsl.compute.ties import has_ties
 from tedsl.ir import index
 from tedsl.ir.expr import Choice, Expr, IfThenElse, Read, Var, postorder
 from tedsl.ir.fusion import fused_term
-from tedsl.ir.rewrite import folder, rebuild, substitute
+from tedsl.ir.rewrite import folder, rebuild, substitute, substituter
 from tedsl.schedule.primitives.restating import plain_definition, restated
 from tedsl.schedule.sets.polyhedra import is_size
 from tedsl.schedule.state import StageState, State
@@ -75,11 +82,15 @@ def hoisted_parts(op: ComputeOp, axis: IterVar) -> list[tuple[ComputeOp, dict[Ex
     return list(stages.values())
 
 
+def _is_box(op: ComputeOp) -> bool:
+    """Whether every element of a reduction takes all of the same range of terms."""
+    is_even = all(is_size(end) for each in op.reduce_axis for end in (each.start, each.stop))
+    return is_even and op.reduction is not None and op.reduction.where is index.TRUE
+
+
 def _term_parts(op: ComputeOp, axis: IterVar) -> list[tuple[ComputeOp, dict[Expr, Read]]]:
-    assert op.reduction is not None
     axes = {each.index: each for each in (*op.axis, *op.reduce_axis)}
-    is_box = all(is_size(end) for each in op.reduce_axis for end in (each.start, each.stop))
-    if not is_box or op.reduction.where is not index.TRUE or axis.is_reduce:
+    if not _is_box(op) or axis.is_reduce:
         return []
     terms, parts = {each.index for each in op.reduce_axis}, []
     seen, pending = set(op.body), [*map(fused_term, op.body)]
@@ -137,9 +148,41 @@ def _renamed(value: Expr, axis: IterVar, places: dict[IterVar, Expr]) -> Expr:
     return substitute(value, {axis.index: index.add(own.index, axis.start)})
 
 
+def by_rows(op: ComputeOp, axis: IterVar) -> tuple[ComputeOp, ComputeOp] | None:
+    """The stage that reduces each row of a window along this axis, and the one that is left."""
+    whole, terms = op.reduction, {each.index: each for each in op.reduce_axis}
+    if whole is None or len(terms) < 2 or not _is_box(op) or axis.is_reduce or has_ties(op):
+        return None
+    reads = (each for each in postorder(*op.body) if isinstance(each, Read))
+    places = (x for each in reads for x in zip(each.indices, each.tensor.op.extents, strict=True))
+    position, extent = next((x for x in places if axis.index in x[0].free), (index.ZERO,) * 2)
+    loops = {each for each in position.free if not each.is_parameter}
+    is_linear = all(isinstance(each, Var) for each in position.operands)
+    if len(loops) != 2 or not (taps := loops & terms.keys()) or not is_linear:
+        return None
+    row, tap = IterVar("row", index.ZERO, extent), terms.pop(*taps)
+    body = [*map(folder(rebuild, results={position: row.index}), op.body)]
+    if not index.is_within(position, extent) or any(each.free & loops for each in body):
+        return None
+    fresh = {x: IterVar(x.name, x.start, x.stop, x.is_reduce) for x in (*op.axis, *terms.values())}
+    fresh[axis], inner = row, tuple(fresh[each] for each in terms.values())
+    bind = substituter({old.index: new.index for old, new in fresh.items()})
+    over = lambda axes: replace(whole, axes=axes, ranges=tuple((x.start, x.stop) for x in axes))
+    part = replace(over(inner), init=whole.combiner.identities)
+    rows = ComputeOp(f"{op.name}.rows", [fresh[x] for x in op.axis], [*map(bind, body)], part)
+    element = tuple(position if each is axis else each.index for each in op.axis)
+    return rows, ComputeOp(op.name, op.axis, [Read(x, element) for x in rows.outputs], over((tap,)))
+
+
 def hoist(state: State, stage: StageState, axis: Any) -> tuple[State, list[Tensor]]:
-    op = plain_definition(stage, "hoist from")
-    found = hoisted_parts(op, stage.leaves[stage.position(axis, "hoist along")])
+    op, loop = (
+        plain_definition(stage, "hoist from"),
+        stage.leaves[stage.position(axis, "hoist along")],
+    )
+    if pair := by_rows(op, loop):
+        pair[0].folded = op.folded
+        return restated(state, stage, pair[1], [pair[0]]), [*pair[0].outputs]
+    found = hoisted_parts(op, loop)
     if not found:
         why = (
             "no part of it depends on that axis through one index alone, or of its terms not at all"
