@@ -57,7 +57,9 @@ def prove_bounds(draft: Draft) -> Draft:
 
 def _with_scatters(state: State) -> State:
     for stage in state:
-        for axis, value in scatter_keys(stage.op).items():
+        keys = scatter_keys(stage.op)
+        # Each goes in before those that went first, so this keeps the axes in their order.
+        for axis, value in ((x, keys[x]) for x in reversed(stage.op.axis) if x in keys):
             places = (each.attachment for each in state if each.attachment)
             hosting = {stage.successor(each.axis) for each in places if each.parent is stage.key}
             if why := obstacle(stage, axis, hosting):

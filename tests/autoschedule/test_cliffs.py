@@ -234,3 +234,12 @@ def test_a_long_float_sum_by_label_keeps_its_accuracy():
     y = te.compute((40,), lambda i: te.sum(te.if_then_else(labels[k] == i, 0.1, 0.0), k))
     found = tedsl.build(ops.schedule(y), [labels, y])(np.zeros(10**6, "uint8"))
     assert_allclose(found, [1e5, *[0] * 39], rtol=1e-5)
+
+
+def test_the_gradient_of_picked_elements_clears_its_rows_in_vectors():
+    x, labels = te.placeholder((40, 512)), te.placeholder((40,), "int64")
+    (slope,) = te.gradient(x[np.arange(40), labels].sum(), x)
+    program = tedsl.lower(ops.schedule(slope), [labels, slope])
+    assert "(0.0)" in str(program) and "= 0.0" not in str(program)
+    picks = RANDOM.integers(0, 512, 40)
+    assert_array_equal(tedsl.build(program)(picks), np.eye(512)[picks])

@@ -33,7 +33,7 @@ from tedsl.schedule.analysis.storage import Storage, loader
 from tedsl.schedule.sets import ast_build
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
-from tedsl.support.limits import EDGE_DEPTH
+from tedsl.support.limits import EDGE_DEPTH, MAX_LANES
 from tedsl.target import Target
 
 
@@ -239,6 +239,12 @@ class Generator:
             # No test has found its tiles full, so each unrolled copy would need one.
             is_free = any(map(poly.is_size, poly.mentioned(points)))
             kinds = ["range" if is_free and x == "unrolled" else x for x in kinds]
+        if (
+            statement is self.code.before
+            and end == len(statement.steps)
+            and self._clears(loops[-1])
+        ):
+            kinds[-1] = "vectorized"
         unrolled = (loop for loop, kind in zip(loops, kinds, strict=True) if kind == "unrolled")
         inside = replace(
             scope.given(points),
@@ -254,6 +260,13 @@ class Generator:
                 statement, end, replace(inside, names={**scope.names, **values})
             ),
         )
+
+    def _clears(self, loop: Loop) -> bool:
+        """Whether it gives a long row of a scatter its first value. No call can annotate that."""
+        model = self.model
+        is_long = loop.variable.bounds[1] >= MAX_LANES and loop.variable in model.element[-1].free
+        is_plain = not any(each.free for each in model.init)
+        return loop.axis in set(model.stage.looked_up) and is_long and is_plain
 
     def _band_loops(self, statement: Statement, depth: int) -> list[Loop]:
         """The loops from `depth` on, as far as the first place where something comes between."""
