@@ -5,6 +5,7 @@ An axis that is used as `c // 40` and `c % 40` is two loops here, so that both i
 
 import copy
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -19,8 +20,8 @@ from tedsl.support.limits import SWITCH_TRIPS, TYPICAL_EXTENT
 BATCH, _ROWS = 2, 32
 # A size is taken to hold this many of the longest windows that slide over it, up to this length.
 _FEW_WINDOWS, _LONGEST = 32, 1 << 16
-# What the length of a window is taken to be, if that is free too.
-_WINDOW = 16
+# What the length of a window is taken to be, if that is free too; and each side of one.
+_WINDOW, _WINDOW_SIDE = 16, 4
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -84,11 +85,15 @@ class Sizes:
         shifted = (x for shape in listed for x in shape if isinstance(x, Poly) and x.constant)
         sides = {variable for each in shifted for variable in each.free}
         columns = {shape[-1] for shape in listed if len(shape) > 1}
-        self._batches = {shape[0] for shape in listed if len(shape) > 2} - sides - columns
+        leading = Counter(shape[0] for shape in listed if len(shape) > 2)
+        # The filters of a convolution lead its weights alone.
+        filters = {x for shape in listed for x in shape[1:] if leading[x] == 1}
+        self._batches = leading.keys() - sides - columns - filters
         self._batch = BATCH
         self._known: Mapping[Var, int] = {}
         self._typical = TYPICAL_EXTENT
-        self._adjusted: dict[Var, int] = {}
+        self._longer: dict[Var, int] = {}
+        self._windows: set[Expr] = set()
         for extent in dict.fromkeys(x for shape in listed for x in shape if x.free):
             if self(extent) <= BATCH:
                 self._make_room(extent)
@@ -100,10 +105,10 @@ class Sizes:
         if others:
             taken = (x for each in sums for atoms, n in each.terms if n < 0 for x in atoms)
             windows = (x for x in taken if isinstance(x, Var) and x not in self._batches)
-            self._adjusted.update(dict.fromkeys(windows, _WINDOW))
+            self._windows.update(windows)
         elif any(each.constant < 0 for each in sums) and size not in self._batches:
             while self(extent) < _FEW_WINDOWS and self(size) < _LONGEST:
-                self._adjusted[size] = 2 * self(size)
+                self._longer[size] = 2 * self(size)
 
     @property
     def is_variant(self) -> bool:
@@ -138,8 +143,10 @@ class Sizes:
             return max(1, self(stop) // 2)
         if isinstance(extent, Var) and extent in self._known:
             return self._known[extent]
-        if isinstance(extent, Var) and extent in self._adjusted:
-            return self._adjusted[extent]
+        if isinstance(extent, Var) and extent in self._longer:
+            return self._longer[extent]
+        if extent in self._windows:
+            return _WINDOW_SIDE if len(self._windows) > 1 else _WINDOW
         return self._batch if extent in self._batches else self._typical
 
 

@@ -10,7 +10,7 @@ from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.indices import ceil_div
 from tedsl.autoschedule.kernels import Part
 from tedsl.autoschedule.nests import Sites
-from tedsl.autoschedule.sums import Terms, cascade, terms_per_pass
+from tedsl.autoschedule.sums import Terms, cascade, in_boxes, terms_per_pass
 from tedsl.autoschedule.tiles import SHORT_SUM, Tile, steps_per_load, term_order
 from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import ComputeOp
@@ -74,7 +74,10 @@ class ProducerScheduler:
         state = current_state(self._s)
         if terms is None or shared_range(state, state[stage.origin_op], terms, spans) is None:
             return None
-        ends = (x for x in postorder(terms.start, terms.stop) if x.dtype == INDEX)
+        ends = [x for x in postorder(terms.start, terms.stop) if x.dtype == INDEX]
+        if any(getattr(x, "op", "").startswith("floor") and not poly.is_size(x) for x in ends):
+            # With the tile's own divisions besides, isl could not follow such a range.
+            return None
         pairs = zip(stage.op.axis, spans, strict=True)
         # The terms that are left over are added in one chain, so they must be few.
         rest = max(
@@ -123,6 +126,7 @@ class ProducerScheduler:
             steps, lane = stage.split(loops[-1].axis, width)
             count = loops[-1].count and ceil_div(loops[-1].count, width)
             loops[-1:] = [Terms(steps, count), Terms(lane, width)]
+        loops = in_boxes(stage, part, tile, loops, int(self._has_lanes))
         nests.reorder(stage, [*stage.op.axis, *(each.axis for each in loops)])
         return loops
 

@@ -41,6 +41,8 @@ _CONSTANT_SHARE, _OPERAND_SHARE = 0.4, 0.75
 _CACHED_PASS, _SCATTERED_PASS = 256, 128
 # What each of several symbolic extents is taken to reach, and a chain that has no limit.
 _LONG_EACH, _UNLIMITED = 1 << 12, 1 << 40
+# The least side of a box of terms, and the levels of boxes that a register tile can afford.
+_LEAST_SIDE, _TILE_LEVELS = 4, 4
 # A sum is shared in at most this many blocks, each of at least as many terms.
 _MOST_BLOCKS = 64
 # This many results fill a vector, so they give threads and lanes enough to do by themselves.
@@ -49,10 +51,11 @@ _ENOUGH_RESULTS = 8
 
 @dataclass(frozen=True)
 class Terms:
-    """A reduce loop of a stage, with its number of trips if that is constant."""
+    """A reduce loop of a stage, with its number of trips if that is constant, or else a guess."""
 
     axis: IterVar
     count: int | None
+    guess: int | None = None
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,47 @@ def _rounds(op: ComputeOp) -> int | None:
     return min((each.dtype.bits for each in sums if each.dtype.is_float), default=None)
 
 
+def _chain_of(part: Part, tile: Tile, op: ComputeOp) -> tuple[int | None, int, int]:
+    """The bits that round, the terms in a block, and the most that may do without blocks."""
+    is_rare = part.is_unlikely and part.terms <= _SHARE
+    bits = None if part.is_ragged or is_rare else _rounds(op)
+    leaf = most = _CHAINS[bits] if bits else _UNLIMITED
+    is_shared = any(not each.loops.issuperset(tile.sizes) for each in part.accesses if each.loops)
+    if is_shared and bits in (32, 64) and not tile.is_dots:
+        leaf, most = 2 * leaf, _TILE_PATIENCE * leaf
+    elif is_shared and bits and tile.is_heavy:
+        leaf = most = _TILE_OF_HALVES
+    if part is tile.kernel.main and (per_pass := terms_per_pass(tile).terms):
+        leaf = most = min(leaf, per_pass)
+    return bits, leaf, most
+
+
+def in_boxes(stage: Stage, part: Part, tile: Tile, loops: list[Terms], kept: int) -> list[Terms]:
+    """Makes a block of rows of a free length a box, so that it has many terms even if they are few.
+
+    The loop over the boxes along the last of them goes outermost, since it mostly makes one trip.
+    """
+    assert isinstance(stage.op, ComputeOp)
+    inner, (bits, leaf, _) = loops[: len(loops) - kept], _chain_of(part, tile, stage.op)
+    most = [each.count or index.interval(each.axis.extent)[1] for each in inner]
+    long = [at for at, count in enumerate(most) if count > _LEAST_SIDE]
+    if len(long) < 2 or most[long[-1]] < math.inf or not bits or part.is_ordered or part.uneven:
+        return loops
+    short = math.prod(int(each) for each in most[long[0] :] if each <= _LEAST_SIDE)
+    doublings = (leaf // short).bit_length() - 1
+    if 1 << max(doublings, 0) // len(long) < _LEAST_SIDE:
+        return loops
+    levels = SUM_LEVELS if leaf == _CHAINS[bits] else _TILE_LEVELS
+    boxes, within = list[Terms](), inner[long[0] :]
+    for order, at in enumerate(long):
+        side = 1 << (doublings + order) // len(long)
+        outer, inside = stage.split(inner[at].axis, side)
+        # Each of these loops takes a level of blocks, and another while any are left.
+        boxes.insert(0, Terms(outer, None, _CHAINS[bits] ** (1 + (len(long) + order < levels))))
+        within[at - long[0]] = Terms(inside, None)
+    return [*inner[: long[0]], *boxes, *within, *loops[len(inner) :]]
+
+
 def cascade(
     s: Schedule, stage: Stage, part: Part, tile: Tile, loops: list[Terms], kept: int
 ) -> Iterator[tuple[Stage, list[Terms], int]]:
@@ -118,20 +162,14 @@ def cascade(
     The last `kept` loops fill vector lanes, and do not lengthen any sum.
     """
     assert isinstance(stage.op, ComputeOp)
-    is_rare = part.is_unlikely and part.terms <= _SHARE
-    bits = None if part.is_ragged or is_rare else _rounds(stage.op)
-    fan = leaf = most = _CHAINS[bits] if bits else _UNLIMITED
-    is_shared = any(not each.loops.issuperset(tile.sizes) for each in part.accesses if each.loops)
-    if is_shared and bits in (32, 64) and not tile.is_dots:
-        leaf, most = 2 * leaf, _TILE_PATIENCE * leaf
-    elif is_shared and bits and tile.is_heavy:
-        leaf = most = _TILE_OF_HALVES
-    if part is tile.kernel.main and (per_pass := terms_per_pass(tile).terms):
-        leaf = most = min(leaf, per_pass)
+    bits, leaf, most = _chain_of(part, tile, stage.op)
+    fan = _CHAINS[bits] if bits else _UNLIMITED
     bounds = [each.count or index.interval(each.axis.extent)[1] for each in loops]
     guess = (_LONG if most == leaf else _LONG >> 6) if bounds.count(math.inf) == 1 else _LONG_EACH
-    counts = [guess if each == math.inf else max(1, int(each)) for each in bounds]
-    fan = max(fan, math.ceil((math.prod(counts) / leaf) ** (1 / (SUM_LEVELS - 1))))
+    pairs = zip(loops, bounds, strict=True)
+    counts = [x.guess or guess if n == math.inf else max(1, int(n)) for x, n in pairs]
+    blocks = math.prod(counts[: len(counts) - kept]) / leaf
+    fan = max(fan, math.ceil(blocks ** (1 / (SUM_LEVELS - 1)) - 1e-9))
     for _ in range(SUM_LEVELS):
         if (chain := math.prod(counts[: len(counts) - kept])) <= most:
             break

@@ -111,7 +111,7 @@ VARIANT_STAGES = 36
 # A loop whose index chooses a formula is unrolled: the most trips of one, and the copies in all.
 SWITCH_TRIPS, SWITCH_COPIES = 8, 64
 # Levels of blocks in a long sum. Each adds a dimension and a nest, so past this the blocks grow.
-SUM_LEVELS = 5
+SUM_LEVELS = 6
 
 # Caps on analysis.
 

@@ -243,3 +243,22 @@ def test_the_gradient_of_picked_elements_clears_its_rows_in_vectors():
     assert "(0.0)" in str(program) and "= 0.0" not in str(program)
     picks = RANDOM.integers(0, 512, 40)
     assert_array_equal(tedsl.build(program)(picks), np.eye(512)[picks])
+
+
+def test_a_convolution_with_every_size_free_costs_little_more_than_a_fixed_one():
+    def convolved(channels, filters, side, window):
+        x = te.placeholder((2, channels, side, side))
+        w = te.placeholder((filters, channels, window, window))
+        c, p, q = (te.reduce_axis((0, each)) for each in w.shape[1:])
+        element = lambda n, f, i, j: te.sum(x[n, c, i + p, j + q] * w[f, c, p, q], [c, p, q])
+        return x, w, te.compute((2, filters, *[side - window + 1] * 2), element)
+
+    free, fixed = (seconds(convolved, (32, 48, 52, 5), each) for each in (True, False))
+    assert free < cliffs.CLIFF * fixed
+
+
+def test_a_sum_over_several_free_axes_is_accurate_at_any_proportions():
+    x = te.placeholder([te.var(each) for each in "bchw"])
+    f = tedsl.build(ops.schedule(y := x.sum((0, 2, 3))), [x, y])
+    for b, h, w in [(3, 5, 7), (1, 1, 2 * 10**6), (1, 10**5, 20), (10**5, 2, 9), (9, 300, 700)]:
+        assert_allclose(f(np.full((b, 2, h, w), 0.1, "float32")), b * h * w / 10, rtol=3e-5)
