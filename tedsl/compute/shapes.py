@@ -65,14 +65,14 @@ def size_var(name: str = "size", dtype: object = "int32") -> Var:
     result = var(name, dtype)
     _use_as_index(result)
     if result.wide is not None:
-        _declare_size(result.wide)
+        result.wide.__dict__["bounds"] = 0, math.inf
     return result
 
 
 def bounded_size(name: str, most: float) -> Var:
     """A size for which whoever gives it values vouches that none exceeds `most`."""
     result = size_var(name)
-    _declare_size(result.lowered, most)
+    result.lowered.__dict__["bounds"] = 0, most
     return result
 
 
@@ -80,14 +80,6 @@ def _use_as_index(variable: Var) -> None:
     """An int64 becomes pointer-wide only if it bounds a loop: as a value it needs all its bits."""
     if variable.is_parameter and variable.wide is None and variable.dtype in (INT32, INT64):
         variable.__dict__["wide"] = Var(variable.name, INDEX, UNBOUNDED, None, True, variable)
-
-
-def _declare_size(variable: Var, most: float = math.inf) -> None:
-    """Use in a shape makes a variable a size, and calls then refuse a negative value for it.
-
-    This only narrows its bounds, so whatever was simplified before stays right.
-    """
-    variable.__dict__["bounds"] = (max(0, variable.bounds[0]), min(most, variable.bounds[1]))
 
 
 def as_bound(value: Any, what: str) -> Expr:
@@ -133,8 +125,10 @@ def as_extents(shape: Any, owner: str) -> tuple[Expr, ...]:
         check_integer_arithmetic(extent, f"the extent `{extent}` of `{owner}`")
         if index.interval(extent)[1] < 0:
             raise invalid(f"`{owner}` has the negative extent {extent}", "use zero or more")
+        # Use in a shape makes a variable a size, and calls then refuse a negative value for it.
+        # This only narrows its bounds, so whatever was simplified before stays right.
         for variable in extent.free:
-            _declare_size(variable)
+            index.narrow(variable, 0)
     return extents
 
 

@@ -33,6 +33,8 @@ Terms = dict[Monomial, int]
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 ZERO, ONE = Const(0, INDEX), Const(1, INDEX)
 NEGATED = {"lt": "ge", "ge": "lt", "le": "gt", "gt": "le", "eq": "ne", "ne": "eq"}
+# A node's interval is kept only until this changes, or results would depend on which nodes live on.
+_narrowings = 0
 
 
 def lift(value: Index) -> Expr:
@@ -386,10 +388,18 @@ def interval(value: Index) -> Interval:
         return value, value
     if isinstance(value, Var):
         return value.bounds
-    known: Interval | None = value.__dict__.get("interval")
-    if known is None:
-        known = value.__dict__["interval"] = _interval(value)
-    return known
+    known: tuple[int, Interval] | None = value.__dict__.get("interval")
+    if known is None or known[0] != _narrowings:
+        known = value.__dict__["interval"] = _narrowings, _interval(value)
+    return known[1]
+
+
+def narrow(variable: Var, least: float) -> None:
+    """Raises the lower bound of a variable that expressions may already use."""
+    global _narrowings
+    if variable.bounds[0] < least:
+        variable.__dict__["bounds"] = least, variable.bounds[1]
+        _narrowings += 1
 
 
 def tight_interval(value: Expr, effort: int = 3) -> Interval:

@@ -232,3 +232,12 @@ def test_names_are_only_text(name):
     s = te.create_schedule(B.op)
     s[B].parallel(s[B].split(B.op.axis[0], factor=2)[0])
     assert_array_equal(tedsl.build(s, [A, B])(np.ones((5, 3), "float32")), [3] * 5)
+
+
+def test_an_expression_learns_that_its_variable_has_become_a_size():
+    n = te.var("n")
+    k = te.reduce_axis((0, 2 * n))
+    # Holding this keeps the node for `2 * n`, and what was known of it, alive.
+    before = k.dom.extent
+    te.placeholder((2 * n + 1,))
+    assert "max" in str(before) and "max" not in str(k.dom.extent)
