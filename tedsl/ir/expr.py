@@ -42,7 +42,7 @@ class _Table:
         self.room = max(2 * len(self.entries), _LEAST_ROOM)
 
 
-_LEAST_ROOM = 1 << 14
+_LEAST_ROOM = 1 << 11
 _NODES = _Table()
 _NODES_LOCK = threading.RLock()
 _SERIALS = itertools.count()
