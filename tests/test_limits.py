@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 import tedsl
 from tedsl import LimitError, te
 from tedsl.ir import widen
-from tedsl.schedule.sets import polyhedra
+from tedsl.schedule.sets import sessions
 from tests.support import AARCH64, ARMV7, build_default
 
 
@@ -177,7 +177,7 @@ def test_running_out_of_isl_operations_at_any_point(monkeypatch):
     A = te.placeholder((99, 99), name="A")
     B = te.compute((99, 99), lambda i, j: A[i // 2, j] + 1, name="B")
     for operations in range(100, 300):
-        monkeypatch.setattr(polyhedra, "ISL_OPERATIONS", operations)
+        monkeypatch.setattr(sessions, "ISL_OPERATIONS", operations)
         with pytest.raises(LimitError, match=r"`B` \(test_limits.py:\d+\) is too intricate"):
             build_default(A, B)
 

@@ -21,7 +21,7 @@ from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.ir import index
 from tedsl.ir.expr import Read, postorder
 from tedsl.schedule.handles import because
-from tedsl.schedule.sets.polyhedra import is_size
+from tedsl.schedule.sets.affine import is_size
 from tedsl.target import Target
 from tedsl.te import Schedule
 

@@ -17,7 +17,7 @@ from tedsl.errors import ScheduleError
 from tedsl.ir.expr import Read, postorder
 from tedsl.schedule.handles import because, history, undo_to
 from tedsl.schedule.primitives.blocks import uneven_terms
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.target import Target
 from tedsl.te import Schedule
 
@@ -54,7 +54,7 @@ class Blocking:
         is_plain = all(x in own and len(x.axis) == len(self._shape) for x in self._cell)
         if not (self._cell and self._shape and is_plain) or min(self._shape[-2:]) < _LEAST_SIDE:
             return None
-        with poly.session():
+        with sessions.session():
             if not all(isinstance(x, ComputeOp) and uneven_terms(x) for x in self._cell):
                 return None
         start = len(history(self._s)[1])

@@ -12,7 +12,7 @@ from tedsl.ir.expr import Read, postorder
 from tedsl.lower.sum_instructions import terms_per_instruction
 from tedsl.schedule.analysis.scatter import scatter_keys
 from tedsl.schedule.handles import because
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import affine, sessions
 from tedsl.support.limits import MAX_LANES
 from tedsl.target import Target
 from tedsl.te import Schedule
@@ -41,8 +41,8 @@ def schedule_sum(
     Returns the stages that it made.
     """
     stage, terms = s[op], list(op.reduce_axis)
-    with poly.session():
-        is_plain = all(poly.is_affine(end) for k in terms for end in (k.start, k.stop))
+    with sessions.session():
+        is_plain = all(affine.is_affine(end) for k in terms for end in (k.start, k.stop))
         if not is_plain or scatter_keys(op):
             return set()
     lanes = target.lanes(max(each.dtype.bits for each in op.outputs))

@@ -16,7 +16,7 @@ from tedsl.compute.tensor import Operation
 from tedsl.ir import index
 from tedsl.schedule.analysis.preview import models_of
 from tedsl.schedule.handles import current_state
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.schedule.state import StageState
 
 # A region may be this many times what was priced. A box round a misaligned tile is near twice.
@@ -44,7 +44,7 @@ def wasteful_stages(graph: Graph, plans: Mapping[Node, Plan]) -> set[Operation]:
         key = plan.label, *((x.shape, x.operations, len(x.reads), n) for x, n in priced.items())
         if key not in verdicts:
             verdicts[key] = [False] * len(priced)
-            with poly.session(), poly.optional():
+            with sessions.session(), sessions.optional():
                 models = models_of(state, nests[plan.tile.kernel.node.tensors[0].op])
                 for at, (node, count) in enumerate(priced.items()):
                     ranges = models[node.tensors[0].op].ranges

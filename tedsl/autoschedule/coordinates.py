@@ -20,7 +20,7 @@ from tedsl.ir import index
 from tedsl.ir.expr import Binary, Expr, Read, postorder
 from tedsl.ir.rewrite import substitute
 from tedsl.schedule.handles import because
-from tedsl.schedule.sets.polyhedra import is_size
+from tedsl.schedule.sets.affine import is_size
 from tedsl.te import Schedule
 
 

@@ -13,7 +13,7 @@ from itertools import pairwise
 from tedsl.compute.axis import IterVar
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Checked, Choice, Const, Expr, Poly, Read, Var, postorder
-from tedsl.schedule.sets.polyhedra import is_size
+from tedsl.schedule.sets.affine import is_size
 from tedsl.support.limits import SWITCH_TRIPS, TYPICAL_EXTENT
 
 # What a free batch is taken to be, and what it is in a matrix.

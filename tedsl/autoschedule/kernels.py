@@ -33,7 +33,7 @@ from tedsl.compute.tensor import ComputeOp
 from tedsl.compute.ties import has_ties, position_among
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, Read, Var, postorder
-from tedsl.schedule.sets.polyhedra import is_affine
+from tedsl.schedule.sets.affine import is_affine
 from tedsl.support.limits import SWITCH_COPIES, SWITCH_TRIPS, TYPICAL_EXTENT
 
 _DIVISIONS = ("floordiv", "floormod")

@@ -19,7 +19,7 @@ from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import postorder
 from tedsl.schedule.handles import because, current_state
 from tedsl.schedule.primitives.blocks import shared_range, uneven_terms
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import affine, sessions
 from tedsl.schedule.stage import Stage
 from tedsl.support.limits import MAX_LANES, STAGE_OPERATIONS, UNROLLED_UPDATES
 from tedsl.target.instructions import Row, has_byte_dot_product
@@ -69,13 +69,13 @@ class ProducerScheduler:
         side = max((tile.sizes.get(each, 1) for each in part.uneven), default=1)
         if side == 1 or part.is_ragged or part.is_unlikely or part.terms < 2 * side:
             return None
-        with poly.session():
+        with sessions.session():
             terms = uneven_terms(stage.op) if isinstance(stage.op, ComputeOp) else None
         state = current_state(self._s)
         if terms is None or shared_range(state, state[stage.origin_op], terms, spans) is None:
             return None
         ends = [x for x in postorder(terms.start, terms.stop) if x.dtype == INDEX]
-        if any(getattr(x, "op", "").startswith("floor") and not poly.is_size(x) for x in ends):
+        if any(getattr(x, "op", "").startswith("floor") and not affine.is_size(x) for x in ends):
             # With the tile's own divisions besides, isl could not follow such a range.
             return None
         pairs = zip(stage.op.axis, spans, strict=True)

@@ -28,7 +28,7 @@ from tedsl.ir.expr import Binary, Call, Read, postorder
 from tedsl.schedule.analysis.distances import Distances
 from tedsl.schedule.analysis.scatter import scatter_keys
 from tedsl.schedule.handles import because, current_state
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.schedule.state import StageState
 from tedsl.support.limits import STAGE_OPERATIONS
 from tedsl.target import Target
@@ -61,7 +61,7 @@ def schedule_recurrences(s: Schedule, target: Target, cores: int) -> set[Operati
     for op in reversed(special):
         if op in done:
             continue
-        with poly.session():
+        with sessions.session():
             keys = scatter_keys(op)
         if op.carry is not None:
             members = sorted([op, *op.partners], key=lambda each: each.serial)
@@ -108,7 +108,7 @@ class _Recurrence:
         elif kept or not is_stencil:
             made = self._with_cell(kept, reads, ops)
         elif self._axes:
-            with poly.session(), poly.optional():
+            with sessions.session(), sessions.optional():
                 readers = [x for x in ops if self._op.outputs[0] in set(x.input_tensors)]
                 self._stencil(Distances(self._op), readers)
         return {*self._members, *cell, *inlined, *made}

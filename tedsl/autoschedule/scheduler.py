@@ -21,7 +21,7 @@ from tedsl.autoschedule.updates import schedule_updates
 from tedsl.autoschedule.variants import add_variants
 from tedsl.compute.tensor import Operation
 from tedsl.schedule.handles import because, history, undo_to
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.target import Target
 from tedsl.te import Schedule
 
@@ -59,7 +59,7 @@ def autoschedule(s: Schedule, target: Target) -> None:
 def _schedule_stages(graph: Graph, target: Target, decisions: Decisions) -> dict[Node, Plan]:
     s = graph.s
     inline_stages(graph, decisions)
-    with poly.session():
+    with sessions.session():
         tiles = Arrangement(graph, target, decisions).tiles
     for node in graph.nodes.values():
         if node.is_plain and node.is_constant:

@@ -17,7 +17,7 @@ from tedsl.schedule.primitives.hoist import by_rows, hoisted_parts
 from tedsl.schedule.primitives.merge import on_axes_of
 from tedsl.schedule.primitives.mirror import is_symmetric
 from tedsl.schedule.primitives.phases import Phases
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.target import Target
 from tedsl.target.instructions import multiplies
 from tedsl.te import Schedule
@@ -54,7 +54,7 @@ def _is_read_whole(s: Schedule, op: Operation) -> bool:
     readers = [
         each.op for each in current_state(s).readers()[key] if isinstance(each.op, ComputeOp)
     ]
-    with poly.session():
+    with sessions.session():
         reads = (
             x for each in readers for x in definition_accesses(each) if x.read.tensor.op is key
         )

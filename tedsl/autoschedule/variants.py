@@ -18,7 +18,7 @@ from tedsl.compute.tensor import Operation, Tensor
 from tedsl.ir import index
 from tedsl.ir.expr import Expr, Var
 from tedsl.schedule.handles import because
-from tedsl.schedule.sets.polyhedra import is_size
+from tedsl.schedule.sets.affine import is_size
 from tedsl.support.limits import VARIANT_STAGES
 from tedsl.target import Target
 from tedsl.te import Schedule

@@ -65,14 +65,14 @@ def size_var(name: str = "size", dtype: object = "int32") -> Var:
     result = var(name, dtype)
     _use_as_index(result)
     if result.wide is not None:
-        result.wide.__dict__["bounds"] = 0, math.inf
+        index.narrow(result.wide, 0)
     return result
 
 
 def bounded_size(name: str, most: float) -> Var:
     """A size for which whoever gives it values vouches that none exceeds `most`."""
     result = size_var(name)
-    result.lowered.__dict__["bounds"] = 0, most
+    index.narrow(result.lowered, 0, most)
     return result
 
 

@@ -21,8 +21,7 @@ from tedsl.ir.rewrite import own_expressions
 from tedsl.schedule.analysis.accesses import declared_set
 from tedsl.schedule.analysis.bounds import Demand
 from tedsl.schedule.calls import is_automatic
-from tedsl.schedule.sets import ast_build
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import ast_build, sessions
 from tedsl.schedule.state import StageState
 
 Owner = TypeVar("Owner", bound=Hashable)
@@ -114,7 +113,7 @@ def needs_of(demand: Demand) -> dict[Operation, Need]:
         op, own = stage.definition, readers.get(stage.key, [])
         test: Expr = index.TRUE
         if points is not declared_set(op):
-            with poly.optional():
+            with sessions.optional():
                 test = ast_build.condition(points, declared_set(op))
         owner = needs[own[-1]].owner if own and _was_added(stage) else stage.key
         is_opaque = op.is_opaque or any(x.kind == "tensorized" for x in stage.marks.values())

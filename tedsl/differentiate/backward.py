@@ -19,7 +19,7 @@ from tedsl.errors import DeclarationError
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Binary, Cast, Expr, Read, Var
 from tedsl.ir.promote import invalid
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.support.limits import bounded_nesting
 
 
@@ -60,7 +60,7 @@ def gradients(heads: Mapping[Tensor, Tensor], sources: Sequence[Tensor]) -> list
             "give te.gradient the recurrence itself",
         )
     totals = {each: Total(each, extra) for each in (*heads, *sources)}
-    with poly.session(), bounded_nesting():
+    with sessions.session(), bounded_nesting():
         for output, head in heads.items():
             axes = totals[output].axes
             value = Read(head, tuple(x.index for x in (*extra, *axes[: output.ndim])))

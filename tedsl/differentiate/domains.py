@@ -12,7 +12,7 @@ from tedsl.ir.expr import Expr
 from tedsl.schedule.analysis.accesses import declared_set, definition_accesses
 from tedsl.schedule.analysis.bounds import elements_read
 from tedsl.schedule.analysis.plain_reads import is_surely_inside
-from tedsl.schedule.sets import ast_build
+from tedsl.schedule.sets import affine, ast_build, sessions
 from tedsl.schedule.sets import polyhedra as poly
 
 
@@ -26,11 +26,11 @@ def partial_stages(ops: Sequence[Operation]) -> set[Operation]:
 
 
 def _is_inside(op: ComputeOp) -> bool:
-    with poly.budget(f"`{op.name}` ({op.location})"):
+    with sessions.budget(f"`{op.name}` ({op.location})"):
         for access in (x for x in definition_accesses(op) if not is_surely_inside(x.read)):
             pairs = zip(access.read.indices, access.read.tensor.op.extents, strict=True)
             inside = poly.where(
-                test for at, n in pairs if poly.is_affine(at) for test in poly.within(at, 0, n)
+                test for at, n in pairs if affine.is_affine(at) for test in affine.within(at, 0, n)
             )
             if not (declared_set(op) & poly.where(access.guard.conditions)).is_subset(inside):
                 return False
@@ -42,7 +42,7 @@ def domains(ops: Sequence[Operation], whole: Collection[Operation]) -> dict[Oper
     partial, found = partial_stages(ops), dict[Operation, Expr]()
     requests: dict[Operation, list[poly.Set]] = {}
     for op in (x for x in reversed(ops if partial else []) if isinstance(x, ComputeOp)):
-        with poly.budget(f"`{op.name}` ({op.location})"):
+        with sessions.budget(f"`{op.name}` ({op.location})"):
             needed = declared = declared_set(op)
             if op in partial and op not in whole:
                 needed = poly.union([poly.where([index.FALSE]), *requests.get(op, ())]) & declared

@@ -17,6 +17,7 @@ from tedsl.ir import index
 from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Binary, Checked, Expr, Poly, Var, in_order, postorder
 from tedsl.ir.rewrite import folder, rebuild, rewriter, substitute, substituter
+from tedsl.schedule.sets import affine, sessions
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.boxes import Range, ends_over
 
@@ -41,13 +42,13 @@ class Solution:
 
 def fixed_ends(value: Expr, spans: Mapping[Var, Range]) -> Ends | None:
     """The least and the most that an index can be, in terms of sizes, if that is plain."""
-    for node in (x for x in postorder(value) if not poly.is_size(x)):
+    for node in (x for x in postorder(value) if not affine.is_size(x)):
         if isinstance(node, Poly):
-            moving = [[x for x in atoms if not poly.is_size(x)] for atoms, _ in node.terms]
-            sizes = (x for atoms, _ in node.terms if atoms[1:] for x in atoms if poly.is_size(x))
+            moving = [[x for x in atoms if not affine.is_size(x)] for atoms, _ in node.terms]
+            sizes = (x for atoms, _ in node.terms if atoms[1:] for x in atoms if affine.is_size(x))
             is_plain = all(len(x) < 2 for x in moving) and all(map(_is_natural, sizes))
         elif isinstance(node, Binary) and node.op.startswith("floor"):
-            is_plain = poly.is_size(node.b) and _is_natural(node.b)
+            is_plain = affine.is_size(node.b) and _is_natural(node.b)
         else:
             is_plain = node in spans or getattr(node, "op", "") in ("min", "max")
         if not is_plain or node.dtype != INDEX:
@@ -125,7 +126,7 @@ class _Solver:
             self._tests.append(index.compare("eq", gap, 0))
             return []
         linear = {each: index.linear_in(gap, each) for each in unknowns}
-        slopes = {x: pair[0] for x, pair in linear.items() if pair and poly.is_size(pair[0])}
+        slopes = {x: pair[0] for x, pair in linear.items() if pair and affine.is_size(pair[0])}
         if not self._kept.isdisjoint(unknowns):
             return None
         if len(slopes) < len(unknowns):
@@ -224,10 +225,10 @@ def needed_tests(tests: Sequence[Expr], axes: Collection[IterVar]) -> list[Expr]
         return None
     if not kept:
         return kept
-    with poly.optional():
-        sides = (x for axis in axes for x in poly.within(axis.index, axis.start, axis.stop))
-        box = poly.where(filter(poly.is_affine, sides))
-        sets = {each: poly.where([each]) for each in kept if poly.is_affine(each)}
+    with sessions.optional():
+        sides = (x for axis in axes for x in affine.within(axis.index, axis.start, axis.stop))
+        box = poly.where(filter(affine.is_affine, sides))
+        sets = {each: poly.where([each]) for each in kept if affine.is_affine(each)}
         if (
             math.prod(each.n_basic_set() for each in sets.values()) < 9
             and (box & poly.where(sets)).is_empty()

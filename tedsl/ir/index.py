@@ -394,11 +394,12 @@ def interval(value: Index) -> Interval:
     return known[1]
 
 
-def narrow(variable: Var, least: float) -> None:
-    """Raises the lower bound of a variable that expressions may already use."""
+def narrow(variable: Var, least: float, most: float = math.inf) -> None:
+    """Tightens the bounds of a variable that expressions may already use."""
     global _narrowings
-    if variable.bounds[0] < least:
-        variable.__dict__["bounds"] = least, variable.bounds[1]
+    low, high = variable.bounds
+    if low < least or high > most:
+        variable.__dict__["bounds"] = max(low, least), min(high, most)
         _narrowings += 1
 
 

@@ -40,7 +40,7 @@ from tedsl.lower.roles import assign_roles
 from tedsl.lower.summary import summary_of
 from tedsl.lower.work import nest_work, report_waste
 from tedsl.schedule.handles import Schedule, current_state
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.schedule.state import State
 from tedsl.support.floats import default_float_mode
 from tedsl.support.limits import bounded_nesting
@@ -102,7 +102,7 @@ def _ignore(*_: object) -> None:
 
 def _run(passes: Sequence[Pass], program: Program, observe: Observer) -> Program:
     for each in passes:
-        with poly.budget(f"the program `{program.name}`"):
+        with sessions.budget(f"the program `{program.name}`"):
             program = each(program)
         observe(each.__name__, program)
     return program
@@ -136,7 +136,7 @@ def lower_state(
     """`nests` stands in for `lower_nests`. Until then, the nests that are observed lack models."""
     check_sizes(state)
     draft = Draft(name, target, interface, state)
-    with poly.session(), bounded_nesting(), default_float_mode(), collecting() as outcomes:
+    with sessions.session(), bounded_nesting(), default_float_mode(), collecting() as outcomes:
         show = lambda step, x: observe(step, replace(x, remarks=outcomes.remarks()))
         for rewrite in STAGE_PASSES:
             draft = rewrite(draft)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tedsl import te
 from tedsl.ops.declaring.axes import widened
-from tedsl.ops.declaring.checks import check_bias, check_tensor, is_constant, refusal, same_extent
+from tedsl.ops.declaring.checks import check_bias, check_tensor, reads_inputs, refusal, same_extent
 from tedsl.ops.declaring.operands import BYTES, filed, padded, round_up
 from tedsl.ops.declaring.precision import factor
 from tedsl.ops.int8.operands import Operands, check_operands
@@ -55,7 +55,7 @@ def _product(name: str, a: Tensor, b: Tensor, along: int, bias: Tensor | None, z
     # Tuning records know it by this text, so it may not change.
     workload = f"{name}({a.dtype}{list(a.shape)}, {b.dtype}{list(b.shape)})"
     target, dtype, offsets = as_target(), a.dtype, None
-    attrs = filed(workload, target, is_constant(b))
+    attrs = filed(workload, target, not reads_inputs(b))
     shape = (*_batch(name, a, b), a.shape[-2], b.shape[2 * b.ndim - 3 - along])
     if is_bytes:
         check_operands(name, a, bias, zero)

@@ -16,7 +16,7 @@ from tedsl.lower.listing import signature
 from tedsl.lower.pipeline import lower
 from tedsl.schedule.handles import Schedule, current_state
 from tedsl.schedule.printing.sketch import Sketcher
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.target import Target
 from tedsl.tuning.answers import mistake, reference
 from tedsl.tuning.config import Config, instantiate
@@ -87,7 +87,7 @@ def _workload(config: Config, schedule: Schedule, args: list[Any], target: Targe
     Searches resume by this name, so it leaves out the passes, which change between releases.
     """
     program = lower(schedule, args, target=target)
-    with poly.session():
+    with sessions.session():
         sketcher = Sketcher()
         sections = [signature("", program.interface, sketcher.names)]
         sections += sketcher.declared(current_state(schedule))

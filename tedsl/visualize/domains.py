@@ -8,6 +8,7 @@ from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import substituter
 from tedsl.schedule.analysis.loop_map import Definition, Loop, LoopMap, Step, declared_loops
 from tedsl.schedule.analysis.model import StageModel
+from tedsl.schedule.sets import affine
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState
@@ -46,12 +47,12 @@ def declared_space(stage: StageState) -> Space:
     bind = substituter(values)
     tests: list[Expr] = [each for _, each in loops.constraints]
     if stage.layout is not None and stage.layout.axes:
-        tests += [test for a in op.axis for test in poly.within(values[a.index], 0, a.stop)]
+        tests += [test for a in op.axis for test in affine.within(values[a.index], 0, a.stop)]
     if op.reduction is not None:
         ranges = zip(op.reduce_axis, op.reduction.ranges, strict=True)
-        tests += [poly.relation("lt", values[axis.index], bind(ends[1])) for axis, ends in ranges]
+        tests += [affine.relation("lt", values[axis.index], bind(ends[1])) for axis, ends in ranges]
         tests += builder.conjuncts(bind(op.reduction.where))
-    return Space(stage, (), loops.steps, values, poly.where(filter(poly.is_affine, tests)), loops)
+    return Space(stage, (), loops.steps, values, poly.where(filter(affine.is_affine, tests)), loops)
 
 
 def modelled_space(model: StageModel) -> Space:

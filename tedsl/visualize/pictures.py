@@ -24,7 +24,7 @@ from tedsl.schedule.analysis.distances import Distances
 from tedsl.schedule.analysis.loop_map import Definition, loop_positions
 from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.printing.sketch import Sketcher
-from tedsl.schedule.sets import ast_build
+from tedsl.schedule.sets import affine, ast_build
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import Skew, StageState
 from tedsl.visualize.domains import Space
@@ -50,11 +50,11 @@ def space_picture(space: Space, given: Sizes) -> Json:
             box += step.ensures
             parts += step.values
         else:
-            box += poly.within(step.variable, 0, step.extent)
+            box += affine.within(step.variable, 0, step.extent)
             parts.append(step.extent)
     if not all(map(is_known, parts)):
         return None
-    opaque = [each for each in poly.parameters(space.points) if poly.is_size(each)]
+    opaque = [each for each in poly.parameters(space.points) if affine.is_size(each)]
     free = frozenset().union(*(each.free for each in (*parts, *opaque)))
     # A free size leaves room for a few of the largest tiles, and a tail.
     factors = (
@@ -64,14 +64,14 @@ def space_picture(space: Space, given: Sizes) -> Json:
     sizes = {each: given.get(each, fitted) for each in e.in_order(free) if each.is_parameter}
     if not all(map(is_known, opaque)):
         return None
-    known = poly.where(poly.relation("eq", each, int(evaluate(each, sizes))) for each in opaque)
+    known = poly.where(affine.relation("eq", each, int(evaluate(each, sizes))) for each in opaque)
     if (space.points & known).is_empty():
         return None
     first = poly.witness(space.points & known)
     around = [variable for step in space.outer for variable in step.variables]
     fixed = sizes | {each: index.constant(first.get(each, 0)) or 0 for each in around}
-    known &= poly.where(poly.relation("eq", each, fixed[each]) for each in around)
-    test = ast_build.condition(space.points, known & poly.where(filter(poly.is_affine, box)))
+    known &= poly.where(affine.relation("eq", each, fixed[each]) for each in around)
+    test = ast_build.condition(space.points, known & poly.where(filter(affine.is_affine, box)))
     axes = [*space.stage.op.axis, *space.stage.op.reduce_axis]
     keys = {variable: f"v{at}" for at, variable in enumerate(own)}
     keys |= {axis.index: f"a{at}" for at, axis in enumerate(axes)}

@@ -21,7 +21,7 @@ from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.calls import CallSite
 from tedsl.schedule.printing.outline import Section
 from tedsl.schedule.printing.sketch import sketcher_of
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.schedule.state import StageState, State
 from tedsl.visualize.diffs import Change, changes, diff
 from tedsl.visualize.domains import Space, declared_space, modelled_space
@@ -61,7 +61,7 @@ class Renderer:
         self._signature = signature(NAME, interface, self.sketcher.names)
         self._domains: dict[StageState | StageModel, isl.Set] = {}
         self._lock = threading.Lock()
-        with poly.session():
+        with sessions.session():
             self.keep_session()
 
     def keep_session(self) -> None:
@@ -70,7 +70,7 @@ class Renderer:
 
     def _run(self, work: Callable[[], Result]) -> Result:
         def bounded() -> Result:
-            with poly.budget("a stage's domain"):
+            with sessions.budget("a stage's domain"):
                 return work()
 
         with self._lock:

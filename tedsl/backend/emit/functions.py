@@ -127,19 +127,19 @@ def _emit_function(functions: _Functions, name: str, body: Stmt) -> Callee:
     emitter = _Statements(functions, name, expressions)
     emitter.emit(body)
     code.do("ret i32 0")
-    text = code.text()
-    heading = f"({', '.join(parameters)}) noinline #0{_steering(functions.target, text)}"
-    unique = functions.define(name, f"{heading} {text}")
+    heading = f"({', '.join(parameters)}) noinline #0{_steering(code)}"
+    unique = functions.define(name, f"{heading} {code.text()}")
     loops = {(inner or unique, label): at for (inner, label), at in emitter.loops.items()}
     return Callee(unique, buffers, variables, loops)
 
 
-def _steering(target: Target, text: str) -> str:
+def _steering(code: Code) -> str:
     """A paired load takes three slots and two registers, which matrix instructions cannot spare."""
+    target = code.target
     rows = (
         rows_of(target).get("a @ b", ()) if target.mcpu in target.architecture.unpaired_cpus else ()
     )
-    is_full = any(f"@{each.variants[0].intrinsic}" in text for each in rows)
+    is_full = any(x.startswith(row.variants[0].intrinsic) for row in rows for x in code.called)
     return f' "target-features"="{target.llvm_features},+slow-paired-128"' * is_full
 
 

@@ -39,6 +39,7 @@ class Code:
         self.target = target
         self.index = f"i{target.architecture.pointer_bits}"
         self.block = "entry"
+        self.called: set[str] = set()
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._count = 0
@@ -102,6 +103,7 @@ class Code:
 
     def call(self, kind: str, function: str, *arguments: object) -> Value:
         """LLVM declares an intrinsic at its first use, and derives its type suffixes."""
+        self.called.add(function)
         return self.value(kind, f"call {kind} @{function}({', '.join(map(str, arguments))})")
 
     def offset(self, pointer: Value, element: str, count: Value) -> Value:

@@ -38,7 +38,7 @@ from tedsl.lower.pipeline import NEST_PASSES, lower_nests
 from tedsl.lower.program import Nest, Program
 from tedsl.schedule.analysis.storage import declared_storage
 from tedsl.schedule.handles import create_schedule
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.target.target import Target, as_target
 
 _RANDOM_TRIALS = 24
@@ -145,7 +145,7 @@ def _build_statements(
         constants={},
         imports=tuple(imports),
     )
-    with poly.session():
+    with sessions.session():
         program = plan_memory(
             lower_nests(program, passes=NEST_PASSES[NEST_PASSES.index(flatten) :])
         )

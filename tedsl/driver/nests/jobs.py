@@ -24,6 +24,7 @@ from tedsl.schedule.analysis.accesses import declared_set
 from tedsl.schedule.analysis.clusters import Cluster, Demanded
 from tedsl.schedule.analysis.storage import Storage
 from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.support.floats import default_float_mode
 from tedsl.support.limits import bounded_nesting
 from tedsl.target import Target
@@ -108,8 +109,8 @@ def written(job: Job) -> Flat:
 def answer(request: bytes) -> bytes:
     """The outcome of a job that was written, with placeholders for its names."""
     (job, parts, around), objects = unflatten(request)
-    with poly.session(), bounded_nesting(), default_float_mode():
-        with poly.budget("a nest"):
+    with sessions.session(), bounded_nesting(), default_float_mode():
+        with sessions.budget("a nest"):
             demanded = tuple(
                 Demanded(stage, poly.read_back(*points) if points else declared_set(stage.op))
                 for stage, points in parts

@@ -14,7 +14,7 @@ from tedsl.ir.spans import is_data_integer
 from tedsl.lower.passes.stored_spans import Contents
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import outcomes
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 
 # With fewer nests than this, a change would leave little to reuse.
 _WORTH_REMEMBERING = 4
@@ -68,7 +68,7 @@ class _Dispatch:
     def _begin(self, nest: Nest) -> None:
         job, self._shifts[nest] = job_of(self._program, nest, nest in self._setup)
         try:
-            with poly.budget(f"`{nest.name}`"):
+            with sessions.budget(f"`{nest.name}`"):
                 flat = written(job)
         except Opaque:
             self._end(job, None, None)

@@ -13,7 +13,7 @@ from tedsl.differentiate.copies import cells_in, copied
 from tedsl.differentiate.domains import partial_stages
 from tedsl.driver.units import BuiltKernel, build
 from tedsl.ops.scheduling import schedule
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.target import Target
 from tedsl.te import Schedule, Tensor
 
@@ -83,7 +83,7 @@ class Plan:
             if self.scheduler or not heads:
                 return self
             ops = ancestry(each.op for each in self.outputs)
-            with poly.session():
+            with sessions.session():
                 whole = {*ops} - partial_stages(ops) - cells_in(ops)
             moving = varying(ops, self.inputs)
             costly = {x for op in whole if op.reduce_axis or op.carry for x in op.outputs} & moving

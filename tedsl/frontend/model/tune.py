@@ -11,7 +11,7 @@ from tedsl import te
 from tedsl.errors import ModelError
 from tedsl.frontend.model.compiled import CompiledNetwork
 from tedsl.frontend.onnx.inputs import written
-from tedsl.ops.declaring.checks import is_constant
+from tedsl.ops.declaring.checks import reads_inputs
 from tedsl.ops.declaring.folding import contents
 from tedsl.ops.declaring.tunable import TunableCall
 from tedsl.ops.scheduling import schedule
@@ -58,7 +58,7 @@ def distinct_layers(compiled: CompiledNetwork) -> list[Layer]:
     seconds = compiled.profile(zeros, repeat=5)
     kinds = defaultdict(list)
     for name, call in network.layers.calls.items():
-        if name in seconds and not all(each is None or is_constant(each) for each in call.operands):
+        if name in seconds and any(x is not None and reads_inputs(x) for x in call.operands):
             kinds[call.kind].append(name)
     ranked = sorted(kinds.values(), key=lambda names: -sum(seconds[name] for name in names))
     return [_layer(names[0], network.layers.calls[names[0]]) for names in ranked]

@@ -18,6 +18,7 @@ from tedsl.lower.remarks import collecting
 from tedsl.schedule.analysis.model import StageModel, tile_axes
 from tedsl.schedule.analysis.storage import Storage
 from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.target import Target
 
 
@@ -25,13 +26,13 @@ def generate_loops(program: Program) -> Program:
     def generated(nest: Nest, use_intrinsics: bool) -> Nest:
         if nest.model is None:
             return nest
-        with poly.budget(f"`{nest.name}` ({nest.model.op.location})"):
+        with sessions.budget(f"`{nest.name}` ({nest.model.op.location})"):
             direct = {x.stage.key: x.stored_in for x in nest.model.family() if x.stored_in}
             storage = ChainMap({x: program.storage[y] for x, y in direct.items()}, program.storage)  # type: ignore[arg-type]
             body = _loops(nest.model, storage, program.target, use_intrinsics)
         spelt_out = None
         if use_intrinsics and any(tile_axes(each.stage) for each in nest.model.family()):
-            with poly.optional(), collecting():
+            with sessions.optional(), collecting():
                 spelt_out = _loops(nest.model, storage, program.target, use_intrinsics=False)
         return replace(nest, body=body, spelt_out=spelt_out)
 

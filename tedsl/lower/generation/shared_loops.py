@@ -25,7 +25,7 @@ from tedsl.lower.generation.tiles import TileTest
 from tedsl.schedule.analysis.groups import classes, producers_first
 from tedsl.schedule.analysis.loop_map import Loop
 from tedsl.schedule.analysis.model import StageModel
-from tedsl.schedule.sets import ast_build
+from tedsl.schedule.sets import affine, ast_build
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 
@@ -94,4 +94,4 @@ def _interval(points: Set, variable: Var, loops: Sequence[Loop]) -> Set:
     if points.n_basic_set() <= 1:
         return points
     longest = functools.reduce(index.maximum, (loop.extent for loop in loops))
-    return poly.hull(points) & poly.where(poly.within(variable, 0, longest))
+    return poly.hull(points) & poly.where(affine.within(variable, 0, longest))

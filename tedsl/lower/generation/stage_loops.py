@@ -30,7 +30,7 @@ from tedsl.schedule.analysis.loop_map import Definition, Loop
 from tedsl.schedule.analysis.model import StageModel, reached, tile_axes
 from tedsl.schedule.analysis.scatter import Lookup
 from tedsl.schedule.analysis.storage import Storage, loader
-from tedsl.schedule.sets import ast_build
+from tedsl.schedule.sets import affine, ast_build, sessions
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.support.limits import EDGE_DEPTH, MAX_LANES
@@ -193,7 +193,7 @@ class Generator:
             Var(own.name, INDEX, own.bounds),
         )
         valid = reached(self.model, depth)
-        known = scope.given(valid & poly.where(poly.within(own, 0, step.extent)))
+        known = scope.given(valid & poly.where(affine.within(own, 0, step.extent)))
         tests = index.compare("ge", found, 0), index.compare("lt", found, step.extent)
         fits = builder.all_of(tests)
         names = {**scope.names, own: found if fits is index.TRUE else inside}
@@ -226,7 +226,7 @@ class Generator:
 
     def _band(self, statement: Statement, depth: int, scope: Scope) -> Stmt:
         # The limit is on one band's work: how many bands there are is bounded by the loop depth.
-        poly.context().reset_operations()
+        sessions.context().reset_operations()
         scope.effort.bands += scope.copies
         loops = self._band_loops(statement, depth)
         end = depth + len(loops)
@@ -237,7 +237,7 @@ class Generator:
         kinds = self.kinds(loops, scope)
         if statement is self.code.before and self._has_several_tiles:
             # No test has found its tiles full, so each unrolled copy would need one.
-            is_free = any(map(poly.is_size, poly.mentioned(points)))
+            is_free = any(map(affine.is_size, poly.mentioned(points)))
             kinds = ["range" if is_free and x == "unrolled" else x for x in kinds]
         if (
             statement is self.code.before

@@ -10,6 +10,7 @@ from tedsl.ir.expr import Expr, Var
 from tedsl.lower.remarks import remark, stage_origin
 from tedsl.schedule.analysis.loop_map import Definition, Loop
 from tedsl.schedule.analysis.model import StageModel, tile_axes
+from tedsl.schedule.sets import affine
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.support.limits import MAX_LANES, TILE_TESTS
@@ -25,7 +26,9 @@ class TileTest:
 
 def partial_tiles(domain: Set, loops: Sequence[Loop]) -> Set:
     """The values of the other variables for which some point of the loops' box is missing."""
-    box = poly.where(each for loop in loops for each in poly.within(loop.variable, 0, loop.extent))
+    box = poly.where(
+        each for loop in loops for each in affine.within(loop.variable, 0, loop.extent)
+    )
     return poly.eliminate(box - domain.gist(box), [loop.variable for loop in loops]).coalesce()
 
 

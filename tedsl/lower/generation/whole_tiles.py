@@ -21,7 +21,7 @@ from tedsl.lower.passes.ranges import slope_of
 from tedsl.schedule.analysis.loop_map import Loop
 from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.analysis.storage import Storage
-from tedsl.schedule.sets import ast_build
+from tedsl.schedule.sets import affine, ast_build
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.support.limits import MAX_LANES
@@ -44,7 +44,7 @@ def register_loops(model: StageModel) -> list[Loop]:
         return []
     nodes = list(postorder(*model.values, *model.init))
     reads = (at for each in nodes if isinstance(each, Read) for at in each.indices)
-    is_harmless = all(map(poly.is_affine, reads)) and not any(
+    is_harmless = all(map(affine.is_affine, reads)) and not any(
         isinstance(each, Checked | External | IfThenElse) for each in nodes
     )
     is_free = not any(each.needs & own for each in model.definitions)
@@ -109,7 +109,7 @@ class PartialTile:
         has_lanes = any(each is self._lane for each in varying[0])
         if low > 0 or not (half := shorter_side(int(high + 1), grain, has_lanes)):
             return None
-        longer = self._elements & poly.where([poly.relation("ge", variable, half)])
+        longer = self._elements & poly.where([affine.relation("ge", variable, half)])
         return poly.eliminate(longer, self._variables).gist(self._started).complement()
 
     def filled(self, storage: Mapping[Operation, Storage], target: Target) -> StageModel | None:
@@ -119,7 +119,7 @@ class PartialTile:
             low, high = map(int, poly.extremes(self._elements, loop.variable))
             if loop.variable is self._lane:
                 low, high = 0, min(1 << high.bit_length(), int(loop.variable.bounds[1]) + 1) - 1
-            sides += poly.within(loop.variable, low, high + 1)
+            sides += affine.within(loop.variable, low, high + 1)
         own = (each for is_reduce, each in model.loop_map.constraints if not is_reduce)
         elements = self._started & poly.where([*sides, *own])
         if not _is_stored(storage[model.stage.key], model.element, elements):
@@ -167,5 +167,5 @@ def _is_stored(storage: Storage, element: Sequence[Expr], points: Set) -> bool:
     if storage.window is not None or storage.circular:
         return False
     pairs = zip(storage.place(element), storage.ranges, strict=True)
-    bounds = [x for position, covered in pairs for x in poly.within(position, 0, covered.extent)]
-    return all(map(poly.is_affine, bounds)) and points.is_subset(poly.where(bounds))
+    bounds = [x for position, covered in pairs for x in affine.within(position, 0, covered.extent)]
+    return all(map(affine.is_affine, bounds)) and points.is_subset(poly.where(bounds))

@@ -12,6 +12,7 @@ from tedsl.schedule.analysis.dependences import Writes
 from tedsl.schedule.analysis.groups import classes
 from tedsl.schedule.analysis.model import StageModel, Use
 from tedsl.schedule.analysis.storage import Storage
+from tedsl.schedule.sets import affine, sessions
 from tedsl.schedule.sets import polyhedra as poly
 
 
@@ -49,7 +50,7 @@ def can_overwrite(program: Program, nest: Nest, written: Buffer, source: Buffer)
     output = next(at for at in range(len(own.buffers)) if own.home(at).base is written)
     tensors = ((use, use.access.read.tensor) for inner in model.family() for use in inner.uses)
     uses = [use for use, t in tensors if program.storage[t.op].home(t.value_index).base is source]
-    with poly.optional():
+    with sessions.optional():
         return not any(_may_conflict(program, model, output, use) for use in uses)
     return False
 
@@ -100,15 +101,17 @@ def _may_conflict(program: Program, model: StageModel, output: int, use: Use) ->
         return False
     writes = Writes(model)
     twin = writes.twin
-    if poly.is_affine(write_at) and poly.is_affine(read_at):
+    if affine.is_affine(write_at) and affine.is_affine(read_at):
         distance = index.sub(index.mul(twin(write_at), width), index.mul(read_at, read_width))
         overlap: list[Expr] = [
-            poly.relation("gt", distance, -width),
-            poly.relation("lt", distance, read_width),
+            affine.relation("gt", distance, -width),
+            affine.relation("lt", distance, read_width),
         ]
     elif _same_arrangement(own, theirs) and width == read_width:
         pairs = zip(own.place(model.element), theirs.place(read.indices), strict=True)
-        overlap = list(filter(poly.is_affine, (poly.relation("eq", twin(a), b) for a, b in pairs)))
+        overlap = list(
+            filter(affine.is_affine, (affine.relation("eq", twin(a), b) for a, b in pairs))
+        )
     else:
         return True
     clashes = writes.beside(use.instances, use.site)

@@ -12,6 +12,7 @@ from tedsl.lower.program import Nest, Program
 from tedsl.schedule.analysis.accesses import declared_set
 from tedsl.schedule.analysis.clusters import Cluster, Demanded
 from tedsl.schedule.analysis.storage import Storage, Window
+from tedsl.schedule.sets import affine, sessions
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 
@@ -42,9 +43,9 @@ def _keeps_offsets(window: Window, storage: Storage) -> bool:
 
 def _fixed_gap(gap: Expr, points: Set) -> Expr | None:
     """The value of an index, if it is the same at all these points."""
-    if poly.is_size(gap):
+    if affine.is_size(gap):
         return gap
-    if not poly.is_affine(gap):
+    if not affine.is_affine(gap):
         return None
     low, high = poly.extremes(points, gap)
     return index.lift(int(low)) if low == high else None
@@ -55,7 +56,7 @@ def _pieces(value: Expr, points: Set) -> Iterator[tuple[Read, Set]]:
     pending = [(value, points)]
     while pending:
         value, points = pending.pop()
-        if isinstance(value, IfThenElse) and poly.is_affine(value.condition):
+        if isinstance(value, IfThenElse) and affine.is_affine(value.condition):
             taken = poly.where([value.condition])
             pending += [
                 (value.otherwise, (points - taken).coalesce()),
@@ -97,7 +98,7 @@ def write_into_consumers(program: Program) -> Program:
         # An update of its own donor has next to nothing to copy.
         donor = program.interface.donated.get(whole.stage.key.outputs[0]) if whole else None
         if whole is not None and not (donor is not None and _keeps(whole, donor)):
-            with poly.optional():
+            with sessions.optional():
                 left, moved = absorbing(whole)
                 storage |= moved
         if whole is None or left is whole:
@@ -118,7 +119,7 @@ def _remainder(part: Demanded, remaining: Set) -> Demanded:
     """The stage on just what is left for it to do, without the branches that are never taken."""
 
     def pruned(value: Expr, points: Set) -> Expr:
-        if not isinstance(value, IfThenElse) or not poly.is_affine(value.condition):
+        if not isinstance(value, IfThenElse) or not affine.is_affine(value.condition):
             return value
         taken = poly.where([value.condition])
         inside, outside = points & taken, points - taken
@@ -137,7 +138,7 @@ def _window_in(
 ) -> Window | None:
     """Where the producer would have to live for this copy to have nothing to do."""
     home = own.home()
-    if not all(map(poly.is_affine, read.indices)):
+    if not all(map(affine.is_affine, read.indices)):
         is_whole = is_reshape(part.op) and declared_set(part.op).is_subset(points)
         if not is_whole or not (_is_declared(own, part) and _is_declared(source, producer)):
             return None
@@ -174,7 +175,7 @@ def copies_to_views(program: Program) -> Program:
     for nest in program.nests:
         if (part := _simple_stage(nest)) is not None:
             key, window = part.stage.key, None
-            with poly.optional():
+            with sessions.optional():
                 window = _window_on(part, storage, pinned)
             if window is not None and (key not in rigid or _keeps_offsets(window, storage[key])):
                 storage[key] = replace(storage[key], window=window)

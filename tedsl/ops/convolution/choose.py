@@ -10,7 +10,7 @@ from tedsl.ops.convolution.direct import direct
 from tedsl.ops.convolution.outliers import mostly_trips
 from tedsl.ops.convolution.problem import Convolution, checked_convolution
 from tedsl.ops.convolution.spatial_pack import spatial_pack
-from tedsl.ops.declaring.checks import integers, is_constant, refusal
+from tedsl.ops.declaring.checks import integers, reads_inputs, refusal
 from tedsl.ops.declaring.operands import BYTES, converted
 from tedsl.ops.declaring.precision import factor
 from tedsl.ops.int8.conv import integer_convolution
@@ -115,5 +115,5 @@ def _candidates(conv: Convolution) -> list[str]:
         return names
     pays = min(winograd.cost(conv, each) for each in (2, 4)) < winograd.cost(conv, None)
     pays = pays and not mostly_trips(conv.weight)
-    pays = pays and (is_constant(conv.weight) or winograd.repays_its_weights(conv))
+    pays = pays and (not reads_inputs(conv.weight) or winograd.repays_its_weights(conv))
     return ["winograd", *names] if pays else [*names, "winograd"]

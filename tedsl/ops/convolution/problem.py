@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from tedsl import te
-from tedsl.ops.declaring.checks import check_bias, check_tensor, integers, is_constant, refusal
+from tedsl.ops.declaring.checks import check_bias, check_tensor, integers, reads_inputs, refusal
 from tedsl.ops.declaring.operands import estimate, filed, padded
 from tedsl.records.knobs import Knobs
 from tedsl.target import Target
@@ -66,7 +66,7 @@ class Convolution:
 
     @cached_property
     def attrs(self) -> dict[str, Any]:
-        return filed(self.workload, self.target, is_constant(self.weight))
+        return filed(self.workload, self.target, not reads_inputs(self.weight))
 
     def padded(self, size: tuple[Any, Any] | None = None, fill: Any = 0, depth: int = 0) -> Tensor:
         """The data with its border, and more of `fill` up to this size and number of channels."""

@@ -63,12 +63,8 @@ def integers(operator: str, name: str, value: Any, count: int, least: int) -> tu
     return tuple(int(each) for each in given) * (count // len(given))
 
 
-def is_constant(tensor: Tensor) -> bool:
-    """Whether a tensor depends on constants alone, so that packing it costs a call nothing."""
-    return not reads_inputs(tensor)
-
-
 def reads_inputs(tensor: Tensor) -> bool:
+    """A tensor that does not depends on constants alone, so packing it costs a call nothing."""
     pending, seen = [tensor.op], {tensor.op}
     while pending:
         op = pending.pop()

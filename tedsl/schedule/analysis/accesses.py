@@ -10,7 +10,9 @@ from tedsl.ir import expr as e
 from tedsl.ir.branches import shared_by_branches
 from tedsl.ir.expr import Expr, Read
 from tedsl.ir.index import TRUE
-from tedsl.schedule.sets.polyhedra import Set, is_affine, remembered, where, within
+from tedsl.schedule.sets.affine import is_affine, within
+from tedsl.schedule.sets.polyhedra import Set, where
+from tedsl.schedule.sets.sessions import remembered
 from tedsl.support.limits import EXPRESSION_NODES, GUARD_INEQUATIONS
 
 

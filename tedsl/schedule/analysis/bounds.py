@@ -16,7 +16,7 @@ from tedsl.ir.rewrite import folder, rebuild, substitute
 from tedsl.schedule.analysis.accesses import Access, declared_set, definition_accesses
 from tedsl.schedule.analysis.plain_reads import is_surely_inside, surely_reads_all
 from tedsl.schedule.analysis.widening import boxed, leads_to_boxes, squared
-from tedsl.schedule.sets import ast_build
+from tedsl.schedule.sets import affine, ast_build, sessions
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState, State
@@ -66,7 +66,7 @@ class Demand:
 
 def _may_outgrow(extent: Expr) -> bool:
     """Whether an extent grows faster than its sizes, as a product, a sum or a multiple does."""
-    if not extent.free or isinstance(extent, Var) or not poly.is_size(extent):
+    if not extent.free or isinstance(extent, Var) or not affine.is_size(extent):
         return False
     half = dict.fromkeys(extent.free, index.lift(2**30))
     return (index.constant(substitute(extent, half)) or 0) >= 2**31
@@ -94,7 +94,7 @@ def with_history(stage: StageState, needed: Set) -> Set:
     first, *others = (op.axis[at].index for at in carried)
     wanted = Var("wanted")
     needed = poly.pull_back(poly.eliminate(needed, others), [first], [wanted])
-    earlier = poly.relation("ge" if carried[0] in carry.downward else "le", first, wanted)
+    earlier = affine.relation("ge" if carried[0] in carry.downward else "le", first, wanted)
     needed = poly.eliminate(needed & poly.where([earlier]), [wanted])
     return poly.hull(needed.remove_divs().coalesce()) & declared_set(op)
 
@@ -134,7 +134,7 @@ def _propagate(
         is_whole = stage.key in whole or stage.key.partners or op.is_opaque
         if not isinstance(op, ComputeOp) or not (is_whole or stage.key in requests):
             continue
-        with poly.budget(f"`{op.name}` ({op.location})"):
+        with sessions.budget(f"`{op.name}` ({op.location})"):
             needed = declared = declared_set(op)
             if not is_whole:
                 needed = poly.union(requests.pop(stage.key)) & declared
@@ -181,7 +181,7 @@ def _is_all_where_allowed(demand: Demand, needed: Set, declared: Set) -> bool:
     Otherwise the room that is left in a cache would be tested in every loop that leads up to it.
     """
     conditions = dict.fromkeys(each.condition for each in demand.preconditions)
-    allowed = declared & poly.where(filter(poly.is_affine, list(conditions)[:_ASSUMED]))
+    allowed = declared & poly.where(filter(affine.is_affine, list(conditions)[:_ASSUMED]))
     return not allowed.is_empty() and allowed.is_subset(needed)
 
 
@@ -207,7 +207,7 @@ def _for_all_sizes(needed: Set) -> Set:
 
     It would keep a stage that packs weights from running once, at build.
     """
-    if not (sizes := [each for each in poly.parameters(needed) if poly.is_size(each)]):
+    if not (sizes := [each for each in poly.parameters(needed) if affine.is_size(each)]):
         return needed
     always = poly.eliminate(needed, sizes)
     return always.coalesce() if (always & poly.keep(needed, ())).is_subset(needed) else needed
@@ -221,13 +221,13 @@ def _representatives(found: list[Access]) -> list[Access]:
         last = index.terms(indices[-1]) if indices else {}
         varying = index.from_terms({**last, (): 0})
         key = (access.read.tensor, access.guard, *indices[:-1], varying)
-        groups.setdefault(key if poly.is_affine(varying) else (access,), []).append(access)
+        groups.setdefault(key if affine.is_affine(varying) else (access,), []).append(access)
     kept = []
     for group in groups.values():
         if (
             len(group) > 2
             and group[0].guard.exact
-            and all(map(poly.is_affine, group[0].read.indices))
+            and all(map(affine.is_affine, group[0].read.indices))
         ):
             group.sort(key=lambda access: index.terms(access.read.indices[-1]).get((), 0))
             kept += [group[0], group[-1]]
@@ -248,7 +248,7 @@ def _tidied(demand: Demand, needed: Set, declared: Set, may_relax: bool, is_pati
 
 def _has_a_test(points: Set) -> bool:
     """Whether isl can spell out a set's divisions, as it must to write loops over exactly that."""
-    with poly.optional():
+    with sessions.optional():
         points.compute_divs()
         return True
     return False
@@ -262,10 +262,12 @@ def _prove(
     if is_surely_inside(read):
         return set()
     pairs = list(enumerate(zip(read.indices, read.tensor.op.extents, strict=True)))
-    curved = {at for at, (position, _) in pairs if not poly.is_affine(position)}
+    curved = {at for at, (position, _) in pairs if not affine.is_affine(position)}
     unproved = {at for at, ends in pairs if at in curved and not index.is_within(*ends)}
     inside = {
-        at: poly.within(position, 0, extent) for at, (position, extent) in pairs if at not in curved
+        at: affine.within(position, 0, extent)
+        for at, (position, extent) in pairs
+        if at not in curved
     }
     instances = needed & poly.where(access.guard.conditions) if access.guard.conditions else needed
     safe = poly.where(bound for bounds in inside.values() for bound in bounds)

@@ -19,7 +19,7 @@ from tedsl.schedule.analysis.storage import (
     laid_out_box,
     temporary_storage,
 )
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState, State
 
@@ -68,7 +68,7 @@ class Cluster:
         if self.around is not None:
             ((stage, needed),) = self.parts
             layout = stage.layout if stage.layout is not None and stage.layout.axes else None
-            with poly.budget(f"`{stage.name}` ({stage.op.location})"):
+            with sessions.budget(f"`{stage.name}` ({stage.op.location})"):
                 ranges = laid_out_box(stage, self.around, layout)
                 return model_stage(stage, None, needed, ranges), {}
         roots = {each.stage.key for each in self.members}
@@ -160,5 +160,5 @@ def _storage(
 ) -> Storage:
     if not isinstance(stage.op, ComputeOp) or any(x in arguments for x in stage.key.outputs):
         return declared_storage(stage.key)
-    with poly.budget(f"`{stage.name}` ({stage.op.location})"):
+    with sessions.budget(f"`{stage.name}` ({stage.op.location})"):
         return temporary_storage(stage, laid_out_box(stage, demanded[stage.key], stage.layout))

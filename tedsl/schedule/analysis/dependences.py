@@ -26,6 +26,7 @@ from tedsl.schedule.analysis.groups import runs_first
 from tedsl.schedule.analysis.loop_map import Definition, Loop, declared_loops
 from tedsl.schedule.analysis.model import Site, StageModel, Use, tile_axes
 from tedsl.schedule.calls import blaming, call_site, latest
+from tedsl.schedule.sets import affine, sessions
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState
@@ -99,7 +100,7 @@ class Writes:
                 whole, outer, inner = step.digits
 
                 def both(op: str, value: Expr) -> Expr:
-                    return poly.relation(op, value, self.twin(value))
+                    return affine.relation(op, value, self.twin(value))
 
                 cases = [[both("eq", each) for each in step.digits]]
                 for op in ("lt", "gt"):
@@ -121,9 +122,9 @@ class Writes:
             kind, twin = stage.kind(loop.axis), self.twins[loop.variable]
             is_vector = kind == "vectorized" and not (lockstep and _is_one_store(self.model, loop))
             at_once = is_vector or kind == "parallel" or loop.axis in set(tile_axes(stage))
-            differs = poly.relation("ne" if at_once else op, twin, loop.variable)
+            differs = affine.relation("ne" if at_once else op, twin, loop.variable)
             cases.append(Case([*same, differs], loop.axis if at_once else None))
-            same.append(poly.relation("eq", twin, loop.variable))
+            same.append(affine.relation("eq", twin, loop.variable))
         return cases, Case(same, None)
 
     def may_follow(self, site: Site) -> list["Case"]:
@@ -177,10 +178,12 @@ def _is_one_store(model: StageModel, loop: Loop) -> bool:
 
 def _may_equal(position: Expr, value: Expr) -> list[Expr]:
     """Affine conditions that hold wherever an index has this value."""
-    if poly.is_affine(position):
-        return [poly.relation("eq", position, value)]
+    if affine.is_affine(position):
+        return [affine.relation("eq", position, value)]
     sides = (("le", "min"), ("ge", "max"))
-    return [poly.relation(op, value, each) for op, end in sides for each in _limits(position, end)]
+    return [
+        affine.relation(op, value, each) for op, end in sides for each in _limits(position, end)
+    ]
 
 
 def _limits(value: Expr, op: str) -> list[Expr]:
@@ -190,7 +193,7 @@ def _limits(value: Expr, op: str) -> list[Expr]:
     """
     if not value.reads_memory:
         exact = as_index(value)
-        return [exact] if poly.is_affine(exact) else []
+        return [exact] if affine.is_affine(exact) else []
     match value:
         case e.Checked(inner):
             return _limits(inner, op)
@@ -272,7 +275,7 @@ def carried_dependence(stage: StageState, axis: IterVar) -> Race | None:
 
     They allow any order, because reducers associate and commute, but not two threads.
     """
-    with poly.session(), poly.budget(f"`{stage.name}`"):
+    with sessions.session(), sessions.budget(f"`{stage.name}`"):
         loop_map, values = declared_loops(stage)
         loops = loop_map.loops
         position = stage.position(axis, "parallelize")
@@ -286,11 +289,11 @@ def carried_dependence(stage: StageState, axis: IterVar) -> Race | None:
         carrier = loops[position].variable
         conditions = [
             *bounds,
-            *(poly.relation(each.op, *map(twin, each.operands)) for each in bounds),
-            *(poly.relation("eq", loop.variable, twins[loop.variable]) for loop in fixed),
-            poly.relation("lt", carrier, twins[carrier]),
+            *(affine.relation(each.op, *map(twin, each.operands)) for each in bounds),
+            *(affine.relation("eq", loop.variable, twins[loop.variable]) for loop in fixed),
+            affine.relation("lt", carrier, twins[carrier]),
         ]
-        conflicts = poly.where(filter(poly.is_affine, conditions))
+        conflicts = poly.where(filter(affine.is_affine, conditions))
         if conflicts.is_empty():
             return None
         at = substituter(dict.fromkeys(variables, index.ZERO) | poly.witness(conflicts))

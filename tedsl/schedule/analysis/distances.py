@@ -21,6 +21,7 @@ from tedsl.schedule.analysis.dependences import (
 )
 from tedsl.schedule.analysis.model import Use
 from tedsl.schedule.analysis.preview import models_of
+from tedsl.schedule.sets import affine, sessions
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import State, initial_state
@@ -66,7 +67,7 @@ class Distances:
     def _where(self, level: Sequence[int], *tests: tuple[str, Mapping[int, int]]) -> list[_Flow]:
         """Each test compares a weighted sum of distances with zero."""
         every = [*tests, *(("eq", {at: 1}) for at in level)]
-        holds = lambda flow: poly.where(poly.relation(op, flow.distance(x), 0) for op, x in every)
+        holds = lambda flow: poly.where(affine.relation(op, flow.distance(x), 0) for op, x in every)
         found = (each._replace(pairs=each.pairs & holds(each)) for each in self._flows)
         return [each for each in found if not each.pairs.is_empty()]
 
@@ -129,7 +130,7 @@ def recurrence(
 def find_directions(op: ComputeOp) -> None:
     """Has each axis of a new recurrence run the way that its reads need."""
     assert op.carry is not None
-    with poly.session(), poly.budget(f"`{op.name}` ({op.location})"):
+    with sessions.session(), sessions.budget(f"`{op.name}` ({op.location})"):
         distances, downward = Distances(op), set()
         for at, axis in enumerate(op.axis):
             back, forth = (distances.example(range(at), at, each) for each in ("gt", "lt"))
@@ -167,7 +168,7 @@ def scan(
     ops = declare_scan(init, update, state_placeholder, inputs, name)
     for op in ops:
         op.label(tag, attrs)
-    with poly.session(), poly.budget(f"`{name}` ({ops[0].location})"):
+    with sessions.session(), sessions.budget(f"`{name}` ({ops[0].location})"):
         state = _cell_state(ops)
         models = models_of(state, list(state))
         try:

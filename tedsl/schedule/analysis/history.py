@@ -22,6 +22,7 @@ from tedsl.schedule.analysis.bounds import elements_read
 from tedsl.schedule.analysis.dependences import Writes, own_uses
 from tedsl.schedule.analysis.model import Site, StageModel, Use, tile_axes
 from tedsl.schedule.analysis.storage import Storage, temporary_storage
+from tedsl.schedule.sets import affine
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.boxes import Range
 from tedsl.schedule.sets.polyhedra import Set
@@ -31,7 +32,7 @@ def check_history(model: StageModel, needed: Set) -> None:
     """Refuses a cell whose demand isl has had to widen beyond what its recurrence computes."""
     declared = declared_set(model.op)
     for use in own_uses(model, model.group or [model]):
-        if use.site.model is not model and all(map(poly.is_affine, use.access.read.indices)):
+        if use.site.model is not model and all(map(affine.is_affine, use.access.read.indices)):
             read = elements_read(use.instances, use.access, model.op) & declared
             if not read.is_subset(needed):
                 raise model.stage.refusal(
@@ -59,7 +60,7 @@ def write_update_directly(model: StageModel, models: Mapping[Operation, StageMod
     if not is_inside or deeper or update.group or not site.contains(Site(model, len(model.steps))):
         return
     pairs = zip(value.then.indices, model.element, strict=True)
-    if not all(a is b for a, b in pairs) or not poly.is_affine(value.condition):
+    if not all(a is b for a, b in pairs) or not affine.is_affine(value.condition):
         return
     later = model.elements & poly.where([value.condition, *site.links(model)])
     axes = [axis.index for axis in update.op.axis]
@@ -113,8 +114,8 @@ def _is_read_in_time(model: StageModel, use: Use) -> bool:
         reader = reader.site.model
     if reader.site is None or reader.group:
         return False
-    ahead = poly.where([poly.relation("ne", step, index.sub(update.site.model.element[0], 1))])
-    if not poly.is_affine(step) or not (use.instances & ahead).is_empty():
+    ahead = poly.where([affine.relation("ne", step, index.sub(update.site.model.element[0], 1))])
+    if not affine.is_affine(step) or not (use.instances & ahead).is_empty():
         return False
     if reader is update:
         return all(a is b for a, b in zip(place, update.element[1:], strict=True))
@@ -149,12 +150,14 @@ def _window(
     place = _stored(storage, older)
     distance = index.mul(index.sub(newer[at], place[at]), sign)
     aligned = [
-        poly.relation("eq", a, b)
+        affine.relation("eq", a, b)
         for x, (a, b) in enumerate(zip(newer, place, strict=True))
         if x != at
     ]
-    inside = [x for v, n in zip(older, model.op.extents, strict=True) for x in poly.within(v, 0, n)]
-    ahead = poly.where([*aligned, *inside, poly.relation("gt", distance, 0)])
+    inside = [
+        x for v, n in zip(older, model.op.extents, strict=True) for x in affine.within(v, 0, n)
+    ]
+    ahead = poly.where([*aligned, *inside, affine.relation("gt", distance, 0)])
     own = Site(model, len(model.steps))
     clashes: list[Set] = []
     for use in outside:

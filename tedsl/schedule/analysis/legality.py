@@ -9,7 +9,7 @@ from tedsl.schedule.analysis.distances import legal_skews
 from tedsl.schedule.analysis.groups import partners
 from tedsl.schedule.analysis.preview import models_of
 from tedsl.schedule.calls import blaming, call_site
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.schedule.state import Mark, StageState, State, names
 
 
@@ -20,7 +20,7 @@ def check_call(before: State, after: State, changed: list[Operation], primitive:
         if (stage.op.carry or stage.home or stage.sharing) and stage.key not in checked:
             nest = _nest(after, stage)
             checked.update(each.key for each in nest)
-            with poly.session():
+            with sessions.session():
                 if (error := _broken(after, nest)) is not None:
                     raise _refusal(before, after, stage, primitive, error)
 
@@ -45,7 +45,7 @@ def _broken(state: State, nest: list[StageState]) -> DependenceError | None:
         models = models_of(state, nest)
         for model in models.values():
             if (model.op.carry and not model.group) or (model.group and model is model.group[-1]):
-                with poly.budget(f"`{model.stage.name}`"):
+                with sessions.budget(f"`{model.stage.name}`"):
                     check_order(model.group or [model])
     except DependenceError as error:
         return error
@@ -85,7 +85,7 @@ def _remedies(
         found.append(f"that is a dependence, and in this order {verdict}")
     else:
         found.append(f"the order {names(old.leaves)} is legal")
-    with suppress(TedslError), poly.budget(f"`{source.name}`"):
+    with suppress(TedslError), sessions.budget(f"`{source.name}`"):
         if source.key.carry and not source.key.partners:
             found.append(legal_skews(source.definition, source.key, cause.loop is not None) or "")
     return found

@@ -13,8 +13,8 @@ from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Compare, Expr, Var, postorder
 from tedsl.ir.rewrite import substitute, substituter
+from tedsl.schedule.sets.affine import is_affine, relation, within
 from tedsl.schedule.sets.boxes import Range, range_of
-from tedsl.schedule.sets.polyhedra import is_affine, relation, within
 from tedsl.schedule.state import Fuse, Skew, Split, StageState
 
 

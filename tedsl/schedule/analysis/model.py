@@ -23,6 +23,7 @@ from tedsl.schedule.analysis.loop_map import (
     root_values,
 )
 from tedsl.schedule.calls import latest
+from tedsl.schedule.sets import affine
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.boxes import Range
 from tedsl.schedule.sets.polyhedra import Set
@@ -224,15 +225,15 @@ def model_stage(
     if op.reduction is not None:
         limits = zip(op.reduce_axis, op.reduction.ranges, strict=True)
         stops = [
-            poly.relation("lt", values[axis.index], bind(stop))
+            affine.relation("lt", values[axis.index], bind(stop))
             for axis, (_, stop) in limits
             if axis not in runtime_ranges
         ]
         filters = builder.conjuncts(bind(op.reduction.where))
-        affine = [each for each in filters if poly.is_affine(each)]
-        affine = affine if poly.is_affine(builder.all_of(affine)) else []
-        model.domain = elements & poly.where([*bounds, *stops, *affine])
-        model.filters = set(affine)
+        cuts = [each for each in filters if affine.is_affine(each)]
+        cuts = cuts if affine.is_affine(builder.all_of(cuts)) else []
+        model.domain = elements & poly.where([*bounds, *stops, *cuts])
+        model.filters = set(cuts)
         model.where = builder.all_of(each for each in filters if each not in model.filters)
         model.init = [bind(value) for value in op.reduction.init]
     model.uses, model.shared = _uses(model), tuple(shared)
@@ -258,7 +259,7 @@ def _loops(
     if not all(isinstance(step, Loop) for step in loops.steps[: len(shared)]):
         why = "the range of a loop that it shares is known only at run time"
         raise _NoLoopsError("lower", why, "share only loops outside that one")
-    if not all(poly.is_affine(each) for _, each in loops.constraints):
+    if not all(affine.is_affine(each) for _, each in loops.constraints):
         raise _NoLoopsError(
             "lower",
             "it fuses loops, or splits one into parts, where the extent is known only at run time "
@@ -300,7 +301,9 @@ def _name_runtime_ranges(
         op.reduce_axis, op.reduction.ranges if op.reduction else (), strict=True
     ):
         if not (
-            poly.is_affine(start) and poly.is_affine(stop) and poly.is_size(ranges[axis].extent)
+            affine.is_affine(start)
+            and affine.is_affine(stop)
+            and affine.is_size(ranges[axis].extent)
         ):
             names = Var(f"{axis.name}.start"), index.counter(f"{axis.name}.count", 0, Var("any"))
             found[axis] = names, (start, index.maximum(index.sub(stop, start), 0))
@@ -313,7 +316,7 @@ def _insert_range(
 ) -> None:
     heirs = set(stage.heirs(axis))
     at = next(at for at, step in enumerate(steps) if isinstance(step, Loop) and step.axis in heirs)
-    definition = Definition(names, tuple(ends), True, ensures=(poly.relation("ge", names[1], 0),))
+    definition = Definition(names, tuple(ends), True, ensures=(affine.relation("ge", names[1], 0),))
     if any(
         not step.is_reduce or definition.needs.intersection(step.variables) for step in steps[at:]
     ):

@@ -4,7 +4,7 @@ from tedsl.compute.tensor import ComputeOp
 from tedsl.ir import index
 from tedsl.ir.expr import Expr, Read, Var
 from tedsl.schedule.analysis.accesses import Access
-from tedsl.schedule.sets.polyhedra import within
+from tedsl.schedule.sets.affine import within
 
 
 def is_surely_inside(read: Read) -> bool:

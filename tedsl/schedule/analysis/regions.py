@@ -25,6 +25,7 @@ from tedsl.schedule.analysis.storage import (
 from tedsl.schedule.analysis.widening import boxed, is_slanted, squared, wants_boxes
 from tedsl.schedule.calls import blaming, latest
 from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import sessions
 from tedsl.schedule.sets.boxes import Range
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState, State
@@ -49,7 +50,7 @@ def model_schedule(
     for key, model in result.models.items():
         if model.op.carry is None and not model.group:
             continue
-        with poly.budget(f"`{key.name}` ({model.op.location})"):
+        with sessions.budget(f"`{key.name}` ({model.op.location})"):
             if not model.group or model is model.group[-1]:
                 check_order(model.group or [model])
             if model.op.carry is not None:
@@ -91,7 +92,7 @@ def model_stages(
             result.storage[key] = declared_storage(key)
             continue
         is_argument = any(tensor in arguments for tensor in key.outputs)
-        with poly.budget(f"`{stage.name}` ({stage.op.location})"):
+        with sessions.budget(f"`{stage.name}` ({stage.op.location})"):
             site = _site(stage, result.models, [] if is_draft else result.uses[key], is_argument)
             needed, boxed_in = demanded[key], None
             is_cut = needed.n_basic_set() > 1 or is_slanted(needed)

@@ -23,7 +23,7 @@ from tedsl.ir.expr import Expr, Var
 from tedsl.ir.widen import as_index
 from tedsl.schedule.analysis.loop_map import Loop, Step
 from tedsl.schedule.analysis.model import StageModel, tile_axes
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import affine
 from tedsl.schedule.state import Split, StageState
 
 
@@ -49,7 +49,7 @@ def _conditions(where: Expr, guards: list[Expr]) -> Iterator[Expr]:
 
 def _solved(condition: Expr, variable: Var) -> Expr | None:
     """The one value of `variable` for which an equation with data can hold."""
-    if not isinstance(condition, e.Compare) or condition.op != "eq" or poly.is_affine(condition):
+    if not isinstance(condition, e.Compare) or condition.op != "eq" or affine.is_affine(condition):
         return None
     for key, side in ((condition.a, condition.b), (condition.b, condition.a)):
         if key.dtype.is_integer and variable not in key.free and not side.reads_memory:
@@ -66,7 +66,9 @@ def scatter_keys(op: Operation) -> dict[IterVar, Expr]:
         return found
     ends = [end for ends in op.reduction.ranges for end in ends]
     reduced = {axis.index for axis in op.reduce_axis}
-    for condition in _conditions(op.reduction.where, []) if all(map(poly.is_affine, ends)) else ():
+    for condition in (
+        _conditions(op.reduction.where, []) if all(map(affine.is_affine, ends)) else ()
+    ):
         for axis in reversed(op.axis):
             value = None if axis in found else _solved(condition, axis.index)
             taken = {each.index for each in found}

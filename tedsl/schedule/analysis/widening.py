@@ -14,8 +14,10 @@ from tedsl.ir import index
 from tedsl.ir.builder import conjuncts
 from tedsl.ir.expr import Binary, Compare, Expr, Read, Var, postorder
 from tedsl.schedule.analysis.accesses import Access, Guard
+from tedsl.schedule.sets import affine, sessions
 from tedsl.schedule.sets import polyhedra as poly
-from tedsl.schedule.sets.polyhedra import Set, is_affine, is_size, within
+from tedsl.schedule.sets.affine import is_affine, is_size, within
+from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState, State
 from tedsl.support.limits import STENCIL_REACH
 
@@ -98,11 +100,11 @@ def squared(state: State, stage: StageState, points: Set) -> Set:
     if not wants_boxes(stage) or stage.rolling or stage.home or op.carry:
         return points
     if poly.existentials(points):
-        with poly.optional():
+        with sessions.optional():
             box = _box_around(points.remove_divs(), op)
             # A dilated window leaves holes only in an input that is shorter than its dilation.
             sizes = filter(is_size, poly.parameters(points))
-            usual = poly.where(poly.relation("ge", each, _LONG) for each in sizes) & box
+            usual = poly.where(affine.relation("ge", each, _LONG) for each in sizes) & box
             usual = box if usual.is_empty() else usual
             if any(_interior(usual, each.index).is_subset(points) for each in op.axis):
                 return box

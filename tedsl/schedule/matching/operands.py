@@ -13,6 +13,7 @@ from tedsl.ir.rewrite import substitute, substituter
 from tedsl.schedule.analysis.loop_map import Loop
 from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.analysis.storage import Storage, loader
+from tedsl.schedule.sets import affine
 from tedsl.schedule.sets import polyhedra as poly
 
 
@@ -104,7 +105,7 @@ def _linear(model: StageModel, tile: Sequence[Var], position: Expr, read: Read) 
             f"an index of `{read}` depends on data", "gather it in a stage of its own"
         )
     curved = [each for each in tile if index.linear_in(position, each) is None]
-    if not curved or not poly.is_affine(position):
+    if not curved or not affine.is_affine(position):
         return position
     result = substitute(position, dict.fromkeys(tile, index.ZERO))
     for variable in tile:
@@ -137,7 +138,7 @@ def _check_offset(model: StageModel, start: Expr, factor: int, tensor: Tensor) -
     remainder = index.floormod(start, max(factor, 1))
     if remainder is index.ZERO:
         return
-    if not poly.is_affine(remainder) or poly.extremes(model.domain, remainder) != (0, 0):
+    if not affine.is_affine(remainder) or poly.extremes(model.domain, remainder) != (0, 0):
         raise MismatchError(
             f"the tile starts at element `{start}` of `{tensor.name}`, which is not always a "
             f"multiple of the offset_factor {factor}",

@@ -22,7 +22,7 @@ from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Compare, Expr, Read, Var
 from tedsl.ir.rewrite import substituter
 from tedsl.schedule.primitives.restating import check_unscheduled, restated
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import affine, sessions
 from tedsl.schedule.sets.boxes import Range, ends_over
 from tedsl.schedule.state import StageState, State
 
@@ -43,7 +43,9 @@ def uneven_terms(op: ComputeOp) -> Terms | None:
     spatial, found = {each.index for each in op.axis}, []
     own = {each.index for each in op.reduce_axis}
     for axis, (start, stop) in zip(op.reduce_axis, op.reduction.ranges, strict=True):
-        if not (poly.is_affine(start) and poly.is_affine(stop)) or own & (start.free | stop.free):
+        if not (affine.is_affine(start) and affine.is_affine(stop)) or own & (
+            start.free | stop.free
+        ):
             return None
         others = []
         for test in builder.conjuncts(op.reduction.where):
@@ -61,7 +63,7 @@ def uneven_terms(op: ComputeOp) -> Terms | None:
 def bound_of(test: Expr, axis: Var, reduced: set[Var]) -> tuple[bool, Expr] | None:
     """For a test such as `k < i`: whether it gives the axis a stop, and that stop or start."""
     is_order = isinstance(test, Compare) and test.op in ("lt", "ge") and test.a.dtype == INDEX
-    if not isinstance(test, Compare) or not is_order or not poly.is_affine(test):
+    if not isinstance(test, Compare) or not is_order or not affine.is_affine(test):
         return None
     slope, rest = index.linear_in(index.sub(test.a, test.b), axis) or (index.ZERO, test)
     if index.constant(slope) not in (1, -1) or rest.free & reduced:
@@ -81,7 +83,7 @@ def split_terms(state: State, stage: StageState, tile: Any) -> tuple[State, Sequ
         remedy = f"give a positive integer for each of its {len(op.axis)} axes"
         raise stage.refusal(action, f"the tile is {tile!r:.60}", remedy)
     check_unscheduled(stage, action)
-    with poly.session():
+    with sessions.session():
         terms = uneven_terms(op)
     if terms is None or op.reduction is None:
         why = "it must have exactly one reduce axis whose range is affine in its other axes"

@@ -10,7 +10,7 @@ from tedsl.ir.expr import Expr, Read
 from tedsl.ir.rewrite import rewriter, substituter
 from tedsl.schedule.analysis.loop_map import declared_loops, loop_positions
 from tedsl.schedule.calls import call_site
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import affine, sessions
 from tedsl.schedule.state import Attachment, StageState, State
 
 
@@ -65,14 +65,14 @@ def cache_write(state: State, stage: StageState, scope: Any) -> tuple[State, tup
         raise stage.refusal(
             "cache", f"it is {kind}", "cache a stage that it reads, or cache_read it"
         )
-    with poly.session():
+    with sessions.session():
         loop_map, values = declared_loops(stage)
         spatial = [loop for loop in loop_map.loops if not loop.is_reduce]
         # Affine maps keep every bounds proof; under a symbolic factor the cache keeps the shape.
         positions = loop_positions(stage, loop_map)
         positions = {axis: at for axis, at in positions.items() if not axis.is_reduce}
         element = [loop_map.expanded(values[axis.index]) for axis in op.axis]
-        follows_loops = all(map(poly.is_affine, [*element, *positions.values()]))
+        follows_loops = all(map(affine.is_affine, [*element, *positions.values()]))
     if follows_loops and op.carry is None:
         axes = [IterVar(f"{loop.axis.name}.c", index.ZERO, loop.extent) for loop in spatial]
         rename = substituter(

@@ -27,7 +27,7 @@ from tedsl.ir.expr import Choice, Expr, IfThenElse, Read, Var, postorder
 from tedsl.ir.fusion import fused_term
 from tedsl.ir.rewrite import folder, rebuild, substitute, substituter
 from tedsl.schedule.primitives.restating import plain_definition, restated
-from tedsl.schedule.sets.polyhedra import is_size
+from tedsl.schedule.sets.affine import is_size
 from tedsl.schedule.state import StageState, State
 
 # An index, and the extent of the dimension that it indexes.

@@ -14,7 +14,7 @@ from tedsl.ir import index
 from tedsl.ir.expr import Binary, Const, Expr, Var, in_order
 from tedsl.ir.rewrite import substitute, substituter
 from tedsl.schedule.analysis.accesses import declared_set
-from tedsl.schedule.sets import ast_build
+from tedsl.schedule.sets import affine, ast_build, sessions
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.boxes import Range, range_of
 from tedsl.schedule.state import IndexMap, Layout, StageState, State
@@ -28,7 +28,7 @@ def transform_layout(
     variables = tuple(axis.index for axis in op.axis)
     wholes = {axis.index: Range(index.ZERO, axis.extent) for axis in op.axis}
     current = list(previous.indices if previous else variables)
-    with poly.session(), poly.budget(f"the layout of `{stage.name}`"):
+    with sessions.session(), sessions.budget(f"the layout of `{stage.name}`"):
         written, labels = _applied(
             stage, mapping, current, [range_of(each, wholes) for each in current]
         )
@@ -82,7 +82,7 @@ def _applied(
     own = {axis.index for axis in given}
     labels = []
     for position in indices:
-        if not poly.is_affine(position) or not all(
+        if not affine.is_affine(position) or not all(
             v in own or v.is_parameter for v in position.free
         ):
             raise stage.refusal(
@@ -147,8 +147,12 @@ def _check_injective(stage: StageState, variables: Sequence[Var], indices: Seque
     twins = {each: Var(each.name) for each in variables}
     declared = declared_set(stage.op)
     both = declared & poly.pull_back(declared, variables, list(twins.values()))
-    same_place = poly.where(poly.relation("eq", each, substitute(each, twins)) for each in indices)
-    clashes = (both & same_place) - poly.where(poly.relation("eq", a, b) for a, b in twins.items())
+    same_place = poly.where(
+        affine.relation("eq", each, substitute(each, twins)) for each in indices
+    )
+    clashes = (both & same_place) - poly.where(
+        affine.relation("eq", a, b) for a, b in twins.items()
+    )
     if not clashes.is_empty():
         point = poly.witness(clashes)
         first, second = (

@@ -11,7 +11,7 @@ from tedsl.ir.dtypes import INDEX
 from tedsl.ir.expr import Compare, Expr, Read, Var
 from tedsl.ir.rewrite import substitute, substituter
 from tedsl.schedule.analysis.loop_map import LoopMap, declared_loops
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import affine, sessions
 from tedsl.schedule.state import StageState, State
 
 
@@ -25,11 +25,11 @@ def rfactor(
     rank = len(op.axis) + 1
     if not isinstance(factor_axis, int) or not -rank <= factor_axis < rank:
         raise stage.refusal(action, f"factor_axis is {factor_axis!r}", f"give one below {rank}")
-    with poly.session():
+    with sessions.session():
         # The spatial axes as declared, and after them the reduce loops as they now are.
         bare = replace(stage.restricted(is_reduce=True), layout=None)
         loop_map, values = declared_loops(replace(bare, leaves=(*op.axis, *bare.leaves)))
-    if not all(poly.is_size(loop.extent) for loop in loop_map.loops):
+    if not all(affine.is_size(loop.extent) for loop in loop_map.loops):
         raise stage.refusal(
             action, "its range depends on data", "reduce over a fixed range, with `where=`"
         )

@@ -11,7 +11,7 @@ from tedsl.ir.promote import as_expr
 from tedsl.ir.rewrite import substitute, substituter
 from tedsl.ir.widen import Widener
 from tedsl.schedule.primitives.restating import plain_definition, restated
-from tedsl.schedule.sets import polyhedra as poly
+from tedsl.schedule.sets import affine, sessions
 from tedsl.schedule.state import StageState, State
 
 
@@ -24,8 +24,8 @@ def specialize(
     op, test = definitions[-1], Widener().value(as_expr(condition))
     own = {axis.index for axis in op.axis}
     is_known = all(each.is_parameter or each in own for each in test.free)
-    with poly.session():
-        is_plain = test.dtype == "bool" and is_known and poly.is_affine(test)
+    with sessions.session():
+        is_plain = test.dtype == "bool" and is_known and affine.is_affine(test)
     if not is_plain:
         why = f"`{test}` is not an affine condition on sizes and on its axes"
         raise last.refusal("specialize", why, "compare those, as in `n <= 8` or `j < i`")

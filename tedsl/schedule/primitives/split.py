@@ -10,7 +10,7 @@ from tedsl.ir import index
 from tedsl.ir.expr import Expr
 from tedsl.schedule.analysis.loop_map import split_extents
 from tedsl.schedule.primitives.reorder import reorder
-from tedsl.schedule.sets.polyhedra import is_size
+from tedsl.schedule.sets.affine import is_size
 from tedsl.schedule.state import Split, StageState, State
 from tedsl.support.limits import LOOP_DEPTH, SYMBOLIC_TILE
 

@@ -17,7 +17,7 @@ from tedsl.schedule.analysis.model import StageModel
 from tedsl.schedule.analysis.preview import neighbours, preview
 from tedsl.schedule.analysis.storage import Storage, loader
 from tedsl.schedule.printing.outline import Outline, Section, loop_of
-from tedsl.schedule.sets import ast_build
+from tedsl.schedule.sets import affine, ast_build, sessions
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.state import StageState, State
 
@@ -130,7 +130,7 @@ class Sketcher:
             yield _extern(model.stage, self.names)
             return
         if model not in self._tests:
-            with poly.budget(f"`{model.stage.name}`"):
+            with sessions.budget(f"`{model.stage.name}`"):
                 self._tests[model] = _modelled_tests(model)
         own = model.loops[len(model.shared) :]
         single = {loop.variable: index.ZERO for loop in own if loop.extent is index.ONE}
@@ -175,8 +175,8 @@ def _modelled_tests(model: StageModel) -> tuple[Expr, Expr]:
         if isinstance(step, Definition):
             facts += step.ensures
         else:
-            facts += poly.within(step.variable, 0, step.extent)
-    known = poly.where(filter(poly.is_affine, facts)) & poly.sizes_of(model.domain)
+            facts += affine.within(step.variable, 0, step.extent)
+    known = poly.where(filter(affine.is_affine, facts)) & poly.sizes_of(model.domain)
     if model.site is not None:
         known &= poly.keep(model.site.model.domain, model.site.variables)
     starts, runs = (ast_build.condition(each, known) for each in (model.elements, model.domain))
@@ -238,14 +238,14 @@ def _declared_lines(
             (runs if is_reduce else starts).append(index.compare(each.op, each.a, each.b))
     if (stage.layout is not None and stage.layout.axes) or (model and model.site):
         for axis in op.axis:
-            tests = poly.within(values[axis.index], 0, axis.stop)
+            tests = affine.within(values[axis.index], 0, axis.stop)
             starts += [index.compare(each.op, each.a, each.b) for each in tests]
     init: list[Expr] = []
     if op.reduction is not None:
         init = [bind(value) for value in op.reduction.init]
         runs.append(bind(op.reduction.where))
         for axis, (low, high) in zip(op.reduce_axis, op.reduction.ranges, strict=True):
-            if not poly.is_size(index.sub(high, low)):
+            if not affine.is_size(index.sub(high, low)):
                 runs.append(index.compare("lt", values[axis.index], bind(high)))
     is_exact = bool(model and (stage.home or stage.rolling))
     if model is not None and is_exact:

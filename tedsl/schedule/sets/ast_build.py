@@ -12,7 +12,7 @@ from tedsl.ir import stmt as s
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import loop
 from tedsl.ir.stmt import Stmt
-from tedsl.schedule.sets import polyhedra
+from tedsl.schedule.sets import affine, polyhedra, sessions
 from tedsl.schedule.sets.polyhedra import Set
 
 # islpy's stubs lack some members of these, and say that the getters return plain integers.
@@ -61,7 +61,7 @@ def condition(points: Set, given: Set) -> Expr:
         return index.TRUE
     points = points.compute_divs().gist(given).coalesce().drop_unused_params()
     build = isl.AstBuild.from_context(Set.universe(points.get_space()))
-    return _truth(_expression(build.expr_from_set(points), polyhedra.parameter_named))
+    return _truth(_expression(build.expr_from_set(points), sessions.parameter_named))
 
 
 def function(value: isl.PwAff) -> Expr:
@@ -69,7 +69,7 @@ def function(value: isl.PwAff) -> Expr:
     if value.is_empty():
         return index.ZERO
     build = isl.AstBuild.from_context(value.domain().params())
-    return _expression(build.expr_from_pw_aff(value), polyhedra.parameter_named)
+    return _expression(build.expr_from_pw_aff(value), sessions.parameter_named)
 
 
 def _tree(domain: Set, given: Set) -> isl.AstNode:
@@ -83,12 +83,12 @@ def _tree(domain: Set, given: Set) -> isl.AstNode:
     # Unless the two list their parameters alike, AstBuild can write `i % 2` where it means `m % 2`.
     given = given.align_params(domain.get_space())
     domain = domain.align_params(given.get_space())
-    context, rank = polyhedra.context(), domain.dim(polyhedra.DIMENSION)
+    context, rank = sessions.context(), domain.dim(polyhedra.DIMENSION)
     iterators = isl.IdList.alloc(context, rank)
     for depth in range(rank):
         domain = domain.set_dim_name(polyhedra.DIMENSION, depth, f"c{depth}")
         iterators = iterators.add(isl.Id.read_from_str(context, f"c{depth}"))
-    trees, request = polyhedra.known_trees(), f"{domain} {given}"
+    trees, request = sessions.current().trees, f"{domain} {given}"
     if request not in trees:
         order = domain.set_tuple_name("S").identity().reset_tuple_id(isl.dim_type.out)
         build = isl.AstBuild.from_context(given).set_iterators(iterators)
@@ -116,7 +116,7 @@ def loops(
             return _expression(expression, lookup)
 
         def lookup(name: str) -> Expr:
-            return scope[name] if name in scope else rename(polyhedra.parameter_named(name))
+            return scope[name] if name in scope else rename(sessions.parameter_named(name))
 
         kind = node.get_type()
         if kind == _Node.user:
@@ -171,9 +171,7 @@ def scannable(points: Set, given: Set, variables: Sequence[Var]) -> Set:
         return points
 
     def point(values: Mapping[Var, Expr]) -> Stmt:
-        return s.Evaluate(
-            builder.all_of(polyhedra.relation("eq", *each) for each in values.items())
-        )
+        return s.Evaluate(builder.all_of(affine.relation("eq", *each) for each in values.items()))
 
     if polyhedra.existentials(points) <= 2:
         try:
@@ -183,7 +181,7 @@ def scannable(points: Set, given: Set, variables: Sequence[Var]) -> Set:
                 return points
         except isl.Error:
             # The check ran out of operations, and the superset needs none.
-            polyhedra.context().reset_operations()
+            sessions.context().reset_operations()
     return points.remove_divs()
 
 
@@ -194,7 +192,7 @@ def _visited(nest: Stmt) -> Set | None:
         case s.Evaluate(equations):
             parts = [([equations], None)]
         case s.For(var, start, stop, _, body):
-            parts = [([*polyhedra.within(var, start, stop)], body)]
+            parts = [([*affine.within(var, start, stop)], body)]
         case s.If(test, then, otherwise):
             parts = [([test], then), ([builder.negate(test)], otherwise)]
         case s.Block(inner):
@@ -202,7 +200,7 @@ def _visited(nest: Stmt) -> Set | None:
     found = polyhedra.where([index.FALSE])
     for conditions, rest in parts:
         inside = polyhedra.where() if rest is None else _visited(rest)
-        if inside is None or not all(map(polyhedra.is_affine, conditions)):
+        if inside is None or not all(map(affine.is_affine, conditions)):
             return None
         found |= inside & polyhedra.where(conditions)
     return polyhedra.eliminate(found, [nest.var]) if isinstance(nest, s.For) else found

@@ -9,7 +9,7 @@ import islpy as isl
 from tedsl.ir import index
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.intervals import Ends, ends_of
-from tedsl.schedule.sets import ast_build, polyhedra
+from tedsl.schedule.sets import affine, ast_build, polyhedra
 from tedsl.schedule.sets.polyhedra import Set
 
 _RISING: Mapping[str, Callable[[Expr, Expr], Expr]] = {
@@ -59,7 +59,7 @@ def _range(line: Set, variable: Var) -> Range | None:
     best: Range | None = None
     shortest = math.inf
     for origin in _origins(line, variable):
-        if not polyhedra.is_affine(origin):
+        if not affine.is_affine(origin):
             continue
         low, high = polyhedra.extremes(line, index.sub(variable, origin))
         if high - low < shortest:
@@ -73,7 +73,7 @@ def _range(line: Set, variable: Var) -> Range | None:
 def _origins(line: Set, variable: Var) -> Iterator[Expr]:
     """Candidates, simplest first: zero, each affine piece of the minimum, then the minimum."""
     yield index.ZERO
-    is_still = all(x is variable or polyhedra.is_size(x) for x in polyhedra.parameters(line))
+    is_still = all(x is variable or affine.is_size(x) for x in polyhedra.parameters(line))
     if is_still and (polyhedra.extremes(line, variable)[1] < math.inf or line.n_basic_set() > 1):
         return
     spread = polyhedra.along(line, [variable])

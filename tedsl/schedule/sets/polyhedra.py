@@ -1,250 +1,26 @@
-"""The one place where expressions become isl sets, and isl's answers become expressions.
+"""Makes isl sets from conditions, and works on them.
 
 Every set is a set of parameter values. A parameter is a variable, or an expression of sizes that
-is not affine, such as `n*m`. isl sees only serial numbers, never a user's name.
+is not affine, such as `n*m`.
 """
 
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection, Iterable, Sequence
 
 import islpy as isl
 
-from tedsl.errors import LimitError
-from tedsl.ir import builder, index
-from tedsl.ir import expr as e
-from tedsl.ir.dtypes import INDEX
+from tedsl.ir import index
 from tedsl.ir.expr import Expr, Var
-from tedsl.ir.rewrite import folder, rebuild
+from tedsl.schedule.sets.affine import is_affine, is_size, relation, row_of, text_of
+from tedsl.schedule.sets.sessions import Row, context, name_of, parameter_named, remembered
 from tedsl.support.limits import (
-    ISL_ALTERNATIVES,
-    ISL_NESTED_DIVISIONS,
-    ISL_OPERATIONS,
-    ISL_OPTIONAL_OPERATIONS,
     ISL_PIECES,
-    ISL_TEXT,
 )
 
 Set = isl.Set
-Key = TypeVar("Key", bound=Hashable)
 PARAM, DIMENSION = isl.dim_type.param, isl.dim_type.set
-_RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=", "ne": "!="}
-
-
-class _Row(NamedTuple):
-    """The parameters times their factors, plus the constant, is zero or is at least zero."""
-
-    factors: dict[str, int]
-    constant: int
-    is_equality: bool
-
-
-@dataclass
-class _Session:
-    """An isl context, which one thread may use, and the meaning of its parameters."""
-
-    context: isl.Context
-    parameters: dict[str, Expr] = field(default_factory=dict)
-    texts: dict[Expr, tuple[str, frozenset[str]] | None] = field(default_factory=dict)
-    rows: dict[Expr, _Row | None] = field(default_factory=dict)
-    sets: dict[Hashable, Set] = field(default_factory=dict)
-    trees: dict[str, isl.AstNode] = field(default_factory=dict)
-
-
-_SESSION: ContextVar[_Session] = ContextVar("isl")
-# islpy never frees a context that has been used, so each thread keeps one for all its sessions.
-_THREAD = threading.local()
-
-
-@contextmanager
-def session() -> Iterator[None]:
-    """Sets may be made and used only inside this."""
-    if not hasattr(_THREAD, "context"):
-        _THREAD.context = isl.Context()
-    context = _THREAD.context
-    context.reset_operations()
-    context.set_on_error(isl.on_error.CONTINUE)
-    context.set_max_operations(ISL_OPERATIONS)
-    context.set_ast_build_scale_strides(0)
-    token = _SESSION.set(_Session(context))
-    try:
-        yield
-    finally:
-        _SESSION.reset(token)
-
-
-@contextmanager
-def budget(subject: str) -> Iterator[None]:
-    """Allows isl a fresh number of operations for the work on one subject."""
-    context().reset_operations()
-    try:
-        yield
-    except (isl.Error, TypeError) as error:
-        # When isl runs out while it prints, islpy gives None for the text and raises nothing.
-        if isinstance(error, TypeError) and not _is_exhausted():
-            raise
-        raise LimitError(
-            f"the index arithmetic of {subject} is too intricate for isl to analyse",
-            "use fewer nested divisions, fuses and splits, or compute its producers at the root",
-        ) from error
-    finally:
-        context().reset_operations()
-
-
-@contextmanager
-def optional() -> Iterator[None]:
-    """For work that only saves time or memory. If isl soon finds no answer, the block is left."""
-    before = context().get_max_operations()
-    context().set_max_operations(ISL_OPTIONAL_OPERATIONS)
-    try:
-        with suppress(LimitError), budget("an optional step"):
-            yield
-    finally:
-        context().set_max_operations(before)
-
-
-def _is_exhausted() -> bool:
-    try:
-        isl.Val.zero(context())
-    except isl.Error:
-        return True
-    return False
-
-
-def context() -> isl.Context:
-    return _SESSION.get().context
-
-
-def known_trees() -> dict[str, isl.AstNode]:
-    """The loops that isl has written in this session, by the text of what it was asked for."""
-    return _SESSION.get().trees
-
-
-def name_of(parameter: Expr) -> str:
-    name = f"p{parameter.serial}"
-    _SESSION.get().parameters[name] = parameter
-    return name
-
-
-def parameter_named(name: str) -> Expr:
-    return _SESSION.get().parameters[name]
-
-
-def is_size(value: Expr) -> bool:
-    """Whether a value is the same throughout a call."""
-    return not value.reads_memory and all(variable.is_parameter for variable in value.free)
-
-
-def _text(node: Expr) -> tuple[str, frozenset[str]] | None:
-    """isl's syntax for an index or a condition and the parameters in it, if it is affine."""
-    texts = _SESSION.get().texts
-    if node not in texts:
-        used: set[str] = set()
-
-        def part(operand: Expr) -> str:
-            found = _text(operand)
-            if found is None:
-                raise _NotAffineError
-            used.update(found[1])
-            return found[0]
-
-        def opaque(value: Expr) -> str:
-            if not isinstance(value, Var) and not (value.dtype == INDEX and is_size(value)):
-                raise _NotAffineError
-            used.add(name_of(value))
-            return name_of(value)
-
-        try:
-            text = _translate(node, part, opaque)
-            texts[node] = (text, frozenset(used)) if _is_manageable(node, text) else None
-        except _NotAffineError:
-            texts[node] = None
-    return texts[node]
-
-
-def _is_manageable(node: Expr, text: str) -> bool:
-    """What would take isl too long is treated as not affine: over-approximated, or checked."""
-    if len(text) > ISL_TEXT or text.count(" or ") + text.count("!=") > ISL_ALTERNATIVES:
-        return False
-    if text.count("floor") + text.count("mod") <= ISL_NESTED_DIVISIONS:
-        return True
-    depths: dict[Expr, int] = {}
-    for each in e.postorder(node):
-        divides = isinstance(each, e.Binary) and each.op.startswith("floor") and not is_size(each)
-        depths[each] = divides + max(map(depths.__getitem__, each.operands), default=0)
-    return depths[node] <= ISL_NESTED_DIVISIONS
-
-
-class _NotAffineError(Exception):
-    pass
-
-
-def _translate(node: Expr, part: Callable[[Expr], str], opaque: Callable[[Expr], str]) -> str:
-    if node.reads_memory or node.dtype not in ("index", "bool"):
-        raise _NotAffineError
-    match node:
-        case e.Const(value):
-            return str(value) if node.dtype == INDEX else "0 = 0" if value else "0 = 1"
-        case e.Poly(terms, constant):
-            parts = [
-                f"{factor}*({part(atoms[0]) if len(atoms) == 1 else opaque(index.mul(*atoms))})"
-                for atoms, factor in terms
-            ]
-            return " + ".join([*parts, str(constant)])
-        case e.Binary("floordiv", a, e.Const(divisor)):
-            return f"floor(({part(a)})/{divisor})"
-        case e.Binary("floormod", a, e.Const(divisor)):
-            return f"({part(a)}) mod {divisor}"
-        case e.Binary("max", a, e.Const(1)) if is_size(a):
-            # A symbolic split factor. Spelt out, it would cut every set of its stage in two.
-            return opaque(node)
-        case e.Binary("min" | "max" as op, a, b) if node.dtype == INDEX:
-            return f"{op}({part(a)}, {part(b)})"
-        case e.Binary("and" | "or" as op):
-            return f" {op} ".join(f"({part(each)})" for each in builder.joined(op, node))
-        case e.Compare(op, e.Expr(dtype="index") as a, b):
-            return _comparison(op, a, b, part)
-        case e.Call("not", (value,)):
-            return f"not ({part(value)})"
-    if node.dtype != INDEX:
-        raise _NotAffineError
-    return opaque(node)
-
-
-def _comparison(op: str, a: Expr, b: Expr, part: Callable[[Expr], str]) -> str:
-    """A choice between two indices becomes a choice between two comparisons."""
-    choice = next((each for each in e.postorder(a, b) if isinstance(each, e.Select)), None)
-    if choice is None:
-        return f"{part(a)} {_RELATIONS[op]} {part(b)}"
-    cases = []
-    for test, value in (
-        (choice.condition, choice.then),
-        (builder.negate(choice.condition), choice.otherwise),
-    ):
-        decide = folder(rebuild, results={choice: value})
-        cases.append(builder.all_of([test, e.Compare(op, decide(a), decide(b))]))
-    return part(builder.any_of(cases))
-
-
-def is_affine(value: Expr) -> bool:
-    """Whether isl can represent this index or condition exactly."""
-    condition = relation("eq", value, 0) if value.dtype == INDEX else value
-    return _row(condition) is not None or _text(condition) is not None
-
-
-def relation(op: str, a: index.Index, b: index.Index) -> e.Compare:
-    """A comparison that is not simplified: isl does not know the bounds that variables carry."""
-    return e.Compare(op, index.lift(a), index.lift(b))
-
-
-def within(value: Expr, start: index.Index, stop: index.Index) -> list[e.Compare]:
-    return [relation("ge", value, start), relation("lt", value, stop)]
 
 
 def where(conditions: Iterable[Expr] = ()) -> Set:
@@ -252,30 +28,22 @@ def where(conditions: Iterable[Expr] = ()) -> Set:
     return remembered(tuple(conditions), _where)
 
 
-def remembered(key: Key, make: Callable[[Key], Set]) -> Set:
-    """`make(key)`, which is made once in a session."""
-    sets = _SESSION.get().sets
-    if (found := sets.get(key)) is None:
-        found = sets[key] = make(key)
-    return found
-
-
 def _where(conditions: Sequence[Expr]) -> Set:
     rows, texts = [], []
     used: set[str] = set()
     for condition in conditions:
-        if (row := _row(condition)) is not None:
+        if (row := row_of(condition)) is not None:
             rows.append(row)
             used.update(row.factors)
         else:
-            found = _text(condition)
+            found = text_of(condition)
             assert found is not None, f"{condition} is not affine"
             texts.append(f"({found[0]})")
             used |= found[1]
     ordered = sorted(used, key=lambda name: int(name[1:]))
     for name in ordered:
         if is_size(size := parameter_named(name)) and (least := index.interval(size)[0]) >= 0:
-            rows.append(_Row({name: 1}, -int(least), False))
+            rows.append(Row({name: 1}, -int(least), False))
     result = _from_matrix(rows, ordered)
     if texts:
         text = f"[{', '.join(ordered)}] -> {{ : {' and '.join(texts)} }}"
@@ -283,33 +51,7 @@ def _where(conditions: Sequence[Expr]) -> Set:
     return result
 
 
-def _row(condition: Expr) -> _Row | None:
-    """A comparison of sums of variables, as a row of a constraint matrix."""
-    rows = _SESSION.get().rows
-    if condition not in rows:
-        rows[condition] = _linear(condition)
-    return rows[condition]
-
-
-def _linear(condition: Expr) -> _Row | None:
-    if not isinstance(condition, e.Compare) or condition.op == "ne" or condition.a.dtype != INDEX:
-        return None
-    sign = -1 if condition.op in ("lt", "le") else 1
-    factors: dict[str, int] = {}
-    constant = -int(condition.op in ("lt", "gt"))
-    for side, scale in ((condition.a, sign), (condition.b, -sign)):
-        for atoms, factor in index.terms(side).items():
-            if not atoms:
-                constant += scale * factor
-            elif len(atoms) == 1 and isinstance(atoms[0], Var):
-                name = name_of(atoms[0])
-                factors[name] = factors.get(name, 0) + scale * factor
-            else:
-                return None
-    return _Row(factors, constant, condition.op == "eq")
-
-
-def _from_matrix(rows: Sequence[_Row], names: Sequence[str]) -> Set:
+def _from_matrix(rows: Sequence[Row], names: Sequence[str]) -> Set:
     """isl reads PolyLib's matrix format ten times as fast as its own syntax."""
     lines = [f"{len(rows)} {len(names) + 2} 0 0 0 {len(names)}"]
     for factors, constant, is_equality in rows:
