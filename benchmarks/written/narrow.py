@@ -1,4 +1,4 @@
-"""Products of narrow types: a matrix times a vector in 16, 8 and 4 bits, and bfloat16 matrices."""
+"""Products of narrow types: a matrix times a vector in 16, 8, 4 and 2 bits, and bfloat16 matrices."""
 
 from typing import Any
 
@@ -36,29 +36,46 @@ def int8_by_vector(kind: str) -> Case:
     return _with_weights(kind, declare, [w], [x], i32(w) @ i32(x), peers)
 
 
-@case(*((x, y) for x in ("int8", "float32") for y in ("argument", "constant")))
-def int4_by_vector(dtype: str, kind: str) -> Case:
+def _levels_by_vector(bits: int, dtype: str, kind: str) -> Case:
     """The peer's time for int8 includes rounding its input to that."""
-    levels, scales = RANDOM.integers(0, 256, (SIDE, BLOCKS, 16), "uint8"), normal(SIDE, BLOCKS)
-    x = RANDOM.integers(-127, 128, (BLOCKS, 16, 2)).astype(dtype)
+    planes, length, zero = range(8 // bits), 4 * bits, 1 << bits - 1
+    levels, scales = RANDOM.integers(0, 256, (SIDE, BLOCKS, length), "uint8"), normal(SIDE, BLOCKS)
+    x = RANDOM.integers(-127, 128, (BLOCKS, length, len(planes))).astype(dtype)
     # With this peak in each block, rounding to 8 bits changes nothing.
     x[:, 0, 0] = 127
-    wide, j, b = i32 if dtype == "int8" else f32, over(16, "j"), over(BLOCKS, "b")
+    wide, j, b = i32 if dtype == "int8" else f32, over(length, "j"), over(BLOCKS, "b")
+    level = lambda byte, plane: i32(byte >> bits * plane & 2 * zero - 1) - zero
 
     def declare(w: Any, scale: Any, x: Any) -> Any:
         def term(i: Any, c: Any) -> Any:
-            low, high = (wide(i32(each) - 8) for each in (w[i, c, j] & 15, w[i, c, j] >> 4))
-            return low * wide(x[c, j]) + high * wide(x[c, j + 16])
+            first, *rest = (wide(level(w[i, c, j], p)) * wide(x[c, j + length * p]) for p in planes)
+            return sum(rest, first)
 
         dots = te.compute((SIDE, BLOCKS), lambda i, c: te.sum(term(i, c), j))
         return te.compute((SIDE,), lambda i: te.sum(f32(dots[i, b]) * scale[i, b], b))
 
-    whole = (i32(np.stack([levels & 15, levels >> 4], -1)) - 8) * scales[..., None, None]
-    settings = {"K": SIDE, "N": SIDE, "block_size": 32, "accuracy_level": 4 * (dtype == "int8")}
+    whole = np.stack([level(levels, each) for each in planes], -1) * scales[..., None, None]
+    settings = {
+        "K": SIDE,
+        "N": SIDE,
+        "block_size": 32,
+        "accuracy_level": 4 * (dtype == "int8"),
+        "bits": bits,
+    }
     operands = f32(x).reshape(1, -1), {"w": levels, "scales": scales.ravel()}
     peers = {"onnxruntime": _one_node("MatMulNBits", *operands, domain="com.microsoft", **settings)}
-    halves, expected = x.transpose(0, 2, 1).reshape(BLOCKS, 32), whole.reshape(SIDE, -1) @ x.ravel()
-    return _with_weights(kind, declare, [levels, scales], [halves], expected, peers)
+    given, expected = x.transpose(0, 2, 1).reshape(BLOCKS, 32), whole.reshape(SIDE, -1) @ x.ravel()
+    return _with_weights(kind, declare, [levels, scales], [given], expected, peers)
+
+
+@case(*((x, y) for x in ("int8", "float32") for y in ("argument", "constant")))
+def int4_by_vector(dtype: str, kind: str) -> Case:
+    return _levels_by_vector(4, dtype, kind)
+
+
+@case(("int8", "argument"), ("int8", "constant"))
+def int2_by_vector(dtype: str, kind: str) -> Case:
+    return _levels_by_vector(2, dtype, kind)
 
 
 @case(1, 128, 1024)

@@ -23,6 +23,7 @@ from tedsl.ir.expr import Read, postorder
 from tedsl.schedule.handles import because
 from tedsl.schedule.sets.affine import is_size
 from tedsl.target import Target
+from tedsl.target.instructions import word_rows
 from tedsl.te import Schedule
 
 # The bytes of a lane. One instruction sums the products of as many neighbouring terms.
@@ -114,13 +115,15 @@ class _Scheduler:
         spare = target.vector_registers - 4 * _VECTORS
         self._most_rows = max(1, spare // ((1 + len(dots)) * _VECTORS))
         self._is_threaded = graph.instances(dots[0].node) >= _WORTH_THREADS
+        self._shifts = bool(word_rows(target))
         self._unpackers: list[Node] = []
         self._weights = [x for each in dots for x in self._weights_of(each.node, each.column)]
 
     def _weights_of(self, user: Node, column: int) -> list[tuple[Node, Read, int]]:
         """Each read that moves with the columns, with its reader and the dimension that moves."""
         found, axis = [], user.op.axis[column].index
-        for read in (each for each in _reads(user.op) if axis in each.free):
+        is_table = lambda read: all(x.reads_memory for x in read.indices if axis in x.free)
+        for read in (each for each in _reads(user.op) if not is_table(each)):
             source, (at, *others) = (
                 self._graph.source(read),
                 (at for at, each in enumerate(read.indices) if axis in each.free),
@@ -148,7 +151,10 @@ class _Scheduler:
         if all(x.is_constant or step(x, at) == _LANE_BYTES for x, at in weights):
             return self._along_columns()
         (dots, *others), rows = self._dots, self._total.elements // self._total.shape[-1]
-        is_whole = dots.tensor.dtype.is_integer and dots.block == len(dots.node.shape) - 1
+        is_whole = (
+            all(self._has_runs(x.tensors[0]) for x, _ in weights)
+            and dots.block == len(dots.node.shape) - 1
+        )
         is_vector = rows == 1 and not others and dots.node.shape[-1] >= self._lanes
         return self._along_blocks(dots) if is_whole and is_vector else []
 
@@ -182,8 +188,13 @@ class _Scheduler:
             stages[-1] = rest
         return [*made, *self._tiled(stages, self._most_rows)]
 
+    def _has_runs(self, weights: Tensor) -> bool:
+        """Whether a lane takes several at once: for a dot product, or to shift them out in turn."""
+        is_whole = all(each.tensor.dtype.is_integer for each in self._dots)
+        return weights.dtype.is_integer and (is_whole or self._shifts)
+
     def _in_panels(self, tensor: Tensor, user: Node, at: int) -> Tensor:
-        is_dotted = user is not self._total and tensor.dtype.is_integer and at < tensor.ndim - 1
+        is_dotted = user is not self._total and self._has_runs(tensor) and at < tensor.ndim - 1
         run = _LANE_BYTES // tensor.dtype.bytes if is_dotted else 1
 
         def place(*indices: Any) -> list[Any]:
@@ -234,13 +245,18 @@ class _Scheduler:
     def _along_blocks(self, dots: _Dots) -> list[Tensor]:
         s, total, made = self._s, self._total.tensors[0], []
         terms = min(self._graph.source(read).shape[-1] for _, read, _ in self._weights)
+        terms = terms if dots.tensor.dtype.is_integer else 1
         axis = dots.node.op.axis[dots.column].index
         for tensor in {x.tensor: None for x in _reads(dots.node.op) if axis not in x.free}:
             if tensor.ndim > 1 and self._graph.nodes[tensor.op].shape[-1] > terms:
                 with because(s, "the values that meet one run of the weights lie together"):
                     made.append(s.cache_read(tensor, "packed", [dots.tensor]))
                     loops = s[made[-1]].transform_layout(
-                        lambda *i: [i[-1] // terms, *i[:-1], i[-1] % terms]
+                        lambda *i: (
+                            [i[-1] // terms, *i[:-1], i[-1] % terms]
+                            if terms > 1
+                            else [i[-1], *i[:-1]]
+                        )
                     )
                     s[made[-1]].vectorize(loops[-1])
         self._inline_unpackers()
@@ -265,6 +281,8 @@ class _Scheduler:
         others, (*outer, term) = list(stage.op.axis), stage.op.reduce_axis
         is_integer = dots.dtype.is_integer
         unrolled = _UNROLLED_TERMS * (1 + bool(self._unpackers)) if is_integer else 2
+        if not is_integer and any(self._has_runs(x.tensor) for _, x, _ in self._weights):
+            unrolled = 2 * _UNROLLED_TERMS
         count = math.prod(index.constant(each.extent) or 1 for each in (*outer, term))
         long, term = stage.split(term, unrolled)
         runs, term = stage.split(term, run if is_integer else 1)

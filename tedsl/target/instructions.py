@@ -9,6 +9,7 @@ A row's `expression` says what the instruction computes, on unbounded integers o
     c              the sum that it adds to
     a @ b          multiplies a matrix of `side` rows of `terms` by the transpose of another
     table[a]       looks `a` up in a table of `terms` bytes
+    words[a]       the same in `terms` 32-bit words, by as many of `a`'s low bits as that takes
 
 `ir/idioms.py` finds these forms in however a user spelt them, and `backend/selection/` emits them.
 A matrix product spans several rows of a tile, so `autoschedule/matrices.py` tensorizes with it.
@@ -232,6 +233,21 @@ def _x86() -> Iterator[Row]:
     yield _lookup("x86_64", "permb", (variant,), "t a", 64)
     variant = Variant(64, "avx512vbmi", "llvm.x86.avx512.vpermi2var.qi.512")
     yield _lookup("x86_64", "perm[it]2b", (variant,), "t a t", 128)
+    for mnemonic, width, features, name, arguments in [
+        ("perm(d|ps)", 32, "avx2", "avx2.permd", "t a"),
+        ("perm(d|ps)", 64, "avx512f", "avx512.permvar.si.512", "t a"),
+        ("perm[it]2(d|ps)", 64, "avx512f", "avx512.vpermi2var.d.512", "t a t"),
+    ]:
+        variants, terms = (Variant(width, features, f"llvm.x86.{name}"),), arguments.count("t")
+        yield row(
+            mnemonic,
+            "words[a]",
+            ("uint32",),
+            "uint32",
+            variants,
+            arguments,
+            terms=terms * width // 4,
+        )
 
 
 ROWS = (*_neon(), *_x86())
@@ -250,6 +266,11 @@ def _available(architecture: str, features: frozenset[str]) -> Mapping[str, Sequ
         if row.architecture == architecture and variants:
             found.setdefault(row.expression, []).append(replace(row, variants=variants))
     return found
+
+
+def word_rows(target: Target, bits: int = 32) -> Sequence[Row]:
+    """The instructions that look up whole lanes of this many bits."""
+    return rows_of(target).get("words[a]", ()) if bits == 32 else ()
 
 
 def has_byte_dot_product(target: Target) -> bool:

@@ -68,7 +68,7 @@ class Case:
 
     def __init__(self, row, n, name, rng):
         self.row, self.n, self.name = row, n, name
-        is_lookup = row.expression == "table[a]"
+        is_lookup = row.expression.endswith("[a]")
         terms = 1 if is_lookup else row.terms
         self.arrays = [extremes(rng, x, LENGTH * terms, at) for at, x in enumerate(row.operands)]
         wide = (
@@ -80,7 +80,7 @@ class Case:
             # There is no wider type, so leave the rounding room.
             self.prepare = lambda x: x >> 1
         if is_lookup:
-            self.arrays.append(rng.integers(0, 256, row.terms, "uint8"))
+            self.arrays.append(rng.integers(0, 256, row.terms, row.result))
             self.prepare = lambda x: x % row.terms
         if row.mnemonic == "pmulhrsw":
             # It wraps for one pair, so it is chosen only where that pair cannot occur.
@@ -94,7 +94,9 @@ class Case:
 
             shared = {"minimum": te.min, "maximum": te.max, "popcount": te.popcount}
             if "sum(" not in row.expression:
-                return meaning(row, n, **shared, **at(i), table=self.inputs[-1]).astype(row.result)
+                return meaning(
+                    row, n, **shared, **at(i), **dict.fromkeys(("table", "words"), self.inputs[-1])
+                ).astype(row.result)
             inner = re.search(
                 r"sum\((.*?)\)$",
                 row.expression.removeprefix("sat(").removesuffix(
@@ -116,7 +118,7 @@ class Case:
     def expected(self):
         row = self.row
         operands = [self.prepare(each).astype(object) for each in self.arrays[: len(row.operands)]]
-        if row.expression == "table[a]":
+        if row.expression.endswith("[a]"):
             return self.arrays[-1][operands[0].astype(int)].astype(object)
         return meaning(
             row, self.n, np.minimum, np.maximum, **dict(zip("ab", operands, strict=False)),

@@ -15,8 +15,8 @@ SIZES = [
 _LARGEST = {"n": 18, "m": 9}
 _EXTENTS = [4, 1, 2, 3, 5, 7, 8, 8, 9, 12, 13, 16, 17]
 _DTYPES = ["float32", "float32", "int32"] * 3
-_DTYPES += ["float64", "float16", "int8", "uint8", "int16", "int64"]
-_EXACT = {"float16": 2**11, "float32": 2**24, "float64": 2**30}
+_DTYPES += ["float64", "float16", "bfloat16", "int8", "uint8", "int16", "int64"]
+_EXACT = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**30}
 _WRAPPED = {"int8": 2**7, "uint8": 2**8, "int16": 2**15}
 _MAX_ELEMENTS = 6000
 
@@ -67,7 +67,7 @@ def _read(tensor, indices):
 
 
 def _converted(text, source, dtype):
-    if source.startswith("float") and dtype in _WRAPPED:
+    if "float" in source and dtype in _WRAPPED:
         text = f'{text}.astype("int32")'
     return text if source == dtype else f'{text}.astype("{dtype}")'
 

@@ -7,6 +7,7 @@ instances at once. Reads are clipped, since both branches of a condition are eva
 import functools
 import itertools
 
+import ml_dtypes
 import numpy as np
 
 SPATIAL, REDUCE = 4, 2
@@ -71,11 +72,11 @@ def _reducer(combine, identity):
 
 def _extreme(end, dtype):
     dtype = np.dtype(dtype)
-    return dtype.type(end * np.inf if dtype.kind == "f" else _finite(end, dtype))
+    return dtype.type(end * np.inf if "float" in dtype.name else _finite(end, dtype))
 
 
 def _finite(end, dtype):
-    limits = (np.finfo if np.dtype(dtype).kind == "f" else np.iinfo)(dtype)
+    limits = (ml_dtypes.finfo if "float" in np.dtype(dtype).name else np.iinfo)(dtype)
     return np.dtype(dtype).type(limits.max if end > 0 else limits.min)
 
 

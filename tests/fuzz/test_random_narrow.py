@@ -75,9 +75,9 @@ class Case:
 
     def blocks(self):
         """A matrix of packed levels, with a scale for each block, times a vector."""
-        bits, length = self.random.choice([2, 4, 8]), self.random.choice([4, 16, 32])
+        bits, length = self.random.choice([2, 4, 8]), self.random.choice([4, 8, 16, 32])
         dtype, wide = self.random.choice([("int8", "int32"), ("float32", "float32")])
-        rows, blocks, planes = self.size(), self.size(17), range(8 // bits)
+        rows, blocks, planes = self.size(), self.size(45), range(8 // bits)
         zero = self.random.choice([0, 2 ** (bits - 1)])
         w, levels = self.operand((rows, blocks, length), "uint8", range(256))
         scale, scales = self.operand((rows, blocks), "float32")
@@ -85,14 +85,19 @@ class Case:
         self.arrays.append(given := self.rng.integers(-9, 10, x.shape).astype(dtype))
         j, b = te.reduce_axis((0, length)), te.reduce_axis((0, blocks))
 
+        has_codes = self.random.random() < 0.3
+        codes = self.rng.integers(-9, 10, 2**bits) if has_codes else np.arange(2**bits) - zero
+        book = te.constant(codes.astype(dtype)) if has_codes else None
+
         def term(i, c, plane):
-            level = (w[i, c, j] >> bits * plane & 2**bits - 1).astype("int32") - zero
+            code = (w[i, c, j] >> bits * plane & 2**bits - 1).astype("int32")
+            level = book[code] if has_codes else code - zero
             return level.astype(wide) * x[c, plane, j].astype(wide)
 
         terms = lambda i, c: sum(term(i, c, each) for each in planes)
         dots = te.compute((rows, blocks), lambda i, c: te.sum(terms(i, c), j))
         y = te.compute((rows,), lambda i: te.sum(dots[i, b].astype("float32") * scale[i, b], b))
-        whole = np.stack([levels >> bits * each & 2**bits - 1 for each in planes], 2) - zero
+        whole = codes[np.stack([levels >> bits * each & 2**bits - 1 for each in planes], 2)]
         return y, np.einsum("icpj,cpj,ic->i", whole, given.astype(int), scales)
 
 

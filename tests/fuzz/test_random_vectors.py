@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import tedsl
 from tedsl import te, tir
 from tests.fuzz.expressions import wrapped
-from tests.support import AARCH64, ARMV7, fenced
+from tests.support import AARCH64, ARMV7, can_run, fenced
 
 pytestmark = pytest.mark.filterwarnings("ignore::tedsl.ScheduleWarning")
 
@@ -147,6 +147,7 @@ class Writer:
                     te.popcount, np.vectorize(int.bit_count, [object]), a.astype("uint8")
                 ),
                 lambda: self.lookup(a),
+                lambda: pick([add, sub, xor])(plain(operator.and_)(shr(a, n), pick([3, 7, 15])), c),
             ]
         )()
 
@@ -176,7 +177,11 @@ def check(seed, target):
             writer = Writer(choices, [*tensors, stored], [*arrays, sums], (i, k), n, length)
             value = writer.value(choices.randint(1, 2 if terms else 3))
             if not terms:
-                expected.append(np.broadcast_to(value.values, (length, 1))[:, 0])
+                whole = np.broadcast_to(value.values, (length, 1))[:, 0]
+                if choices.random() < 0.3:
+                    expected.append(whole.astype(str(value.expression.dtype)).astype("float32") - 8)
+                    return value.expression.astype("float32") - 8.0
+                expected.append(whole)
                 return value.expression
             value = value.astype(choices.choice(["int32", "int32", "uint16", "int64"]))
             total = np.broadcast_to(value.values, (length, TERMS))[:, :terms].sum(1)
@@ -197,11 +202,14 @@ def check(seed, target):
 
 
 TARGETS = {"host": "llvm", "armv7": ARMV7, "aarch64": AARCH64, "dotprod": DOT}
+TARGETS["avx2"] = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("count", [3, pytest.param(150, marks=pytest.mark.slow)])
 def test_a_random_vector_has_the_values_that_python_gives_it(target, count):
+    if not can_run(TARGETS[target]):
+        pytest.skip("this machine cannot run the target")
     first = list(TARGETS).index(target) * 1001
     for seed in range(first, first + count):
         check(seed, TARGETS[target])

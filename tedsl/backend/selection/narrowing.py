@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 
 from tedsl.backend.selection.calls import converted, instruction, is_repeated
 from tedsl.backend.selection.division import undivided
-from tedsl.backend.selection.lookups import looked_up
+from tedsl.backend.selection.lookups import looked_up, tabulated
 from tedsl.backend.selection.sums import added_groups, added_together, joined_groups
+from tedsl.backend.selection.words import bound_for_words, is_light
 from tedsl.ir import builder
 from tedsl.ir import expr as e
 from tedsl.ir.dtypes import INDEX, INT32, DType, as_dtype, make_dtype
@@ -38,6 +39,8 @@ def select_instructions(target: Target, root: Expr) -> Expr:
         return respelt(rebuild(node, operands)) if node.dtype.lanes > 1 else rebuild(node, operands)
 
     root = folder(respell)(root)
+    tables = {x: y for x in postorder(root) if (y := tabulated(target, x)) is not x}
+    root = folder(rebuild, results=tables)(root) if tables else root
     return _restored(root, _Selector(target, root).select(root))
 
 
@@ -60,6 +63,7 @@ class _Selector:
         # steer choices: there is no gain in narrowing what must be widened again.
         self._destined = {root: root.dtype.bits}
         self._demanded = {root: root.dtype.bits}
+        self._wide = bound_for_words(target, root)
         for node in reversed(list(postorder(root))):
             destined = min(self._destined[node], node.dtype.bits) if node.dtype.is_integer else 64
             destined = self._destined[node] if node.dtype.kind == "bool" else destined
@@ -96,6 +100,12 @@ class _Selector:
 
     def _truncated(self, node: e.Cast, value: Expr) -> Expr:
         """A row that narrows without saturating keeps the low bits, as a conversion does."""
+        if (
+            node in self._wide
+            and value.dtype.bits == 32 > node.dtype.bits
+            and not node.dtype.is_signed
+        ):
+            return builder.binary("and", value, builder.const(node.dtype.range[1], value.dtype))
         idiom = next(idioms(node.value))
         for row in self._rows.get(idiom.expression, ()) if idiom.expression == "rshr(a)" else ():
             kind, result = as_dtype(row.operands[0]), as_dtype(row.result)
@@ -125,6 +135,8 @@ class _Selector:
         if getattr(node, "op", None) == "sub" and "a * b" not in self._rows:
             # Without long multiplications, `b * (255 - t)` would widen its factor a second time.
             at_least = max(at_least, min(16, declared.bits))
+        if node in self._wide and is_light(node) and declared.bits <= 32:
+            return INT32 if declared.bits < 32 else declared
         dtype = narrowest(*map(span_of, values), at_least=at_least)
         return dtype if dtype is not None and dtype.bits <= declared.bits else declared
 

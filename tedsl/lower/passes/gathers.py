@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.dtypes import INDEX, INT32, make_dtype
+from tedsl.ir.dtypes import INDEX, INT32, as_dtype, make_dtype
 from tedsl.ir.expr import Expr, Var
 from tedsl.ir.rewrite import substitute
 from tedsl.ir.spans import is_data_integer, span_of
 from tedsl.lower.passes.zipping import SMALL_STRIDE
 from tedsl.support.limits import SHUFFLED_WINDOWS, TABLE_LOOKUPS
 from tedsl.target import Target
-from tedsl.target.instructions import rows_of
+from tedsl.target.instructions import rows_of, word_rows
 
 # A lookup's positions are bytes.
 _TABLE_BYTES = 256
@@ -110,7 +110,8 @@ def from_table(
         index.add(index.sub(load.index, index.mul(atom, stride)), low * stride),
         high - low + 1,
     )
-    largest = max((row.terms for row in rows_of(target).get("table[a]", ())), default=0)
+    rows = word_rows(target, load.dtype.bits) or rows_of(target).get("table[a]", ())
+    largest = max((row.terms * as_dtype(row.result).bytes for row in rows), default=0)
     ends = start, index.add(start, (count - 1) * stride)
     fits = 1 < count <= min(TABLE_LOOKUPS * largest, _TABLE_BYTES) // load.dtype.bytes
     if not fits or not all(is_inside(load.buffer, each) for each in ends):

@@ -11,6 +11,7 @@ from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
+from tedsl.ir.dtypes import as_dtype
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import (
     map_children,
@@ -27,7 +28,7 @@ from tedsl.lower.passes.zipping import SMALL_STRIDE
 from tedsl.lower.program import Program
 from tedsl.lower.remarks import report_stride
 from tedsl.target import Target
-from tedsl.target.instructions import rows_of
+from tedsl.target.instructions import rows_of, word_rows
 
 # Shuffles within 128 bits are the cheap ones, on x86 and on NEON alike.
 _BLOCK_BYTES = 16
@@ -96,6 +97,8 @@ def _shuffled(statement: Stmt, target: Target) -> Stmt:
         if stride == 1 or node.mask is not None:
             return node
         key, base, constant = _column(node, node.index)
+        if (field := _field(node, base, constant, columns[key], target)) is not None:
+            return field
         if stride is not None and abs(stride) <= SMALL_STRIDE:
             channel = _channel(node, base, constant, columns[key], target)
             return _deinterleaved(node.buffer, node.index, stride) if channel is None else channel
@@ -163,6 +166,32 @@ def _forwards(statement: Stmt) -> Stmt:
             forwards = e.Ramp(index.sub(base, lanes - 1), index.ONE, lanes)
             return s.Store(buffer, forwards, builder.shuffle([value], reversed(range(lanes))))
     return statement
+
+
+def _field(
+    load: e.Load, base: Expr, constant: int, siblings: set[int], target: Target
+) -> Expr | None:
+    """Small integers as one register of words, shifted. Widening them again then costs nothing."""
+    ramp, buffer = load.index, load.buffer
+    assert isinstance(ramp, e.Ramp)
+    if not (buffer.dtype.is_integer and buffer.dtype.bits <= 16 and word_rows(target)):
+        return None
+    stride, count = index.constant(ramp.stride) or 0, 32 // buffer.dtype.bits
+    words = stride // count
+    if words not in (1, 2, 4, 8) or stride % count or ramp.lanes != target.lanes(32):
+        return None
+    first = constant - (constant - min(siblings, default=0)) % stride
+    if not siblings >= {constant, first, first + stride - 1}:
+        return None
+    size, (word, place) = count * ramp.lanes, divmod(constant - first, count)
+    rows = (_row(buffer, index.add(base, first + at * size), size) for at in range(words))
+    vectors = [builder.reinterpret(as_dtype("uint32").with_lanes(ramp.lanes), x) for x in rows]
+    while len(vectors) > 1:
+        picks = range(word % 2, 2 * ramp.lanes, 2)
+        vectors = [builder.shuffle(vectors[x : x + 2], picks) for x in range(0, len(vectors), 2)]
+        word //= 2
+    shift = builder.const(place * buffer.dtype.bits, vectors[0].dtype)
+    return builder.cast(load.dtype, builder.binary("shr", vectors[0], shift))
 
 
 def _channel(
