@@ -1,4 +1,4 @@
-"""Products of narrow types: a matrix times a vector in 16, 8, 4 and 2 bits, and bfloat16 matrices."""
+"""Products of narrow types: a matrix times a vector in 8, 4 and 2 bits, and bfloat16 matrices."""
 
 from typing import Any
 
