@@ -17,6 +17,14 @@ ISL_OPERATIONS = 2_000_000
 SYMBOLIC_TILE = 2**30
 TENSOR_RANK = 32
 TENSOR_BYTES = 2**56
+# The constants in a library, stored and computed, by architecture and format. AArch64 code reaches
+# 4 GiB, and x86-64 has no limit. Each leaves room for the code.
+LIBRARY_BYTES = {
+    ("aarch64", "elf"): 15 * 2**28,
+    ("aarch64", "macho"): 7 * 2**28,
+    ("x86_64", "macho"): 7 * 2**28,
+    ("armv7", "elf"): 7 * 2**28,
+}
 # The thread pool's table has this many rows.
 THREADS = 256
 

@@ -17,6 +17,7 @@ from tedsl.driver.export import export_library
 from tedsl.driver.library import extra_of, load_library
 from tedsl.driver.library import manifest as library
 from tedsl.driver.units import artifact_of
+from tedsl.support.limits import LIBRARY_BYTES
 from tedsl.target.host import host
 from tedsl.target.systems import MACOS
 from tests.driver.test_emulation import expected_sums, weighted_sums
@@ -36,9 +37,9 @@ def adder(amount=1, **options):
     return tedsl.build(s, [A, B], **options)
 
 
-def lookup(table):
+def lookup(table, target="llvm"):
     T, J = te.constant(table, "T"), te.placeholder((3,), "int32", name="J")
-    return build_default(J, te.compute((3,), lambda i: T[J[i]], name="B"))
+    return build_default(J, te.compute((3,), lambda i: T[J[i]], name="B"), target=target)
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +83,31 @@ def test_libraries_that_differ_only_in_constants_stay_apart(tmp_path):
     for value in (1, 2):
         lookup(np.full(100, value, "int8")).export_library(tmp_path / "k.so")
         assert tedsl.load_module(tmp_path / "k.so")(np.zeros(3, "int32")).tolist() == [value] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["llvm", AARCH64])
+def test_a_library_may_hold_over_two_gibibytes(tmp_path, target):
+    if tedsl.Target(target).system is MACOS:
+        pytest.skip("a library for macOS is limited to less")
+    table = np.zeros(2**29 + 2**24, "int32")
+    table[[0, -1]] = 5, 7
+    lookup(table, target).export_library(path := tmp_path / "k.so")
+    assert path.stat().st_size > table.nbytes
+    if target == "llvm":
+        assert tedsl.load_module(path)(np.array([0, 1, table.size - 1], "int32")).tolist() == [
+            5,
+            0,
+            7,
+        ]
+    path.unlink()
+
+
+def test_constants_that_code_could_not_reach_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(LIBRARY_BYTES, ("aarch64", "elf"), 1000)
+    with pytest.raises(tedsl.LimitError, match="more than a library for aarch64"):
+        lookup(np.arange(1000, dtype="int32"), AARCH64).export_library(tmp_path / "k.so")
+    assert not list(tmp_path.iterdir())
 
 
 def test_large_constants_are_aligned_and_never_copied(tmp_path):

@@ -8,7 +8,8 @@ from typing import BinaryIO, NamedTuple
 from tedsl.backend.objects.image import Bytes, Image, Loaded, Reader
 
 MAGICS = (b"\x7fELF\1\1", b"\x7fELF\2\1")
-NOTES_SECTION, CONSTANTS_SECTION = ".note.tedsl", ".rodata.tedsl"
+# Linkers keep a large section out of the way of code, which reaches the others within 2 GiB.
+NOTES_SECTION, CONSTANTS_SECTION, CONSTANTS_FLAGS = ".note.tedsl", ".lrodata.tedsl", ',"a"'
 _LOAD, _DYNAMIC, _NOTES = 1, 2, 4
 _SHARED_OBJECT = 3
 _ALLOCATED, _NO_BITS, _DYNAMIC_SYMBOLS, _STRINGS = 2, 8, 11, 3

@@ -9,6 +9,7 @@ from tedsl.backend.objects.image import Bytes, Image, Loaded, Reader
 
 MAGICS = (b"\xcf\xfa\xed\xfe",)
 NOTES_SECTION, CONSTANTS_SECTION = "__TEXT,__tedsl_notes", "__TEXT,__tedsl_const"
+CONSTANTS_FLAGS = ""
 _DYLIB, _ZERO_FILL = 6, 1
 _SYMBOLS, _SEGMENTS, _TABLES = 0x2, 0x19, 0x80000022
 # The file's type and its number of commands.

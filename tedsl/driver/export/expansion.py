@@ -16,17 +16,31 @@ from tedsl.driver.checks import i64, stack_array
 from tedsl.driver.export.machine import template
 from tedsl.driver.library.manifest import EXPAND_SUFFIX
 from tedsl.driver.units.modules import compile_module
+from tedsl.errors import LimitError
+from tedsl.support.limits import LIBRARY_BYTES
 from tedsl.target import Target
 
 CONSTANTS = "tedsl.constants"
 # Returns the block that the kernel reads, or null if it cannot be made.
 READY = "tedsl.constants_ready"
-_DECLARATION = f"@{CONSTANTS} = external dso_local constant [0 x i8], align 64"
+# On x86-64 such data is addressed with 64 bits, so it may be of any size.
+FAR = 'code_model "large", align 64'
+_DECLARATION = f"@{CONSTANTS} = external dso_local constant [0 x i8], {FAR}"
 
 
 def stored_constants(artifact: Artifact) -> np.ndarray:
     """What goes in the file."""
     return artifact.constants[artifact.expansion.sources_start if artifact.expansion else 0 :]
+
+
+def check_size(artifact: Artifact) -> None:
+    target, expansion = artifact.compiled.target, artifact.expansion
+    size = stored_constants(artifact).size + (expansion.block_bytes if expansion else 0)
+    if size > LIBRARY_BYTES.get((target.architecture.name, target.system.object_format), size):
+        raise LimitError(
+            f"the constants take {size:,} bytes, more than a library for {target.triple} can hold",
+            "quantise the weights, make the largest of them arguments, or run it from Python",
+        )
 
 
 def scratch_bytes(artifact: Artifact) -> int:
@@ -48,7 +62,7 @@ def constants_source(artifact: Artifact) -> str:
     expand = _expand(expansion.setups, expansion.copies, target)
     parts = [
         _DECLARATION,
-        f"@tedsl.block = internal global [{expansion.block_bytes} x i8] zeroinitializer, align 64",
+        f"@tedsl.block = internal global [{expansion.block_bytes} x i8] zeroinitializer, {FAR}",
         template("expansion.ll").replace("SCRATCH", str(scratch_bytes(artifact))),
         target.architecture.float_mode,
         *(f"declare hidden i32 @{each.entry}(ptr)" for each in expansion.setups),

@@ -26,6 +26,8 @@ from tedsl.driver.export.entry import (
 )
 from tedsl.driver.export.expansion import (
     CONSTANTS,
+    FAR,
+    check_size,
     constants_source,
     scratch_bytes,
     setup_modules,
@@ -121,7 +123,7 @@ def _stand_in(artifact: Artifact) -> str:
     """The constants as LLVM sees them: zeros, to be replaced in the object."""
     kind = _FORMATS[artifact.compiled.target.system.object_format]
     zeros = f"[{kind.stand_in_bytes(stored_constants(artifact).size)} x i8] zeroinitializer"
-    place = f'section "{kind.CONSTANTS_SECTION}", align 64'
+    place = f'section "{kind.CONSTANTS_SECTION}", {FAR}'
     return f"@{CONSTANTS} = hidden externally_initialized constant {zeros}, {place}"
 
 
@@ -136,6 +138,7 @@ def _with_entry_points(
             f"cannot export `{signature.name}`: `{artifact.strided[0]}` is bound with strides",
             "C passes only dense arrays, so drop the strides from `binds`",
         )
+    check_size(artifact)
     everything = library_pool_source("", target) + shared_source(target)
     libc = re.findall(r"^declare .*?@(?!tedsl)(\w+)\(", everything, re.M)
     context = llvm.create_context()
@@ -210,10 +213,8 @@ def _escaped(data: np.ndarray, form: str) -> Iterator[bytes]:
 def _write_assembly(file: BinaryIO, whole: Compiled, constants: np.ndarray) -> None:
     file.write(whole.assembly().encode())
     system = whole.target.system
-    section, label = (
-        _FORMATS[system.object_format].CONSTANTS_SECTION,
-        system.symbol_prefix + CONSTANTS,
-    )
+    kind = _FORMATS[system.object_format]
+    section, label = kind.CONSTANTS_SECTION + kind.CONSTANTS_FLAGS, system.symbol_prefix + CONSTANTS
     file.write(f"\t.section\t{section}\n\t.p2align\t6\n{label}:\n".encode())
     file.writelines(b'\t.ascii\t"%s"\n' % chunk for chunk in _escaped(constants, "03o"))
 
