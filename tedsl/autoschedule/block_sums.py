@@ -1,4 +1,4 @@
-"""Schedules a product whose weights have a scale for each block, as language models' do.
+"""Schedules a product whose narrow weights have a scale for each block, as language models' do.
 
     dots[m, n, b] = sum(level(w[n, b, j]) * x[m, b, j], j)
     y[m, n] = sum(dots[m, n, b] * scale[n, b], b)
@@ -145,7 +145,8 @@ class _Scheduler:
     def schedule(self) -> list[Tensor]:
         """Nothing, unless the weights suit it."""
         weights = [(self._graph.source(read), at) for _, read, at in self._weights]
-        if not weights or any(at < 0 for _, at in weights) or any(map(_shares, self._dots)):
+        is_narrow = any(x.element_bytes < _LANE_BYTES for x, _ in weights)
+        if not is_narrow or any(at < 0 for _, at in weights) or any(map(_shares, self._dots)):
             return []
         step = lambda node, at: math.prod(node.shape[at + 1 :]) * node.element_bytes
         if all(x.is_constant or step(x, at) == _LANE_BYTES for x, at in weights):

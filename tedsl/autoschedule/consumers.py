@@ -118,7 +118,7 @@ class ConsumerScheduler:
                 break
             run *= outer.size
             fused.insert(0, self._points.pop(outer))
-            if not is_whole(outer):
+            if not is_whole(outer) or run % lanes == 0:
                 break
         return self._stage.fuse(*fused) if len(fused) > 1 else lane
 

@@ -56,6 +56,8 @@ class Node:
     # About how many instructions that is, on any CPU.
     operations: float = 0
     is_guarded: bool = False
+    # The axes that its guards test.
+    tested: frozenset[Var] = frozenset()
     # Whether a test of its axes cuts out something other than a box, such as a triangle.
     is_slanted: bool = False
     users: list["Node"] = field(default_factory=list)
@@ -170,7 +172,11 @@ class Graph:
                 node.reads = {each.read: None for each in definition_accesses(op)}
             node.body, node.arithmetic = tuple(op.body), _arithmetic(op)
             node.operations = sum(costs.USUAL_SLOTS[x[1]] * n for x, n in node.arithmetic.items())
-            node.is_guarded = any(map(_is_guard, parts))
+            guards = [each.operands[0] for each in parts if _is_guard(each)]
+            node.is_guarded, node.tested = (
+                bool(guards),
+                node.tested.union(*(x.free for x in guards)),
+            )
             node.is_slanted = any(map(_is_slanted, parts))
             tests = (each.condition for each in parts if isinstance(each, e.Choice))
             node.switches = [

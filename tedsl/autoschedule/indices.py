@@ -13,6 +13,7 @@ from itertools import pairwise
 from tedsl.compute.axis import IterVar
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Checked, Choice, Const, Expr, Poly, Read, Var, postorder
+from tedsl.ir.offsets import with_axes_apart
 from tedsl.schedule.sets.affine import is_size
 from tedsl.support.limits import SWITCH_TRIPS, TYPICAL_EXTENT
 
@@ -199,9 +200,9 @@ def form_of(value: Expr, known: Mapping[Var, Form], sizes: Sizes) -> Form:
     """An index, given the forms of its variables."""
     if value.free.isdisjoint(known):
         return Form({}, index.constant(value) or 0)
-    match value:
-        case Var():
-            return known[value]
+    match with_axes_apart(value):
+        case Var() as variable:
+            return known[variable]
         case Checked(inner):
             return form_of(inner, known, sizes)
         case Poly(terms, constant):

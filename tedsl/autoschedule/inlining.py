@@ -223,5 +223,6 @@ def _expand(node: Node, user: Node, read: Read) -> list[Read]:
         user.arithmetic[frozenset[Var]().union(*moved), kind] += count
     user.operations += node.operations
     user.is_guarded |= node.is_guarded
+    user.tested = user.tested.union(*(places.get(each, ()) for each in node.tested))
     user.is_slanted |= node.is_slanted
     return made

@@ -245,10 +245,19 @@ class Kernel:
         """Whether two loops can be fused: in memory, one step of `outer` is `run` of `inner`."""
         accesses = self.stored, *self.consumer.accesses
         return (outer.size == 1 and outer.is_fixed) or (
-            not self.node.is_guarded
+            self.node.tested.isdisjoint(self.node.op.axis[x.position].index for x in (outer, inner))
             and not any(hints_of(each.node.op).has_gaps for each in accesses)
             and all(x.step(outer) == run * x.step(inner) and not x.has_windows for x in accesses)
         )
+
+    def run_of(self, lane: Loop) -> int:
+        """The trips of the last loop together with those that it can be fused with, if any."""
+        run = lane.size
+        for outer in reversed(self.loops[:-1]) if lane is self.loops[-1] and lane.is_fixed else ():
+            if not self.continues(outer, lane, run):
+                break
+            run *= outer.size
+        return run if run > lane.size else 0
 
     def _form(self, value: Expr, known: Mapping[Var, Form]) -> Form:
         return form_of(value, known, self.node.sizes)

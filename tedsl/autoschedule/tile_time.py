@@ -50,10 +50,14 @@ class TileTime:
 
     def __init__(self, tile: Tile) -> None:
         self._tile = tile
-        self._steps = [_Step(tile, each) for each in tile.kernel.parts if not each.is_unlikely]
+        # An unlikely sum is skipped only if all the lanes share its test.
+        parts = (x for x in tile.kernel.parts if not x.is_unlikely or tile.lane in x.uneven)
+        self._steps = [_Step(tile, each) for each in parts]
         self._lanes = 1 if tile.is_dots else tile.lanes
         inside = {*tile.unrolled, tile.row, tile.column}
         self._outside = [each for each in tile.kernel.loops if each not in inside]
+        is_strip = not (tile.kernel.producers or tile.row or tile.unrolled)
+        self._is_flattened = is_strip and tile.lane and tile.kernel.run_of(tile.lane) >= tile.lanes
         self._times: dict[Shape, float] = {}
 
     def _one(self, rows: int, columns: int) -> float:
@@ -77,6 +81,8 @@ class TileTime:
         is_open = loop and not loop.is_fixed and trips == loop.size > BATCH
         if is_open and kernel.main and not kernel.node.sizes.is_variant:
             return _likely_sides(trips, side, grain)
+        if loop and loop is self._tile.lane and self._is_flattened:
+            return [(side, trips / side)]
         full, short = divmod(trips, side)
         return [(side, full)] * (full > 0) + [(short, 1)] * (short > 0)
 

@@ -184,7 +184,13 @@ def term_order(part: Part, tile: Tile) -> list[Loop]:
         jump = max((each.step(loop) for each in fixed), default=0)
         return loop in (tile.lane, tile.dot), loop is tile.sliding, loop.size > 1, -jump
 
-    return sorted(part.reduce, key=place)
+    order = sorted(part.reduce, key=place)
+    forms = [form.slopes for each in fixed for form in each.forms]
+    beside = lambda loop: {x for own in forms if loop in own for x in own if not x.is_reduce}
+    if order[2:] and not tile.sliding and beside(order[-1]) and tile.row in beside(order[-2]):
+        # Once the last is unrolled, LLVM would carry each row's operands into the next trip.
+        order[-3:-1] = order[-2], order[-3]
+    return order
 
 
 def stencil_rows(kernel: Kernel, lane: Loop | None) -> Loop | None:

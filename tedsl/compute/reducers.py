@@ -42,8 +42,12 @@ class Reduce(Operators):
     def __init__(self, reduction: Reduction, values: Sequence[Expr], position: int) -> None:
         self.reduction, self.values, self.position = reduction, tuple(values), position
         self.dtype = values[position].dtype
+        # What it means there instead, as `te.max(i, k)` does in an index.
+        self.comparison: Expr | None = None
 
     def asobject(self) -> Expr:
+        if self.comparison is not None:
+            return self.comparison
         if (meaning := _NESTED.get()) is not None:
             return meaning(self)
         raise invalid(
@@ -73,7 +77,15 @@ def _by_numbered_axes(call: Function) -> Function:
                 f"te.{self.name} is given a whole tensor",
                 "index it with a te.reduce_axis, or write for example A.sum(axis=0)",
             )
-        return call(self, *operands, **named)
+        result = call(self, *operands, **named)
+        is_pair = self in (max_, min_) and len(operands) == 2 and isinstance(operands[1], IterVar)
+        if is_pair and not named and isinstance(result, Reduce):
+            # Nobody reduces a value over an axis that it does not have.
+            value, axis = map(as_expr, operands)
+            if operands[1].index not in result.values[0].free:
+                result.comparison = operate(self.name, value, axis)
+                result.dtype = result.comparison.dtype
+        return result
 
     return cast(Function, apply)
 
@@ -209,9 +221,10 @@ def _binned(term: Expr, combiner: Combiner, over: Sequence[IterVar]) -> tuple[Ex
         count = math.prod(each.bounds[1] - each.bounds[0] + 1 for each in reduced)
         least = max(least, count / (1 if term.dtype.is_half else _TERMS_IN_ORDER))
     tests = (x for x in builder.conjuncts(test) if isinstance(x, Compare) and x.op == "eq")
+    bins: set[Var] = set()
     for key, place in (pair for x in tests for pair in (x.operands, x.operands[::-1])):
         is_label = key.dtype.is_integer and key.reads_memory and not key.free.isdisjoint(reduced)
-        axes = (x for x in place.free - reduced if not x.is_parameter and not place.reads_memory)
-        if is_label and any(x.bounds[1] - x.bounds[0] >= least for x in axes):
-            return test, value
-    return TRUE, term
+        if is_label and not place.reads_memory:
+            bins.update(each for each in place.free - reduced if not each.is_parameter)
+    is_many = math.prod(each.bounds[1] - each.bounds[0] + 1 for each in bins) > least
+    return (test, value) if is_many else (TRUE, term)

@@ -11,7 +11,7 @@ from tedsl.ops.declaring.sizes import Size, quotient
 from tedsl.ops.reductions import product_of, sum_type
 from tedsl.te import Tensor
 
-# A running total is found in blocks of this length.
+# A running total is found in blocks of this length, or half that for 64-bit values in a fixed row.
 _BLOCK = 16
 # Levels of blocks for a symbolic length. The last takes time quadratic in what is left, which is
 # under the length itself up to 2**32.
@@ -55,7 +55,8 @@ def _cumulative(
         return replaced(i, axis, data.shape[axis] - 1 - i[axis]) if reverse else i
 
     element = lambda *i: data(*turned(i)).astype(kind.widened)
-    totals = _running(total, element, data.shape, axis, bool(exclusive))
+    side = _BLOCK // 2 if kind.bits == 64 and isinstance(data.shape[axis], int) else _BLOCK
+    totals = _running(total, element, data.shape, axis, side, bool(exclusive))
     return te.compute(data.shape, lambda *i: totals(*turned(i)).astype(kind), name)
 
 
@@ -64,6 +65,7 @@ def _running(
     element: Callable[..., Any],
     shape: Sequence[Size],
     axis: int,
+    side: int,
     is_exclusive: bool = False,
     levels: int = _LEVELS,
 ) -> Callable[..., Any]:
@@ -73,24 +75,24 @@ def _running(
     takes linear time, runs in parallel, and a long sum of floats stays accurate.
     """
     size = shape[axis]
-    is_short = size <= _BLOCK if isinstance(size, int) else levels == 0
+    is_short = size <= side if isinstance(size, int) else levels == 0
     is_before = lambda at, own: at < own if is_exclusive else at <= own
     earlier = None
     if not is_short:
-        blocks = replaced(shape, axis, quotient(size + (_BLOCK - 1), _BLOCK))
+        blocks = replaced(shape, axis, quotient(size + (side - 1), side))
 
         def block_total(*i: Any) -> Any:
-            k = te.reduce_axis((0, _BLOCK), "k")
-            at = i[axis] * _BLOCK + k
+            k = te.reduce_axis((0, side), "k")
+            at = i[axis] * side + k
             return total.reducer(element(*replaced(i, axis, at)), axis=k, where=at < size)
 
         totals = te.compute(blocks, block_total, "blocks")
-        earlier = _running(total, totals, blocks, axis, True, levels - 1)
+        earlier = _running(total, totals, blocks, axis, side, True, levels - 1)
 
     def across_lanes(*i: Any) -> Any:
-        k = te.reduce_axis((0, size if is_short else _BLOCK), "k")
-        at = k if is_short else i[axis] // _BLOCK * _BLOCK + k
-        init = None if earlier is None else earlier(*replaced(i, axis, i[axis] // _BLOCK))
+        k = te.reduce_axis((0, size if is_short else side), "k")
+        at = k if is_short else i[axis] // side * side + k
+        init = None if earlier is None else earlier(*replaced(i, axis, i[axis] // side))
         term = element(*replaced(i, axis, at))
         return total.reducer(term, axis=k, where=is_before(at, i[axis]), init=init)
 
@@ -100,10 +102,10 @@ def _running(
     def along_lanes(*i: Any) -> Any:
         """A block is a vector, and each of its elements goes to the lanes from its own on."""
         *rows, block, lane = i
-        k = te.reduce_axis((0, te.min(_BLOCK, size - block * _BLOCK)), "k")
-        term = element(*rows, block * _BLOCK + k)
+        k = te.reduce_axis((0, te.min(side, size - block * side)), "k")
+        term = element(*rows, block * side + k)
         term = te.if_then_else(is_before(k, lane), term, te.const(total.identity, term.dtype))
         return total.reducer(term, axis=k, init=earlier(*rows, block))
 
-    running = te.compute((*blocks, _BLOCK), along_lanes, "running")
-    return lambda *i: running(*i[:-1], i[-1] // _BLOCK, i[-1] % _BLOCK)
+    running = te.compute((*blocks, side), along_lanes, "running")
+    return lambda *i: running(*i[:-1], i[-1] // side, i[-1] % side)

@@ -1,6 +1,8 @@
-"""`einsum`, which multiplies from left to right and sums each letter once nothing else has it."""
+"""`einsum`: it multiplies the cheapest pair first, and sums a letter once nothing else has it."""
 
 import functools
+import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,7 +13,7 @@ from tedsl import te
 from tedsl.ops.declaring.axes import widened
 from tedsl.ops.declaring.broadcasting import broadcast_read, broadcast_shape
 from tedsl.ops.declaring.checks import check_tensor, refusal
-from tedsl.ops.declaring.operands import converted
+from tedsl.ops.declaring.operands import converted, typical
 from tedsl.ops.declaring.precision import factor
 from tedsl.ops.declaring.requirements import Misfit, operator
 from tedsl.ops.declaring.sizes import Size
@@ -38,9 +40,13 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
             (sizes[letter],) = broadcast_shape([sizes.get(letter, 1)], [size])
     factors = list(zip(terms, wide, strict=True))
     while len(factors) > 2:
-        later = {*result, *(letter for term, _ in factors[2:] for letter in term)}
-        kept = [x for x in dict.fromkeys([*factors[0][0], *factors[1][0]]) if x in later]
-        factors[:2] = [(kept, _contracted(factors[:2], kept, sizes))]
+        letters = lambda places: dict.fromkeys(x for at in places for x in factors[at][0])
+        work = lambda pair: math.prod(typical(sizes[each]) for each in letters(pair))
+        pair = min(itertools.combinations(range(len(factors)), 2), key=work)
+        later = {*result, *letters(at for at in range(len(factors)) if at not in pair)}
+        kept = [each for each in letters(pair) if each in later]
+        factors[pair[0]] = kept, _contracted([factors[at] for at in pair], kept, sizes)
+        del factors[pair[1]]
     return converted(_contracted(factors, result, sizes), operands[0].dtype)
 
 

@@ -177,3 +177,73 @@ def test_gathered_rows_are_prefetched_without_reading_past_their_positions():
     assert_array_equal(f(given, fenced(picks), np.array([0, 0, 30, 45])), wanted)
     with pytest.raises(tedsl.BoundsError):
         f(given, fenced(picks[:0]), np.array([0, 0, 30, 45]))
+
+
+@pytest.mark.parametrize("size", [80, te.var("n")], ids=str)
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda i, j: abs(i - j),
+        lambda i, j: (i - j) * (j + 3) // 7,
+        lambda i, j: (j - 2 * i) % 11 * 2**33,
+        lambda i, j: (i * j + j) // 14 % 5 == 1,
+    ],
+)
+def test_arithmetic_on_the_axis_of_the_lanes_is_done_in_vectors(formula, size):
+    x = te.placeholder((size, size))
+    y = te.compute(x.shape, lambda i, j: x[i, j] + formula(i, j.astype("int64")).astype("float32"))
+    kernel, given = tedsl.build(ops.schedule(y), [x, y]), normal(80, 80)
+    assert_array_equal(kernel(given), given + formula(*np.indices((80, 80))).astype("float32"))
+    assert not kernel.remarks
+
+
+def test_a_table_of_counts_by_two_labels_is_a_scatter():
+    a, b, k = *(te.placeholder((5000,), "int32") for _ in "ab"), te.reduce_axis((0, 5000))
+    y = te.compute((9, 11), lambda i, j: te.sum(te.all(a[k] == i, b[k] == j).astype("int32"), k))
+    given = RANDOM.integers(-1, 12, (2, 5000), "int32")
+    wanted = np.histogram2d(*given, [np.arange(10) - 0.5, np.arange(12) - 0.5])[0]
+    assert "in registers" not in reasons(y)
+    assert_array_equal(tedsl.build(ops.schedule(y), [a, b, y])(*given), wanted)
+
+
+def test_a_chain_of_short_sums_is_not_taken_for_blocks_of_weights():
+    table, a, b = te.constant(normal(4, 4, 4)), te.placeholder((900, 4)), te.placeholder((900, 4))
+    assert "each block's sums" not in reasons(ops.einsum("ijk,nj,nk->ni", table, a, b))
+
+
+@pytest.mark.parametrize("kind", ["int32", "int64"])
+@pytest.mark.parametrize("width", [2, 70, te.var("n")], ids=str)
+def test_a_window_at_an_offset_from_data_is_loaded_whole_and_checked(kind, width):
+    x, starts, gain = te.placeholder((500,)), te.placeholder((40,), kind), te.placeholder((width,))
+    y = te.compute((40, width), lambda i, j: x[starts[i] + j - 3] * gain[j])
+    kernel, count = (
+        tedsl.build(ops.schedule(y), [x, starts, gain, y]),
+        width if isinstance(width, int) else 70,
+    )
+    given, at, gains = normal(500), RANDOM.integers(3, 504 - count, 40, kind), normal(count)
+    at[[5, 6]] = 3, 503 - count
+    wanted = given[at[:, None] + np.arange(count) - 3] * gains
+    assert_array_equal(kernel(fenced(given), at, gains), wanted)
+    assert count == 2 or not kernel.remarks
+    for outside in (2, 504 - count, np.iinfo(kind).max, np.iinfo(kind).min):
+        at[17] = outside
+        with pytest.raises(tedsl.BoundsError):
+            kernel(fenced(given), at, gains)
+
+
+@pytest.mark.parametrize("shape", [(9, 31, 64, 7), (40, 12, 4), (5, 9, 10, 6, 2)])
+def test_short_rows_are_joined_across_a_test_of_an_outer_axis(shape):
+    a, b, given = te.placeholder(shape), te.placeholder(shape), (normal(*shape), normal(*shape))
+    y = ops.concatenate([a, b], 0)
+    kernel = tedsl.build(ops.schedule(y), [a, b, y])
+    assert ".fuse(" in reasons(y) and not kernel.remarks
+    assert_array_equal(kernel(*given), np.concatenate(given))
+
+
+def test_einsum_multiplies_the_cheapest_pair_first():
+    given = [normal(31, 512), normal(128), normal(31, 128)]
+    inputs = [te.placeholder(each.shape) for each in given]
+    y = ops.einsum("ac,b,ab->c", *inputs)
+    assert sorted(each.shape for each in y.op.input_tensors) == [(31,), (31, 512)]
+    got = tedsl.build(ops.schedule(y), [*inputs, y])(*given)
+    assert_allclose(got, np.einsum("ac,b,ab->c", *given), rtol=1e-4, atol=1e-3)

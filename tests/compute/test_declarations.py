@@ -241,3 +241,12 @@ def test_an_expression_learns_that_its_variable_has_become_a_size():
     before = k.dom.extent
     te.placeholder((2 * n + 1,))
     assert "max" in str(before) and "max" not in str(k.dom.extent)
+
+
+def test_the_greater_of_a_value_and_a_reduce_axis_is_no_reduction(rng):
+    a, k = te.placeholder((6, 6)), te.reduce_axis((0, 6))
+    y = te.compute((6,), lambda i: te.sum(a[te.max(i, k), te.min(i, k)], k))
+    given = rng.integers(0, 9, (6, 6)).astype("float32")
+    symmetric = np.tril(given) + np.tril(given, -1).T
+    kernel = tedsl.build(te.create_schedule(y.op), [a, y])
+    np.testing.assert_array_equal(kernel(given), symmetric.sum(1))

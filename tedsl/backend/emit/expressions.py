@@ -214,6 +214,11 @@ class Expressions:
         code, condition = self.code, self.emit(node.condition)
         if node.condition.dtype.lanes > 1:
             return code.select(condition, self.emit(node.then), self.emit(node.otherwise))
+        if node.otherwise is index.ZERO and any(
+            isinstance(x, e.Checked) for x in node.then.operands
+        ):
+            # It finds the index to report. LLVM would otherwise do that ahead of the test.
+            condition = code.call("i1", "llvm.expect", condition, "i1 false")
         labels = [code.fresh(name) for name in ("then", "else", "chosen")]
         code.branch(condition, *labels[:2])
         incoming = []

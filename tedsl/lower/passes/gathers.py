@@ -7,8 +7,9 @@ from tedsl.ir import expr as e
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX, INT32, as_dtype, make_dtype
 from tedsl.ir.expr import Expr, Var
+from tedsl.ir.offsets import as_data
 from tedsl.ir.rewrite import substitute
-from tedsl.ir.spans import is_data_integer, span_of
+from tedsl.ir.spans import span_of
 from tedsl.lower.passes.zipping import SMALL_STRIDE
 from tedsl.support.limits import SHUFFLED_WINDOWS, TABLE_LOOKUPS
 from tedsl.target import Target
@@ -100,10 +101,9 @@ def from_table(
     if len(moving) != 1 or len(moving[0][0]) != 1 or load.dtype.kind == "bool":
         return None
     (((atom,), stride),) = moving
-    converted = atom.index if isinstance(atom, e.Checked) else atom
-    if not isinstance(converted, e.Cast) or not is_data_integer(converted.value.dtype):
+    if (data := _data_in(atom)) is None:
         return None
-    low, high = span_of(converted.value)
+    low, high = span_of(data)
     if isinstance(atom, e.Checked):
         low, high = 0, min(high, (index.constant(atom.extent) or 0) - 1)
     start, count = (
@@ -116,7 +116,7 @@ def from_table(
     fits = 1 < count <= min(TABLE_LOOKUPS * largest, _TABLE_BYTES) // load.dtype.bytes
     if not fits or not all(is_inside(load.buffer, each) for each in ends):
         return None
-    positions = vector(converted.value)
+    positions = vector(data)
     if isinstance(atom, e.Checked):
         start = index.add(start, _zero_if_inside(positions, index.lift(count), atom))
     table = (
@@ -128,6 +128,10 @@ def from_table(
         table = e.Load(load.buffer, e.Ramp(start, index.lift(stride), count), None)
     positions = builder.binary("sub", positions, builder.const(low, positions.dtype))
     return builder.call("lookup", table, positions)
+
+
+def _data_in(atom: Expr) -> Expr | None:
+    return as_data(atom.index if isinstance(atom, e.Checked) else atom)
 
 
 def _zero_if_inside(positions: Expr, count: Expr, check: e.Checked) -> Expr:
@@ -162,18 +166,13 @@ def from_positions(
         if not moving:
             continue
         atom, stride = moving[0], index.mul(factor, *(x for x in atoms if x is not moving[0]))
-        converted = atom.index if isinstance(atom, e.Checked) else atom
-        if lane in stride.free or not isinstance(converted, e.Cast):
+        if lane in stride.free or (data := _data_in(atom)) is None:
             return None
-        if not is_data_integer(converted.value.dtype):
-            return None
-        values, base = vector(converted.value), index.sub(base, index.mul(atom, stride))
+        values, base = vector(data), index.sub(base, index.mul(atom, stride))
         if isinstance(atom, e.Checked):
             base = index.add(base, _zero_if_inside(values, atom.extent, atom))
         is_plain = isinstance(values, e.Load) and isinstance(values.index, e.Ramp)
-        low, high = (
-            index.interval(atom) if isinstance(atom, e.Checked) else span_of(converted.value)
-        )
+        low, high = index.interval(atom) if isinstance(atom, e.Checked) else span_of(data)
         step = index.constant(stride)
         if step and not is_plain and (most := reach + max(-low, high) * abs(step)) < 2**31:
             values, reach = builder.cast(INT32, values), most

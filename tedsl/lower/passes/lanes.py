@@ -27,6 +27,7 @@ from tedsl.ir.rewrite import (
 )
 from tedsl.ir.spans import holds
 from tedsl.ir.stmt import Stmt
+from tedsl.lower.passes.axis_values import axis_values
 from tedsl.lower.passes.gathers import (
     checked_at_ends,
     from_positions,
@@ -313,9 +314,17 @@ class Lanes:
                 if steps is not None and (ramp := self._ramp(value)) is not None:
                     base, stride = (builder.cast(steps, each) for each in ramp.operands)
                     return builder.cast(dtype, e.Ramp(base, stride, self._count))
+                if (values := self._axis_values(node, value)) is not None:
+                    return builder.cast(dtype, values)
         if any(each.dtype == INDEX for each in node.operands):
             return self._lane_by_lane(node, active)
         return rebuild(node, [vector(each) for each in node.operands])
+
+    def _axis_values(self, node: Expr, value: Expr) -> Expr | None:
+        """Not if lanes share the node's values, or they are constants."""
+        lanes = {at(node) for at in self._each}
+        is_varied = 2 * len(lanes) > self._count and any(each.free for each in lanes)
+        return axis_values(value, self._lane, self._count) if is_varied else None
 
     def _lane_by_lane(self, node: Expr, active: Expr) -> Expr:
         if node.reads_memory and active is not TRUE and self.occupied is not TRUE:
@@ -352,6 +361,9 @@ class Lanes:
                 mask = remainders_compared(op, self._ramp(value.a), value.b, bound)
             if mask is None:
                 mask = steps_compared(op, self._ramp(value), bound)
+            values = self._axis_values(node, value) if mask is None else None
+            if values is not None and holds(values.dtype, (bound, bound)):
+                mask = builder.compare(op, values, builder.const(bound, values.dtype))
         return self._lane_by_lane(node, TRUE) if mask is None else mask
 
     def _choice(self, node: e.IfThenElse, active: Expr) -> Expr:

@@ -11,6 +11,7 @@ from tedsl.errors import BoundsError
 from tedsl.ir import builder, index
 from tedsl.ir.dtypes import INDEX, INT32
 from tedsl.ir.expr import Cast, Expr, Read, Var, in_order, postorder
+from tedsl.ir.offsets import with_axes_apart
 from tedsl.ir.printer import show
 from tedsl.ir.rewrite import folder, rebuild, substitute
 from tedsl.schedule.analysis.accesses import Access, declared_set, definition_accesses
@@ -306,7 +307,9 @@ def _with_checks(op: ComputeOp, doubtful: Mapping[Read, set[int]]) -> ComputeOp:
                     f"`{op.name}` reads `{show(node)}` outside the shape {node.tensor.shape} "
                     f"({op.location})"
                 )
-                operands[at] = builder.checked(operands[at], node.tensor.op.extents[at], message)
+                operands[at] = builder.checked(
+                    with_axes_apart(operands[at]), node.tensor.op.extents[at], message
+                )
         return rebuild(node, operands)
 
     return op.mapped(folder(combine))
