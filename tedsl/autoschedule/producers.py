@@ -260,7 +260,7 @@ class ProducerScheduler:
             int(STAGE_OPERATIONS // (part.node.operations + 1)),
         )
         # Unroll fully: a two-trip loop inside a window is mostly overhead.
-        is_pair = most > 2 and counts[-1] == 2 * most and counts[-1] * results <= UNROLLED_UPDATES
+        is_pair = most > 1 and counts[-1] == 2 * most and counts[-1] * results <= UNROLLED_UPDATES
         is_windowed = any(each.has_windows for each in part.accesses) and not part.is_unlikely
         if counts[-1] <= most or (
             is_pair and is_windowed and not tile.target.can("multiply_by_lane")

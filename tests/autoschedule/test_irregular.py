@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tedsl
 from tedsl import ops, te, tir
 from tests.autoschedule.test_cliffs import RANDOM, X86, normal, operations
-from tests.support import fenced
+from tests.support import AARCH64, fenced
 
 
 def reasons(outputs):
@@ -247,3 +247,35 @@ def test_einsum_multiplies_the_cheapest_pair_first():
     assert sorted(each.shape for each in y.op.input_tensors) == [(31,), (31, 512)]
     got = tedsl.build(ops.schedule(y), [*inputs, y])(*given)
     assert_allclose(got, np.einsum("ac,b,ab->c", *given), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("target", ["llvm", AARCH64])
+def test_a_guarded_run_from_data_is_one_masked_load_with_its_own_lanes_checked(target):
+    x, starts = te.placeholder((90,)), te.placeholder((7,), "int32")
+    is_inside = lambda i, j: te.all(j >= 2, j - 2 < starts[i + 1] - starts[i])
+    y = te.compute(
+        (6, 48), lambda i, j: te.if_then_else(is_inside(i, j), x[starts[i] + j - 2], 0.0)
+    )
+    kernel, given = tedsl.build(ops.schedule(y, target), [x, starts, y], target), normal(90)
+    at, wanted = np.array([0, 5, 5, 45, 62, 89, 90], "int32"), np.zeros(y.shape, "float32")
+    for row, start, stop in zip(wanted, at, at[1:], strict=False):
+        row[2 : 2 + stop - start] = given[start:stop]
+    for side in (0, 1):
+        assert_array_equal(kernel(fenced(given, side), at), wanted)
+    assert not kernel.remarks
+    for place, outside in ((0, -1), (6, 91)):
+        with pytest.raises(tedsl.BoundsError, match=f"the index was {min(outside, 90)}"):
+            kernel(given, np.where(np.arange(7) == place, outside, at).astype("int32"))
+
+
+def test_the_mean_of_ragged_rows_has_its_lanes_along_the_features():
+    x, starts = te.placeholder((900, 48)), te.placeholder((101,), "int32")
+
+    def mean(i, c):
+        k = te.reduce_axis((starts[i], starts[i + 1]))
+        return te.sum(x[k, c], k) / (starts[i + 1] - starts[i]).astype("float32")
+
+    y, given, at = te.compute((100, 48), mean), normal(900, 48), np.arange(101, dtype="int32") * 9
+    assert "lanes along c" in reasons(y)
+    got = tedsl.build(ops.schedule(y), [x, starts, y])(given, at)
+    assert_allclose(got, given.reshape(100, 9, 48).mean(1), atol=1e-6)

@@ -10,6 +10,7 @@ from tedsl.ir.expr import Expr, Var
 from tedsl.ir.offsets import as_data
 from tedsl.ir.rewrite import substitute
 from tedsl.ir.spans import span_of
+from tedsl.lower.passes.masks import steps_compared
 from tedsl.lower.passes.zipping import SMALL_STRIDE
 from tedsl.support.limits import SHUFFLED_WINDOWS, TABLE_LOOKUPS
 from tedsl.target import Target
@@ -211,3 +212,40 @@ def checked_at_ends(position: Expr, lane: Var, count: index.Index) -> Expr:
         return atom if step is index.ZERO else index.add(atom.index, *zeros)
 
     return index.map_atoms(position, lifted) if isinstance(position, e.Poly) else lifted(position)
+
+
+def from_masked_run(load: e.Load, lane: Var, mask: Expr) -> Expr | None:
+    """Neighbouring elements at a place that data decide. Only the lanes in the mask are checked."""
+    checks: list[Expr] = []
+    count = mask.dtype.lanes
+
+    def lifted(atom: Expr) -> Expr:
+        linear = index.linear_in(atom.index, lane) if isinstance(atom, e.Checked) else None
+        if not isinstance(atom, e.Checked) or linear is None or linear[0] is not index.ONE:
+            return atom
+        ends = [e.Ramp(index.sub(linear[1], x), index.ONE, count) for x in (0, atom.extent)]
+        before, after = steps_compared("lt", ends[0], 0), steps_compared("ge", ends[1], 0)
+        assert before is not None and after is not None
+        outside = builder.binary("and", mask, builder.binary("or", before, after))
+        lanes = e.Ramp(builder.const(0, INT32), builder.const(1, INT32), count)
+        last = builder.call(
+            "greatest", builder.select(outside, lanes, builder.const(0, lanes.dtype))
+        )
+        worst = index.add(linear[1], builder.cast(INDEX, last))
+        failing = index.sub(e.Checked(worst, atom.extent, atom.message), worst)
+        failing = builder.if_then_else(builder.call("any", outside), failing, index.ZERO)
+        room = index.sub(atom.extent, count)
+        overhangs = index.compare("lt", linear[1], 0), index.compare("gt", linear[1], room)
+        checks.append(builder.if_then_else(builder.any_of(overhangs), failing, index.ZERO))
+        return atom.index
+
+    position = load.index
+    position = (
+        index.map_atoms(position, lifted) if isinstance(position, e.Poly) else lifted(position)
+    )
+    linear = index.linear_in(position, lane)
+    if linear is None or linear[0] is not index.ONE:
+        return None
+    run = e.Load(load.buffer, e.Ramp(index.add(linear[1], *checks), index.ONE, count), mask)
+    # With no lane in the mask, even the place may not be there to read.
+    return builder.if_then_else(builder.call("any", mask), run, builder.const(0, run.dtype))

@@ -5,7 +5,7 @@ form, such as a gather, can then be written lane by lane under each lane's own c
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from tedsl.ir import builder, index
@@ -30,6 +30,7 @@ from tedsl.ir.stmt import Stmt
 from tedsl.lower.passes.axis_values import axis_values
 from tedsl.lower.passes.gathers import (
     checked_at_ends,
+    from_masked_run,
     from_positions,
     from_strided_tail,
     from_table,
@@ -63,6 +64,8 @@ class Allowance:
     """What the vector loops of one nest have left of `COSTLY_LANES`."""
 
     lanes: int = COSTLY_LANES
+    # Gathers at the same positions share their check.
+    checks: set[Expr] = field(default_factory=set)
 
 
 def _both(active: Expr, condition: Expr) -> Expr:
@@ -402,6 +405,12 @@ class Lanes:
         ramp, is_sure = self._ramp(position), live is not None or not position.reads_memory
         if ramp is not None and (mask is None or (ramp.stride is index.ONE and is_sure)):
             return e.Load(buffer, self._charged(buffer, ramp), mask)
+        if (
+            mask is not None
+            and live is None
+            and (run := from_masked_run(node, self._lane, mask)) is not None
+        ):
+            return run
         found = None
         if ramp is not None and live is not None:
             found = from_strided_tail(buffer, ramp, live)
@@ -416,8 +425,9 @@ class Lanes:
             whole = e.Load(buffer, position, None)
             if (found := from_positions(whole, self._lane, self._count, widened)) is not None:
                 self.scattered["loads from", buffer] = None
-                is_checked = any(isinstance(each, e.Checked) for each in e.postorder(position))
-                self._spend(self._count, self._count * is_checked)
+                checks = {x.index for x in e.postorder(found) if isinstance(x, e.Checked)}
+                self._spend(self._count, self._count * bool(checks - self._allowance.checks))
+                self._allowance.checks |= checks
         return self._lane_by_lane(node, active) if found is None else found
 
     def _live(self, active: Expr) -> Expr | None:
