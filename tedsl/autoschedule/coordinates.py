@@ -8,7 +8,8 @@ walks the rows of a flattened tensor is reshaped too, so that a softmax between 
 inverse fuses like any other. A product is not: it gains by having all its rows in one loop.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
 from tedsl.autoschedule.indices import divisors, free_divisors, free_strides, is_curved
 from tedsl.autoschedule.tiles import SMALL_STRIDE
@@ -19,8 +20,9 @@ from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Expr, Read, postorder
 from tedsl.ir.rewrite import substitute
-from tedsl.schedule.handles import because
+from tedsl.schedule.handles import because, current_state
 from tedsl.schedule.sets.affine import is_size
+from tedsl.schedule.state import StageState
 from tedsl.te import Schedule
 
 
@@ -38,6 +40,38 @@ def straighten(s: Schedule, fixed: set[Operation]) -> None:
             if shape and not _undoes(s[tensor].op, source, s[source].op):
                 with because(s, "with an axis for each stride, it is read at affine indices"):
                     fixed.add(s.reshape_read(source, [*map(user_extent, shape)], [tensor]).op)
+
+
+def sample_sums(s: Schedule, fixed: set[Operation]) -> None:
+    """Gives a sum of which only every so many are read an axis that counts just those."""
+    readers = current_state(s).readers()
+    for stage in s.stages:
+        key = stage.origin_op
+        if type(stage.op) is not ComputeOp or not key.reduce_axis or key in fixed:
+            continue
+        steps = _steps_taken(key, readers, s.outputs) if hints_of(key).is_plain else []
+        pairs = zip(key.extents, steps, strict=False)
+        rows = ([index.ceildiv(n, x), index.lift(x)] if x > 1 else [n] for n, x in pairs)
+        shape = [each for row in rows for each in row]
+        if len(shape) > len(key.extents) and len(key.outputs) == 1:
+            with because(s, "its reader skips elements, so those get an axis of their own"):
+                s.reshape(key.outputs[0], [*map(user_extent, shape)])
+
+
+def _steps_taken(
+    key: Operation, readers: Mapping[Operation, Sequence[StageState]], outputs: Sequence[Operation]
+) -> list[int]:
+    """The strides of the one read of a stage, seen through any elementwise stages that follow."""
+    while key not in outputs and len(users := readers.get(key, ())) == 1:
+        op = users[0].op
+        reads = [each for each in _reads(op) if each.tensor.op is key]
+        if type(op) is not ComputeOp or op.reduce_axis or len(reads) != 1:
+            break
+        if [*map(id, reads[0].indices)] != [id(each.index) for each in op.axis]:
+            steps = lambda at: (n for x, n in index.terms(at).items() if not all(map(is_size, x)))
+            return [math.gcd(*steps(each)) for each in reads[0].indices]
+        key = users[0].key
+    return []
 
 
 def _cut(extent: Expr, strides: Iterable[Expr]) -> list[Expr]:

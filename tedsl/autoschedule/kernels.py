@@ -380,7 +380,8 @@ class Kernel:
             is_mixed = any(form.slopes[a] < form.slopes[b] for a, b in pairwise(loops))
             is_chopped = self.loops[-1] in loops[1:] and self.loops[-1].size < _USUAL_LANES
             # Behind a border, each tile would span two of the panels of a packed operand.
-            if loops and (is_mixed or is_chopped or width > 1 or form.offset < 0):
+            is_sparse = width > 1 or min(form.slopes.values(), default=1) > 1
+            if loops and (is_mixed or is_chopped or is_sparse or form.offset < 0):
                 return True
         return False
 

@@ -4,7 +4,7 @@ from tedsl.autoschedule.arrange import Arrangement
 from tedsl.autoschedule.block_sums import schedule_block_sums
 from tedsl.autoschedule.checking import wasteful_stages
 from tedsl.autoschedule.consumers import ConsumerScheduler, align_rows, schedule_constant
-from tedsl.autoschedule.coordinates import straighten
+from tedsl.autoschedule.coordinates import sample_sums, straighten
 from tedsl.autoschedule.cuts import BAND, Plan
 from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph, Node
@@ -37,6 +37,7 @@ def autoschedule(s: Schedule, target: Target) -> None:
     fixed |= schedule_updates(s, fixed)
     fixed |= schedule_block_sums(s, fixed, target)
     straighten(s, fixed)
+    sample_sums(s, fixed)
     mirror_sums(s, fixed)
     separate_windows(s, fixed)
     hoist_terms(s, fixed, target)

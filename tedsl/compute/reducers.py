@@ -12,8 +12,8 @@ from tedsl.compute.axis import IterVar
 from tedsl.compute.tensor import Combiner, Reduction
 from tedsl.compute.whole_tensors import Function, elementwise, is_whole
 from tedsl.ir import builder
-from tedsl.ir.dtypes import INT32, DType
-from tedsl.ir.expr import Cast, Choice, Compare, Expr, Var
+from tedsl.ir.dtypes import INDEX, INT32, DType
+from tedsl.ir.expr import Cast, Choice, Compare, Expr, Poly, Var
 from tedsl.ir.index import TRUE
 from tedsl.ir.operators import Operators
 from tedsl.ir.promote import as_condition, as_expr, convert, invalid, operate
@@ -207,8 +207,18 @@ max_.__doc__ = "The greatest `expr` over reduce axes, as in `sum`; or that of se
 min_.__doc__ = "The least `expr` over reduce axes, as in `sum`; or that of several expressions."
 
 
+def _picks_a_term(test: Compare, reduced: set[Var]) -> bool:
+    """As `k == i + 1` does."""
+    atoms = test.a.operands if isinstance(test.a, Poly) else (test.a,)
+    is_linear = test.a.dtype == INDEX and all(isinstance(x, Var) for x in atoms) and not test.b.free
+    return is_linear and bool(test.free & reduced)
+
+
 def _binned(term: Expr, combiner: Combiner, over: Sequence[IterVar]) -> tuple[Expr, Expr]:
-    """A `where` and a term. A choice by `label[k] == i` becomes the first, and so a scatter."""
+    """A `where` and a term. A choice by `k == i` or `label[k] == i` becomes the first.
+
+    The sum then visits one term, or is a scatter.
+    """
     match term:
         case Choice(test, value, otherwise) if otherwise is combiner.identities[0]:
             pass
@@ -220,7 +230,9 @@ def _binned(term: Expr, combiner: Combiner, over: Sequence[IterVar]) -> tuple[Ex
     if term.dtype.is_float and term.dtype.bits < 64 and combiner.name not in ("min", "max"):
         count = math.prod(each.bounds[1] - each.bounds[0] + 1 for each in reduced)
         least = max(least, count / (1 if term.dtype.is_half else _TERMS_IN_ORDER))
-    tests = (x for x in builder.conjuncts(test) if isinstance(x, Compare) and x.op == "eq")
+    tests = [x for x in builder.conjuncts(test) if isinstance(x, Compare) and x.op == "eq"]
+    if any(_picks_a_term(each, reduced) for each in tests):
+        return test, value
     bins: set[Var] = set()
     for key, place in (pair for x in tests for pair in (x.operands, x.operands[::-1])):
         is_label = key.dtype.is_integer and key.reads_memory and not key.free.isdisjoint(reduced)

@@ -279,3 +279,24 @@ def test_the_mean_of_ragged_rows_has_its_lanes_along_the_features():
     assert "lanes along c" in reasons(y)
     got = tedsl.build(ops.schedule(y), [x, starts, y])(given, at)
     assert_allclose(got, given.reshape(100, 9, 48).mean(1), atol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [64, 50, te.var("m")], ids=str)
+@pytest.mark.parametrize("picked", [np.s_[::2, ::2], np.s_[1::3, 2::5], np.s_[::-4]], ids=str)
+def test_a_product_that_is_read_with_strides_computes_only_those_sums(rows, picked):
+    a, b = te.placeholder((rows, 90)), te.placeholder((90, 160))
+    y = ops.relu(a @ b)[picked]
+    given = normal(rows if isinstance(rows, int) else 47, 90), normal(90, 160)
+    kernel = tedsl.build(ops.schedule(y), [a, b, y])
+    assert_allclose(
+        kernel(*map(fenced, given)), np.maximum(given[0] @ given[1], 0)[picked], atol=1e-4
+    )
+    assert "skips elements" in reasons(y)
+
+
+def test_a_sum_that_picks_one_term_visits_only_that():
+    a, k = te.placeholder((300, 300)), te.reduce_axis((0, 300))
+    y = te.compute((300,), lambda i: te.sum(te.if_then_else(k == i + 1, a[i, k] * 2, 0.0), k))
+    given = normal(300, 300)
+    assert_array_equal(tedsl.build(ops.schedule(y), [a, y])(given), [*2 * given.diagonal(1), 0])
+    assert operations(y, [a, y]) < 20 * 300

@@ -86,6 +86,7 @@ class Scheduler:
             f"s.specialize([{', '.join([*sources[:1], name])}], {self.random.choice(tests)})",
             f"s.reshape({name}, [math.prod({shape})])",
             f"s.reshape({name}, [1, *{shape}[1::-1], *{shape}[2:]])",
+            f"s.reshape({name}, [({shape}[0] + 2) // 3, 3, *{shape}[1:]])",
             f"s.split_phases({name})",
             f"s.hoist({name}, {axis})",
             f"s.mirror({name}, {axis}, s[{name}].op.axis[0])",

@@ -17,9 +17,22 @@ from tedsl.schedule.primitives.restating import plain_definition, restated
 from tedsl.schedule.state import StageState, State
 
 
-def _axes(stage: StageState, shape: Any) -> tuple[list[IterVar], list[Expr]]:
+def _filled_out(old: Sequence[Expr], new: Sequence[Expr]) -> Sequence[Expr]:
+    """The old extents rounded up, if the new ones only cut some of them into rows."""
+    found, left = [], list(new)
+    for extent in old:
+        width = index.constant(left[1]) if left[1:] and left[0] is not extent else None
+        count = 2 if width else 1
+        if not left or left[0] is not index.ceildiv(extent, width or 1):
+            return old
+        found.append(index.mul(*left[:count]))
+        del left[:count]
+    return old if left else found
+
+
+def _axes(stage: StageState, shape: Any, old: Sequence[Expr]) -> tuple[list[IterVar], list[Expr]]:
     """Axes for the new shape, and the stage's element that they name."""
-    extents, old = as_extents(shape, stage.name), stage.key.extents
+    extents = as_extents(shape, stage.name)
     if not extents or index.mul(*extents) is not index.mul(*old):
         why = (
             f"the shape {shape} does not hold as many elements as {stage.key.shape}, at every size"
@@ -31,7 +44,8 @@ def _axes(stage: StageState, shape: Any) -> tuple[list[IterVar], list[Expr]]:
 
 def reshape(state: State, stage: StageState, shape: Any) -> tuple[State, tuple[Tensor, ...]]:
     op = plain_definition(stage, "reshape")
-    axes, element = _axes(stage, shape)
+    whole = _filled_out(op.extents, as_extents(shape, stage.name))
+    axes, element = _axes(stage, shape, whole)
     values = {axis.index: at for axis, at in zip(op.axis, element, strict=True)}
     terms = []
     for old in op.reduce_axis:
@@ -40,7 +54,7 @@ def reshape(state: State, stage: StageState, shape: Any) -> tuple[State, tuple[T
         values[old.index] = terms[-1].index
     work = op.mapped(substituter(values), axes, terms)
     work.name = f"{op.name}.reshaped"
-    place = tuple(reshaped([each.index for each in op.axis], op.extents, work.extents))
+    place = tuple(reshaped([each.index for each in op.axis], whole, work.extents))
     copy = ComputeOp(op.name, op.axis, [Read(each, place) for each in work.outputs])
     return restated(state, stage, copy, [work]), work.outputs
 
@@ -49,7 +63,7 @@ def reshape_read(
     state: State, tensor: Tensor, shape: Any, readers: Sequence[StageState]
 ) -> tuple[State, Tensor]:
     stage = state.find(tensor)
-    axes, element = _axes(stage, shape)
+    axes, element = _axes(stage, shape, stage.key.extents)
     view = ComputeOp(f"{tensor.name}.reshaped", axes, [Read(tensor, tuple(element))])
 
     def redirect(node: Expr) -> Expr:
