@@ -75,9 +75,12 @@ class Generator:
             ]
         self.fork = model.reduce_depth if self.code.before else None
         # A fused vector loop must end where its parts do, or each lane would need a test.
-        lanes = vector_loop(model)
-        fuses = (x for x in model.steps if isinstance(x, Definition) and x.link)
-        self._linked = [each for each in fuses if lanes and lanes.variable in each.needs]
+        moving = {lanes.variable} if (lanes := vector_loop(model)) else set()
+        self._linked: list[Definition] = []
+        for step in model.steps:
+            if isinstance(step, Definition) and step.link and not moving.isdisjoint(step.needs):
+                self._linked.append(step)
+                moving.update(step.variables)
 
     @property
     def _has_several_tiles(self) -> bool:
@@ -290,7 +293,8 @@ class Generator:
         is_shared = self.fork is not None and end <= self.fork
         domain = self.model.elements if is_shared else statement.domain
         points = poly.keep(domain & scope.known, visible)
-        if links := [x for each in self._linked if own & each.needs for x in each.link]:
+        if any(own & each.needs for each in self._linked):
+            links = [x for each in self._linked for x in each.link]
             points &= poly.keep(domain & scope.known & poly.where(links), visible).remove_divs()
         if not is_innermost or poly.existentials(points) > 1:
             points = points.remove_unknown_divs()
