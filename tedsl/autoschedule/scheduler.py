@@ -10,6 +10,7 @@ from tedsl.autoschedule.decisions import Decisions
 from tedsl.autoschedule.graph import Graph, Node
 from tedsl.autoschedule.groups import Groups
 from tedsl.autoschedule.inlining import inline_stages
+from tedsl.autoschedule.joining import join_axes
 from tedsl.autoschedule.producers import ProducerScheduler
 from tedsl.autoschedule.recurrences import schedule_recurrences
 from tedsl.autoschedule.row_bands import RowBands, share_bands
@@ -37,6 +38,7 @@ def autoschedule(s: Schedule, target: Target) -> None:
     fixed |= schedule_updates(s, fixed)
     fixed |= schedule_block_sums(s, fixed, target)
     straighten(s, fixed)
+    join_axes(s, fixed, target)
     sample_sums(s, fixed)
     mirror_sums(s, fixed)
     separate_windows(s, fixed)

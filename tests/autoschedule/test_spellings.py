@@ -166,3 +166,24 @@ def test_a_wide_group_of_channels_costs_what_a_convolution_of_its_own_does():
         return y, [x, y]
 
     assert seconds(*convolved(3)) < 1.5 * 3 * seconds(*convolved(1))
+
+
+@pytest.mark.parametrize("image", [(7, 7), (5, 3), (te.var("h"), te.var("w"))], ids=str)
+def test_last_axes_that_go_together_are_one_row(image):
+    x, w, gain = te.placeholder((2, 24, *image)), te.placeholder((24, 24)), te.placeholder(image)
+    y = ops.softmax(ops.einsum("nchw,oc->nohw", x, w) * gain, 1)
+    s, sides = ops.schedule(y), image if isinstance(image[0], int) else (9, 4)
+    assert "one long row" in s.script()
+    given = [
+        np.random.default_rng(0).random(x, "float32") for x in ((2, 24, *sides), (24, 24), sides)
+    ]
+    powers = np.exp(np.einsum("nchw,oc->nohw", *given[:2]) * given[2])
+    got = tedsl.build(s, [x, w, gain, y])(*given)
+    np.testing.assert_allclose(got, powers / powers.sum(1, keepdims=True), rtol=1e-4)
+
+
+def test_last_axes_stay_apart_if_one_has_a_use_of_its_own():
+    x, column = te.placeholder((24, 7, 7)), te.placeholder((7,))
+    by_position = te.compute(x.shape, lambda c, h, w: x[c, h, w] * h.astype("float32"))
+    for each in (x * column, x.transpose(0, 2, 1) + x, by_position, ops.softmax(x, 2)):
+        assert "one long row" not in ops.schedule(each.sum(0)).script()
