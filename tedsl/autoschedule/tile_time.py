@@ -57,6 +57,7 @@ class TileTime:
         inside = {*tile.unrolled, tile.row, tile.column}
         self._outside = [each for each in tile.kernel.loops if each not in inside]
         is_strip = not (tile.kernel.producers or tile.row or tile.unrolled)
+        is_strip &= all(_load_cost(tile, each) == 1 for _, each in tile.kernel.accesses)
         self._is_flattened = is_strip and tile.lane and tile.kernel.run_of(tile.lane) >= tile.lanes
         self._times: dict[Shape, float] = {}
 
