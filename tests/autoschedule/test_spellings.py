@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tedsl
-from tedsl import ops, te
+from tedsl import ops, te, tir
 from tedsl.profiling.explaining import study_of
 from tests.autoschedule.test_cliffs import X86, normal, operations
 from tests.fuzz import cliffs, pipelines, spellings
@@ -187,3 +187,15 @@ def test_last_axes_stay_apart_if_one_has_a_use_of_its_own():
     by_position = te.compute(x.shape, lambda c, h, w: x[c, h, w] * h.astype("float32"))
     for each in (x * column, x.transpose(0, 2, 1) + x, by_position, ops.softmax(x, 2)):
         assert "one long row" not in ops.schedule(each.sum(0)).script()
+
+
+def test_joined_axes_take_a_donor_and_strides():
+    x = te.placeholder((6, te.var("h"), te.var("w")))
+    y, given = x / x.sum(0), np.random.default_rng(0).random((6, 5, 9), "float32")
+    strided = tir.decl_buffer(x.shape, x.dtype, strides=[te.var("a"), te.var("b"), 1])
+    view = given[:, :, :4]
+    got = tedsl.build(ops.schedule(y), [x, y], binds={x: strided})(view)
+    np.testing.assert_allclose(got, view / view.sum(0), rtol=1e-6)
+    wanted = given / given.sum(0)
+    tedsl.build(ops.schedule(y), [x, y], donate={y: x})(given, given)
+    np.testing.assert_allclose(given, wanted, rtol=1e-6)
