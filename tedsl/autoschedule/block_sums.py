@@ -152,10 +152,8 @@ class _Scheduler:
         if all(x.is_constant or step(x, at) == _LANE_BYTES for x, at in weights):
             return self._along_columns()
         (dots, *others), rows = self._dots, self._total.elements // self._total.shape[-1]
-        is_whole = (
-            all(self._has_runs(x.tensors[0]) for x, _ in weights)
-            and dots.block == len(dots.node.shape) - 1
-        )
+        has_runs = all(self._has_runs(each.tensors[0]) for each, _ in weights)
+        is_whole = has_runs and dots.block == len(dots.node.shape) - 1
         is_vector = rows == 1 and not others and dots.node.shape[-1] >= self._lanes
         return self._along_blocks(dots) if is_whole and is_vector else []
 
@@ -247,19 +245,13 @@ class _Scheduler:
         s, total, made = self._s, self._total.tensors[0], []
         terms = min(self._graph.source(read).shape[-1] for _, read, _ in self._weights)
         terms = terms if dots.tensor.dtype.is_integer else 1
+        place = lambda *i: [i[-1] // terms, *i[:-1], *[i[-1] % terms] * (terms > 1)]
         axis = dots.node.op.axis[dots.column].index
         for tensor in {x.tensor: None for x in _reads(dots.node.op) if axis not in x.free}:
             if tensor.ndim > 1 and self._graph.nodes[tensor.op].shape[-1] > terms:
                 with because(s, "the values that meet one run of the weights lie together"):
                     made.append(s.cache_read(tensor, "packed", [dots.tensor]))
-                    loops = s[made[-1]].transform_layout(
-                        lambda *i: (
-                            [i[-1] // terms, *i[:-1], i[-1] % terms]
-                            if terms > 1
-                            else [i[-1], *i[:-1]]
-                        )
-                    )
-                    s[made[-1]].vectorize(loops[-1])
+                    s[made[-1]].vectorize(s[made[-1]].transform_layout(place)[-1])
         self._inline_unpackers()
         with because(s, "each lane sums every few blocks of a row"):
             _, lanes = s[total].split(s[total].op.reduce_axis[0], self._lanes)

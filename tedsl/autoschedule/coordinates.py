@@ -47,12 +47,12 @@ def sample_sums(s: Schedule, fixed: set[Operation]) -> None:
     readers = current_state(s).readers()
     for stage in s.stages:
         key = stage.origin_op
-        if type(stage.op) is not ComputeOp or not key.reduce_axis or key in fixed:
+        if type(stage.op) is not ComputeOp or not stage.op.reduce_axis or key in fixed:
             continue
         steps = _steps_taken(key, readers, s.outputs) if hints_of(key).is_plain else []
         pairs = zip(key.extents, steps, strict=False)
-        rows = ([index.ceildiv(n, x), index.lift(x)] if x > 1 else [n] for n, x in pairs)
-        shape = [each for row in rows for each in row]
+        rows = ((n, index.ceildiv(n, max(step, 1)), index.lift(step)) for n, step in pairs)
+        shape = [x for n, *cut in rows for x in ([n] if cut[0] is n else cut)]
         if len(shape) > len(key.extents) and len(key.outputs) == 1:
             with because(s, "its reader skips elements, so those get an axis of their own"):
                 s.reshape(key.outputs[0], [*map(user_extent, shape)])

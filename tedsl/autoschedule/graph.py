@@ -173,10 +173,8 @@ class Graph:
             node.body, node.arithmetic = tuple(op.body), _arithmetic(op)
             node.operations = sum(costs.USUAL_SLOTS[x[1]] * n for x, n in node.arithmetic.items())
             guards = [each.operands[0] for each in parts if _is_guard(each)]
-            node.is_guarded, node.tested = (
-                bool(guards),
-                node.tested.union(*(x.free for x in guards)),
-            )
+            node.is_guarded = bool(guards)
+            node.tested = node.tested.union(*(each.free for each in guards))
             node.is_slanted = any(map(_is_slanted, parts))
             tests = (each.condition for each in parts if isinstance(each, e.Choice))
             node.switches = [

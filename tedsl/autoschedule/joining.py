@@ -38,13 +38,14 @@ def _pays(s: Schedule, output: Operation, target: Target) -> bool:
     """A plain map is left alone: its loops are fused later, and `binds` may give it strides."""
     width, lanes = index.constant(output.extents[-1]), target.lanes(output.outputs[0].dtype.bits)
     is_short = width is None or -width % lanes >= _WASTE * (width + -width % lanes)
-    return is_short and any(each.op.reduce_axis for each in s.stages)
+    is_empty = any(x is index.ZERO for each in s.stages for x in each.op.extents)
+    return is_short and not is_empty and any(each.op.reduce_axis for each in s.stages)
 
 
 def _places(s: Schedule, output: Operation, count: int) -> dict[Operation, int]:
     """Where the axes begin in each tensor that has them. Nothing, if any stage parts them."""
     places, whole = {output: len(output.extents) - count}, output.extents[-count:]
-    if sum(each is not index.ONE for each in whole) < 2 or whole[0] is index.ONE:
+    if whole[0] is index.ONE or index.mul(*whole[1:]) is index.ONE:
         return {}
     parted: set[Operation] = set()
     for stage in reversed(s.stages):
@@ -89,7 +90,7 @@ def _join(s: Schedule, places: dict[Operation, int], count: int, fixed: set[Oper
     readers: dict[Tensor, list[Tensor]] = {}
     for op in (each for each in reversed(places) if isinstance(each, ComputeOp)):
         work = s.reshape(op.outputs[0], shape_of(op))
-        for source in op.input_tensors:
+        for source in work.op.input_tensors:
             if source.op in places and not isinstance(source.op, ComputeOp):
                 readers.setdefault(source, []).append(work)
     for source, users in readers.items():

@@ -61,7 +61,7 @@ def add_variants(s: Schedule, fixed: set[Operation], target: Target) -> dict[Ope
 
     for region in _regions(Graph(s, fixed, {})) if s.variables else ():
         room = VARIANT_STAGES // len(region)
-        lanes = target.lanes(region[-1].tensors[0].dtype.bits)
+        lanes = max(SMALL_STRIDE, target.lanes(region[-1].tensors[0].dtype.bits))
         variants = _variants(region, room >= _ALL_VARIANTS, lanes)[:room]
         add([each.tensors[0] for each in region], variants, region[-1].sizes)
     return expected
@@ -103,13 +103,11 @@ def _short_sums(terms: Var) -> list[Variant]:
     return [single, *(_exactly(terms, each, why) for each in range(2, SMALL_STRIDE + 1))]
 
 
-def _few_columns(width: Var, terms: Var, lanes: int) -> Variant:
+def _short_rows(width: Var, terms: Var, lanes: int) -> Variant:
     why = "short sums into a few columns get lanes along those"
     fewest = Variant(index.compare("le", width, SMALL_STRIDE), {width: SMALL_STRIDE}, why)
     is_short, known = index.compare("le", terms, _SHORT), {terms: SMALL_STRIDE, width: lanes}
-    short = Variant(is_short, known, why, [fewest] * (lanes > SMALL_STRIDE))
-    is_narrow = index.compare("le", width, lanes)
-    return Variant(is_narrow, {width: SMALL_STRIDE}, "a few columns are dot products", [short])
+    return Variant(is_short, known, why, [fewest] * (lanes > SMALL_STRIDE))
 
 
 def _variants(region: list[Node], is_roomy: bool, lanes: int) -> list[Variant]:
@@ -119,13 +117,15 @@ def _variants(region: list[Node], is_roomy: bool, lanes: int) -> list[Variant]:
         for wanted in (False, True)
     )
     found = []
-    if len(sums) == 1 and columns and isinstance(width := columns[0], Var):
+    if columns and isinstance(width := columns[0], Var):
         terms = index.mul(*(each.extent for each in sums[0].op.reduce_axis))
-        is_free = is_roomy and terms is not width
-        short = _short_sums(terms) if is_free and isinstance(terms, Var) else []
+        short, rest = list[Variant](), list[Variant]()
+        if is_roomy and len(sums) == 1 and isinstance(terms, Var) and terms is not width:
+            short, rest = _short_sums(terms), [_short_rows(width, terms, lanes)]
         found.append(_exactly(width, 1, "one column is a matrix times a vector", short))
-        if short and isinstance(terms, Var):
-            found.append(_few_columns(width, terms, max(SMALL_STRIDE, lanes)))
+        if is_roomy:
+            is_narrow, why = index.compare("le", width, lanes), "a few columns are dot products"
+            found.append(Variant(is_narrow, {width: SMALL_STRIDE}, why, rest))
     for count in rows[:1]:
         if isinstance(count, Var):
             found.append(_exactly(count, 1, "one row is a vector times a matrix"))

@@ -71,6 +71,14 @@ def test_one_build_of_a_product_is_right_at_every_edge_and_reads_nothing_outside
         assert_array_equal(result, a @ b)
 
 
+@pytest.mark.parametrize(("layers", "n"), [(["dense"], 2), (["product", "softmax"], 1)], ids=str)
+def test_few_free_columns_cost_little_more_with_a_fixed_sum_or_several_sums(layers, n):
+    layers = [getattr(pipelines, each) for each in layers]
+    pair = cliffs.Pair(layers, spellings.Plain, {"m": 200, "k": 150, "n": n}, "n")
+    assert cliffs.slowdown(pair, X86) < cliffs.CLIFF
+    cliffs.check_results(pair)
+
+
 def test_a_thin_product_with_free_sizes_costs_little_more_than_a_fixed_one():
     free = cliffs.Program([pipelines.product], spellings.Plain(dict.fromkeys("mkn", 0), "mkn"), X86)
     for sizes in [

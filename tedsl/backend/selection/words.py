@@ -20,10 +20,8 @@ def bound_for_words(target: Target, root: Expr) -> set[Expr]:
     for node in reversed(list(postorder(root))):
         is_cast = isinstance(node, e.Cast)
         is_taker = (is_cast and node.dtype.is_float) or getattr(node, "name", None) == "lookup"
-        is_taker &= 1 < node.dtype.lanes <= target.lanes(32) and bool(
-            word_rows(target, node.dtype.bits)
-        )
-        if is_taker or (node in found and (is_cast or is_light(node))):
+        fits = 1 < node.dtype.lanes <= target.lanes(32) and word_rows(target, node.dtype.bits)
+        if (is_taker and fits) or (node in found and (is_cast or is_light(node))):
             found.add(node.operands[0] if is_cast else node.operands[-1])
             found.update(node.operands if is_light(node) else ())
     return found

@@ -64,7 +64,7 @@ def integers(operator: str, name: str, value: Any, count: int, least: int) -> tu
 
 
 def reads_inputs(tensor: Tensor) -> bool:
-    """A tensor that does not depends on constants alone, so packing it costs a call nothing."""
+    """If not, it depends on constants alone, and packing it costs a call nothing."""
     pending, seen = [tensor.op], {tensor.op}
     while pending:
         op = pending.pop()
