@@ -26,6 +26,7 @@ from tedsl.autoschedule.indices import (
     whole_axis,
 )
 from tedsl.autoschedule.layouts import Layout
+from tedsl.autoschedule.ranges import length_of, range_of
 from tedsl.compute.axis import IterVar
 from tedsl.compute.hints import hints_of
 from tedsl.compute.intrinsic import Intrinsic
@@ -34,13 +35,11 @@ from tedsl.compute.ties import has_ties, position_among
 from tedsl.ir import builder, index
 from tedsl.ir.expr import Expr, Read, Var, postorder
 from tedsl.schedule.sets.affine import is_affine
-from tedsl.support.limits import SWITCH_COPIES, SWITCH_TRIPS, TYPICAL_EXTENT
+from tedsl.support.limits import SWITCH_COPIES, SWITCH_TRIPS
 
 _DIVISIONS = ("floordiv", "floormod")
 # How many times one axis may be split to make its indices linear.
 _MOST_SPLITS = 3
-# A row that the data delimit is taken to be at least this long.
-_SHORT_ROW = 10
 _USUAL_LANES = 8
 
 Box = tuple[int, ...]
@@ -305,8 +304,9 @@ class Kernel:
         known = {k.index: at for k, at in zip(part.node.op.axis, part.place, strict=True)}
         for position, axis in enumerate(part.node.op.reduce_axis):
             own = whole_axis(each for each in part.reduce if each.position == position)
-            start = self._form(axis.start, known)
-            if not axis.extent.reads_memory and axis.start.free & known.keys() - axis.stop.free:
+            first, stop = range_of(part.node, position)
+            start = self._form(first, known)
+            if not axis.extent.reads_memory and first.free & known.keys() - stop.free:
                 # Unlike a window's, such ranges end together, so a tile's elements share terms.
                 start = Form({}, start.offset, start.is_exact)
             known[axis.index] = Form({**start.slopes, **own.slopes}, start.offset, start.is_exact)
@@ -365,7 +365,7 @@ class Kernel:
         if part.intrinsic and any([*x.slopes.values()] not in ([], [1]) for x in first.forms[-2:]):
             return None
         for position, axis in enumerate(node.op.reduce_axis):
-            size = self._length(node, axis)
+            size = length_of(node, position)
             radices = [] if part.intrinsic else self._radices(node, axis.index)
             part.reduce += loops_of(axis, position, size, radices)
         known = self._known(part)
@@ -384,18 +384,6 @@ class Kernel:
             if loops and (is_mixed or is_chopped or is_sparse or form.offset < 0):
                 return True
         return False
-
-    def _length(self, node: Node, axis: IterVar) -> int:
-        """A reduce axis's. Rows that the data delimit are taken to share out what they index."""
-        sizes = self.node.sizes
-        if not axis.extent.reads_memory:
-            return sizes(axis.extent)
-        pairs = (
-            x for each in node.reads for x in zip(each.indices, each.tensor.op.extents, strict=True)
-        )
-        whole = min((sizes(n) for at, n in pairs if at is axis.index), default=TYPICAL_EXTENT)
-        rows = math.prod(sizes(x.extent) for x in node.op.axis if x.index in axis.extent.free)
-        return max(whole // rows, _SHORT_ROW)
 
     def _note_switches(self, part: Part, known: Mapping[Var, Form]) -> None:
         moved = {loop for each in part.node.switches for loop in self._form(each, known).slopes}

@@ -41,14 +41,8 @@ class Parts:
         for each in outer:
             stops[each] = self._stop(each, stops)
         axes = [IterVar(each.name, index.ZERO, stop) for each, stop in stops.items()]
-        names: dict[Var, Expr] = {old: new.index for old, new in zip(stops, axes, strict=True)}
-        terms = []
-        for old in reduction.axes:
-            start, stop = (substitute(each, names) for each in (old.start, old.stop))
-            is_moved = start is not old.start or stop is not old.stop
-            terms.append(IterVar(old.name, start, stop, is_reduce=True) if is_moved else old)
-            names[old.index] = terms[-1].index
-        op = whole.mapped(substituter(names), axes, terms)
+        rename = substituter({old: new.index for old, new in zip(stops, axes, strict=True)})
+        op = whole.mapped(rename, axes)
         self.results += op.outputs
         return [Read(each, tuple(stops)) for each in op.outputs]
 
