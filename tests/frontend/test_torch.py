@@ -1,5 +1,8 @@
 """`tedsl.jit` as an operator of PyTorch's, and tedsl as a backend of `torch.compile`."""
 
+import os
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -72,6 +75,22 @@ def test_torch_compile_takes_the_whole_graph(torch, backend):
     )
     for rows in (3, 5, 8):
         assert_alike(torch, compiled, lambda x, w: expected(x + 1, w, 3.0), *operands(torch, rows))
+
+
+_TRAINING = """
+import torch, tedsl
+function = tedsl.jit(lambda x: x * x)
+x = torch.arange(4.0, requires_grad=True)
+torch.compile(lambda x: function(x), fullgraph=True)(x).sum().backward()
+print(x.grad.tolist(), torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+def test_a_second_process_derives_the_gradient_that_a_cached_graph_names(torch, tmp_path):
+    settings = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    for hits in (0, 1):
+        said = subprocess.check_output([sys.executable, "-c", _TRAINING], env=settings, text=True)
+        assert said.strip() == f"[0.0, 2.0, 4.0, 6.0] {hits}"
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -4,9 +4,9 @@ An eager call names a plan, and keeps the sums that its backward pass will read.
 a family, since its shapes may vary, and its backward pass computes those sums again.
 """
 
-import hashlib
 import itertools
 import marshal
+import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from torch.overrides import has_torch_function
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from tedsl.differentiate.backward import gradients
+from tedsl.driver.cache.key import digest_of
 from tedsl.driver.kernel.arguments import from_foreign
 from tedsl.errors import CallError
 from tedsl.frontend.functions import trees
@@ -31,12 +32,12 @@ from tedsl.te import Tensor
 Runnable = Plan | Family
 _NAMED: "weakref.WeakValueDictionary[str, Runnable]" = weakref.WeakValueDictionary()
 # Those that a traced graph names, which may outlive any other reference.
-_KEPT: dict[object, Family] = {}
+_KEPT: dict[str, Family] = {}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def name_of(thing: Runnable, is_kept: bool = False) -> str:
-    """A family's name holds a digest of its code, since PyTorch caches graphs on disk."""
+    """A family's name digests its code and tedsl's, since PyTorch caches graphs on disk."""
     if (name := vars(thing).get("operator_name")) is None:
         stem = thing.name if isinstance(thing, Plan) else _stem(thing)
         names = (f"{stem}.{at}" for at in itertools.count())
@@ -49,11 +50,16 @@ def name_of(thing: Runnable, is_kept: bool = False) -> str:
 
 def _stem(family: Family) -> str:
     facts = family.function.__qualname__, vars(family.function).get("code")
-    return f"{family.settings.name}.{hashlib.sha256(marshal.dumps(facts, 2)).hexdigest()[:12]}"
+    return f"{family.settings.name}.{digest_of(marshal.dumps(facts, 2))[:12]}"
 
 
 def named(name: str) -> Runnable:
-    if (thing := _NAMED.get(name)) is None:
+    """A gradient's name says how to derive it, since PyTorch may have its graph from the disk."""
+    if (thing := _KEPT.get(name) or _NAMED.get(name)) is None:
+        if found := re.fullmatch(r"(.+)'([01]+)'([01]+)", name):
+            needs, given = (tuple(x == "1" for x in each) for each in found.groups()[1:])
+            if isinstance(source := named(found[1]), Family):
+                return _KEPT.setdefault(name, _derived(source, name, needs, given))
         raise CallError(
             f"no tedsl.jit function of this process is `{name}`",
             "trace or export the model in the process that runs it",
@@ -146,7 +152,8 @@ def _backward(ctx: Any, heads: Sequence[Any]) -> tuple[None, list[Any]]:
         else:
             results = iter(_unrecorded(plan, tensors))
     else:
-        results = iter(_CALL(name_of(_derived(thing, needs, given)), [*saved[:count], *heads]))
+        flags = ("".join(str(int(x)) for x in each) for each in (needs, given))
+        results = iter(_CALL("'".join([name_of(thing), *flags]), [*saved[:count], *heads]))
     return None, [next(results) if wanted else None for wanted in needs]
 
 
@@ -173,7 +180,7 @@ class _Eager(torch.autograd.Function):
         return None, *_backward(ctx, heads)[1]
 
 
-def _derived(family: Family, needs: Flags, given: Flags) -> Family:
+def _derived(family: Family, name: str, needs: Flags, given: Flags) -> Family:
     """The gradients, as a function of the inputs and the heads."""
 
     def declare(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -183,12 +190,11 @@ def _derived(family: Family, needs: Flags, given: Flags) -> Family:
             dict(zip(outputs, heads, strict=True)), [*itertools.compress(inputs, needs)]
         )
 
-    if (key := (name_of(family), needs, given)) not in _KEPT:
-        declare.__qualname__ = str(key)
-        names = [*family.names, *(f"head.{at}" for at in range(sum(given)))]
-        settings = Settings(f"d_{family.settings.name}", family.settings.target)
-        _KEPT[key] = Family(declare, names, settings)
-    return _KEPT[key]
+    declare.__qualname__ = name
+    names = [*family.names, *(f"head.{at}" for at in range(sum(given)))]
+    derived = Family(declare, names, Settings(f"d_{family.settings.name}", family.settings.target))
+    vars(derived)["operator_name"] = name
+    return derived
 
 
 _LIBRARY = torch.library.Library("tedsl", "DEF")
