@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tedsl.autoschedule.graph import Graph, Node
-from tedsl.autoschedule.indices import ceil_div
+from tedsl.autoschedule.indices import ceil_div, reads_of
 from tedsl.compute.axis import IterVar
 from tedsl.compute.hints import hints_of
-from tedsl.compute.tensor import ComputeOp, Operation, Tensor
+from tedsl.compute.tensor import Operation, Tensor
 from tedsl.ir import index
-from tedsl.ir.expr import Read, postorder
+from tedsl.ir.expr import Read
 from tedsl.schedule.handles import because
 from tedsl.schedule.sets.affine import is_size
 from tedsl.target import Target
@@ -83,7 +83,7 @@ def _dots_of(graph: Graph, total: Node) -> list[_Dots]:
     if not _is_boxed_sum(total) or len(op.reduce_axis) > 1 or not op.axis or op.extents[-1].free:
         return []
     axes, found = {each.index for each in (*op.axis, *op.reduce_axis)}, []
-    for read in (each for each in _reads(op) if op.axis[-1].index in each.free):
+    for read in (each for each in reads_of(op) if op.axis[-1].index in each.free):
         source = graph.source(read)
         if not source.op.reduce_axis or source.is_constant:
             continue
@@ -98,12 +98,7 @@ def _dots_of(graph: Graph, total: Node) -> list[_Dots]:
 def _shares(dots: _Dots) -> bool:
     """Whether the blocks share their weights, which makes it an ordinary matrix product."""
     column, block = (dots.node.op.axis[at].index for at in (dots.column, dots.block))
-    return any(column in each.free and block not in each.free for each in _reads(dots.node.op))
-
-
-def _reads(op: Operation) -> list[Read]:
-    assert isinstance(op, ComputeOp)
-    return [each for each in postorder(*op.expressions) if isinstance(each, Read)]
+    return any(column in each.free and block not in each.free for each in reads_of(dots.node.op))
 
 
 class _Scheduler:
@@ -123,7 +118,7 @@ class _Scheduler:
         """Each read that moves with the columns, with its reader and the dimension that moves."""
         found, axis = [], user.op.axis[column].index
         is_table = lambda read: all(x.reads_memory for x in read.indices if axis in x.free)
-        for read in (each for each in _reads(user.op) if not is_table(each)):
+        for read in (each for each in reads_of(user.op) if not is_table(each)):
             source, (at, *others) = (
                 self._graph.source(read),
                 (at for at, each in enumerate(read.indices) if axis in each.free),
@@ -167,7 +162,7 @@ class _Scheduler:
         column = total.op.axis[-1].index
         scales = [
             (total, read, at)
-            for read in _reads(total.op)
+            for read in reads_of(total.op)
             for at, each in enumerate(read.indices)
             if each is column
         ]
@@ -237,7 +232,7 @@ class _Scheduler:
 
     def _moves_weights(self, position: int) -> bool:
         row, dots = self._total.op.axis[position].index, self._dots[0].node
-        read = next(x for x in _reads(self._total.op) if x.tensor.op is dots.tensors[0].op)
+        read = next(x for x in reads_of(self._total.op) if x.tensor.op is dots.tensors[0].op)
         own = (x.index for x, at in zip(dots.op.axis, read.indices, strict=True) if at is row)
         return any(axis in each.free for axis in own for _, each, _ in self._weights)
 
@@ -247,7 +242,7 @@ class _Scheduler:
         terms = terms if dots.tensor.dtype.is_integer else 1
         place = lambda *i: [i[-1] // terms, *i[:-1], *[i[-1] % terms] * (terms > 1)]
         axis = dots.node.op.axis[dots.column].index
-        for tensor in {x.tensor: None for x in _reads(dots.node.op) if axis not in x.free}:
+        for tensor in {x.tensor: None for x in reads_of(dots.node.op) if axis not in x.free}:
             if tensor.ndim > 1 and self._graph.nodes[tensor.op].shape[-1] > terms:
                 with because(s, "the values that meet one run of the weights lie together"):
                     made.append(s.cache_read(tensor, "packed", [dots.tensor]))

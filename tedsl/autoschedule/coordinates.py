@@ -11,7 +11,7 @@ inverse fuses like any other. A product is not: it gains by having all its rows 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from tedsl.autoschedule.indices import divisors, free_divisors, free_strides, is_curved
+from tedsl.autoschedule.indices import divisors, free_divisors, free_strides, is_curved, reads_of
 from tedsl.autoschedule.tiles import SMALL_STRIDE
 from tedsl.compute.hints import hints_of
 from tedsl.compute.reshaping import is_reshape, reshaped
@@ -64,7 +64,7 @@ def _steps_taken(
     """The strides of the one read of a stage, seen through any elementwise stages that follow."""
     while key not in outputs and len(users := readers.get(key, ())) == 1:
         op = users[0].op
-        reads = [each for each in _reads(op) if each.tensor.op is key]
+        reads = [each for each in reads_of(op) if each.tensor.op is key]
         if type(op) is not ComputeOp or op.reduce_axis or len(reads) != 1:
             break
         if [*map(id, reads[0].indices)] != [id(each.index) for each in op.axis]:
@@ -99,12 +99,8 @@ def _strides(op: Operation) -> dict[Expr, list[Expr]]:
     return strides
 
 
-def _reads(op: Operation) -> list[Read]:
-    return [each for each in postorder(*op.expressions) if isinstance(each, Read)]
-
-
 def _own_shape(s: Schedule, op: ComputeOp) -> list[Expr] | None:
-    strides, reads = _strides(op), _reads(op)
+    strides, reads = _strides(op), reads_of(op)
     indices = [at for each in reads for at in each.indices]
     for flat in (x.index for x in op.axis if op.reduce_axis and hints_of(op).is_plain):
         # A sum's register tile has its rows and its columns in different dimensions.
@@ -127,13 +123,13 @@ def _undoes(op: Operation, tensor: Tensor, source: Operation) -> bool:
     if not isinstance(source, ComputeOp) or not is_reshape(source):
         return False
     axes = [each.index for each in source.axis]
-    places = (dict(zip(axes, x.indices, strict=True)) for x in _reads(op) if x.tensor is tensor)
+    places = (dict(zip(axes, x.indices, strict=True)) for x in reads_of(op) if x.tensor is tensor)
     inlined = (substitute(source.body[0], each) for each in places)
     return not any(isinstance(each, Read) and is_curved(each) for each in inlined)
 
 
 def _shape_as_read(op: Operation, source: Tensor) -> list[Expr] | None:
-    reads = [each for each in _reads(op) if each.tensor is source]
+    reads = [each for each in reads_of(op) if each.tensor is source]
     extents, shape = source.op.extents, []
     for at, extent in enumerate(extents):
         shape += _cut(extent, (x for each in reads for x in free_strides(each.indices[at])))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from tedsl.compute.axis import IterVar
+from tedsl.compute.tensor import Operation
 from tedsl.ir import index
 from tedsl.ir.expr import Binary, Checked, Choice, Const, Expr, Poly, Read, Var, postorder
 from tedsl.ir.offsets import with_axes_apart
@@ -261,3 +262,7 @@ def free_strides(position: Expr) -> list[Expr]:
 def is_curved(read: Read) -> bool:
     """Whether a read multiplies or divides an axis by a free size."""
     return bool(free_divisors(read.indices)) or any(map(free_strides, read.indices))
+
+
+def reads_of(op: Operation) -> list[Read]:
+    return [each for each in postorder(*op.expressions) if isinstance(each, Read)]

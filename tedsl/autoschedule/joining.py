@@ -7,11 +7,12 @@ Vectors are then full whatever the width. The inputs and the output are seen thr
 
 from collections.abc import Sequence
 
+from tedsl.autoschedule.indices import reads_of
 from tedsl.compute.hints import hints_of
 from tedsl.compute.shapes import user_extent
 from tedsl.compute.tensor import ComputeOp, Operation, Tensor
 from tedsl.ir import builder, index
-from tedsl.ir.expr import Expr, Read, postorder
+from tedsl.ir.expr import Expr, Read
 from tedsl.ir.rewrite import folder, rebuild
 from tedsl.schedule.handles import because
 from tedsl.target import Target
@@ -50,7 +51,6 @@ def _places(s: Schedule, output: Operation, count: int) -> dict[Operation, int]:
     parted: set[Operation] = set()
     for stage in reversed(s.stages):
         key, op = stage.origin_op, stage.op
-        reads = [each for each in postorder(*op.expressions) if isinstance(each, Read)]
         if key not in places:
             parted.update(each.op for each in op.input_tensors)
             continue
@@ -60,7 +60,7 @@ def _places(s: Schedule, output: Operation, count: int) -> dict[Operation, int]:
             continue
         if type(op) is not ComputeOp or len(op.body) > 1 or not hints_of(op).is_plain:
             return {}
-        own = [each.index for each in op.axis[places[key] :][:count]]
+        own, reads = [each.index for each in op.axis[places[key] :][:count]], reads_of(op)
         moving = [each for each in reads if not each.free.isdisjoint(own)]
         parted.update(each.tensor.op for each in reads if each.free.isdisjoint(own))
         blank = folder(rebuild, results={x: builder.const(1, x.dtype) for x in moving})

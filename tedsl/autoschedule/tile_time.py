@@ -56,9 +56,7 @@ class TileTime:
         self._lanes = 1 if tile.is_dots else tile.lanes
         inside = {*tile.unrolled, tile.row, tile.column}
         self._outside = [each for each in tile.kernel.loops if each not in inside]
-        is_strip = not (tile.kernel.producers or tile.row or tile.unrolled)
-        is_strip &= all(_load_cost(tile, each) == 1 for _, each in tile.kernel.accesses)
-        self._is_flattened = is_strip and tile.lane and tile.kernel.run_of(tile.lane) >= tile.lanes
+        self._is_flattened = _is_flattened(tile)
         self._times: dict[Shape, float] = {}
 
     def _one(self, rows: int, columns: int) -> float:
@@ -124,6 +122,15 @@ class TileTime:
                 if not fits and (rows, columns) != (least, grain):
                     break
                 yield rows, columns
+
+
+def _is_flattened(tile: Tile) -> bool:
+    """Whether it is a plain row that will be fused with the loops around it into whole vectors."""
+    kernel = tile.kernel
+    if kernel.producers or tile.row or tile.unrolled or tile.lane is None:
+        return False
+    is_dense = all(_load_cost(tile, each) == 1 for _, each in kernel.accesses)
+    return is_dense and kernel.run_of(tile.lane) >= tile.lanes
 
 
 @functools.cache

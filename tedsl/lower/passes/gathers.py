@@ -147,6 +147,11 @@ def _zero_if_inside(positions: Expr, count: Expr, check: e.Checked) -> Expr:
     limit = builder.broadcast(builder.cast(unsigned.dtype, stop), unsigned.dtype.lanes)
     outside = builder.compare("ge", unsigned, limit)
     worst = builder.cast(INDEX, builder.cast(positions.dtype, builder.call("greatest", unsigned)))
+    return _checked_if_any(outside, worst, check)
+
+
+def _checked_if_any(outside: Expr, worst: Expr, check: e.Checked) -> Expr:
+    """An index that is 0. If any lane is outside, it makes the check on the `worst` position."""
     failing = index.sub(e.Checked(worst, check.extent, check.message), worst)
     return builder.if_then_else(builder.call("any", outside), failing, index.ZERO)
 
@@ -231,9 +236,7 @@ def from_masked_run(load: e.Load, lane: Var, mask: Expr) -> Expr | None:
         last = builder.call(
             "greatest", builder.select(outside, lanes, builder.const(0, lanes.dtype))
         )
-        worst = index.add(linear[1], builder.cast(INDEX, last))
-        failing = index.sub(e.Checked(worst, atom.extent, atom.message), worst)
-        failing = builder.if_then_else(builder.call("any", outside), failing, index.ZERO)
+        failing = _checked_if_any(outside, index.add(linear[1], builder.cast(INDEX, last)), atom)
         room = index.sub(atom.extent, count)
         overhangs = index.compare("lt", linear[1], 0), index.compare("gt", linear[1], room)
         checks.append(builder.if_then_else(builder.any_of(overhangs), failing, index.ZERO))
