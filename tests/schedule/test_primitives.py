@@ -210,6 +210,13 @@ def test_prefetch_past_the_end_is_harmless():
     assert_array_equal(run(s, [A, B], a), a.sum(axis=1))
 
 
+def test_short_rows_are_prefetched_a_line_at_a_time():
+    s, A, B = doubled((5, 32, 2))
+    s[B].prefetch(A, B.op.axis[0], 1)
+    lines = 32 * 2 * np.dtype(A.dtype).itemsize // 64
+    assert f"line in range({lines})" in str(tedsl.lower(s, [A, B]))
+
+
 @pytest.mark.filterwarnings("ignore:.*has no effect")
 def test_a_later_annotation_replaces_the_earlier_even_after_a_build():
     s, A, B = doubled((4,))

@@ -59,18 +59,21 @@ def _prefetch(site: Site, axis: IterVar, request: Prefetch, storage: Storage) ->
     (variable,) = model.steps[depth].variables
     corner = substitute(corner, {variable: index.add(variable, request.distance)})
 
+    # Rows that are read whole make one run, however short each is.
+    extents, strides = [each.extent for each in ranges], list(home.strides)
+    while len(extents) > 1 and index.mul(extents[-1], strides[-1]) is strides[-2]:
+        extents[-2:], strides[-2:] = [index.mul(*extents[-2:])], strides[-1:]
+
     def sweep(position: Expr, dimension: int) -> Stmt:
-        if dimension == len(ranges):
+        if dimension == len(extents):
             return prefetch_line(home.base, position, level=1)
-        step = CACHE_LINE // tensor.dtype.bytes if dimension == len(ranges) - 1 else 1
-        stride = index.mul(home.strides[dimension], step)
+        step = CACHE_LINE // tensor.dtype.bytes if dimension == len(extents) - 1 else 1
+        stride = index.mul(strides[dimension], step)
 
         def line(at: Expr) -> Stmt:
             return sweep(index.add(position, index.mul(at, stride)), dimension + 1)
 
-        return loop(
-            "line", index.ZERO, index.ceildiv(ranges[dimension].extent, step), "range", line
-        )
+        return loop("line", index.ZERO, index.ceildiv(extents[dimension], step), "range", line)
 
     return sweep(corner, 0)
 
