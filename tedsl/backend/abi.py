@@ -4,6 +4,7 @@
 Its slots are: a pointer for each tensor, a word for each size and then each scalar, and `TRAILER`.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -58,3 +59,11 @@ def aligned_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     """An uninitialised array that starts on a cache line."""
     block = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, block, -block.ctypes.data % CACHE_LINE)
+
+
+def zeroed_arrays(forms: Sequence[tuple[tuple[int, ...], np.dtype[Any]]]) -> list[np.ndarray]:
+    """An aligned array of each shape and type. They share a block, which can have huge pages."""
+    sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in forms)
+    *starts, end = itertools.accumulate((x + -x % CACHE_LINE for x in sizes), initial=0)
+    block = aligned_bytes(end, zeroed=True)
+    return [np.ndarray(*form, block, at) for form, at in zip(forms, starts, strict=True)]

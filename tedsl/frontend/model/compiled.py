@@ -16,6 +16,7 @@ from tedsl.driver.units import artifact_of
 from tedsl.errors import CallError, PreconditionError
 from tedsl.frontend.graph.caches import LENGTH, NEXT_LENGTH
 from tedsl.frontend.model.named import NamedKernel
+from tedsl.frontend.onnx.element_types import stored
 from tedsl.frontend.onnx.network import Network
 from tedsl.target.target import Target
 
@@ -34,6 +35,7 @@ class CompiledNetwork:
     ) -> None:
         self.network: Network | None = network
         self.types, self.shapes, self.known = network.types, network.shapes, network.known
+        self._widened = [name for name, kind in self.types.items() if kind != stored(kind)]
         progress(*self.STEPS)
         self.kernel = build_graph(
             network.graph, network.schedules or network.schedule, name, target
@@ -74,7 +76,9 @@ class CompiledNetwork:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         outputs = self._named.run(inputs)
-        return {name: outputs[name].astype(kind, copy=False) for name, kind in self.types.items()}
+        for name in self._widened:
+            outputs[name] = outputs[name].astype(self.types[name])
+        return outputs
 
     def profile(self, inputs: Mapping[str, Any], repeat: int) -> dict[str, float]:
         return self._named.profile(inputs, repeat)

@@ -19,6 +19,8 @@ def check_names(given: object, names: Collection[str]) -> None:
         raise CallError(
             f"the inputs are a {type(given).__name__}", f"pass a dict with the keys {list(names)}"
         )
+    if given.keys() == set(names):
+        return
     for name in given:
         if name not in names:
             raise CallError(f"the model has no input `{name}`", suggestion(name, names))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tedsl.backend.abi import aligned_array
+from tedsl.backend.abi import zeroed_arrays
 from tedsl.errors import CallError, ModelError, PreconditionError, suggestion
 from tedsl.frontend.graph.caches import LENGTH, NEXT_LENGTH, Carried
 from tedsl.frontend.model.compiled import CompiledNetwork
@@ -85,13 +85,12 @@ class Session:
         shapes = (zip(self._shapes[x], np.shape(inputs[x]), strict=False) for x in self.input_names)
         sizes = {name: size for pairs in shapes for name, size in pairs}
         sizes[LENGTH] = self.capacity if self._compiled else 0
-        state = {}
+        forms = []
         for name in self._carry.values():
             shape = tuple(x if isinstance(x, int) else sizes.get(x, 1) for x in self._shapes[name])
             dtype = self._source.types[name]
-            state[name] = aligned_array(shape, np.dtype(stored(dtype) if self._compiled else dtype))
-            state[name].fill(0)
-        return state
+            forms.append((shape, np.dtype(stored(dtype) if self._compiled else dtype)))
+        return dict(zip(self._carry.values(), zeroed_arrays(forms), strict=True))
 
     def run(self, inputs: Mapping[str, Any]) -> Arrays:
         """One step, without the carried tensors on either side. One that fails does not count."""
