@@ -6,6 +6,7 @@ A row's `expression` says what the instruction computes, on unbounded integers o
     shl, shr       shift by the constant `n`, which must be in `shifts`; `rshr` rounds to nearest
     sat            clamps to the range of the result's type
     sum            adds each `terms` neighbouring lanes
+    a * 2**b       scales by a whole power of two, and rounds once
     c              the sum that it adds to
     a @ b          multiplies a matrix of `side` rows of `terms` by the transpose of another
     table[a]       looks `a` up in a table of `terms` bytes
@@ -37,7 +38,8 @@ class Row:
 
     `arguments` is what LLVM's intrinsic takes: `a` and `b`; `c`, a vector that the result is added
     to; `w`, which is `a` viewed as the result's type; a vector of `0`, `1`, `+n` or `-n`; the
-    scalar `n`; `t`, the next register of a table; and `T`, the table repeated to fill a register.
+    scalar `n`; `t`, the next register of a table; `T`, the table repeated to fill a register;
+    `all`, a mask of every lane; and `mode`, which asks for the thread's own way of rounding.
     """
 
     architecture: str
@@ -216,6 +218,9 @@ def _x86() -> Iterator[Row]:
         for width, more in ((64, ""), (32, " avx512vl"), (16, " avx512vl"))
     )
     yield row("dpbf16ps", "sum(a * b)", ("bfloat16",) * 2, "float32", variants, "c a b", terms=2)
+    for kind, name in (("float32", "ps"), ("float64", "pd")):
+        variants = (Variant(64, "avx512f", f"llvm.x86.avx512.mask.scalef.{name}.512"),)
+        yield row(f"scalef{name}", "a * 2**b", (kind, kind), kind, variants, "a b a all mode")
     variants = _widths("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512")
     yield row("pmaddubsw", "sat(sum(a * b))", ("uint8", "int8"), "int16", variants, terms=2)
     yield row("pmaddubsw", "sum(a)", ("uint8",), "int16", variants, "a 1", terms=2)

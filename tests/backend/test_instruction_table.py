@@ -29,8 +29,8 @@ def groups():
     """The rows that share a target and an expression, which are built together."""
     found = {}
     # The matrix instructions are the scheduler's to choose, and tests/ops/test_int8.py has each.
-    # Those on floats are in test_halves.py.
-    for row in (each for each in ROWS if each.side == 1 and each.result != "float32"):
+    # Those on floats are in test_halves.py and test_math.py.
+    for row in (each for each in ROWS if each.side == 1 and "int" in each.result):
         for variant in row.variants:
             found.setdefault((target_of(row, variant), row.expression), {})[row] = None
     names = {

@@ -22,6 +22,7 @@ TARGETS = {
     "aarch64": "llvm -mtriple=aarch64-linux-gnu",
     "armv7": "llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon",
 }
+AVX512 = "llvm -mtriple=x86_64-linux-gnu -mcpu=skylake-avx512"
 FLOATS = ("float16", "float32", "float64")
 
 
@@ -145,7 +146,7 @@ def build(functions, dtype, arity, target, lanes):
     s = te.create_schedule([output.op for output in outputs])
     for output in outputs if lanes > 1 else ():
         s[output].vectorize(s[output].split(output.op.axis[0], factor=lanes)[1])
-    return tedsl.build(s, [*inputs, *outputs], target=TARGETS[target])
+    return tedsl.build(s, [*inputs, *outputs], target=TARGETS.get(target, target))
 
 
 def names_for(target, lanes):
@@ -196,6 +197,19 @@ def worst_errors(dtype, target, lanes, count):
 def quiet_references():
     with np.errstate(all="ignore"):
         yield
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+def test_avx512_scales_exponentials_in_one_instruction_to_the_same_bits(dtype):
+    names, x = ("exp", "exp2", "sigmoid"), arguments(dtype, 500)
+    wide, plain = (build([getattr(te, y) for y in names], dtype, 1, AVX512, n) for n in (24, 1))
+    assert "vscalefp" in wide.get_source("asm")
+    assert "vscalefp" not in plain.get_source("asm")
+    for name, actual, alone in (
+        zip(names, wide(x), plain(x), strict=True) if can_run(AVX512) else ()
+    ):
+        assert ulp_errors(actual, exact_values(name, dtype, 500)).max() <= 4
+        np.testing.assert_array_equal(actual, alone)
 
 
 def test_the_measure_counts_last_places_and_rejects_wrong_edges():

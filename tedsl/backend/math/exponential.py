@@ -21,7 +21,9 @@ from tedsl.backend.math.floats import (
     polynomial,
     where,
 )
+from tedsl.backend.selection.calls import instruction
 from tedsl.ir.expr import Expr
+from tedsl.target.instructions import rows_of
 from tedsl.target.target import Target
 
 # Well past overflow and underflow, yet 2**(n/2) is still a normal float.
@@ -34,38 +36,43 @@ _ERF_LIMIT = {32: 4.0, 64: 6.0}
 
 
 def exp(target: Target, x: Expr) -> Expr:
-    return exp_of_sum(x, None, EXP[x.dtype.bits])
+    return exp_of_sum(target, x, None, EXP[x.dtype.bits])
 
 
 def exp2(target: Target, x: Expr) -> Expr:
     limit = 1.4 * EXP_LIMIT[x.dtype.bits]
     x = at_least(at_most(x, limit), -limit)
     n, exponents = nearest_multiple(x, Fraction(1), offset=2 * format_of(x).bias)
-    return _scaled_exp((x - n) * like(x, float(LN2)), exponents, EXP[x.dtype.bits])
+    return _scaled_exp(target, (x - n) * like(x, float(LN2)), n, exponents, EXP[x.dtype.bits])
 
 
-def exp_of_sum(x: Expr, tail: Expr | None, coefficients: Sequence[float]) -> Expr:
+def exp_of_sum(target: Target, x: Expr, tail: Expr | None, coefficients: Sequence[float]) -> Expr:
     """`exp(x + tail)`, where `tail` holds digits too low for `x`."""
     limit = EXP_LIMIT[x.dtype.bits]
-    return _bounded_exp(at_least(at_most(x, limit), -limit), tail, coefficients)
+    return _bounded_exp(target, at_least(at_most(x, limit), -limit), tail, coefficients)
 
 
-def _bounded_exp(x: Expr, tail: Expr | None, coefficients: Sequence[float]) -> Expr:
+def _bounded_exp(target: Target, x: Expr, tail: Expr | None, coefficients: Sequence[float]) -> Expr:
     form = format_of(x)
     n, exponents = nearest_multiple(x, LN2, offset=2 * form.bias)
     high, low = LN2_PIECES[x.dtype.bits]
     r = muladd(n, -high, x)
     r = muladd(n, -low, r) if tail is None else r + muladd(n, -low, tail)
-    return _scaled_exp(r, exponents, coefficients)
+    return _scaled_exp(target, r, n, exponents, coefficients)
 
 
-def _scaled_exp(r: Expr, exponents: Expr, coefficients: Sequence[float]) -> Expr:
+def _scaled_exp(
+    target: Target, r: Expr, n: Expr, exponents: Expr, coefficients: Sequence[float]
+) -> Expr:
     """`exp(r) * 2**n`, where the low bits of `exponents` hold `n` and twice the bias."""
-    form = format_of(r)
+    form, unscaled = format_of(r), polynomial(r, (1.0, 1.0, *coefficients))
+    for row in rows_of(target).get("a * 2**b", ()):
+        if row.result == r.dtype.scalar and r.dtype.bytes >= row.variants[-1].bytes:
+            return instruction(row, [unscaled, n])
     # Scaling in two halves reaches subnormals and infinity with one rounding.
     half = exponents >> 1
     first, second = (from_bits(each << form.fraction_bits) for each in (half, exponents - half))
-    return polynomial(r, (1.0, 1.0, *coefficients)) * first * second
+    return unscaled * first * second
 
 
 def _one_minus_exp(x: Expr) -> Expr:
@@ -82,7 +89,7 @@ def _one_minus_exp(x: Expr) -> Expr:
 def sigmoid(target: Target, x: Expr) -> Expr:
     # exp(-x) would overflow where the result is still a subnormal.
     bits = x.dtype.bits
-    small = _bounded_exp(-at_most(magnitude(x), EXP_LIMIT[bits]), None, EXP[bits])
+    small = _bounded_exp(target, -at_most(magnitude(x), EXP_LIMIT[bits]), None, EXP[bits])
     return where(x > 0.0, 1.0, small) / (small + 1.0)
 
 

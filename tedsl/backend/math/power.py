@@ -62,13 +62,15 @@ def power(target: Target, x: Expr, y: Expr) -> Expr:
     base, exponent = builder.cast(FLOAT64, x), builder.cast(FLOAT64, y)
     bounded = at_least(at_most(exponent, _HUGE), -_HUGE)
     if x.dtype.bits == 32:
-        size = exp_of_sum(bounded * log_of_double(magnitude(base), ATANH_SHORT[64]), None, EXP[32])
+        size = exp_of_sum(
+            target, bounded * log_of_double(magnitude(base), ATANH_SHORT[64]), None, EXP[32]
+        )
     else:
         high, low = log_as_sum(target, magnitude(base))
         product, error = exact_product(target, bounded, high)
         in_range = magnitude(product) < EXP_LIMIT[64]
         tail = where(in_range, muladd(bounded, low, error), like(product, 0.0))
-        size = exp_of_sum(product, tail, EXP[64])
+        size = exp_of_sum(target, product, tail, EXP[64])
     return builder.cast(x.dtype, _with_edges(target, base, exponent, size))
 
 

@@ -9,6 +9,9 @@ from tedsl.ir.expr import Expr
 from tedsl.ir.spans import uncast
 from tedsl.target.instructions import Row
 
+# x86's _MM_FROUND_CUR_DIRECTION.
+_CURRENT_ROUNDING = 4
+
 
 def converted(dtype: DType, value: Expr) -> Expr:
     """Like `builder.cast`. A few lanes that a shuffle repeats are converted before it."""
@@ -61,7 +64,8 @@ def instruction(
         sums, dtype = lanes_of(start, done, count), kind.with_lanes(count)
         arguments = _arguments(row, parts, sums, shift, table)
         call: Expr = e.External(variant.intrinsic, arguments, dtype, None)
-        pieces.append(call if "c" in row.arguments else builder.binary("add", sums, call))
+        is_whole = total is None or "c" in row.arguments
+        pieces.append(call if is_whole else builder.binary("add", sums, call))
         done += count
     return builder.shuffle(pieces, range(lanes))
 
@@ -77,6 +81,11 @@ def _arguments(
             arguments.append(builder.const(numbers[word], first.dtype))
         elif word == "n":
             arguments.append(builder.const(shift, INT32))
+        elif word == "all":
+            lanes = first.dtype.lanes
+            arguments.append(builder.const(2**lanes - 1, as_dtype(f"uint{lanes}")))
+        elif word == "mode":
+            arguments.append(builder.const(_CURRENT_ROUNDING, INT32))
         elif word == "w":
             arguments.append(builder.reinterpret(sums.dtype, first))
         elif table is not None and word == "t":
