@@ -16,7 +16,7 @@ def softmax(data: Tensor, axis: Any = -1) -> Tensor:
     axes, shifted = _shifted("softmax", data, axis)
     powers = te.compute(data.shape, lambda *i: te.exp(shifted(*i)), "softmax_exp")
     total = reduce_along(te.sum, powers, data.shape, axes, "softmax_sum")
-    element = lambda *i: (powers(*i) / total(*without(i, axes))).astype(data.dtype)
+    element = lambda *i: (powers(*i) * (1 / total(*without(i, axes)))).astype(data.dtype)
     return te.compute(data.shape, element, "softmax")
 
 
