@@ -166,6 +166,7 @@ def _around_products(graph: Graph, nodes: Collection[Node]) -> list[Node]:
     for node in reversed(list(nodes)):
         is_epilogue = any(each.op.reduce_axis for each in graph.inputs(node))
         is_cheap = node.is_map and node.operations <= _CHEAP and not node.is_guarded
-        if is_cheap and not is_epilogue and node.users and kept.issuperset(node.users):
+        is_own = bool(node.users) and kept.issuperset(node.users)
+        if is_cheap and is_own and not is_epilogue and len(kept) < VARIANT_STAGES:
             kept.add(node)
     return [each for each in nodes if each in kept]

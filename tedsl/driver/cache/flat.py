@@ -34,6 +34,7 @@ from tedsl.target import Target
 _MARSHAL_VERSION = 2
 _PLAIN = {type(None), bool, int, float, bytes}
 _LOCATIONS = {"location", "made_by", "inlined", "rolling"}
+_NAMES = {"name", "origin"}
 _PLACEHOLDER = re.compile("⟦([0-9]+)⟧")
 _TUPLE, _LIST, _DICT, _SET, _DTYPE, _EXTENT, _TARGET, _VALUE, _NAMED, _ENUM, _DIGEST = range(11)
 _NODE, _VARIABLE, _OBJECT = range(3)
@@ -191,7 +192,7 @@ class _Writer:
         written = {name: self._value(each) for name, each in fields.items()}
         if self._hide is not Hide.NOTHING:
             is_named = self._hide is Hide.NAMES and isinstance(thing, Operation | Buffer | Nest)
-            for name in (x for x in fields if x in _LOCATIONS or (is_named and x == "name")):
+            for name in (x for x in fields if x in _LOCATIONS or (is_named and x in _NAMES)):
                 if type(fields[name]) is str:
                     written[name] = self._hidden(fields[name])
         return written

@@ -43,15 +43,17 @@ def store(folder: Path, key: Key, description: bytes, block: np.ndarray = disk.N
 
 
 def mover(moves: Mapping[str, str]) -> Callable[[str], str]:
-    """A function that points a text at the lines where the user's calls now are."""
-    moves = {old: new for old, new in moves.items() if old and old != new}
-    if not moves:
+    """A function that replaces these lines or names in a text, also where they have a suffix."""
+    if all(old == new for old, new in moves.items()):
         return lambda text: text
-    pattern = re.compile(rf"(?<![\w.-])({'|'.join(map(re.escape, moves))})(?!\d)")
+    longest_first = sorted(filter(None, moves), key=len, reverse=True)
     sites: dict[int, str] = {}
 
     def move(text: str) -> str:
-        result = pattern.sub(lambda match: moves[match[0]], text)
+        if not (found := "|".join(re.escape(each) for each in longest_first if each in text)):
+            return text
+        pattern = rf"(?<![\w.-])({found})(?!\w)"
+        result = moves.get(text) or re.sub(pattern, lambda match: moves[match[0]], text)
         if not isinstance(text, CallSite):
             return result
         site = CallSite(result)

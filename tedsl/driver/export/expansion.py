@@ -11,7 +11,7 @@ import numpy as np
 from tedsl.backend.abi import TRAILER
 from tedsl.backend.compile.compiler import Compiled, Effort
 from tedsl.backend.emit.text import Code, Value, for_target
-from tedsl.driver.artifact import Artifact, Setup
+from tedsl.driver.artifact import Artifact, Expansion, Setup
 from tedsl.driver.checks import i64, stack_array
 from tedsl.driver.export.machine import template
 from tedsl.driver.library.manifest import EXPAND_SUFFIX
@@ -49,8 +49,13 @@ def scratch_bytes(artifact: Artifact) -> int:
 
 
 def setup_modules(artifact: Artifact) -> list[tuple[Compiled, tuple[bytes, ...]]]:
-    setups = artifact.expansion.setups if artifact.expansion else ()
-    return [compile_module(x.parts, artifact.compiled.target, (), Effort.SUPPORT) for x in setups]
+    target, modules = artifact.compiled.target, _modules(artifact.expansion).values()
+    return [compile_module(parts, target, (), Effort.SUPPORT) for parts in modules]
+
+
+def _modules(expansion: Expansion | None) -> dict[str, Sequence[str]]:
+    """The parts of each set-up, by its entry. Equal units share one."""
+    return {each.entry: each.parts for each in expansion.setups} if expansion else {}
 
 
 def constants_source(artifact: Artifact) -> str:
@@ -65,7 +70,7 @@ def constants_source(artifact: Artifact) -> str:
         f"@tedsl.block = internal global [{expansion.block_bytes} x i8] zeroinitializer, {FAR}",
         template("expansion.ll").replace("SCRATCH", str(scratch_bytes(artifact))),
         target.architecture.float_mode,
-        *(f"declare hidden i32 @{each.entry}(ptr)" for each in expansion.setups),
+        *(f"declare hidden i32 @{each}(ptr)" for each in _modules(expansion)),
         f"define internal i32 @tedsl.expand(ptr %scratch) noinline #0 {expand}",
     ]
     exposed = (

@@ -33,7 +33,8 @@ def host_source(
     """`words` has the variable for each of the signature's."""
     writer = _Writer(units, layout, statuses, signature, target)
     support = resources.files(__package__).joinpath("host.ll").read_text()
-    declarations = "".join(f"declare hidden i32 @{each.entry}(ptr)\n" for each in units.values())
+    entries = dict.fromkeys(each.entry for each in units.values())
+    declarations = "".join(f"declare hidden i32 @{each}(ptr)\n" for each in entries)
     entry = f"define i32 @{ENTRY}(ptr %slots) #0 {writer.entry(graph, words)}"
     return f"{for_target(support, target)}\n{declarations}{entry}\n"
 
@@ -51,6 +52,9 @@ class _Writer:
     ) -> None:
         self._units, self._layout, self._statuses = units, layout, statuses
         self._signature = signature
+        tensors = (at for at, each in enumerate(signature.parameters) if each.role != "scalar")
+        # The slot of each parameter that is a pointer.
+        self._slots = {at: slot for slot, at in enumerate(tensors)}
         code = self._code = Code(target)
         self._variables: dict[Var, Value] = {}
         self._arrays: dict[Tensor | None, Value] = {}
@@ -63,18 +67,18 @@ class _Writer:
             self._first_stages[run], count = count, count + len(unit.signature.stages)
 
     def entry(self, graph: s.Graph, words: Sequence[Var]) -> str:
-        code, parameters = self._code, self._signature.parameters
+        code = self._code
         # `None` stands for the scratch of units that the data size.
         growing = [*(x for x in _arrays(graph) if x in self._layout.growing), None]
         for array in growing:
             self._place(array, Value("ptr", "null"))
-        for at, variable in enumerate(words, len(parameters)):
+        for at, variable in enumerate(words, len(self._slots)):
             self._set(variable, self._load("i64", self._slot(at)))
         places = [*range(len(graph.inputs)), *self._signature.results]
         positions = dict(zip((*graph.inputs, *graph.outputs), places, strict=True))
         numbers = self._numbers(self._signature, words)
         for array, at in positions.items():
-            self._place(array, self._load("ptr", self._slot(at)), numbers.tensor_bytes(at))
+            self._place(array, self._argument(at), numbers.tensor_bytes(at))
         for array, offset in self._layout.offsets.items():
             self._place(array, self._in_workspace(offset))
         self._steps(graph.steps)
@@ -89,7 +93,7 @@ class _Writer:
         """Writes the shapes that the data decided. An output that had to move did not fit."""
         code, status = self._code, Value("i32", "0")
         for array in found:
-            shape = self._load("ptr", self._slot(self._signature.sized_by_data[positions[array]]))
+            shape = self._argument(self._signature.sized_by_data[positions[array]])
             for axis, extent in enumerate(array.op.extents):
                 place = code.offset(shape, "i64", Value("i32", str(axis)))
                 code.do(f"store {self._evaluate(extent)}, {place}")
@@ -259,9 +263,11 @@ class _Writer:
     def _slot(self, position: int) -> Value:
         return self._code.offset(Value("ptr", "%slots"), "i64", Value("i32", str(position)))
 
+    def _argument(self, position: int) -> Value:
+        return self._load("ptr", self._slot(self._slots[position]))
+
     def _trailer_slot(self, name: str) -> Value:
-        signature = self._signature
-        return self._slot(len(signature.parameters) + len(signature.words) + TRAILER.index(name))
+        return self._slot(len(self._slots) + len(self._signature.words) + TRAILER.index(name))
 
     def _trailer(self, name: str, kind: str = "ptr") -> Value:
         return self._load(kind, self._trailer_slot(name))

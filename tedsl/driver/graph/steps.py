@@ -102,8 +102,10 @@ class Graph:
     inputs: Sequence[Tensor]
     steps: Sequence[Step]
     outputs: Sequence[Tensor]
-    # Outputs that are written over inputs, as in `binds`. Only a graph of one unit has any.
+    # Units' results that are written over their inputs, which no later unit then reads.
     donated: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    # The variables that a call passes after the inputs, if there are several units.
+    sizes: Sequence[Var] = ()
 
     @property
     def is_one_unit(self) -> bool:

@@ -8,17 +8,13 @@ from tedsl.backend.compile.compiler import Compiled
 from tedsl.backend.emit.functions import Label
 from tedsl.compute.tensor import ConstantOp
 from tedsl.driver.artifact import Recipe
-from tedsl.driver.graph.steps import Run
-from tedsl.driver.nests.workers import Workers
 from tedsl.driver.signature import Signature
-from tedsl.driver.units.compiling import emitted_program, make_blueprint
+from tedsl.driver.units.compiling import make_blueprint
 from tedsl.ir.expr import Expr, Var
-from tedsl.lower.interface import make_interface
 from tedsl.lower.memory.report import MemoryPlan
+from tedsl.lower.program import Program
 from tedsl.lower.remarks import Remark
 from tedsl.lower.work import LoopCost
-from tedsl.schedule.state import State
-from tedsl.target import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,24 +37,16 @@ class Unit:
         return self.memory.arena.free | self.memory.worker.free
 
 
-def compile_unit(
-    run: Run,
-    state: State,
-    name: str,
-    target: Target,
-    declared: Sequence[ConstantOp],
-    workers: Workers,
-) -> Unit:
-    interface = make_interface(state, run.arguments, None)
-    program = emitted_program(state, interface, name, target, workers)
-    artifact, (recipe,) = make_blueprint(program, declared, name)
+def compile_unit(program: Program, declared: Sequence[ConstantOp]) -> Unit:
+    """The program's name is the unit's scope."""
+    artifact, (recipe,) = make_blueprint(program, declared, program.name)
     return Unit(
-        scoped(name),
+        scoped(program.name),
         artifact.compiled,
         artifact.objects,
         recipe,
         artifact.signature,
-        [*interface.sizes, *interface.scalars],
+        [*program.interface.sizes, *program.interface.scalars],
         [each.condition for each in program.preconditions],
         program.memory,
         program.remarks,

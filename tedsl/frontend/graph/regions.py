@@ -69,7 +69,7 @@ class Region:
                 pending += [op, *unknown]
             else:
                 levels = (self._levels[each] for each in before)
-                self._levels[op] = max([self.level_of(_variables(op)), *levels])
+                self._levels[op] = max([self.level_of(variables_of(op)), *levels])
         return self._levels.get(tensor.op, 0)
 
     def level_of(self, variables: Iterable[Var]) -> int:
@@ -170,10 +170,17 @@ class Region:
         ops = ancestry(each.op for each in outputs)
         read = (op.outputs[0] for op in ops if self.host.is_array(op.outputs[0]))
         inputs = list(dict.fromkeys([*(() if self._outer else self.host.inputs), *read]))
-        given = {extent for each in inputs for extent in each.op.extents}
-        used = {size for op in ops for size in _variables(op)}
-        used = used.union(*(as_index(x.length).free for x in self.host.caches.values())) - given
-        return [*steps, Run(inputs, [from_index(each) for each in in_order(used)], outputs)]
+        lengths = (size for x in self.host.caches.values() for size in as_index(x.length).free)
+        return [*steps, Run(inputs, sizes_for(inputs, ops, lengths), outputs)]
+
+
+def sizes_for(
+    inputs: Sequence[Tensor], ops: Iterable[Operation], others: Iterable[Var] = ()
+) -> list[Var]:
+    """The variables that a unit of these stages must be passed beside its inputs."""
+    given = {extent for each in inputs for extent in each.op.extents}
+    used = {*others, *(size for op in ops for size in variables_of(op))}
+    return [from_index(each) for each in in_order(used - given)]
 
 
 def as_output(tensor: Tensor, others: Iterable[Tensor]) -> Tensor:
@@ -184,6 +191,6 @@ def as_output(tensor: Tensor, others: Iterable[Tensor]) -> Tensor:
     return te.compute(tensor.shape, lambda *i: tensor(*i), f"{tensor.name}.copy")
 
 
-def _variables(op: Operation) -> set[Var]:
+def variables_of(op: Operation) -> set[Var]:
     parts = (*op.extents, *getattr(op, "expressions", ()))
     return {each.lowered for part in parts for each in part.free if each.is_parameter}

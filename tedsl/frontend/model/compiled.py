@@ -38,7 +38,7 @@ class CompiledNetwork:
         self._widened = [name for name, kind in self.types.items() if kind != stored(kind)]
         progress(*self.STEPS)
         self.kernel = build_graph(
-            network.graph, network.schedules or network.schedule, name, target
+            network.graph, network.schedules or network.schedule_of, name, target
         )
         layers = network.layers.of_stages(signature_of(self.kernel).stages)
         self._named = NamedKernel(self.kernel, layers)

@@ -1,5 +1,6 @@
 """Declares a whole model as tensor expressions."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,7 @@ from tedsl.frontend.graph.caches import LENGTH, NEXT_LENGTH, Cache
 from tedsl.frontend.graph.host import Host
 from tedsl.frontend.graph.layers import Layers
 from tedsl.frontend.graph.regions import Region, as_output
+from tedsl.frontend.graph.residuals import cut_at_residuals
 from tedsl.frontend.graph.values import Edge, as_tensor, as_value, cast, widened
 from tedsl.frontend.onnx.element_types import stored
 from tedsl.frontend.onnx.inputs import Shape
@@ -24,7 +26,9 @@ from tedsl.ir.expr import Compare, Expr, Var
 from tedsl.ops.declaring.precision import multiplying_in
 from tedsl.ops.declaring.sizes import same
 from tedsl.ops.scheduling import schedule
+from tedsl.records.knobs import is_tuned
 from tedsl.support.floats import default_float_mode
+from tedsl.support.garbage import fewer_collections
 from tedsl.target.target import as_target
 from tedsl.te import Schedule, Tensor
 
@@ -83,26 +87,33 @@ class Network:
         writes = {host.array(x.shape, x.dtype, name): x for name, x in pairs}
         outputs = dict(zip(results, self.outputs, strict=True))
         donated = {outputs[x]: caches[name].store for x, name in carry.items()}
-        self.graph = Graph(self.inputs, scope.region.cut(writes), list(writes), donated)
-        if carry and not self.graph.is_one_unit:
+        self._whole = Graph(self.inputs, scope.region.cut(writes), list(writes), donated)
+        if carry and not self._whole.is_one_unit:
             raise NotInPlace
         self.schedules: dict[Run, Schedule] = {}
+        self._made: dict[Run, Schedule] = {}
         self._target = as_target()
         self.conditions, self.steps = scope.region.conditions, scope.steps
 
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """Records are consulted for each layer, so a tuned network's layers may not be equal."""
+        with fewer_collections():
+            return self._whole if is_tuned() else cut_at_residuals(self._whole)
+
+    def schedule_of(self, unit: Run) -> Schedule:
+        if unit not in self._made:
+            with self._target, default_float_mode():
+                try:
+                    self._made[unit] = schedule(list(unit.outputs), self._target)
+                except BoundsError:
+                    # Building says the same, and knows whether every call would get there.
+                    self._made[unit] = te.create_schedule([each.op for each in unit.outputs])
+        return self._made[unit]
+
     def schedule(self) -> dict[Run, Schedule]:
         """Each unit's schedule, which is made when first asked for and kept in `schedules`."""
-
-        def scheduled(unit: Run) -> Schedule:
-            try:
-                return schedule(list(unit.outputs), self._target)
-            except BoundsError:
-                # Building says the same, and knows whether every call would get there.
-                return te.create_schedule([each.op for each in unit.outputs])
-
-        if not self.schedules:
-            with self._target, default_float_mode():
-                self.schedules = {each: scheduled(each) for each in self.graph.units}
+        self.schedules = {each: self.schedule_of(each) for each in self.graph.units}
         return self.schedules
 
     def _output(self, edge: Edge, name: str, host: Host) -> Tensor:
