@@ -1,5 +1,6 @@
 """How long a build takes in a fresh process: cold, from the cache, and with tedsl 0.2."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -9,12 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import psutil
 
 from benchmarks import families, models, sequences
 from benchmarks.report import table
 
 _ROOT = Path(__file__).parents[1]
 _RELEASE = "3fd2dcf"
+_WATCH_SECONDS = 0.2
 # Importing is timed in `call_overhead`, so each program's own imports come first.
 _SCRIPT = """
 import resource, time, tedsl
@@ -22,8 +25,7 @@ import resource, time, tedsl
 start = time.perf_counter()
 memory = {build}.memory
 seconds = time.perf_counter() - start
-processes = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
-peak = sum(resource.getrusage(each).ru_maxrss for each in processes)
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 print(seconds, peak * 1024, memory.workspace_bytes if type(memory.workspace_bytes) is int else 0)
 """
 _SPATIAL_PACK = {
@@ -36,15 +38,28 @@ def _network(path: Path) -> dict[str, str]:
     return {"imports": "from tedsl import compile_onnx", "build": f"compile_onnx({str(path)!r})"}
 
 
-def _python(tree: str | Path, cache: str, *arguments: str | Path) -> str:
-    # A direct child would inherit this process's peak memory.
+def _python(tree: str | Path, cache: str, *arguments: str | Path) -> tuple[str, int]:
+    """What it prints, and its largest worker's bytes. A child inherits its parent's peak memory,
+    so the script is started through a shell, and its workers are watched."""
     command = ["sh", "-c", '"$@"; exit', "sh", sys.executable, *arguments]
-    settings = {"TEDSL_CACHE": cache, "PYTHONPATH": str(tree)}
-    return subprocess.check_output(command, cwd=tree, env=os.environ | settings, text=True)
+    settings, worker = os.environ | {"TEDSL_CACHE": cache, "PYTHONPATH": str(tree)}, 0
+    with psutil.Popen(command, cwd=tree, env=settings, text=True, stdout=subprocess.PIPE) as shell:
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                printed, _ = shell.communicate(timeout=_WATCH_SECONDS)
+                break
+            with contextlib.suppress(psutil.Error):
+                others = (x for x in shell.children(recursive=True) if "serve" in str(x.cmdline()))
+                worker = max([worker, *(each.memory_info().rss for each in others)])
+    if shell.returncode:
+        raise subprocess.CalledProcessError(shell.returncode, command)
+    return printed, worker
 
 
 def _run(program: dict[str, str], tree: str | Path, cache: str) -> list[float]:
-    return [*map(float, _python(tree, cache, "-c", _SCRIPT.format(**program)).split())]
+    printed, worker = _python(tree, cache, "-c", _SCRIPT.format(**program))
+    seconds, peak, arena = map(float, printed.split())
+    return [seconds, peak + worker, arena]
 
 
 def _row(name: str, program: dict[str, str], release: str) -> list[str]:
