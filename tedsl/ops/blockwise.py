@@ -95,8 +95,8 @@ def _prepared(
     spread = lambda *i: data(*i[:-2], i[-1] * planes + i[-2])
     apart = te.compute((*rows, count, planes, size), spread, "planes")
     dtype, k = "int32" if is_whole else apart.dtype, te.reduce_axis((0, block), "k")
-    totals = te.compute((*rows, count), lambda *i: te.sum(data(*i, k).astype(dtype), k), "totals")
-    return apart, totals, steps
+    total = lambda *i: te.sum(apart(*i, k // size, k % size).astype(dtype), k)
+    return apart, te.compute((*rows, count), total, "totals"), steps
 
 
 def _rounded(
