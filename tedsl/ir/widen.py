@@ -42,13 +42,12 @@ class Widener:
         self._depth: dict[Expr, int] = {}
         self._long_values: dict[Expr, Expr] = {}
         self._values: dict[Expr, Expr] = {}
-        self._fold = folder(self._combine, results=self._values)
 
     def value(self, expression: Expr) -> Expr:
         """An expression as a value of its own type."""
         if not self._values:
             _check_size(expression)
-        return self._fold(expression)
+        return folder(self._combine, results=self._values)(expression)
 
     def index(self, expression: Expr) -> Expr:
         """An integer expression as an index."""

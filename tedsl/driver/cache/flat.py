@@ -65,12 +65,14 @@ def flatten(
     known: Sequence[Any] = (),
     defined: Collection[Operation] | None = None,
     has_weights: bool = False,
+    has_ages: bool = True,
 ) -> Flat:
     """The `known` objects are only referred to. Operations other than those `defined` become
     placeholders. The contents of constants count only if it `has_weights`, and then as a digest.
+    Unless it `has_ages`, the order in which things were made does not count, and it is only a key.
     """
     writer = _Writer(hide, known, defined, has_weights)
-    data = marshal.dumps(writer.whole(root), _MARSHAL_VERSION)
+    data = marshal.dumps(writer.whole(root)[: None if has_ages else 2], _MARSHAL_VERSION)
     return Flat(data, writer.objects, list(writer.texts))
 
 

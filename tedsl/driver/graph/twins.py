@@ -30,7 +30,7 @@ class Twins:
     ) -> Pending:
         """What `begin` returns, which is not called if an earlier unit was like this one."""
         try:
-            flat = flatten((run.arguments, donated), Hide.NAMES)
+            flat = flatten((run.arguments, donated), Hide.NAMES, has_ages=False)
         except Opaque:
             return begin()
         key = flat.data, *(id(x) for x in flat.objects if isinstance(x, Var) and x.is_parameter)

@@ -177,7 +177,7 @@ class _Stages:
         """The units, and the array that each writes over: its residual, if that is then dead."""
         arrays = dict(self._whole.outputs)
         for each in (x for op in reversed(self._homes) for x in op.outputs if x not in arrays):
-            arrays[each] = te.placeholder(each.shape, each.dtype, each.name)
+            arrays[each] = te.placeholder(each.shape, each.dtype, f"{each.name}.stored")
         chain, results = [each.outputs[0] for each in cuts], self._whole.outputs
         ends = (x for x in results if self._homes[x.op] == len(cuts) and x not in donated)
         chain += [each for each in ends if _is_alike(each, chain[-1])][:1]

@@ -205,10 +205,10 @@ def appended(node: Node, parts: Sequence[Value], axis: int) -> Value:
     """`joined`, which in a session writes the other parts after the first, where that lies."""
     axis = checked_axis("Concat", axis, parts[0].ndim)
     first, *others = [x for x in parts if not same(product(x.shape), 0)] or parts
-    if (cache := node.scope.region.host.cache_of(first, axis)) is None:
-        return joined(parts, axis)
     if not others:
         return first
+    if (cache := node.scope.region.host.cache_of(first, axis)) is None:
+        return joined(parts, axis)
     new = as_tensor(joined(others, axis))
     new = conformed(new, replaced(first.shape, axis, new.shape[axis]), "an input")
     start, total = cache.length, simplified(cache.length + new.shape[axis])
