@@ -7,6 +7,7 @@ A row's `expression` says what the instruction computes, on unbounded integers o
     sat            clamps to the range of the result's type
     sum            adds each `terms` neighbouring lanes
     a * 2**b       scales by a whole power of two, and rounds once
+    rsqrt14(a)     one over the square root, to 14 bits
     c              the sum that it adds to
     a @ b          multiplies a matrix of `side` rows of `terms` by the transpose of another
     table[a]       looks `a` up in a table of `terms` bytes
@@ -185,6 +186,10 @@ def _generic(name: str, *features: str) -> tuple[Variant, ...]:
     return tuple(Variant(width, feature, f"llvm.{name}") for width, feature in parts)
 
 
+# The bytes of each width of an instruction of AVX-512, with what more it needs.
+_AVX512_WIDTHS = (64, ""), (32, " avx512vl"), (16, " avx512vl")
+
+
 def _x86() -> Iterator[Row]:
     row = functools.partial(Row, "x86_64")
     for size, letter in ((8, "b"), (16, "w")):
@@ -215,12 +220,17 @@ def _x86() -> Iterator[Row]:
     yield row("pdpbusd", "sum(a)", ("uint8",), "int32", variants, "c a 1", terms=4)
     variants = tuple(
         Variant(width, f"avx512bf16{more}", f"llvm.x86.avx512bf16.dpbf16ps.{8 * width}")
-        for width, more in ((64, ""), (32, " avx512vl"), (16, " avx512vl"))
+        for width, more in _AVX512_WIDTHS
     )
     yield row("dpbf16ps", "sum(a * b)", ("bfloat16",) * 2, "float32", variants, "c a b", terms=2)
     for kind, name in (("float32", "ps"), ("float64", "pd")):
         variants = (Variant(64, "avx512f", f"llvm.x86.avx512.mask.scalef.{name}.512"),)
         yield row(f"scalef{name}", "a * 2**b", (kind, kind), kind, variants, "a b a all mode")
+    variants = tuple(
+        Variant(width, f"avx512f{more}", f"llvm.x86.avx512.rsqrt14.ps.{8 * width}")
+        for width, more in _AVX512_WIDTHS
+    )
+    yield row("rsqrt14ps", "rsqrt14(a)", ("float32",), "float32", variants, "a a all")
     variants = _widths("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512")
     yield row("pmaddubsw", "sat(sum(a * b))", ("uint8", "int8"), "int16", variants, terms=2)
     yield row("pmaddubsw", "sum(a)", ("uint8",), "int16", variants, "a 1", terms=2)

@@ -200,11 +200,12 @@ def quiet_references():
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])
-def test_avx512_scales_exponentials_in_one_instruction_to_the_same_bits(dtype):
-    names, x = ("exp", "exp2", "sigmoid"), arguments(dtype, 500)
+def test_the_instructions_of_avx512_give_the_same_bits_at_any_width(dtype):
+    names, x = ("exp", "exp2", "sigmoid", "rsqrt"), arguments(dtype, 500)
     wide, plain = (build([getattr(te, y) for y in names], dtype, 1, AVX512, n) for n in (24, 1))
     assert "vscalefp" in wide.get_source("asm")
     assert "vscalefp" not in plain.get_source("asm")
+    assert ("vrsqrt14ps" in plain.get_source("asm")) == (dtype == "float32")
     for name, actual, alone in (
         zip(names, wide(x), plain(x), strict=True) if can_run(AVX512) else ()
     ):

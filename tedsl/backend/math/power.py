@@ -18,9 +18,11 @@ from tedsl.backend.math.floats import (
 )
 from tedsl.backend.math.logarithm import log_as_sum, log_of_double
 from tedsl.backend.math.rounding import nearbyint
+from tedsl.backend.selection.calls import instruction
 from tedsl.ir import builder
 from tedsl.ir.dtypes import FLOAT64
 from tedsl.ir.expr import Expr
+from tedsl.target.instructions import rows_of
 from tedsl.target.target import Target
 
 # An exponent this large overflows or underflows with every base but 1.
@@ -28,6 +30,12 @@ _HUGE = 2.0**70
 
 
 def rsqrt(target: Target, x: Expr) -> Expr:
+    for row in rows_of(target).get("rsqrt14(a)", ()):
+        if row.result == x.dtype.scalar:
+            # One step of Newton's method, which gives NaN where the estimate is 0 or infinite.
+            guess = instruction(row, [x])
+            error = muladd(-(x * guess), guess, 1.0)
+            return where(equal(error, error), muladd(guess * 0.5, error, guess), guess)
     return 1.0 / builder.call("sqrt", x)
 
 

@@ -82,7 +82,7 @@ def _arguments(
         elif word == "n":
             arguments.append(builder.const(shift, INT32))
         elif word == "all":
-            lanes = first.dtype.lanes
+            lanes = max(8, first.dtype.lanes)
             arguments.append(builder.const(2**lanes - 1, as_dtype(f"uint{lanes}")))
         elif word == "mode":
             arguments.append(builder.const(_CURRENT_ROUNDING, INT32))
