@@ -18,6 +18,8 @@ _PANEL_WIDTHS = 5
 _FEW_GRAINS = 16
 # The elements of a free row that one task of an elementwise stage takes.
 _LONG_ROW = 4096
+# And of a streamed sum, for one row of results and for more: a prefetcher needs time to be of use.
+_STREAMED_ROWS = 512, 1024
 
 
 @dataclass(eq=False)
@@ -32,6 +34,8 @@ class Plan:
     sizes: dict[Loop, int]
     band: dict[Loop, int]
     panel: dict[Loop, int]
+    # Whether its sum takes a few rows of a large operand at a time.
+    is_streamed: bool = False
     members: list[tuple[Node, int, Box]] = field(default_factory=list)
     time: float = 0
     is_parallel: bool = False
@@ -85,16 +89,19 @@ def candidates(tile: Tile, sizes: dict[Loop, int], widths: set[int]) -> Iterator
     loops = [each for each in outer_loops(tile) if sizes[each] > 1 or not each.is_fixed]
     across = tile.row if tile.is_transposing else tile.column
     panels: list[dict[Loop, int]] = [{}]
+    is_streamed = terms_per_pass(tile).is_streamed
     if across is not None and across in loops:
         grain, size = tile.sizes[across], sizes[across]
         options = {each for each in widths if each % grain == 0} | set(
             _lengths(size, grain)[-_PANEL_WIDTHS:]
         )
-        if tile.is_heavy and tile.row and not terms_per_pass(tile).is_streamed:
+        if tile.is_heavy and tile.row and not is_streamed:
             options = {grain}
         if not across.is_fixed and tile.kernel.main is None and not tile.is_transposing:
             # A free row may be very long, and a task must outweigh the cost of handing it out.
             options = {grain * ceil_div(_LONG_ROW, grain)}
+        if not across.is_fixed and is_streamed:
+            options = {grain * ceil_div(_STREAMED_ROWS[tile.rows > 1], grain)}
         is_whole = across.is_fixed and max(options) >= size
         panels = [{across: each} for each in sorted(options) if each < size or not across.is_fixed]
         panels = [{}] * is_whole + panels[::-1]
@@ -106,7 +113,7 @@ def candidates(tile: Tile, sizes: dict[Loop, int], widths: set[int]) -> Iterator
         bands += [dict.fromkeys(rest[:at], 1) | {loop: each} for each in cut]
         if tile.sizes.get(loop, 1) > 1:
             break
-    return (Plan(tile, sizes, *each) for each in itertools.product(bands, panels))
+    return (Plan(tile, sizes, *each, is_streamed) for each in itertools.product(bands, panels))
 
 
 def _lengths(size: int, grain: int) -> list[int]:

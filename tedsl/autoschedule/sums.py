@@ -8,6 +8,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from tedsl.autoschedule.graph import GROWTH
 from tedsl.autoschedule.indices import Sizes, ceil_div
 from tedsl.autoschedule.kernels import Part
 from tedsl.autoschedule.tiles import Tile
@@ -35,6 +36,8 @@ _FEW_RESULTS, _SHARE = 256, 1 << 14
 _STREAMS = 8
 # Terms this many bytes apart are each a stream: a prefetcher follows only so many.
 _STREAM_BYTES = 2048
+# The most rows in a thin product.
+_THIN = 8
 # The share of the second cache that one tile's operand may fill: a constant, and any other.
 _CONSTANT_SHARE, _OPERAND_SHARE = 0.4, 0.75
 # The terms in a pass that keeps an operand in cache, and in one over terms that lie far apart.
@@ -86,13 +89,15 @@ def terms_per_pass(tile: Tile) -> Passes:
             continue
         size = access.node.element_bytes
         is_large = access.elements * size > cache
-        if (
-            is_large
-            and min(strides) * size >= min(_STREAM_BYTES, cache // 128)
-            and main.terms > 4 * _STREAMS
-        ):
+        others = [each for each in tile.kernel.loops if each not in access.loops]
+        sharing = math.prod(each.size for each in others)
+        # A free matrix that few rows read may be of any size, and then nothing hides its misses.
+        is_thin = sharing <= _THIN and all(each.is_fixed for each in others)
+        may_be_long = is_thin and access.node.growth > GROWTH
+        may_be_long &= all(access.has_free_step(x) for x in main.reduce if x in access.loops)
+        is_long = is_large and min(strides) * size >= min(_STREAM_BYTES, cache // 128)
+        if (is_long or may_be_long) and main.terms > 4 * _STREAMS:
             return Passes(_STREAMS, is_streamed=True)
-        sharing = math.prod(x.size for x in tile.kernel.loops if x not in access.loops)
         if not tile.row or tile.row in access.loops or sharing <= 2 * tile.rows:
             continue
         # Passes prevent packing an operand inside the tile. That costs a constant nothing.

@@ -16,6 +16,8 @@ from tedsl.target.speeds import speeds_of
 # into a result of its own size; when it is one link in a chain of attached stages; when every band
 # reads it again, so that it stays recent; and when the panels of one band do.
 _WITH_A_RESULT, _WITH_NEIGHBOURS, _WHEN_REREAD, _WITHIN_A_BAND = 2, 3, 1.2, 1.5
+# A prefetcher takes this many times as long to pick up a row if it must pick up several at once.
+_STREAMED_RAMPS = 4
 
 
 class Fetch(NamedTuple):
@@ -70,7 +72,8 @@ class Traffic:
             whole * (_WHEN_REREAD if is_reread else _WITH_A_RESULT * node.growth)
         )
         if first:
-            first *= 1 + RAMP_BYTES / (size * _run(node, demand.panel))
+            ramp = RAMP_BYTES * (_STREAMED_RAMPS if plan.is_streamed else 1)
+            first *= 1 + ramp / (size * _run(node, demand.panel))
         again = plan.panels * math.prod(demand.panel) * size - band
         again *= demand.level == PANEL and again > 0
         return plan.bands * (first + again * self._rate(_WITHIN_A_BAND * band)) * demand.exposed

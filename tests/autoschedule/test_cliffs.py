@@ -1,5 +1,7 @@
 """Equal work costs the same however it is spelt, by counts and not by times."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
@@ -270,3 +272,22 @@ def test_a_sum_over_several_free_axes_is_accurate_at_any_proportions():
     f = tedsl.build(ops.schedule(y := x.sum((0, 2, 3))), [x, y])
     for b, h, w in [(3, 5, 7), (1, 1, 2 * 10**6), (1, 10**5, 20), (10**5, 2, 9), (9, 300, 700)]:
         assert_allclose(f(np.full((b, 2, h, w), 0.1, "float32")), b * h * w / 10, rtol=3e-5)
+
+
+def test_a_long_chain_before_a_free_product_does_not_cost_it_its_variants():
+    m, n = te.var("m"), te.var("n")
+    x, w = te.placeholder((m, 64)), te.placeholder((64, n))
+    for _ in range(40):
+        x = x + 1
+    assert "specialize" in ops.schedule(x @ w, X86).script()
+
+
+@pytest.mark.parametrize(("rows", "least"), [(1, 512), (8, 1024)])
+def test_a_few_rows_read_a_large_free_matrix_in_long_runs(rows, least):
+    k, n = te.var("k"), te.var("n")
+    a, b = te.placeholder((rows, k)), te.placeholder((k, n))
+    program = tedsl.lower(ops.schedule(y := a @ b, X86), [a, b, y], target=X86)
+    panels = re.findall(r"parallel\(\(n \+ \d+\) // (\d+)\)", str(program))
+    assert max(map(int, panels)) >= least
+    x, w = normal(rows, 70), normal(70, 1100)
+    assert_allclose(runnable(program)(x, w), x @ w, atol=1e-4)

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import tedsl
+from tedsl.compute.tensor import ComputeOp
+from tedsl.frontend.graph import residuals
 from tedsl.frontend.model.named import NamedKernel
 from tedsl.frontend.onnx import network
 from tests.frontend.graphs import Graph, assert_same, check, reference
@@ -114,3 +116,31 @@ def test_a_deep_session_keeps_each_blocks_cache_in_place(rng, scheduled, tmp_pat
         session.run(inputs)
     # Only a session that works in place has a library.
     session.export_library(tmp_path / "deep.so")
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(each, marks=pytest.mark.slow) for each in range(6, 60))]
+)
+def test_cuts_anywhere_in_a_random_graph_change_no_answer(seed, monkeypatch, scheduled):
+    rng, g = np.random.default_rng(seed), Graph()
+    values = [g.Tanh(g.input("x", [WIDTH, WIDTH]))]
+    moves = [
+        lambda a, _: g.Tanh(dense(g, a)),
+        lambda a, b: g.Sub(g.Transpose(a), b),
+        lambda a, b: g.Softmax(g.MatMul(a, b)),
+        lambda a, b: g.Add(g.Softmax(a, axis=0), b),
+        lambda a, b: g.Where(g.Greater(g.Abs("x"), np.float32(0.5)), a, b),
+    ]
+    for _ in range(10):
+        other = values[-min(rng.geometric(0.6), len(values))]
+        values.append(moves[rng.integers(len(moves))](values[-1], other))
+
+    def anywhere(stages):
+        inner = (x for x in stages.ops[:-1] if isinstance(x, ComputeOp) and len(x.outputs) == 1)
+        found = [x for x in inner if x in stages._from_inputs and stages._readers[x]]
+        return [found[at] for at in sorted(rng.choice(len(found), 5, replace=False))]
+
+    monkeypatch.setattr(residuals._Stages, "cuts", anywhere)
+    outputs = list(dict.fromkeys([values[-1], *map(str, rng.choice(values, seed % 3))]))
+    check(g, outputs, {"x": rows(rng, WIDTH)}, tolerance=1e-3)
+    assert len(scheduled) > 1
