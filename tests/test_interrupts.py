@@ -87,6 +87,7 @@ def test_a_build_does_without_threads_where_none_can_start(monkeypatch, tmp_path
     assert (f(np.ones(7907, "float32")) == 2).all()
 
 
+@pytest.mark.slow
 def test_a_profile_stops():
     f, a = build_default(*declare_stencil()), np.ones((300, 300), "float32")
     for _ in range(3):

@@ -35,6 +35,7 @@ def test_sixty_squarings_of_an_axis():
     assert_array_equal(build_default(B)(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "target"),
     [
@@ -196,6 +197,7 @@ def test_an_extent_that_doubles_with_each_step():
         te.placeholder((repeated(lambda x, _: x * x + 1, 30, te.var("n")),))
 
 
+@pytest.mark.slow
 def test_a_chain_of_two_thousand_inlined_stages():
     stages = [te.placeholder((8,), "int32", "A")]
     for _ in range(2000):

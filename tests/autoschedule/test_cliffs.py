@@ -73,6 +73,7 @@ def test_one_build_of_a_product_is_right_at_every_edge_and_reads_nothing_outside
         assert_array_equal(result, a @ b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layers", "n"), [(["dense"], 2), (["product", "softmax"], 1)], ids=str)
 def test_few_free_columns_cost_little_more_with_a_fixed_sum_or_several_sums(layers, n):
     layers = [getattr(pipelines, each) for each in layers]
@@ -81,6 +82,7 @@ def test_few_free_columns_cost_little_more_with_a_fixed_sum_or_several_sums(laye
     cliffs.check_results(pair)
 
 
+@pytest.mark.slow
 def test_a_thin_product_with_free_sizes_costs_little_more_than_a_fixed_one():
     free = cliffs.Program([pipelines.product], spellings.Plain(dict.fromkeys("mkn", 0), "mkn"), X86)
     for sizes in [
@@ -255,6 +257,7 @@ def test_the_gradient_of_picked_elements_clears_its_rows_in_vectors():
     assert_array_equal(tedsl.build(program)(picks), np.eye(512)[picks])
 
 
+@pytest.mark.slow
 def test_a_convolution_with_every_size_free_costs_little_more_than_a_fixed_one():
     def convolved(channels, filters, side, window):
         x = te.placeholder((2, channels, side, side))

@@ -75,6 +75,7 @@ def test_a_declaration_matches_numpy(name, target, rng):
     assert_close(kernel(*map(fenced, arrays)), reference(*(x.astype(float) for x in arrays)), 2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["product", "blur", "attention"])
 def test_one_schedule_serves_every_size(name, rng):
     declare, shapes, reference = PROGRAMS[name]
@@ -177,7 +178,7 @@ def test_names_and_tags_change_nothing():
 @pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize(
     "seed",
-    [*range(40), 1416, *(pytest.param(x, marks=pytest.mark.slow) for x in [*range(40, 120), 3803])],
+    [*range(20), 1416, *(pytest.param(x, marks=pytest.mark.slow) for x in [*range(20, 120), 3803])],
 )
 def test_a_random_program_agrees_with_numpy(seed):
     with with_small_caches(seed):

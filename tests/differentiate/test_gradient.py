@@ -13,7 +13,7 @@ from tests.support import build_default
 
 @pytest.mark.parametrize(
     "seed",
-    [*range(24), *(pytest.param(x, marks=pytest.mark.slow) for x in [*range(24, 120), 5753])],
+    [*range(10), *(pytest.param(x, marks=pytest.mark.slow) for x in [*range(10, 120), 5753])],
 )
 def test_a_random_program(seed):
     check_program(seed)

@@ -78,11 +78,11 @@ def tables(half):
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
-        {"do_rotary": 1},
+        pytest.param({}, marks=pytest.mark.slow),
+        pytest.param({"do_rotary": 1}, marks=pytest.mark.slow),
         {"do_rotary": 1, "rotary_interleaved": 1, "scale": 0.4, "is_packed": True},
-        pytest.param({"local_window_size": 3, "softcap": 2.0}, marks=RECENT),
-        {"smooth_softmax": 1},
+        pytest.param({"local_window_size": 3, "softcap": 2.0}, marks=[RECENT, pytest.mark.slow]),
+        pytest.param({"smooth_softmax": 1}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

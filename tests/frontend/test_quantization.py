@@ -80,6 +80,7 @@ def test_static_forms_stay_in_integers(network, shape, form, weights, tmp_path, 
     assert float_products(model) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("network", "shape", "floats"),
     [(lambda: attention("length"), (2, 9, 16), 2), (convolutional, (1, 3, 8, 8), 0)],

@@ -41,7 +41,7 @@ def steps(rng, model, counts):
         yield inputs, {"y": outputs["y"]}
 
 
-@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("is_fused", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_keys_and_values_stay_until_the_capacity_is_reached(rng, is_fused, tmp_path):
     model = decoder(is_fused)
     session = tedsl.compile_onnx(model).session(capacity=24)
@@ -86,6 +86,7 @@ int main(void) {
 """
 
 
+@pytest.mark.slow
 @pytest.mark.needs("gcc")
 def test_c_keeps_a_session_and_is_told_when_it_is_full(rng, tmp_path):
     model = decoder()

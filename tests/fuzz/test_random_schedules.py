@@ -35,6 +35,7 @@ def check_seed(seed, target="llvm", scheduler=Scheduler):
         raise
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(st.randoms(use_true_random=False))
 def test_a_random_schedule_agrees_with_numpy(choices):

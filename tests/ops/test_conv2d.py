@@ -56,6 +56,7 @@ def convolutions(draw):
     return shapes, {**options, "groups": groups}, draw(st.booleans())
 
 
+@pytest.mark.slow
 @settings(max_examples=24)
 @given(convolutions())
 def test_any_convolution_matches_numpy(case):
@@ -100,6 +101,7 @@ def test_winograd_stays_within_its_stated_error(tile):
     assert_close(kernel(data), convolve(data, weight, padding=(1,) * 4), WINOGRAD_ERROR[tile])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["direct", "spatial_pack", "winograd"])
 @pytest.mark.parametrize("target", [ARMV7, AARCH64, AVX2, AVX512])
 def test_each_target_keeps_its_tile_in_registers_and_gets_the_answer(target, algorithm):

@@ -91,6 +91,7 @@ def orderings(x):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8", "uint64"])
 def test_ties_and_nans_are_ordered_as_in_numpy(dtype, rng):
     x = te.placeholder((3, te.size_var("n")), dtype)

@@ -12,6 +12,7 @@ def add(a, b):
     return te.compute(a.shape, lambda *at: a[at] + b[at], "add")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [16, 20])
 @pytest.mark.parametrize("algorithm", ["direct", "spatial_pack", "winograd"])
 def test_a_residual_block_runs_with_its_elementwise_stages_fused(algorithm, channels, rng):

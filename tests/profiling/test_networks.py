@@ -29,6 +29,7 @@ def feed(batch):
     return {name: np.ones(shape, "float32") for name, shape in shapes.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["llvm", "llvm -mtriple=armv7l-linux-gnueabihf -mattr=+neon"])
 def test_a_model_is_explained_by_layer(target):
     for _ in ("built", "from the cache"):

@@ -32,6 +32,7 @@ def tune(template, **options):
     return tedsl.autotune(template, progress=False, **options)
 
 
+@pytest.mark.slow
 def test_a_run_begins_with_the_default_and_resumes_past_a_torn_line(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     path, template = tmp_path / "records.jsonl", doubling((4, 8, 16))
@@ -54,6 +55,7 @@ def test_a_templates_name_stays_the_same_from_release_to_release():
     assert trial.workload == "y-3aba559f3d545a10"
 
 
+@pytest.mark.slow
 def test_a_refused_wrong_or_crashing_candidate_costs_one_trial():
     def fault(cfg):
         kind = cfg.choice("fault", ["refused", "none", "wrong", "crash"])
@@ -78,6 +80,7 @@ def test_a_hanging_candidate_costs_one_trial():
     assert [each.error for each in best.trials] == [None, "timed out"]
 
 
+@pytest.mark.slow
 def test_a_trial_that_timed_out_is_retried_with_more_time_and_only_then(tmp_path):
     path = tmp_path / "records.jsonl"
     tune(doubling(), trials=1, records=path)
@@ -90,6 +93,7 @@ def test_a_trial_that_timed_out_is_retried_with_more_time_and_only_then(tmp_path
     assert len(read_records(path)) == 3
 
 
+@pytest.mark.slow
 def test_two_tuners_on_one_file_share_the_trials_out(tmp_path):
     path = tmp_path / "records.jsonl"
     (tmp_path / ".records.jsonl.of_a_run.claim").write_text("left by a tuner that was killed")
@@ -102,6 +106,7 @@ def test_two_tuners_on_one_file_share_the_trials_out(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 def test_an_operator_finds_the_knobs_that_were_tuned_for_it(tmp_path, rng):
     weights, path = rng.normal(size=(16, 12)).astype("float32"), tmp_path / "records.jsonl"
     x = te.placeholder((24, 16), name="x")

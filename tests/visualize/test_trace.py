@@ -183,6 +183,7 @@ def test_colour_is_for_terminals_only(matmul, monkeypatch, capsys):
     assert str(matmul) == plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_any_legal_schedule_can_be_shown(seed):
     program = schedule_of(random_case(random.Random(seed)))

@@ -6,7 +6,9 @@ import pytest
 from tests.frontend.fuzz.compare import check, mismatches
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "seed", [*range(20), *(pytest.param(x, marks=pytest.mark.slow) for x in range(20, 40))]
+)
 def test_a_random_graph_matches_the_reference(seed):
     assert check(seed)["results"] > 0
 
