@@ -137,10 +137,10 @@ def test_cuts_anywhere_in_a_random_graph_change_no_answer(seed, monkeypatch, sch
 
     def anywhere(stages):
         inner = (x for x in stages.ops[:-1] if isinstance(x, ComputeOp) and len(x.outputs) == 1)
-        found = [x for x in inner if x in stages._from_inputs and stages._readers[x]]
+        found = [x for x in inner if x in stages.from_inputs and stages.readers[x]]
         return [found[at] for at in sorted(rng.choice(len(found), 5, replace=False))]
 
-    monkeypatch.setattr(residuals._Stages, "cuts", anywhere)
+    monkeypatch.setattr(residuals, "_cuts", anywhere)
     outputs = list(dict.fromkeys([values[-1], *map(str, rng.choice(values, seed % 3))]))
     check(g, outputs, {"x": rows(rng, WIDTH)}, tolerance=1e-3)
     assert len(scheduled) > 1

@@ -40,7 +40,9 @@ class Twins:
         first, pending = self._firsts[key]
         pairs = zip(first.objects, flat.objects, strict=True)
         numbers = {
-            self._numbers[x]: self._numbers[y] for x, y in pairs if isinstance(x, ConstantOp)
+            self._numbers[x]: self._numbers[y]
+            for x, y in pairs
+            if isinstance(x, ConstantOp) and x in self._numbers
         }
         rename = mover(dict(zip(first.texts, flat.texts, strict=True)))
         return lambda: _twin(pending(), numbers, rename)
