@@ -33,8 +33,8 @@ def cut_at_residuals(graph: Graph) -> Graph:
 
 
 def _is_product(stages: Stages, op: Operation) -> bool:
-    weights = (x for x in op.input_tensors if x.op in stages.constant and x.ndim > 1)
-    return bool(op.reduce_axis) and op not in stages.constant and any(True for _ in weights)
+    is_weight = (x.op in stages.constant and x.ndim > 1 for x in op.input_tensors)
+    return bool(op.reduce_axis) and op not in stages.constant and any(is_weight)
 
 
 def _residuals(stages: Stages, live: Sequence[Operation]) -> list[int]:

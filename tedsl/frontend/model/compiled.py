@@ -37,9 +37,8 @@ class CompiledNetwork:
         self.types, self.shapes, self.known = network.types, network.shapes, network.known
         self._widened = [name for name, kind in self.types.items() if kind != stored(kind)]
         progress(*self.STEPS)
-        self.kernel = build_graph(
-            network.graph, network.schedules or network.schedule_of, name, target
-        )
+        schedules = network.schedule() if network.schedules else network.schedule_of
+        self.kernel = build_graph(network.graph, schedules, name, target)
         layers = network.layers.of_stages(signature_of(self.kernel).stages)
         self._named = NamedKernel(self.kernel, layers)
 

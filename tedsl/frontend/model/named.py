@@ -19,10 +19,9 @@ def check_names(given: object, names: Collection[str]) -> None:
         raise CallError(
             f"the inputs are a {type(given).__name__}", f"pass a dict with the keys {list(names)}"
         )
-    if given.keys() == set(names):
-        return
+    known = set(names)
     for name in given:
-        if name not in names:
+        if name not in known:
             raise CallError(f"the model has no input `{name}`", suggestion(name, names))
     for name in names:
         if name not in given:

@@ -91,7 +91,6 @@ class Network:
         if carry and not self._whole.is_one_unit:
             raise NotInPlace
         self.schedules: dict[Run, Schedule] = {}
-        self._made: dict[Run, Schedule] = {}
         self._target = as_target()
         self.conditions, self.steps = scope.region.conditions, scope.steps
 
@@ -102,19 +101,18 @@ class Network:
             return self._whole if is_tuned() else cut_at_residuals(self._whole)
 
     def schedule_of(self, unit: Run) -> Schedule:
-        if unit not in self._made:
+        if unit not in self.schedules:
             with self._target, default_float_mode():
                 try:
-                    self._made[unit] = schedule(list(unit.outputs), self._target)
+                    self.schedules[unit] = schedule(list(unit.outputs), self._target)
                 except BoundsError:
                     # Building says the same, and knows whether every call would get there.
-                    self._made[unit] = te.create_schedule([each.op for each in unit.outputs])
-        return self._made[unit]
+                    self.schedules[unit] = te.create_schedule([each.op for each in unit.outputs])
+        return self.schedules[unit]
 
     def schedule(self) -> dict[Run, Schedule]:
         """Each unit's schedule, which is made when first asked for and kept in `schedules`."""
-        self.schedules = {each: self.schedule_of(each) for each in self.graph.units}
-        return self.schedules
+        return {each: self.schedule_of(each) for each in self.graph.units}
 
     def _output(self, edge: Edge, name: str, host: Host) -> Tensor:
         """A kernel of one unit knows its outputs by the names of their stages."""
