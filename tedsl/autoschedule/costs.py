@@ -74,6 +74,8 @@ EACH_ROW, ROW_EDGE, COLUMN_EDGE = 0.0005, 0.004, 0.02
 WORTH_ANY_CODE = 2e7
 # For a short last cache tile; for a loop nest of its own; and, over their number, for few tasks.
 TILE_EDGE, OWN_NEST, FEW_TASKS = 0.01, 0.02, 0.05
+# And one that prefers less memory: for storing whole what does not fit the second cache.
+LARGE_BUFFER = 0.02
 
 
 def slots_by_kind(target: Target) -> dict[str, float]:

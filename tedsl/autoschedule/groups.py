@@ -134,7 +134,9 @@ class Groups:
         tile, passing = self._tiles[node], self._traffic.passing
         reading = sum(map(passing, self._reads(node, node.shape))) * _exposed(tile)
         time = self._models[node].time(tile.kernel.sizes(node.shape)) + passing(node) + reading
-        return time * (1 + costs.OWN_NEST) + costs.BARRIER * (time >= costs.WORTH_THREADS)
+        is_large = node.elements * node.element_bytes > tile.target.cache_bytes(2)
+        extra = costs.OWN_NEST + costs.LARGE_BUFFER * is_large
+        return time * (1 + extra) + costs.BARRIER * (time >= costs.WORTH_THREADS)
 
     def _priced(self, plan: Plan, own: float, levels: list[int], is_root: bool) -> Plan:
         """Attaches each producer that gains by it, at one of these levels, and sets the time."""

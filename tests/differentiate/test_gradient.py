@@ -39,6 +39,16 @@ OPERATORS = {
         (3, 2, 3, 3),
         (3,),
     ),
+    "winograd with a stride": (
+        lambda x, w: ops.conv2d(x, w, stride=(2, 1), padding=(3, 1), algorithm="winograd", tile=2),
+        (1, 2, 4, 4),
+        (2, 2, 3, 4),
+    ),
+    "winograd with a long kernel": (
+        lambda x, w: ops.conv2d(x, w, padding=(0, 1, 0, 2), algorithm="winograd", tile=2),
+        (1, 2, 3, 5),
+        (2, 2, 1, 5),
+    ),
     "winograd's gradient": (
         lambda x, w: te.gradient((ops.conv2d(x, w, algorithm="winograd", tile=2) ** 2).sum(), x)[0],
         (1, 2, 4, 4),
@@ -170,5 +180,6 @@ def test_terms_that_are_the_same_throughout_a_tile_are_left_unsplit():
     x, w = te.placeholder((8, 64, 26, 26)), te.placeholder((64, 64, 3, 3))
     y = ops.conv2d(x, w, padding=(3, 3, 1, 1), algorithm="winograd", tile=4)
     target = "llvm -mtriple=x86_64-linux-gnu -mcpu=znver4"
-    stages = ops.schedule(te.gradient(y, x, te.placeholder(y.shape)), target).stages
+    (padded,) = (op.output(0) for op in ancestry([y.op]) if op.name == "data_pad")
+    stages = ops.schedule(te.gradient(y, padded, te.placeholder(y.shape)), target).stages
     assert any("phase" in each.op.name for each in stages)

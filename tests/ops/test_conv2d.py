@@ -13,7 +13,14 @@ from tests.support import AARCH64, ARMV7, AVX512, fenced, runnable
 
 AVX2 = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell"
 # The Winograd error that docs/operators.md states, relative to the largest output.
-WINOGRAD_ERROR = {2: 3e-6, 4: 1e-5}
+# By the kernel's side, the stride and the tile.
+WINOGRAD_ERROR = {
+    (3, 1, 2): 3e-6,
+    (3, 2, 2): 3e-6,
+    (3, 1, 4): 1e-5,
+    (5, 1, 4): 4e-5,
+    (7, 2, 4): 4e-5,
+}
 
 
 def built(data, weight, target="llvm", constant=True, **options):
@@ -42,6 +49,10 @@ def convolutions(draw):
     kernel, groups = (3, 3), 1
     if algorithm == "winograd":
         options["tile"] = draw(st.sampled_from([2, 4]))
+        if draw(st.booleans()):
+            stride = draw(pairs(1, 3))
+            kernel = draw(st.integers(1, 5)), draw(st.integers(stride[1] + 1, 5))
+            options["stride"] = stride
     else:
         kernel = draw(pairs(1, 4))
         options |= {"stride": draw(pairs(1, 3)), "dilation": draw(pairs(1, 2))}
@@ -94,11 +105,33 @@ def test_spatial_pack_with_the_classic_tile_has_the_classic_buffers():
     assert patches in range(1, 56 * 56 + 1)
 
 
-@pytest.mark.parametrize("tile", [2, 4])
-def test_winograd_stays_within_its_stated_error(tile):
-    data, weight = operands((1, 512, 8, 8), (64, 512, 3, 3))
-    kernel = built(data, weight, padding=1, algorithm="winograd", tile=tile)
-    assert_close(kernel(data), convolve(data, weight, padding=(1,) * 4), WINOGRAD_ERROR[tile])
+@pytest.mark.parametrize(("taps", "stride", "tile"), WINOGRAD_ERROR)
+def test_winograd_stays_within_its_stated_error(taps, stride, tile):
+    data, weight = operands((1, 512, 8 * stride, 8 * stride), (64, 512, taps, taps))
+    options = {"stride": (stride,) * 2, "padding": (taps // 2,) * 4}
+    result = built(data, weight, algorithm="winograd", tile=tile, **options)(data)
+    assert_close(result, convolve(data, weight, **options), WINOGRAD_ERROR[taps, stride, tile])
+
+
+def test_winograd_pads_data_whose_last_row_no_window_reaches():
+    data, weight = operands((1, 4, 5, 5), (16, 4, 3, 3))
+    options = {"stride": (2, 2), "padding": (1, 1, 0, 0)}
+    result = built(data, weight, algorithm="winograd", tile=2, **options)(data)
+    assert_close(result, convolve(data, weight, **options), 1e-5)
+
+
+@pytest.mark.parametrize(("taps", "tile"), [(3, 2), (7, 4)])
+def test_strided_winograd_serves_every_image_size(taps, tile):
+    x, weight = (
+        te.placeholder((1, 3, te.var("h"), te.var("w"))),
+        operands((), (16, 3, taps, taps))[1],
+    )
+    options = {"stride": (2, 2), "padding": (taps // 2,) * 4}
+    y = ops.conv2d(x, te.constant(weight), algorithm="winograd", tile=tile, **options)
+    kernel = tedsl.build(ops.schedule(y), [x, y])
+    for size in [(1, 1), (2, 9), (16, 17), (31, 130)]:
+        data = operands((1, 3, *size), ())[0]
+        assert_close(kernel(data), convolve(data, weight, **options), 2e-5)
 
 
 @pytest.mark.slow
@@ -171,7 +204,9 @@ def test_ten_times_the_batch_takes_at_most_ten_times_the_memory(algorithm):
         ((8, 4, 3, 3), {"stride": 0}, "stride"),
         ((8, 4, 3, 3), {"padding": (1, 2, 3)}, "padding"),
         ((8, 4, 3, 3), {"algorithm": "winogard"}, "did you mean `winograd`"),
-        ((8, 4, 3, 3), {"algorithm": "winograd", "stride": 2}, "direct"),
+        ((8, 4, 3, 3), {"algorithm": "winograd", "dilation": 2}, "direct"),
+        ((8, 4, 3, 3), {"algorithm": "winograd", "stride": 3}, "overlapping"),
+        ((8, 4, 7, 7), {"algorithm": "winograd", "tile": 4}, "up to 5"),
         ((8, 4, 3, 3), {"algorithm": "spatial_pack", "tile": (2, 0, 8)}, "tile"),
         ((8, 4, 3, 3), {"bias": np.zeros(8)}, "te.constant"),
     ],

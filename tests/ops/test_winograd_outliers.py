@@ -1,6 +1,7 @@
 """Under Winograd, a value affects only the outputs whose window holds it."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -100,3 +101,22 @@ def test_loud_channels_hide_no_outlier_from_filters_that_ignore_them(algorithm, 
     errors = tedsl.build(ops.schedule(y), [x, y])(data) - convolve(data, weight, padding=SAME)
     errors[..., 9:12, 9:12] = 0
     assert np.abs(errors[:, :32]).max() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "tile"),
+    [((7, 7), (2, 2), 4), ((3, 3), (2, 2), 2), ((5, 5), (1, 1), 4), ((1, 7), (2, 1), 2)],
+)
+def test_other_kernels_keep_a_value_to_its_windows_too(kernel, stride, tile, rng):
+    x, weight = te.placeholder((1, 4, 20, 27)), rng.standard_normal((16, 4, *kernel), "float32")
+    y = ops.conv2d(x, te.constant(weight), stride=stride, algorithm="winograd", tile=tile)
+    built, clean = tedsl.build(ops.schedule(y), [x, y]), rng.standard_normal(x.shape, "float32")
+    # Every offset within a tile is tried, and the row and column that only zero weights meet.
+    for at, value in itertools.product(range(20), [np.nan, 1e12]):
+        data, marks = clean.copy(), np.zeros_like(clean)
+        data[0, 1, at, 26 - at], marks[0, 1, at, 26 - at] = value, 1
+        spoilt = convolve(marks, np.ones_like(weight), stride=stride) > 0
+        result, expected = built(data), convolve(data, weight, stride=stride)
+        np.testing.assert_allclose(result[spoilt], expected[spoilt], rtol=2e-3)
+        np.testing.assert_allclose(result[~spoilt], expected[~spoilt], atol=1e-3)
+        assert not built(marks)[~spoilt].any()

@@ -1,6 +1,6 @@
 """Writes the code that gives a library its constants.
 
-Winograd's transformed weights are up to four times as large as the declared ones. A library then
+Winograd's transformed weights are several times as large as the declared ones. A library then
 holds the declared ones, and the first call computes the block that the kernel reads.
 """
 

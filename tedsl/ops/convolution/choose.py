@@ -10,7 +10,8 @@ from tedsl.ops.convolution.direct import direct
 from tedsl.ops.convolution.outliers import mostly_trips
 from tedsl.ops.convolution.problem import Convolution, checked_convolution
 from tedsl.ops.convolution.spatial_pack import spatial_pack
-from tedsl.ops.declaring.checks import integers, reads_inputs, refusal
+from tedsl.ops.convolution.tiles import Tiles, pays, possible_tiles
+from tedsl.ops.declaring.checks import integers, refusal
 from tedsl.ops.declaring.operands import BYTES, converted
 from tedsl.ops.declaring.precision import factor
 from tedsl.ops.int8.conv import integer_convolution
@@ -88,21 +89,23 @@ def _check_algorithm(conv: Convolution, algorithm: Any, tile: Any) -> None:
         raise refusal("conv2d", f"{algorithm!r} takes no tile", 'add algorithm="spatial_pack"')
     if algorithm == "spatial_pack" and conv.groups != 1:
         raise refusal("conv2d", "spatial_pack has no groups", 'use algorithm="direct"')
-    is_side = tile is None or (isinstance(tile, int) and tile in (2, 4))
-    if algorithm == "winograd" and not (winograd.applies(conv) and is_side):
+    sides = [each.m for each in possible_tiles(conv) if algorithm == "winograd"]
+    is_side = tile is None or (isinstance(tile, int) and tile in sides)
+    if algorithm == "winograd" and not (sides and is_side):
         raise refusal(
             "conv2d",
-            "winograd needs floats or bytes, a 3x3 kernel with no stride, dilation or groups, a "
-            "tile of 2 or 4, and for bytes a constant height and width",
+            "winograd needs overlapping windows with no dilation or groups, and a tile of 4 (for "
+            "kernels up to 5 strides long) or 2 (up to 7). Bytes need a 3x3 kernel with no "
+            "stride, and a constant height and width",
             'use algorithm="direct"',
         )
 
 
 def _by_algorithm(conv: Convolution, algorithm: str, tile: Any) -> Tensor:
     if algorithm == "winograd":
-        sides = sorted((4, 2), key=lambda each: winograd.cost(conv, each))
-        result = winograd.in_floats(conv, tile or conv.knobs.choice("winograd.outputs", sides))
-        return with_gradient(result, conv, conv2d)
+        sides = [each.m for each in possible_tiles(conv)]
+        tiles = Tiles(conv, tile or conv.knobs.choice("winograd.outputs", sides))
+        return with_gradient(winograd.in_floats(tiles), conv, conv2d)
     if algorithm == "spatial_pack":
         return spatial_pack(conv, tile)
     return direct(conv, conv.attrs)
@@ -111,9 +114,7 @@ def _by_algorithm(conv: Convolution, algorithm: str, tile: Any) -> Tensor:
 def _candidates(conv: Convolution) -> list[str]:
     """The algorithms that apply, the likely fastest first."""
     names = ["direct", "spatial_pack"] if conv.groups == 1 else ["direct"]
-    if not winograd.applies(conv) or 2 * conv.shape[1] <= conv.target.lanes(32):
+    if not (tiles := possible_tiles(conv)) or 2 * conv.shape[1] <= conv.target.lanes(32):
         return names
-    pays = min(winograd.cost(conv, each) for each in (2, 4)) < winograd.cost(conv, None)
-    pays = pays and not mostly_trips(conv.weight)
-    pays = pays and (not reads_inputs(conv.weight) or winograd.repays_its_weights(conv))
-    return ["winograd", *names] if pays else [*names, "winograd"]
+    is_first = pays(tiles[0]) and not mostly_trips(conv.weight)
+    return ["winograd", *names] if is_first else [*names, "winograd"]

@@ -16,10 +16,18 @@ import numpy as np
 from tedsl import te, tir
 
 Matrix = tuple[tuple[float, ...], ...]
-# Where the polynomials are evaluated, besides zero, these negated, and infinity.
-_WHOLE_POINTS = {2: (1.0,), 4: (1.0, 2.0)}
+# By the number of products: where the polynomials are evaluated, besides zero and infinity.
+_WHOLE_POINTS = {4: (1, -1), 6: (1, -1, 2, -2)}
 # Points nearly reciprocal keep the matrices better conditioned, and these are exact in binary.
-_ACCURATE_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+_ACCURATE_POINTS = {
+    3: (1,),
+    4: (1, -1),
+    5: (0.75, -0.75, 1.5),
+    6: (0.625, -0.625, 1.5, -1.5),
+    7: (1, -1, 0.625, -0.625, 2.75),
+    8: (1, -1, 0.5, -0.5, 2, -2),
+}
+MOST_PRODUCTS = max(_ACCURATE_POINTS)
 
 
 @dataclass(frozen=True)
@@ -30,11 +38,26 @@ class Transforms:
 
 
 @functools.cache
-def transforms(outputs: int, taps: int, *, whole: bool = True) -> Transforms:
-    """With `whole`, the data and output matrices hold integers; without, they round less."""
+def transforms(outputs: int, taps: int, stride: int = 1, *, whole: bool = False) -> Transforms:
+    """With `whole`, the data and output matrices hold integers; without, they round less.
+
+    With a stride, the taps that leave each remainder are a filter of their own.
+    """
+    size = (outputs - 1) * stride + taps
+    output, weight, data = map(np.zeros, [(outputs, size), (size, taps), (size, size)])
+    for phase in range(min(stride, taps)):
+        own = slice(phase, None, stride)
+        matrices = _unstrided(outputs, len(range(taps)[own]), whole)
+        output[:, own], weight[own, own], data[own, own] = matrices
+    return Transforms(*(tuple(map(tuple, each.tolist())) for each in (output, weight, data)))
+
+
+def _unstrided(outputs: int, taps: int, whole: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     size = outputs + taps - 1
-    positive = (_WHOLE_POINTS if whole else _ACCURATE_POINTS)[outputs]
-    points = [Fraction(0), *(sign * Fraction(each) for each in positive for sign in (1, -1))]
+    if outputs == 1 or taps == 1:
+        output = np.ones((1, size)) if outputs == 1 else np.eye(size)
+        return output, np.ones((size, 1)) if taps == 1 else np.eye(size), np.eye(size)
+    points = [*map(Fraction, (0, *(_WHOLE_POINTS if whole else _ACCURATE_POINTS)[size]))]
 
     def evaluation(terms: int) -> np.ndarray:
         finite = [[point**power for power in range(terms)] for point in points]
@@ -58,8 +81,7 @@ def transforms(outputs: int, taps: int, *, whole: bool = True) -> Transforms:
         scale = 1 / (min(map(abs, entries)) if whole else entries[-1])
         data[row] *= scale
         weight[row] /= scale
-    matrices = evaluation(outputs).T, weight, data
-    return Transforms(*(tuple(tuple(map(float, row)) for row in each) for each in matrices))
+    return evaluation(outputs).T, weight, data
 
 
 def apply_row(matrix: Matrix, row: Any, element: Callable[[int], Any]) -> Any:

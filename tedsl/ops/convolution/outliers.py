@@ -12,19 +12,21 @@ Magnitudes are compared as integers: a float's bits are in the order of its size
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from tedsl import te, tir
 from tedsl.ops.convolution.problem import Convolution
+from tedsl.ops.convolution.tiles import Tiles
 from tedsl.ops.declaring.axes import reduce_along
 from tedsl.ops.declaring.checks import known_contents
 from tedsl.te import Tensor
 
 # A tile's largest value may be 2**7 times a window's: the error is then about 5e-4 of the latter.
-_RANGE_BITS = 7
+# A transform of more points than the second number rounds twice as much, and so halves that range.
+_RANGE_BITS, _ACCURATE_POINTS = 7, 6
 # A channel counts in a window as at most this many times its weakest link to any filter.
 _SLACK = 16
 # With links this uneven, ordinary data uses up the range above.
@@ -33,24 +35,23 @@ _UNEVEN = 256
 _LEAST_WEIGHT, _HUGE = 2.0**-30, 2.0**80
 
 
-def guarded(
-    conv: Convolution, data: Tensor, m: int, fast: Callable[..., Any]
-) -> Callable[..., Any]:
+def guarded(tiles: Tiles, data: Tensor, fast: Callable[..., Any]) -> Callable[..., Any]:
     """The result at `n, c, h, w`: `fast`'s, unless that would be spoilt. `data` is padded."""
+    conv, (rise, run) = tiles.conv, (each.outputs for each in tiles.sides)
     is_even = (links := link_ratios(conv.weight)) is not None and links.max() <= _SLACK
-    window = _window_magnitudes(data, _channel_weights(conv.weight, 1 if is_even else 2))
-    is_unsafe = _unsafe_tiles(window, m, np.dtype(str(data.dtype)))
+    window = _window_magnitudes(conv, data, _channel_weights(conv.weight, 1 if is_even else 2))
+    is_unsafe = _unsafe_tiles(window, tiles, np.dtype(str(data.dtype)))
     axes = conv.reduce_axes()
 
     def total(n: Any, c: Any, h: Any, w: Any) -> Any:
         term = data(n, *conv.window(c, h, w, *axes)) * conv.weight(c, *axes)
-        return te.sum(term, axis=axes, where=is_unsafe[n, h // m, w // m] != 0)
+        return te.sum(term, axis=axes, where=is_unsafe[n, h // rise, w // run] != 0)
 
     direct = te.compute(conv.shape, total, "direct", attrs={"unlikely": True})
 
     def element(n: Any, c: Any, h: Any, w: Any) -> Any:
         # Where the tile is safe, the direct sum has no terms, and so is the zero that is needed.
-        is_fast = (window[n, 0, h, w] & ~is_unsafe[n, h // m, w // m]) != 0
+        is_fast = (window[n, 0, h, w] & ~is_unsafe[n, h // rise, w // run]) != 0
         return tir.Select(is_fast, fast(n, c, h, w), direct[n, c, h, w])
 
     return element
@@ -95,7 +96,7 @@ def _channel_weights(weight: Tensor, kinds: int) -> Tensor:
     return te.compute((depth, kinds), scale, "weight_scale")
 
 
-def _window_magnitudes(data: Tensor, scale: Tensor) -> Tensor:
+def _window_magnitudes(conv: Convolution, data: Tensor, scale: Tensor) -> Tensor:
     """For each kind of scale, the bits of the largest weighted value in each window."""
     batch, depth, height, width = data.shape
     magnitude = lambda value: tir.reinterpret(f"int{data.dtype.bits}", te.abs(value))
@@ -105,25 +106,38 @@ def _window_magnitudes(data: Tensor, scale: Tensor) -> Tensor:
         lambda n, k, h, w: te.max(magnitude(data[n, c, h, w] * scale[c, k]), c),
         "pixel_max",
     )
-    taps = [(y, x) for y in range(3) for x in range(3)]
+    (rows, columns), (down, right) = conv.kernel, conv.stride
+    shape = batch, scale.shape[1], (height - rows) // down + 1, width
+    column = te.compute(
+        shape,
+        lambda n, k, h, w: _largest(pixel[n, k, h * down + y, w] for y in range(rows)),
+        "column_max",
+    )
     return te.compute(
-        (batch, scale.shape[1], height - 2, width - 2),
-        lambda n, k, h, w: functools.reduce(te.max, (pixel[n, k, h + y, w + x] for y, x in taps)),
+        (*shape[:3], (width - columns) // right + 1),
+        lambda n, k, h, w: _largest(column[n, k, h, w * right + x] for x in range(columns)),
         "window_max",
     )
 
 
-def _unsafe_tiles(window: Tensor, m: int, dtype: np.dtype) -> Tensor:
+def _largest(values: Iterable[Any]) -> Any:
+    return functools.reduce(te.max, values)
+
+
+def _unsafe_tiles(window: Tensor, tiles: Tiles, dtype: np.dtype) -> Tensor:
     """All ones for a tile that needs a direct sum, else zero."""
-    batch, kinds, height, width = window.shape
+    (batch, kinds, *_), (rise, run) = window.shape, (each.outputs for each in tiles.sides)
     huge = int(np.array(_HUGE, dtype).view(str(window.dtype)))
-    reach = _RANGE_BITS << np.finfo(dtype).nmant
+    bits = _RANGE_BITS - sum(each.points > _ACCURATE_POINTS for each in tiles.sides)
+    reach = bits << np.finfo(dtype).nmant
 
     def element(n: Any, th: Any, tw: Any) -> Any:
-        places = [(th * m + y, tw * m + x) for y in range(m) for x in range(m)]
-        pairs = [(window(n, 0, *at), window(n, kinds - 1, *at)) for at in places]
-        loud = functools.reduce(te.max, (most for most, _ in pairs))
+        def of_kind(kind: int, counts: tuple[int, int]) -> list[Any]:
+            return [window(n, kind, th * rise + y, tw * run + x) for y, x in np.ndindex(counts)]
+
+        loud = _largest(of_kind(0, tiles.windows))
+        pairs = zip(of_kind(0, (rise, run)), of_kind(kinds - 1, (rise, run)), strict=True)
         quiet = functools.reduce(te.min, (tir.Select(x == 0, loud, least) for x, least in pairs))
         return -te.any(loud >= huge, loud - quiet > reach).astype(window.dtype)
 
-    return te.compute((batch, height // m, width // m), element, "unsafe_tiles")
+    return te.compute((batch, tiles.down, tiles.across), element, "unsafe_tiles")

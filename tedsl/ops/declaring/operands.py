@@ -60,7 +60,7 @@ def padded(
     name: str = "data_pad",
 ) -> Tensor:
     """A tensor placed at `before` in a larger one, which holds `fill` elsewhere."""
-    grown = [at for at, each in enumerate(shape) if not same_extent(each, tensor.shape[at])]
+    grown = [at for at, x in enumerate(shape) if before[at] or not same_extent(x, tensor.shape[at])]
     if not grown:
         return tensor
 

@@ -13,7 +13,8 @@ import numpy as np
 from tedsl import te
 from tedsl.ops.convolution.cook_toom import Transforms, transforms
 from tedsl.ops.convolution.problem import Convolution
-from tedsl.ops.convolution.winograd import Tiles, applies
+from tedsl.ops.convolution.tiles import Tiles, possible_tiles
+from tedsl.ops.convolution.winograd import results
 from tedsl.ops.declaring.operands import ceil_div, estimate, padded, round_up
 from tedsl.ops.int8.operands import Operands, extreme_products
 from tedsl.te import Tensor
@@ -40,7 +41,7 @@ def _twos(number: int) -> int:
 
 def exact_sizes(conv: Convolution) -> list[int]:
     """The outputs along a tile's side with which no data can give a wrong result."""
-    if not applies(conv) or conv.weight.dtype != "int8":
+    if not possible_tiles(conv) or conv.weight.dtype != "int8":
         return []
     extremes = extreme_products(conv.weight, str(conv.data.dtype))
     if extremes is None:
@@ -77,7 +78,7 @@ def in_integers(conv: Convolution, zero_point: int, outputs: int) -> Tensor:
     depth = round_up(depth, Operands(conv.target, "int16", 0).run)
     data = conv.padded(tiles.data_size, zero_point, depth)
     weight = padded(conv.weight, [0] * 4, (filters, depth, 3, 3), name="weight_pad")
-    multiple = tiles.results(data, weight, _whole_transforms(outputs), "int16", "int32")
+    multiple = results(tiles, data, weight, [_whole_transforms(outputs)] * 2, "int16", "int32")
     return conv.result(lambda *at: _exact_quotient(multiple(*at), _MULTIPLES[outputs]))
 
 
