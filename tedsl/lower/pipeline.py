@@ -19,6 +19,7 @@ from tedsl.lower.passes.annotations import report_lost_annotations
 from tedsl.lower.passes.channels import interleave_stores, unroll_channels
 from tedsl.lower.passes.clamps import peel_clamps
 from tedsl.lower.passes.dead_stores import remove_dead_stores
+from tedsl.lower.passes.first_trips import simplify_first_trips
 from tedsl.lower.passes.flatten import flatten
 from tedsl.lower.passes.folds import join_folds
 from tedsl.lower.passes.inline import check_sizes, inline
@@ -78,6 +79,7 @@ NEST_PASSES: tuple[Pass, ...] = (
     unroll_channels,
     group_sums,
     join_folds,
+    simplify_first_trips,
     interleave_stores,
     spread_prefetches,
     prefetch_gathered_rows,
