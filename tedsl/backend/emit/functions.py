@@ -5,7 +5,7 @@ Every buffer is a parameter of its own, so that LLVM can be told which do not ov
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tedsl.backend.emit.expressions import Expressions, lane_positions
@@ -18,7 +18,8 @@ from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.expr import Var, in_order
+from tedsl.ir.dtypes import DType
+from tedsl.ir.expr import Expr, Var, in_order
 from tedsl.ir.rewrite import (
     bodies,
     buffers_read,
@@ -174,20 +175,22 @@ class _Statements:
             case s.Allocate(buffer, body):
                 with expressions.scope():
                     if self._functions.homes.get(buffer) == "stack":
-                        self._allocate(buffer)
+                        self._allocate(buffer, body)
                     self.emit(body)
             case s.Evaluate(value):
                 with expressions.scope():
                     expressions.emit(value)
 
-    def _allocate(self, buffer: Buffer) -> None:
+    def _allocate(self, buffer: Buffer, body: Stmt) -> None:
         code, kind = self._code, self._code.type(buffer.dtype, in_memory=True)
         pointer = code.allocate(f"[{buffer.elements} x {kind}]", code.target.vector_bytes)
         self._expressions.on_stack.add(buffer)
         self._expressions.pointers[buffer] = pointer
-        if buffer.elements == 1:
-            # Or one that is written under a test would keep a register through every loop around.
-            code.do(f"store {kind} undef, {pointer}")
+        # Or what is written under a test would keep a register through every loop around.
+        for position, dtype in _seldom_written(buffer, body):
+            place = self._expressions.emit(e.Address(buffer, position))
+            kind = code.type(dtype, in_memory=True)
+            code.do(f"store {kind} undef, {place}, align {buffer.dtype.bytes}")
 
     def _stores(self, stores: Sequence[s.Store]) -> None:
         code, emit = self._code, self._expressions.emit
@@ -300,6 +303,20 @@ class _Statements:
         code.do(f"ret {code.call('i32', callee.name, *values)}")
         parameters = f"ptr %closure, {code.index} %begin, {code.index} %end, {code.index} %worker"
         return self._functions.define(f"{self._name}.task", f"({parameters}) #0 {code.text()}")
+
+
+def _seldom_written(buffer: Buffer, body: Stmt) -> list[tuple[Expr, DType]]:
+    """The fixed places that are stored to, except those that surely are."""
+
+    def places(parts: Iterable[Stmt]) -> Iterator[tuple[Expr, DType]]:
+        stores = (x for x in parts if isinstance(x, s.Store) and x.buffer is buffer)
+        for store in (x for each in stores if not each.index.free for x in _contiguous(each)):
+            first = store.index.base if isinstance(store.index, e.Ramp) else store.index
+            if isinstance(first, e.Const):
+                yield first, store.value.dtype
+
+    sure = set(places(x for x in bodies(body) if isinstance(body, s.Block)))
+    return [each for each in dict.fromkeys(places(statements(body))) if each not in sure]
 
 
 def _is_short(loop: s.For) -> bool:
