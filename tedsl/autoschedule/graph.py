@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tedsl.autoschedule import costs
-from tedsl.autoschedule.indices import Sizes, is_curved
+from tedsl.autoschedule.indices import Sizes, is_curved, reads_of
 from tedsl.autoschedule.layouts import Layout
 from tedsl.compute.reshaping import is_reshape
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, Tensor
@@ -152,9 +152,7 @@ class Graph:
         outputs = set(s.outputs)
         for key, op in stages:
             sizes = variants.get(key, self.sizes)
-            sides = [each for each in op.extents if each is not index.ONE]
-            is_matrix = len(sides) == 2 and not sides[1].free
-            node = self.add(op, key.outputs, sizes.of_matrix() if is_matrix else sizes)
+            node = self.add(op, key.outputs, sizes.of_matrix() if _is_matrix(op) else sizes)
             node.is_output, node.is_fixed = key in outputs, key in fixed
 
     def add(self, op: Operation, tensors: tuple[Tensor, ...], sizes: Sizes) -> Node:
@@ -201,3 +199,13 @@ class Graph:
     def instances(self, node: Node) -> int:
         """How many times the stage's expression is evaluated."""
         return node.elements * math.prod(node.sizes(k.extent) for k in node.op.reduce_axis)
+
+
+def _is_matrix(op: Operation) -> bool:
+    """Rows of a free length are a batch of signals, unless they share an operand's columns."""
+    sides = [at for at, each in enumerate(op.extents) if each is not index.ONE]
+    if len(sides) != 2 or not op.extents[sides[1]].free:
+        return len(sides) == 2
+    reads = reads_of(op) if op.reduce_axis else []
+    row, column = (op.axis[at].index for at in sides) if reads else (None, None)
+    return any(column in each.free and row not in each.free for each in reads)

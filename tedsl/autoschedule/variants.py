@@ -29,7 +29,7 @@ _THIN, _USUALLY = 16, 8
 _LONG = 1024
 # Dot products of no more terms than this spend most of their time adding up lanes.
 _SHORT = 48
-# A region that cannot have this many copies has none for short sums or for a few columns.
+# A region that cannot have this many copies has none for short sums, and a few columns come last.
 _ALL_VARIANTS = 9
 # A stage before a product is copied with it if it has at most this many operations.
 _CHEAP = 2
@@ -116,16 +116,15 @@ def _variants(region: list[Node], is_roomy: bool, lanes: int) -> list[Variant]:
         [count for each in sums for count, is_last in _reuses(each) if is_last == wanted]
         for wanted in (False, True)
     )
-    found = []
+    found, last = list[Variant](), list[Variant]()
     if columns and isinstance(width := columns[0], Var):
         terms = index.mul(*(each.extent for each in sums[0].op.reduce_axis))
         short, rest = list[Variant](), list[Variant]()
         if is_roomy and len(sums) == 1 and isinstance(terms, Var) and terms is not width:
             short, rest = _short_sums(terms), [_short_rows(width, terms, lanes)]
         found.append(_exactly(width, 1, "one column is a matrix times a vector", short))
-        if is_roomy:
-            is_narrow, why = index.compare("le", width, lanes), "a few columns are dot products"
-            found.append(Variant(is_narrow, {width: SMALL_STRIDE}, why, rest))
+        is_narrow, why = index.compare("le", width, lanes), "a few columns are dot products"
+        (found if is_roomy else last).append(Variant(is_narrow, {width: SMALL_STRIDE}, why, rest))
     for count in rows[:1]:
         if isinstance(count, Var):
             found.append(_exactly(count, 1, "one row is a vector times a matrix"))
@@ -133,7 +132,7 @@ def _variants(region: list[Node], is_roomy: bool, lanes: int) -> list[Variant]:
         known = dict.fromkeys(others, 1) | {first: math.ceil(_USUALLY / _least(count))}
         is_thin = index.compare("le", count, _THIN)
         found.append(Variant(is_thin, known, "a few rows would not repay packing"))
-    return found
+    return found + last
 
 
 def _regions(graph: Graph) -> list[list[Node]]:
