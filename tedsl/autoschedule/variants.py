@@ -62,7 +62,7 @@ def add_variants(s: Schedule, fixed: set[Operation], target: Target) -> dict[Ope
     for region in _regions(Graph(s, fixed, {})) if s.variables else ():
         room = VARIANT_STAGES // len(region)
         lanes = max(SMALL_STRIDE, target.lanes(region[-1].tensors[0].dtype.bits))
-        variants = _variants(region, room >= _ALL_VARIANTS, lanes)[:room]
+        variants = _variants(region, room, lanes)[:room]
         add([each.tensors[0] for each in region], variants, region[-1].sizes)
     return expected
 
@@ -110,7 +110,8 @@ def _short_rows(width: Var, terms: Var, lanes: int) -> Variant:
     return Variant(is_short, known, why, [fewest] * (lanes > SMALL_STRIDE))
 
 
-def _variants(region: list[Node], is_roomy: bool, lanes: int) -> list[Variant]:
+def _variants(region: list[Node], room: int, lanes: int) -> list[Variant]:
+    is_roomy = room >= _ALL_VARIANTS
     sums = [each for each in region if each.op.reduce_axis]
     rows, columns = (
         [count for each in sums for count, is_last in _reuses(each) if is_last == wanted]
@@ -126,7 +127,8 @@ def _variants(region: list[Node], is_roomy: bool, lanes: int) -> list[Variant]:
         is_narrow, why = index.compare("le", width, lanes), "a few columns are dot products"
         (found if is_roomy else last).append(Variant(is_narrow, {width: SMALL_STRIDE}, why, rest))
     for count in rows[:1]:
-        if isinstance(count, Var):
+        # The variant for a few rows serves one too, so that is the last to go.
+        if isinstance(count, Var) and len(found) + 2 <= room:
             found.append(_exactly(count, 1, "one row is a vector times a matrix"))
         first, *others = sorted(count.free, key=lambda each: -each.serial)
         known = dict.fromkeys(others, 1) | {first: math.ceil(_USUALLY / _least(count))}
