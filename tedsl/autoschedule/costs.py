@@ -72,6 +72,9 @@ ONE_THREAD, MORE_CORES = 0.5, {1: 0.44, 2: 0.04, 4: 0.02}
 EACH_ROW, ROW_EDGE, COLUMN_EDGE = 0.0005, 0.004, 0.02
 # They stop growing at this many slots, or 3 ms: a long kernel is worth any code.
 WORTH_ANY_CODE = 2e7
+# In a program of many stages, each instruction must save this many slots for each scalar operation
+# in the whole. Some thousands of instructions, or a second to build, are then worth 1% of its time.
+MANY_STAGES, PRICE_OF_CODE = 40, 1e-7
 # For a short last cache tile; for a loop nest of its own; and, over their number, for few tasks.
 TILE_EDGE, OWN_NEST, FEW_TASKS = 0.01, 0.02, 0.05
 # And one that prefers less memory: for storing whole what does not fit the second cache.

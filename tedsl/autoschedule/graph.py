@@ -9,6 +9,7 @@ from functools import cached_property
 from tedsl.autoschedule import costs
 from tedsl.autoschedule.indices import Sizes, is_curved, reads_of
 from tedsl.autoschedule.layouts import Layout
+from tedsl.compute.hints import hints_of
 from tedsl.compute.reshaping import is_reshape
 from tedsl.compute.tensor import ComputeOp, ConstantOp, Operation, Tensor
 from tedsl.ir import expr as e
@@ -195,6 +196,18 @@ class Graph:
 
     def inputs(self, node: Node) -> list[Node]:
         return list(dict.fromkeys(map(self.source, node.reads)))
+
+    @cached_property
+    def price_of_code(self) -> float:
+        """The slots of a run that one more instruction must save, to be worth compiling.
+
+        It is rounded, so that editing one stage seldom changes how the others are scheduled.
+        """
+        stages = [x for x in self.nodes.values() if x.is_plain and not x.is_constant]
+        likely = (each for each in stages if not hints_of(each.op).is_unlikely)
+        work = sum(self.instances(each) * max(each.operations, 1) for each in likely)
+        price = work * costs.PRICE_OF_CODE * (len(stages) >= costs.MANY_STAGES)
+        return 2.0 ** math.floor(math.log2(price)) if price >= 1 else 0
 
     def instances(self, node: Node) -> int:
         """How many times the stage's expression is evaluated."""

@@ -32,19 +32,28 @@ _LONG_ROW, _WORTH_SHARING = 2, 8
 _LONG_CHANNELS = 8
 # With this many columns, lanes along them are as good as dot products.
 _NARROW = 12
+# A kernel is minor if it has fewer terms than this many instructions cost in slots.
+_MINOR = 20_000
+# The instructions in a stage that packs or transposes.
+_A_COPY = 200
 
 
 def ranked_tiles(kernel: Kernel, target: Target) -> list[tuple[float, Tile, Shape]]:
     """Each choice of loops and shape with its time, packing included, the fastest first."""
-    sizes, timed = kernel.sizes(kernel.node.shape), []
-    for tile, grain in _orientations(kernel, target):
+    sizes, timed, price = kernel.sizes(kernel.node.shape), [], kernel.graph.price_of_code
+    # Only beside much other work can a kernel's code matter more than a share of its own time.
+    is_minor = all(
+        kernel.graph.instances(x.node) < price * _MINOR for x in kernel.parts if not x.is_unlikely
+    )
+    for tile, grain in _orientations(kernel, target, is_minor):
         model, moving = TileTime(tile), _moving_cost(tile)
-        shapes = model.shapes(grain) if grain else [(tile.rows, tile.columns)]
-        timed += [(model.cost(sizes, each) + moving, tile, each) for each in shapes]
+        for shape in model.shapes(grain) if grain else [(tile.rows, tile.columns)]:
+            code = model.instructions(sizes, shape) + _A_COPY * bool(moving) if is_minor else 0
+            timed.append((model.cost(sizes, shape) + moving + price * code, tile, shape))
     return sorted(timed, key=lambda each: each[0])
 
 
-def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
+def _orientations(kernel: Kernel, target: Target, is_minor: bool) -> Iterator[tuple[Tile, int]]:
     """Each choice of loops for a tile, with the step between the widths to try, or else 0."""
     main = kernel.main
     bits = max(each.dtype.bits for part in kernel.parts for each in part.node.tensors)
@@ -55,7 +64,7 @@ def _orientations(kernel: Kernel, target: Target) -> Iterator[tuple[Tile, int]]:
         yield replace(plain, lane=lane, row=row, column=lane, rows=height, columns=width), 0
         return
     spatial = tiles.row_loops(kernel, None)
-    if not spatial:
+    if not spatial or (is_minor and not kernel.switches):
         yield replace(plain, lanes=1), 0
     is_ragged = any(each.is_ragged for each in kernel.producers)
     for lane in spatial:

@@ -10,6 +10,7 @@ import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 
 from tedsl.autoschedule import costs
 from tedsl.autoschedule.indices import BATCH, Loop, ceil_div
@@ -106,6 +107,15 @@ class TileTime:
             is_worse = any(map(is_inside if row.is_fixed else is_long, others)) and not is_long(row)
             time *= 1 + costs.FREE_ROWS * is_worse
         return time + extra * min(time, costs.WORTH_ANY_CODE)
+
+    def instructions(self, sizes: Mapping[Loop, int], shape: Shape) -> float:
+        """About how much code it is, with a version for each edge."""
+        heights = self._sides(self._tile.row, sizes, shape[0], 1)
+        widths = self._sides(self._tile.column, sizes, shape[1], self._lanes)
+        return sum(
+            step.instructions(rows, ceil_div(columns, self._lanes))
+            for (rows, _), (columns, _), step in product(heights, widths, self._steps)
+        )
 
     def shapes(self, grain: int) -> Iterator[Shape]:
         """Every shape that fits the registers. Its columns come in multiples of `grain`."""
@@ -326,6 +336,11 @@ class _Step:
         step *= 1 + (self._is_grouped and odd_lanes > 0)
         finish = results * self._finish + costs.HALVING * self._folding(results)
         return self._copies * self._slowdown * (self._trips * step + finish) + 1
+
+    def instructions(self, rows: int, vectors: int) -> float:
+        step = _in_tile(self._operations, rows, vectors) + _in_tile(self._loads, rows, vectors)
+        steps = 1 if self._is_looped else self._trips
+        return self._copies * (steps * step + costs.HALVING * self._folding(rows * vectors))
 
     def _folding(self, results: int) -> float:
         """The steps that add up the lanes of dot products. Lowering joins those of plain sums."""
