@@ -24,6 +24,7 @@ from tedsl.support.interrupts import interruptible
 
 if TYPE_CHECKING:
     from tedsl.frontend.onnx.network import Network
+    from tedsl.frontend.onnx.source import Source
 
 
 _EXTRAS = {
@@ -172,10 +173,8 @@ def _progress(steps: int) -> Iterator[Callable[[str], None]]:
         yield begin
 
 
-def _network(options: Any, target: "tedsl.Target", records: Path | None) -> "Network":
-    from tedsl.frontend.model.running import declare
-    from tedsl.frontend.model.session import NOT_EXPORTED, in_session
-    from tedsl.frontend.onnx.network import Known, NotInPlace
+def _source(options: Any, records: Path | None) -> "Source":
+    from tedsl.frontend.model.session import in_session
     from tedsl.frontend.onnx.source import read_source
 
     if options.output is not None:
@@ -183,27 +182,36 @@ def _network(options: Any, target: "tedsl.Target", records: Path | None) -> "Net
     source = read_source(
         options.model, options.input_shapes, getattr(options, "precision", "float32")
     )
-    if getattr(options, "session", None):
-        source = in_session(source, options.session, None)
-    try:
-        return declare(source, target, records, Known())
-    except NotInPlace:
-        raise tedsl.ModelError(*NOT_EXPORTED) from None
+    is_session = getattr(options, "session", None)
+    return in_session(source, options.session, None) if is_session else source
+
+
+def _network(options: Any, target: "tedsl.Target", records: Path | None) -> "Network":
+    from tedsl.frontend.model.running import declare
+    from tedsl.frontend.onnx.network import Known
+
+    return declare(_source(options, records), target, records, Known())
 
 
 def _compile(options: Any) -> None:
     """Compiles a model to a shared library that holds its weights."""
     from tedsl.driver.export import check_name, library_paths
-    from tedsl.frontend.model.compiled import CompiledNetwork
+    from tedsl.frontend.model.running import compile_source
+    from tedsl.frontend.model.session import NOT_EXPORTED
+    from tedsl.frontend.onnx.network import Known, NotInPlace
 
-    target = tedsl.Target(options.target)
+    target, records = tedsl.Target(options.target), options.tuning_records
     library_paths(options.output, target)
     check_name(options.module_name, ())
     samples = options.inputs and _read_arrays(options.inputs)
-    with _progress(len(CompiledNetwork.STEPS) + 2) as begin:
+    with _progress(3) as begin:
         begin("reading")
-        network = _network(options, target, options.tuning_records)
-        compiled = CompiledNetwork(network, target, options.module_name, begin)
+        source = _source(options, records)
+        begin("compiling")
+        try:
+            compiled = compile_source(source, target, records, Known(), options.module_name)
+        except NotInPlace:
+            raise tedsl.ModelError(*NOT_EXPORTED) from None
         begin("linking")
         compiled.export_library(options.output)
     if options.precision != "float32":
@@ -246,7 +254,8 @@ def _explain(options: Any) -> None:
         network = _network(options, target, options.tuning_records)
         kernel, inputs = None, given if options.inputs else sample_inputs(network)
         if options.inputs or not target.is_foreign:
-            compiled = CompiledNetwork(network, target, progress=begin)
+            begin("compiling")
+            compiled = CompiledNetwork(network, target)
             compiled.check(inputs)
             kernel = compiled.kernel
         begin("timing")
@@ -270,9 +279,11 @@ def _tune(options: Any) -> None:
 
     target, here = tedsl.Target(options.target), tedsl.Target("llvm")
     with _executor(options.scheduler) as executor:
-        with _progress(len(CompiledNetwork.STEPS) + 2) as begin:
+        with _progress(3) as begin:
             begin("reading")
-            compiled = CompiledNetwork(_network(options, here, None), here, progress=begin)
+            network = _network(options, here, None)
+            begin("compiling")
+            compiled = CompiledNetwork(network, here)
             begin("profiling")
             layers = distinct_layers(compiled)
         for at, layer in enumerate(layers):

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import llvmlite.binding as llvm
 import numpy as np
 
-from tedsl.backend.compile.compiler import Compiled, Effort, compile_text
+from tedsl.backend.compile.compiler import Compiled, Effort
 from tedsl.backend.compile.linker import link_library, object_from
 from tedsl.backend.objects import elf, macho
 from tedsl.backend.run.pool import PARALLEL, pool_source
@@ -35,6 +35,7 @@ from tedsl.driver.export.expansion import (
 )
 from tedsl.driver.export.header import BANNER, check_name, header
 from tedsl.driver.library.manifest import NO_CHECKSUM, checksum, notes
+from tedsl.driver.units.modules import compile_module
 from tedsl.errors import CallError, DeclarationError
 from tedsl.support.files import as_path, check_writable, staging
 from tedsl.target import Target
@@ -158,7 +159,7 @@ def _with_entry_points(
         _make_private(each)
 
     def add(text: str) -> None:
-        module.link_in(compile_text(text, target, effort=Effort.SUPPORT).module(context))
+        module.link_in(compile_module([text], target, effort=Effort.SUPPORT)[0].module(context))
 
     add(entry_source(signature, target))
     add(constants_source(artifact))

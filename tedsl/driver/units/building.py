@@ -126,11 +126,11 @@ def built(
 ) -> BuiltKernel:
     """The kernel of the blueprint that `make` returns, which must depend only on `inputs`."""
     with fewer_collections(), default_float_mode():
-        with Workers(min(usable_cpus() - 1, WORKERS)) as workers:
-            blueprint = cached(lambda: make(workers), declared, *inputs)
-        if sum(each.size for each in blueprint.recipes) > _CONSTANT_BYTES_WORTH_A_COLLECTION:
+        if sum(each.array.nbytes for each in declared) > _CONSTANT_BYTES_WORTH_A_COLLECTION:
             # Cycles hold an earlier declaration's constants, and the collector ignores sizes.
             gc.collect()
+        with Workers(min(usable_cpus() - 1, WORKERS)) as workers:
+            blueprint = cached(lambda: make(workers), declared, *inputs)
         artifact = bound(blueprint, declared)
     warn_of(artifact.remarks if warns else ())
     return BuiltKernel(artifact)

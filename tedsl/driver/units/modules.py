@@ -17,7 +17,8 @@ def compile_module(
     """The optimised parts and, unless the target is foreign, their objects."""
     is_native = not target.is_foreign
     requests = [marshal.dumps((x, target.canonical, effort.name, *imports), 2) for x in parts]
-    with Memo(len(parts) > 1) as memo:
+    # A kernel of one part is cached whole. A library's own code is not.
+    with Memo(len(parts) > 1 or effort is Effort.SUPPORT) as memo:
         found = {at: marshal.loads(x) for at, each in enumerate(requests) if (x := memo.get(each))}
         new = [at for at in range(len(parts)) if at not in found]
         made = compile_parts([parts[at] for at in new], target, imports, effort, is_native)

@@ -1,7 +1,7 @@
 """Builds a scheduled network's kernel."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,21 +22,12 @@ from tedsl.target.target import Target
 
 
 class CompiledNetwork:
-    """A network's kernel. `progress` is told as each of the `STEPS` begins."""
+    """A network's kernel."""
 
-    STEPS = ("compiling",)
-
-    def __init__(
-        self,
-        network: Network,
-        target: Target,
-        name: str = "model",
-        progress: Callable[[str], object] = lambda _: None,
-    ) -> None:
+    def __init__(self, network: Network, target: Target, name: str = "model") -> None:
         self.network: Network | None = network
         self.types, self.shapes, self.known = network.types, network.shapes, network.known
         self._widened = [name for name, kind in self.types.items() if kind != stored(kind)]
-        progress(*self.STEPS)
         schedules = network.schedule() if network.schedules else network.schedule_of
         self.kernel = build_graph(network.graph, schedules, name, target)
         layers = network.layers.of_stages(signature_of(self.kernel).stages)

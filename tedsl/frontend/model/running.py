@@ -46,6 +46,18 @@ def declare(source: Source, target: Target, records: Path | None, known: Known) 
     return network
 
 
+def compile_source(
+    source: Source, target: Target, records: Path | None, known: Known, name: str = "model"
+) -> CompiledNetwork:
+    def make() -> CompiledNetwork:
+        return CompiledNetwork(declare(source, target, records, known), target, name)
+
+    # With records, only the kernels are cached: by the schedules that those records give.
+    if records is not None or is_tuned():
+        return make()
+    return reused(make, source, known, target, name, onnx.__version__)
+
+
 def visualize(network: Network, target: Target) -> Trace:
     """The steps of the unit that has the most stages."""
     if not network.schedule():
@@ -95,13 +107,7 @@ class Model:
         return self._built(replace(self._source, inputs=shapes or self._source.inputs), known)
 
     def _built(self, source: Source, known: Known) -> CompiledNetwork:
-        def make() -> CompiledNetwork:
-            return CompiledNetwork(declare(source, self.target, self._records, known), self.target)
-
-        # With records, only the kernels are cached: by the schedules that those records give.
-        if self._records is not None or is_tuned():
-            return make()
-        return reused(make, source, known, self.target, onnx.__version__)
+        return compile_source(source, self.target, self._records, known)
 
     def _specialise(self, error: ContentsNeeded | SizeNeeded) -> None:
         """Has later kernels compiled for what the error says is needed."""
