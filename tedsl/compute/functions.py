@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tedsl.compute.whole_tensors import on_tensors_too
@@ -23,8 +22,7 @@ def const(value: Any, dtype: object = None) -> Expr:
 def _extreme(dtype: object, end: int) -> Expr:
     kind = as_dtype(dtype)
     if kind.is_float:
-        largest = float(ml_dtypes.finfo(np.dtype(kind.scalar)).max)
-        return builder.const(largest if end else -largest, kind)
+        return builder.const(kind.largest if end else -kind.largest, kind)
     return builder.const(kind.range[end], kind)
 
 

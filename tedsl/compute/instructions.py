@@ -9,7 +9,7 @@ from tedsl.compute.buffers import as_list, malformed
 from tedsl.errors import suggestion
 from tedsl.ir import builder
 from tedsl.ir import expr as e
-from tedsl.ir.dtypes import BFLOAT16, FLOAT32, DType, as_dtype
+from tedsl.ir.dtypes import FLOAT32, DType, as_dtype
 from tedsl.ir.expr import Expr
 from tedsl.ir.promote import as_expr, convert, unify
 
@@ -65,7 +65,7 @@ def reinterpret(dtype: object, value: Any) -> Expr:
         case e.Binary("shl", e.Cast(_, bits), e.Const(16)) if wanted == FLOAT32:
             if bits.dtype in ("int16", "uint16"):
                 # That is how a bfloat16 is widened, by those who hold it in an integer.
-                return builder.cast(FLOAT32, builder.reinterpret(BFLOAT16, bits))
+                return builder.cast(FLOAT32, builder.reinterpret(as_dtype("bfloat16"), bits))
     return builder.reinterpret(wanted, source)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import re
 
-import ml_dtypes  # noqa: F401  It teaches NumPy the name "bfloat16".
 import numpy as np
 
 from tedsl.errors import DeclarationError, suggestion, user_location
@@ -58,6 +57,18 @@ class DType(str):
         return self.kind in ("int", "index")
 
     @property
+    def largest(self) -> float:
+        """The greatest finite value of a float type. A bfloat16 has float32's exponents."""
+        return (2 - self.epsilon) * 2.0 ** (
+            np.finfo(self.scalar if self.kind == "float" else "f").maxexp - 1
+        )
+
+    @property
+    def epsilon(self) -> float:
+        """The distance from 1 to the next value of a float type."""
+        return float(np.finfo(self.scalar).eps) if self.kind == "float" else 2.0**-7
+
+    @property
     def range(self) -> tuple[int, int]:
         """The least and greatest value of an integer or bool type."""
         if self.kind == "bool":
@@ -75,6 +86,9 @@ class DType(str):
 
 @functools.cache
 def make_dtype(kind: str, bits: int, lanes: int) -> DType:
+    if kind == "bfloat":
+        # It teaches NumPy this type's name, and may take as long to import as all the compiler.
+        import ml_dtypes  # noqa: F401
     name = kind if kind in ("bool", "index", "handle") else f"{kind}{bits}"
     result = DType(name if lanes == 1 else f"{name}x{lanes}")
     result.kind, result.bits, result.lanes = kind, bits, lanes
@@ -89,7 +103,6 @@ UINT16 = make_dtype("uint", 16, 1)
 UINT32 = make_dtype("uint", 32, 1)
 UINT64 = make_dtype("uint", 64, 1)
 FLOAT16 = make_dtype("float", 16, 1)
-BFLOAT16 = make_dtype("bfloat", 16, 1)
 FLOAT32 = make_dtype("float", 32, 1)
 FLOAT64 = make_dtype("float", 64, 1)
 INDEX = make_dtype("index", 64, 1)

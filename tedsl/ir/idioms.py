@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tedsl.ir import builder
 from tedsl.ir import expr as e
-from tedsl.ir.dtypes import FLOAT32, INT64, DType
+from tedsl.ir.dtypes import FLOAT32, INT64
 from tedsl.ir.expr import Expr
 from tedsl.ir.rewrite import rebuild
 from tedsl.ir.spans import holds, span_of, uncast, wraps
@@ -165,7 +165,7 @@ def _by_reciprocal(value: Expr, divisor: int) -> Iterator[Idiom]:
             yield Idiom("shr(a * b)", (value, multiplier), count)
 
 
-def narrow_factors(product: Expr, dtype: DType) -> tuple[Expr, Expr] | None:
+def narrow_factors(product: Expr, dtype: str) -> tuple[Expr, Expr] | None:
     """`a` and `b`, if this is `float32(a) * float32(b)` for a sum to fuse, with both of `dtype`."""
 
     def narrow(value: Expr) -> Expr | None:

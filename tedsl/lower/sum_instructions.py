@@ -54,7 +54,7 @@ def summing(target: Target, term: Expr, total: DType, run: int | None = None) ->
 
 def _summing_floats(target: Target, term: Expr, run: int | None) -> Summing | None:
     for row in rows_of(target).get("sum(a * b)", ()):
-        factors = narrow_factors(term, as_dtype(row.operands[0])) if row.result == FLOAT32 else None
+        factors = narrow_factors(term, row.operands[0]) if row.result == FLOAT32 else None
         if factors and run in (None, row.terms):
             return Summing(row, factors, (0, 0))
     return None

@@ -166,6 +166,21 @@ print(tedsl.load_module({str(exported)!r})(numpy.ones(9, "float32")).sum())
     assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) == "18.0\n"
 
 
+def test_bfloat16_is_loaded_only_by_a_program_that_has_it(tmp_path):
+    x = te.placeholder((4,))
+    y = te.compute((4,), lambda i: x[i].astype("bfloat16"))
+    tedsl.build(te.create_schedule(y.op), [x, y]).export_library(tmp_path / "k.so")
+    script = f"""
+import sys, numpy, tedsl
+tedsl.jit(lambda a: tedsl.ops.softmax(a @ a))(numpy.ones((64, 64), "float32"))
+print("ml_dtypes" in sys.modules)
+print(tedsl.load_module({str(tmp_path / "k.so")!r})(numpy.ones(4, "float32")).dtype)
+"""
+    root = Path(tedsl.__file__).parents[1]
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
+    assert printed.split() == ["False", "bfloat16"]
+
+
 def test_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as future:
         future.setattr(library, "FORMAT", library.FORMAT + 1)

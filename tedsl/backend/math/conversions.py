@@ -12,7 +12,6 @@ from tedsl.backend.math.floats import (
 from tedsl.ir import builder
 from tedsl.ir.builder import cast
 from tedsl.ir.dtypes import (
-    BFLOAT16,
     FLOAT16,
     FLOAT32,
     FLOAT64,
@@ -22,6 +21,7 @@ from tedsl.ir.dtypes import (
     UINT32,
     UINT64,
     DType,
+    make_dtype,
 )
 from tedsl.ir.expr import Expr
 from tedsl.target.target import Target
@@ -36,9 +36,9 @@ def convert(target: Target, dtype: DType, value: Expr) -> Expr:
     source, result = value.dtype.scalar, dtype.scalar
     if source == result or builder.uniform_value(value) is not None:
         return cast(result, value)
-    if source == BFLOAT16:
+    if source == "bfloat16":
         return convert(target, result, from_bits(cast(UINT32, to_bits(value)) << 16))
-    if result == BFLOAT16:
+    if result == "bfloat16":
         return _to_bfloat(convert(target, FLOAT32, value))
     native_half = target.can("float16_conversion")
     if source == FLOAT16:
@@ -60,7 +60,9 @@ def _to_bfloat(single: Expr) -> Expr:
     bits = to_bits(single)
     nearest = bits + like(bits, 0x7FFF) + (bits >> 16 & 1)
     rounded = where(equal(single, single), nearest, bits | 0x400000)
-    return builder.reinterpret(BFLOAT16.with_lanes(bits.dtype.lanes), cast(UINT16, rounded >> 16))
+    return builder.reinterpret(
+        make_dtype("bfloat", 16, bits.dtype.lanes), cast(UINT16, rounded >> 16)
+    )
 
 
 def _from_half(half: Expr) -> Expr:

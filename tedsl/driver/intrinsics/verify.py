@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tedsl.compute.declare import compute, placeholder
@@ -287,7 +286,7 @@ def _difference(
     if tensor.dtype.is_float:
         # The terms may be combined in any order, and with fused multiply-adds.
         terms = math.prod(_number(axis.extent, values) or 1 for axis in op.reduce_axis)
-        slack = float(ml_dtypes.finfo(actual.dtype).eps) * (8 + terms)
+        slack = tensor.dtype.epsilon * (8 + terms)
         agrees = np.isclose(actual, expected, slack, slack, equal_nan=True)
     if np.all(agrees):
         return None

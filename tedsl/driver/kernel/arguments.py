@@ -139,7 +139,7 @@ def from_foreign(tensor: Any, is_written: bool) -> np.ndarray:
     if tensor.element_size() == 2 and str(tensor.dtype) == "torch.bfloat16":
         if tensor.requires_grad:
             raise RuntimeError("autograd is following it: pass its .detach()")
-        return tensor.view(sys.modules["torch"].uint16).numpy().view("bfloat16")
+        return tensor.view(sys.modules["torch"].uint16).numpy().view(as_dtype("bfloat16"))
     return tensor.numpy()
 
 

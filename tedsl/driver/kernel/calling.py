@@ -18,6 +18,7 @@ from tedsl.driver.kernel.fast_call import DECLINED, FastCall, decline, make_fast
 from tedsl.driver.kernel.timing import StageClock, Timings, check_counts, measure
 from tedsl.driver.signature import Refusal, Signature
 from tedsl.errors import BoundsError, CallError, LimitError, PreconditionError, TargetError
+from tedsl.ir.dtypes import as_dtype
 from tedsl.support.interrupts import interruptible
 from tedsl.support.limits import THREADS
 from tedsl.target import Target
@@ -37,6 +38,9 @@ class Kernel:
 
     def __init__(self, signature: Signature, load: Callable[[], Machine]) -> None:
         self._signature, self._load = signature, load
+        for each in signature.parameters:
+            # A stored signature has only names, and NumPy learns some of those with the type.
+            as_dtype(each.dtype)
         self._machine: Machine | None = None
         self._fast_call: FastCall = decline
         self._was_called = False

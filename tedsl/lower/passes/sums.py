@@ -16,7 +16,6 @@ from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
-from tedsl.ir.dtypes import BFLOAT16
 from tedsl.ir.expr import Expr, postorder
 from tedsl.ir.idioms import narrow_factors
 from tedsl.ir.rewrite import folder, loop, map_children, nodes, rebuild, substitute_in
@@ -50,7 +49,7 @@ def added_term(statement: Stmt) -> Expr | None:
     term = value.b if value.a is old else value.a if value.b is old else None
     if term is None or any(isinstance(each, e.External) for each in postorder(term)):
         return None
-    if not (is_data_integer(term.dtype) or narrow_factors(term, BFLOAT16)):
+    if not (is_data_integer(term.dtype) or narrow_factors(term, "bfloat16")):
         return None
     return None if statement.buffer in _buffers(term, statement.index) else term
 
