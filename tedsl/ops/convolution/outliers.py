@@ -107,15 +107,10 @@ def _window_magnitudes(conv: Convolution, data: Tensor, scale: Tensor) -> Tensor
         "pixel_max",
     )
     (rows, columns), (down, right) = conv.kernel, conv.stride
-    shape = batch, scale.shape[1], (height - rows) // down + 1, width
-    column = te.compute(
-        shape,
-        lambda n, k, h, w: _largest(pixel[n, k, h * down + y, w] for y in range(rows)),
-        "column_max",
-    )
+    y, x = te.reduce_axis((0, rows), "y"), te.reduce_axis((0, columns), "x")
     return te.compute(
-        (*shape[:3], (width - columns) // right + 1),
-        lambda n, k, h, w: _largest(column[n, k, h, w * right + x] for x in range(columns)),
+        (batch, scale.shape[1], (height - rows) // down + 1, (width - columns) // right + 1),
+        lambda n, k, h, w: te.max(pixel[n, k, h * down + y, w * right + x], [y, x]),
         "window_max",
     )
 

@@ -123,7 +123,9 @@ class Tiles:
             tiles *= max(1, _FULL_ROWS // across)
         only_adds = all(each.outputs <= 2 and each.taps <= 3 * each.stride for each in self.sides)
         moving = (_ADDING_COST if only_adds else _TRANSFORM_COST) * (max(depth, lanes) + filters)
-        return self.points * _overlapped(tiles * (1.1 * depth * filters + moving), streaming)
+        stacking = _TRANSFORM_COST * depth * y.outputs * x.outputs * (y.phases * x.phases > 1)
+        each = 1.1 * depth * filters + moving + stacking / self.points
+        return self.points * _overlapped(tiles * each, streaming)
 
 
 def possible_tiles(conv: Convolution) -> list[Tiles]:
