@@ -25,6 +25,7 @@ from tedsl.lower.passes.folds import join_folds
 from tedsl.lower.passes.inline import check_sizes, inline
 from tedsl.lower.passes.look_ahead import prefetch_gathered_rows
 from tedsl.lower.passes.peel import peel_padding
+from tedsl.lower.passes.periods import cut_periods
 from tedsl.lower.passes.separate import separate_tails
 from tedsl.lower.passes.settled_sizes import settle_sizes
 from tedsl.lower.passes.shuffles import strides_to_shuffles
@@ -69,6 +70,7 @@ NEST_PASSES: tuple[Pass, ...] = (
     skip_unchanged,
     hoist_tests,
     separate_tails,
+    cut_periods,
     peel_clamps,
     peel_padding,
     flatten,
