@@ -185,7 +185,7 @@ class Groups:
             return best
         for kernel in (self._tiles[each].kernel for each in self._readers[node]):
             loops = plan.cuts() if kernel is plan.tile.kernel else kernel.loops
-            if _is_read_crosswise(node, kernel, loops):
+            if _is_read_crosswise(node, kernel, loops) or _is_read_from_its_start(node, kernel):
                 return best
         demand, fetching, inside = demands[node], self._traffic.fetching, inside | {node}
         for level in (each for each in levels if each <= demand.level):
@@ -255,6 +255,15 @@ def _is_read_crosswise(node: Node, kernel: Kernel, loops: Collection[Loop]) -> b
     groups = [each for _, each in kernel.accesses if each.node is node]
     moves = lambda group: tuple(x.slopes.get(loop) for x in group.forms for loop in loops)
     return len(groups) > 1 and len({*map(moves, groups)}) > 1
+
+
+def _is_read_from_its_start(node: Node, kernel: Kernel) -> bool:
+    """As `x` is in `sum(x[k], k < i)` for a free `i`, however short that is guessed to be."""
+    reads = ((part, each) for part, each in kernel.accesses if each.node is node)
+    is_open = lambda loop, access: not loop.is_fixed and loop not in access.loops
+    return any(
+        is_open(x, each) for part, each in reads if not part.is_unlikely for x in part.uneven
+    )
 
 
 def _exposed(tile: Tile) -> float:

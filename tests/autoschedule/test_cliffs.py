@@ -294,3 +294,17 @@ def test_a_few_rows_read_a_large_free_matrix_in_long_runs(rows, least):
     assert max(map(int, panels)) >= least
     x, w = normal(rows, 70), normal(70, 1100)
     assert_allclose(runnable(program)(x, w), x @ w, atol=1e-4)
+
+
+def test_a_free_cumsum_along_its_first_axis_takes_linear_time():
+    length, shape = te.var("length"), (te.var("rows"), te.var("columns"))
+    x = te.placeholder((length, *shape))
+    y = ops.cumsum(x, 0)
+    s = ops.schedule(y, X86)
+
+    def operations(count):
+        sizes = {"length": count, "rows": 8, "columns": 64}
+        report = tedsl.explain(s, [x, y], X86, sizes=sizes, measure=False)
+        return sum(each.operations for each in report.stages)
+
+    assert operations(1024) < 5 * operations(256)
