@@ -25,7 +25,7 @@ from tedsl.lower.passes.folds import join_folds
 from tedsl.lower.passes.inline import check_sizes, inline
 from tedsl.lower.passes.look_ahead import prefetch_gathered_rows
 from tedsl.lower.passes.peel import peel_padding
-from tedsl.lower.passes.periods import cut_periods
+from tedsl.lower.passes.runs import cut_periods
 from tedsl.lower.passes.separate import separate_tails
 from tedsl.lower.passes.settled_sizes import settle_sizes
 from tedsl.lower.passes.shuffles import strides_to_shuffles

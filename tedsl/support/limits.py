@@ -67,6 +67,8 @@ PEEL_DEPTH = 6
 # Statements in a loop that is peeled, and in a nest in which any is.
 PEELED_LOOP_STATEMENTS = 150
 PEELED_NEST_STATEMENTS = 300
+# Cuts of one long vector loop into runs, each of which may double its code.
+RUN_CUTS = 3
 # Trips of a window's loop that is written out at a clamped border.
 UNROLLED_WINDOW = 7
 # Statements in a loop over interleaved channels that is written out.

@@ -30,6 +30,7 @@ from tedsl.ir.rewrite import (
 )
 from tedsl.ir.stmt import Stmt
 from tedsl.lower.passes.ranges import Interior, part_of, slope_of
+from tedsl.lower.passes.runs import in_runs
 from tedsl.lower.program import Nest, Program
 from tedsl.lower.remarks import dropped, remark
 from tedsl.support.limits import MAX_LANES, PEEL_DEPTH, PEELED_LOOP_STATEMENTS, UNROLLED_WINDOW
@@ -42,6 +43,8 @@ _TYPICAL_SIZE = 8191
 _LEAST_PERIOD = 32
 # A loop of up to this many trips inside the innermost one, such as over colours, does not count.
 _FEW_TRIPS = 4
+# A border that may have this many elements is worth vectors of its own.
+_LONG_BORDER = 16
 
 
 def peel_clamps(program: Program) -> Program:
@@ -146,7 +149,13 @@ class _Peeler:
             return map_children(whole, lambda _: body)
         begin, end = interior.ends(whole)
 
-        def edge(start: Expr, stop: Expr) -> Stmt:
+        before, after = interior.longest_borders(whole)
+
+        def edge(start: Expr, stop: Expr, most: float) -> Stmt:
+            is_long = whole.kind == "vectorized" and most >= _LONG_BORDER
+            part = part_of(whole, start, stop, border) if is_long else None
+            if isinstance(part, s.For) and (runs := in_runs(part)):
+                return runs
             serial = replace(whole, kind="range") if whole.kind == "vectorized" else whole
             piece = part_of(serial, start, stop, border)
             if start.free and piece is not s.NOTHING and not isinstance(piece, s.For):
@@ -158,7 +167,7 @@ class _Peeler:
             return map_children(piece, lambda body: self.statement(body, inner, depth // 2))
 
         middle = part_of(whole, *interior.span(whole), inside)
-        return s.block([edge(whole.start, begin), middle, edge(end, whole.stop)])
+        return s.block([edge(whole.start, begin, before), middle, edge(end, whole.stop, after)])
 
 
 def _typical(value: Expr, middles: Mapping[Var, int]) -> int:
@@ -173,7 +182,12 @@ def _with_middles(root: Stmt, outer: Mapping[Var, int]) -> dict[Var, int]:
         if isinstance(each, s.For):
             middles[each.var] = _typical(index.add(each.start, each.stop, -1), middles) // 2
         elif isinstance(each, s.Let):
-            middles[each.var] = _typical(each.value, middles)
+            # The middle of a fused loop may be anywhere in its inner part.
+            is_inner = isinstance(each.value, e.Binary) and each.value.op == "floormod"
+            value = (
+                index.floordiv(index.sub(each.value.operands[1], 1), 2) if is_inner else each.value
+            )
+            middles[each.var] = _typical(value, middles)
     return middles
 
 

@@ -66,10 +66,24 @@ class Interior:
                 self._bounds, self.tests[test] = narrowed, always
         return test in self.tests
 
+    def _limits(self) -> tuple[list[Expr], list[Expr]]:
+        turns = [turn for test in self.tests.values() if (turn := turning_point(test, self._var))]
+        lower, upper = ([x for is_lower, x in turns if is_lower == side] for side in (True, False))
+        return lower, upper
+
+    def longest_borders(self, whole: s.For) -> tuple[float, float]:
+        """Bounds on the trips before the interior, and after it."""
+        lower, upper = self._limits()
+        sides = (
+            [index.sub(x, whole.start) for x in lower],
+            [index.sub(whole.stop, x) for x in upper],
+        )
+        before, after = (max((index.tight_interval(x)[1] for x in y), default=0) for y in sides)
+        return before, after
+
     def span(self, whole: s.For) -> tuple[Expr, Expr]:
         """The start and the stop of the interior, which may be empty."""
-        turns = [turn for test in self.tests.values() if (turn := turning_point(test, whole.var))]
-        lower, upper = ([x for is_lower, x in turns if is_lower == side] for side in (True, False))
+        lower, upper = self._limits()
         start = functools.reduce(index.maximum, lower, whole.start)
         return start, functools.reduce(index.minimum, upper, whole.stop)
 

@@ -1,4 +1,4 @@
-"""An index that wraps around is read in contiguous runs."""
+"""An index that wraps around or bends is read in contiguous runs."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import tedsl
 from tedsl import ops, te
-from tests.support import fenced
+from tests.support import AVX512, fenced
 
 N, M = te.var("n"), te.var("m")
 
@@ -53,3 +53,39 @@ def test_a_ring_buffer_wraps_as_its_integers_do(length, dtype):
         x, y = called(kernel, 333, 400, starts)
         assert_array_equal(y, x[:, (np.arange(400, dtype="int32") + starts) % 333])
     assert "for period" in str(program)
+
+
+BENT = {
+    "edge": lambda j, n: te.min(te.max(j - 200, 0), n - 1),
+    "mirror": lambda j, n: te.min(te.abs(j - 150), n - 1),
+    "choice": lambda j, n: te.if_then_else(
+        j < 100, 0, te.if_then_else(j - 100 < n, j - 100, n - 1)
+    ),
+    "two rolls": lambda j, n: ((j + 100) % n + 250) % n,
+    "quotient": lambda j, n: j // (400 // n + 1) % n,
+}
+MEANT = {
+    "edge": lambda j, n: np.clip(j - 200, 0, n - 1),
+    "mirror": lambda j, n: np.minimum(abs(j - 150), n - 1),
+    "choice": lambda j, n: np.clip(j - 100, 0, n - 1),
+    "two rolls": lambda j, n: (j + 350) % n,
+    "quotient": lambda j, n: j // (400 // n + 1) % n,
+}
+
+
+@pytest.mark.parametrize("name", BENT)
+@pytest.mark.parametrize("length", [600, N], ids=str)
+def test_long_borders_and_quotients_are_right(length, name):
+    x = te.placeholder((3, length))
+    y = te.compute((3, length + 400), lambda i, j: x[i, BENT[name](j, length)])
+    kernel = tedsl.build(ops.schedule(y), [x, y])
+    for size in [1, 7, 600, 9000] if length is N else [length]:
+        given, result = called(kernel, size, size + 400)
+        assert_array_equal(result, given[:, MEANT[name](np.arange(size + 400), size)])
+
+
+def test_a_long_clamped_border_has_no_scalar_loop():
+    x = te.placeholder((3, N))
+    y = te.compute((3, N + 400), lambda i, j: x[i, BENT["edge"](j, N)])
+    text = str(tedsl.lower(ops.schedule(y, AVX512), [x, y], target=AVX512))
+    assert all("ramp" in line for line in text.splitlines() if " = placeholder[" in line)
