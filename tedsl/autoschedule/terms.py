@@ -34,6 +34,8 @@ _WORTH_SEPARATING = 2
 _MIRRORED_TERMS, _MIRRORED_SIDE = 48, 48
 # More results than a register tile has along one side, which would share the work by itself.
 _MANY_RESULTS = 24
+# With this many terms, a straight copy of a window that wraps is cheaper than peeling its borders.
+_LONG_WINDOW = 64
 
 
 def mirror_sums(s: Schedule, fixed: Collection[Operation]) -> None:
@@ -89,7 +91,9 @@ def hoist_terms(s: Schedule, fixed: Collection[Operation], target: Target) -> No
             now = current_state(s)[stage.origin_op].definition
             is_window = by_rows(now, now.axis[at]) is not None
             found = hoisted_parts(now, now.axis[at]) if terms > SHORT_SUM and not is_window else []
-            if found and all(_is_worth_a_stage(each, target) for each, _ in found):
+            parts = [part for _, each in found for part in each]
+            is_long = terms >= _LONG_WINDOW and all(isinstance(each, Read) for each in parts)
+            if found and (is_long or all(_is_worth_a_stage(each, target) for each, _ in found)):
                 with because(s, "many results have this part of their terms in common"):
                     s.hoist(stage.origin_op.outputs[0], now.axis[at])
 

@@ -263,7 +263,7 @@ class Schedule:
         """Stages for the parts of `tensor` that `axis` only tells which row to read.
 
         In a reduction, they are the parts of its terms that do not depend on `axis`, or else the
-        rows of a window that slides along it.
+        rows of a window that slides along it, or a straight copy of one that wraps.
 
         ::
 

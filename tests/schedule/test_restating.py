@@ -155,6 +155,16 @@ def test_hoisting_from_a_sum_gives_a_window_one_axis_and_keeps_a_fused_product()
     assert_array_equal(built(s, [a, w, y])(x, weights), wanted + 2 * (x[1:, :8] ** 2).sum(0))
 
 
+def test_hoisting_writes_out_a_window_that_wraps():
+    a, b, k = te.placeholder((6,), name="a"), te.placeholder((7,), name="b"), te.reduce_axis((2, 6))
+    y = te.compute((5,), lambda i: te.sum(a[k] * b[(i - k) % 7], k), "y")
+    s = te.create_schedule(y.op)
+    assert [each.shape for each in s.hoist(y, y.op.axis[0])] == [(8,)]
+    x, z = integers(6), integers(7)
+    wanted = z[(np.arange(5)[:, None] - np.arange(2, 6)) % 7] @ x[2:]
+    assert_array_equal(built(s, [a, b, y])(x, z), wanted)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

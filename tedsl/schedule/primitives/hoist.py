@@ -13,6 +13,11 @@ If the terms depend on it only through a window, as `i + r`, each row of the win
 
     y[i, j] = max(a[i + r, j + s])        ->   y.rows[h, j] = max(a[h, j + s])
                                                y[i, j] = max(y.rows[i + r, j])
+
+If nothing else applies, an operand whose window wraps around or is clamped is written out straight:
+
+    y[i] = sum(a[k] * b[(i - k) % n])     ->   y.window[t] = b[(t + 1 - n) % n]
+                                               y[i] = sum(a[k] * y.window[i - k + n - 1])
 """
 
 from collections.abc import Mapping
@@ -92,10 +97,14 @@ def _term_parts(op: ComputeOp, axis: IterVar) -> list[tuple[ComputeOp, dict[Expr
     axes = {each.index: each for each in (*op.axis, *op.reduce_axis)}
     if not _is_box(op) or axis.is_reduce:
         return []
-    terms, parts = {each.index for each in op.reduce_axis}, []
+    terms, parts, bent = {each.index for each in op.reduce_axis}, [], []
     seen, pending = set(op.body), [*map(fused_term, op.body)]
     while pending:
         node = pending.pop()
+        if isinstance(node, Read) and any(
+            axis.index in x.free and _is_bent(x) for x in node.indices
+        ):
+            bent.append(node)
         if isinstance(node, Read) or node.free.isdisjoint(terms) or not node.reads_memory:
             continue
         # A marked product is rounded together with the addition that takes it.
@@ -105,7 +114,43 @@ def _term_parts(op: ComputeOp, axis: IterVar) -> list[tuple[ComputeOp, dict[Expr
         elif not isinstance(node, IfThenElse):
             pending += (each for each in node.operands if each not in seen)
             seen.update(node.operands)
-    return [_outlined(f"{op.name}.terms", each, axes) for each in parts]
+    windows = (found for each in bent if (found := _straightened(f"{op.name}.window", each, axes)))
+    return [_outlined(f"{op.name}.terms", each, axes) for each in parts] or [*windows]
+
+
+def _is_bent(position: Expr) -> bool:
+    """Whether it wraps or clamps a sum of two axes."""
+    bends = (x for x in postorder(position) if getattr(x, "op", "") in ("floormod", "min", "max"))
+    is_window = any(sum(not x.is_parameter for x in each.free) == 2 for each in bends)
+    return is_window and not position.reads_memory
+
+
+def _straightened(
+    name: str, read: Read, axes: Mapping[Var, IterVar]
+) -> tuple[ComputeOp, dict[Expr, Read]] | None:
+    """A stage with an axis for each window, `i + k` or `i - k`, if nothing else moves the read."""
+    loops = [[each for variable, each in axes.items() if variable in x.free] for x in read.indices]
+    if sum(map(len, loops)) > len(read.free & axes.keys()):
+        return None
+    places: dict[IterVar, Expr] = {}
+    value: Expr = read
+    for own in loops:
+        if len(own) == 1:
+            value = _renamed(value, own[0], places)
+        elif [each.is_reduce for each in own] == [False, True]:
+            axis, tap = own
+            new = IterVar("at", index.ZERO, index.add(axis.extent, tap.extent, -1))
+            for offset in (
+                index.sub(tap.index, tap.start),
+                index.sub(index.sub(tap.stop, 1), tap.index),
+            ):
+                moved = substitute(value, {axis.index: index.sub(new.index, offset)})
+                if tap.index in value.free - moved.free:
+                    value, places[new] = moved, index.add(axis.index, offset)
+    if not value.free.isdisjoint(axes):
+        return None
+    stage = ComputeOp(name, list(places), [value])
+    return stage, {read: Read(stage.outputs[0], tuple(places.values()))}
 
 
 def _passed_on(node: Expr) -> list[Expr]:
