@@ -149,6 +149,7 @@ X86_64 = Architecture(
         "float_rounding": "sse4.1",
         "masked_memory": "avx",
         "masked_bytes": "avx512bw",
+        "mask_registers": "avx512f",
         "structure_memory": "",
         "divide32": "sse2",
         "wide_integers": "sse2",
@@ -223,6 +224,7 @@ AARCH64 = Architecture(
         "nan_extremes": "neon",
         "structure_memory": "neon",
         "masked_bytes": "",
+        "mask_registers": "",
         "masked_memory": "",
     },
     spin_hint="@llvm.aarch64.isb(i32 15)",
@@ -267,6 +269,7 @@ ARMV7 = Architecture(
         "nan_extremes": "neon",
         "structure_memory": "neon",
         "masked_bytes": "",
+        "mask_registers": "",
     },
     spin_hint="@llvm.arm.hint(i32 1)",
     float_mode=_float_mode(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from tedsl.backend.emit import arithmetic, shuffles, structures
-from tedsl.backend.emit.text import Code, Value, identifier
+from tedsl.backend.emit.text import Code, Value, identifier, vector_of
 from tedsl.ir import builder, index
 from tedsl.ir import expr as e
 from tedsl.ir.branches import shared_by_branches
@@ -204,6 +204,8 @@ class Expressions:
                 f"{kind} zeroinitializer",
             )
             value = code.call(kind, "llvm.masked.load", *operands)
+            if code.target.can("mask_registers"):
+                value = _kept_apart(code, value, buffer.dtype.bytes, dtype.lanes)
         return (
             code.test("icmp ne", value, Value(kind, "zeroinitializer"))
             if dtype.kind == "bool"
@@ -313,3 +315,13 @@ def _innermost(atoms: tuple[Expr, ...]) -> int:
 
 def lane_positions(ramp: e.Ramp) -> list[Expr]:
     return [index.add(ramp.base, index.mul(ramp.stride, at)) for at in range(ramp.lanes)]
+
+
+def _kept_apart(code: Code, loaded: Value, size: int, lanes: int) -> Value:
+    """LLVM may fold a masked load into an instruction with the same mask, and then unfold it with
+    none. A fence costs no instruction and prevents that, but takes only floats."""
+    words, odd = divmod(size * lanes, 4)
+    wide = code.convert("zext", loaded, vector_of("i32", lanes)) if odd else loaded
+    floats = code.convert("bitcast", wide, vector_of("float", lanes if odd else words))
+    fenced = code.call(floats.type, "llvm.arithmetic.fence", floats)
+    return code.convert("trunc", code.convert("bitcast", fenced, wide.type), loaded.type)
