@@ -56,7 +56,8 @@ def test_a_repeated_build_is_whole_and_comes_from_a_private_file(builds, folder,
     assert (str(second.memory), second.get_source()) == (str(first.memory), first.get_source())
     second.export_library(tmp_path / "k.so")
     np.testing.assert_array_equal(tedsl.load_module(tmp_path / "k.so")(X), 2 * X * X + 1)
-    assert [stat.S_IMODE(x.stat().st_mode) for x in (folder, *folder.iterdir())] == [0o700, 0o600]
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert {stat.S_IMODE(each.stat().st_mode) for each in folder.iterdir()} == {0o600}
 
 
 def test_whatever_changes_the_kernel_changes_the_key(builds):

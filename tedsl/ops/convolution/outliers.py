@@ -71,7 +71,7 @@ def link_ratios(weight: Tensor) -> np.ndarray | None:
 def mostly_trips(weight: Tensor) -> bool:
     """Whether most channels are all but unused by some filter, so that few tiles would be safe."""
     links = link_ratios(weight)
-    return links is not None and bool(np.median(links) > _UNEVEN)
+    return links is not None and bool(np.mean(links > _UNEVEN) > 0.5)
 
 
 def _channel_weights(weight: Tensor, kinds: int) -> Tensor:
