@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import tedsl
 from tedsl import ops, te
-from tests.support import AVX512, fenced
+from tests.support import ARMV7, AVX512, fenced, runnable
 
 N, M = te.var("n"), te.var("m")
 
@@ -89,3 +89,11 @@ def test_a_long_clamped_border_has_no_scalar_loop():
     y = te.compute((3, N + 400), lambda i, j: x[i, BENT["edge"](j, N)])
     text = str(tedsl.lower(ops.schedule(y, AVX512), [x, y], target=AVX512))
     assert all("ramp" in line for line in text.splitlines() if " = placeholder[" in line)
+
+
+def test_a_checked_run_is_right_with_32_bit_pointers():
+    x, shift = te.placeholder((3, 298)), te.var("shift")
+    y = te.compute((3, 200), lambda i, j: x[i, (j + shift) % N + 1])
+    kernel = runnable(tedsl.lower(ops.schedule(y, ARMV7), [x, shift, N, y], target=ARMV7))
+    given = np.arange(3 * 298, dtype="float32").reshape(3, 298)
+    assert_array_equal(kernel(given, 77, 90), given[:, (np.arange(200) + 77) % 90 + 1])

@@ -37,6 +37,7 @@ def index_lengthener() -> Callable[[Expr], Expr]:
             case e.Cast(dtype, value) if overflows:
                 return builder.cast(dtype, long(value))
             case e.Checked(position, _, message) if position in longs:
+                spans[node] = _span(node, spans)
                 return e.Checked(e.Cast(INDEX, long(position)), operands[1], message)
         if node.dtype != INDEX:
             return result
