@@ -135,7 +135,8 @@ class Groups:
         reading = sum(map(passing, self._reads(node, node.shape))) * _exposed(tile)
         time = self._models[node].time(tile.kernel.sizes(node.shape)) + passing(node) + reading
         is_large = node.elements * node.element_bytes > tile.target.cache_bytes(2)
-        extra = costs.OWN_NEST + costs.LARGE_BUFFER * is_large
+        # A free stage's traffic is already priced for its growth.
+        extra = costs.OWN_NEST + costs.LARGE_BUFFER * (is_large and node.growth == 1)
         return time * (1 + extra) + costs.BARRIER * (time >= costs.WORTH_THREADS)
 
     def _priced(self, plan: Plan, own: float, levels: list[int], is_root: bool) -> Plan:
