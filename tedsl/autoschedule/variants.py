@@ -59,10 +59,13 @@ def add_variants(s: Schedule, fixed: set[Operation], target: Target) -> dict[Ope
             add(copies, variant.inner, known)
             tensors[-1] = rest
 
-    for region in _regions(Graph(s, fixed, {})) if s.variables else ():
+    if not s.variables:
+        return expected
+    graph = Graph(s, fixed, {})
+    for region in _regions(graph):
         room = VARIANT_STAGES // len(region)
         lanes = max(SMALL_STRIDE, target.lanes(region[-1].tensors[0].dtype.bits))
-        variants = _variants(region, room, lanes)[:room]
+        variants = _variants(region, room, lanes, graph.price_of_code > 0)[:room]
         add([each.tensors[0] for each in region], variants, region[-1].sizes)
     return expected
 
@@ -110,7 +113,8 @@ def _short_rows(width: Var, terms: Var, lanes: int) -> Variant:
     return Variant(is_short, known, why, [fewest] * (lanes > SMALL_STRIDE))
 
 
-def _variants(region: list[Node], room: int, lanes: int) -> list[Variant]:
+def _variants(region: list[Node], room: int, lanes: int, is_network: bool) -> list[Variant]:
+    """In a network, attention over a few keys takes too little time to be worth its code."""
     is_roomy = room >= _ALL_VARIANTS
     sums = [each for each in region if each.op.reduce_axis]
     rows, columns = (
@@ -134,7 +138,7 @@ def _variants(region: list[Node], room: int, lanes: int) -> list[Variant]:
         known = dict.fromkeys(others, 1) | {first: math.ceil(_USUALLY / _least(count))}
         is_thin = index.compare("le", count, _THIN)
         found.append(Variant(is_thin, known, "a few rows would not repay packing"))
-    return found + last
+    return found if is_network else found + last
 
 
 def _regions(graph: Graph) -> list[list[Node]]:
