@@ -131,8 +131,8 @@ def _variants(region: list[Node], room: int, lanes: int, is_network: bool) -> li
         is_narrow, why = index.compare("le", width, lanes), "a few columns are dot products"
         (found if is_roomy else last).append(Variant(is_narrow, {width: SMALL_STRIDE}, why, rest))
     for count in rows[:1]:
-        # The variant for a few rows serves one too, so that is the last to go.
-        if isinstance(count, Var) and len(found) + 2 <= room:
+        # The variant for a few rows serves one too. But a network decodes one row at a time.
+        if isinstance(count, Var) and (is_network or len(found) + 2 <= room):
             found.append(_exactly(count, 1, "one row is a vector times a matrix"))
         first, *others = sorted(count.free, key=lambda each: -each.serial)
         known = dict.fromkeys(others, 1) | {first: math.ceil(_USUALLY / _least(count))}
