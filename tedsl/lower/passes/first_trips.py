@@ -29,6 +29,7 @@ from tedsl.ir.rewrite import (
     free_buffers,
     map_expressions,
     map_statements,
+    nodes,
     relocate,
     rewriter,
     statements,
@@ -109,6 +110,10 @@ def _in_blocks(loop: s.For, known: Sequence[s.Store]) -> Stmt | None:
     is_own = total not in free_buffers(rest) and written <= {each.index for each in known}
     are_zeros = all(builder.uniform_value(each.value) == 0 for each in known)
     if not (is_sum and is_own and are_zeros and _are_apart(known)):
+        return None
+    # A call that is given an address may write more of the block's buffer than the stores show.
+    is_lent = any(isinstance(x, e.Address) and x.buffer is part for x in nodes(rest))
+    if is_lent or part.elements is not total.elements:
         return None
     # Its halves take turns, since LLVM would make registers of fixed places, and then spill those.
     earlier = compact(f"{total.name}.earlier", total.dtype, [index.mul(2, total.elements)], total)
