@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from tedsl.cost.blocks import Block, evaluations
 from tedsl.cost.evaluate import is_known
 from tedsl.cost.points import Counter
+from tedsl.ir import builder, index
 from tedsl.ir import expr as e
-from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX, DType
@@ -74,7 +74,7 @@ class _Tally:
         self.held: dict[object, int] = {}
         self.changing: set[Expr] = set()
         self.stored = {
-            (x.buffer, _base(x.index)) for x, _ in block.leaves if isinstance(x, s.Store)
+            (x.buffer, builder.first_of(x.index)) for x, _ in block.leaves if isinstance(x, s.Store)
         }
 
     def pieces(self, dtype: DType, width: int | None = None) -> int:
@@ -115,7 +115,7 @@ class _Tally:
 
     def _is_carried(self, load: e.Load) -> bool:
         """Whether it reads what the last run of the block stored."""
-        if self.loop is None or not is_known(position := _base(load.index)):
+        if self.loop is None or not is_known(position := builder.first_of(load.index)):
             return False
         step = index.terms(position).get((self.loop.statement.var,), 0)
         return (load.buffer, index.add(position, step)) in self.stored
@@ -232,10 +232,6 @@ class _Tally:
         elif isinstance(leaf, s.If):
             self.add(leaf, "scalars", 1)
             self.kinds["stalls"] += _MISPREDICTION / 4 * leaf.condition.reads_memory
-
-
-def _base(position: Expr) -> Expr:
-    return position.base if isinstance(position, e.Ramp) else position
 
 
 def core_time(block: Block, counter: Counter, target: Target, speeds: Speeds) -> CoreTime:

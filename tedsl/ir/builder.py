@@ -57,6 +57,11 @@ def ramp(base: Expr, stride: Expr, lanes: int) -> Expr:
     return base if lanes == 1 else Ramp(base, stride, lanes)
 
 
+def first_of(position: Expr) -> Expr:
+    """The first lane of a ramp, or a scalar as it is."""
+    return position.base if isinstance(position, Ramp) else position
+
+
 def binary(op: str, a: Expr, b: Expr) -> Expr:
     dtype = a.dtype
     if dtype == INDEX:

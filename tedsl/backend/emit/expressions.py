@@ -190,9 +190,7 @@ class Expressions:
         if isinstance(position, e.Ramp) and position.stride is not index.ONE:
             lanes = (e.Load(buffer, each, None) for each in lane_positions(position))
             return self.emit(builder.concatenate(list(lanes)))
-        pointer = self.emit(
-            e.Address(buffer, position.base if isinstance(position, e.Ramp) else position)
-        )
+        pointer = self.emit(e.Address(buffer, builder.first_of(position)))
         kind, alignment = code.type(dtype, in_memory=True), buffer.dtype.bytes
         if node.mask is None:
             marks = "volatile " * (node in self._afresh and buffer not in self.on_stack)

@@ -196,7 +196,7 @@ class _Statements:
         code, emit = self._code, self._expressions.emit
         instructions = []
         for store in (part for whole in stores for part in _contiguous(whole)):
-            position = store.index.base if isinstance(store.index, e.Ramp) else store.index
+            position = builder.first_of(store.index)
             is_plain = store.mask is None and store.buffer not in self._expressions.on_stack
             if is_plain and (channels := stored_channels(code, store.value)):
                 values, pointer = [*map(emit, channels)], emit(e.Address(store.buffer, position))
@@ -311,7 +311,7 @@ def _seldom_written(buffer: Buffer, body: Stmt) -> list[tuple[Expr, DType]]:
     def places(parts: Iterable[Stmt]) -> Iterator[tuple[Expr, DType]]:
         stores = (x for x in parts if isinstance(x, s.Store) and x.buffer is buffer)
         for store in (x for each in stores if not each.index.free for x in _contiguous(each)):
-            first = store.index.base if isinstance(store.index, e.Ramp) else store.index
+            first = builder.first_of(store.index)
             if isinstance(first, e.Const):
                 yield first, store.value.dtype
 

@@ -82,15 +82,11 @@ def _place(store: s.Store) -> e.Load:
     return e.Load(store.buffer, store.index, None)
 
 
-def _start(store: s.Store) -> Expr:
-    return store.index.base if isinstance(store.index, e.Ramp) else store.index
-
-
 def _are_apart(stores: Sequence[s.Store]) -> bool:
     """Whether no two of them write the same element."""
     elements = []
     for store in stores:
-        place, start = store.index, index.constant(_start(store))
+        place, start = store.index, index.constant(builder.first_of(store.index))
         if start is None or (isinstance(place, e.Ramp) and place.stride is not index.ONE):
             return False
         elements += [(store.buffer, start + lane) for lane in range(place.dtype.lanes)]
@@ -119,7 +115,8 @@ def _in_blocks(loop: s.For, known: Sequence[s.Store]) -> Stmt | None:
     earlier = compact(f"{total.name}.earlier", total.dtype, [index.mul(2, total.elements)], total)
 
     def kept(store: s.Store, trip: Expr) -> e.Load:
-        start = index.add(_start(store), index.mul(index.floormod(trip, 2), total.elements))
+        half = index.mul(index.floormod(trip, 2), total.elements)
+        start = index.add(builder.first_of(store.index), half)
         return e.Load(earlier, builder.ramp(start, index.ONE, store.index.dtype.lanes), None)
 
     following = index.add(loop.var, 1)

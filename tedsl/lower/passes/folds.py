@@ -77,7 +77,7 @@ def _fold_at(parts: Sequence[Stmt], at: int) -> _Fold | None:
     # The other lanes of a stage's partial results are never read again.
     if not isinstance(first, s.Store) or first.buffer.serves is None:
         return None
-    start = first.index.base if isinstance(first.index, e.Ramp) else first.index
+    start = builder.first_of(first.index)
     lanes = first.index.dtype.lanes
     *halvings, finish = parts[at : at + lanes.bit_length() + 1]
     stores = [

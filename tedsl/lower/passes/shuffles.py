@@ -144,7 +144,7 @@ def _spread_run(node: Expr) -> e.Load | None:
 def _from_lane(node: Expr, run: e.Load, runs: set[e.Load]) -> Expr:
     """Neighbours that are all repeated share a load, and are multiplied from its lanes."""
     length = run.dtype.lanes
-    start = run.index.base if isinstance(run.index, e.Ramp) else run.index
+    start = builder.first_of(run.index)
     for count in (8, 4, 2):
         if count * max(run.dtype.bytes, 2) > _BLOCK_BYTES or count * run.dtype.bytes < 8:
             continue

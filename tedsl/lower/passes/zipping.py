@@ -80,7 +80,7 @@ class _Zipper:
 
     def _load(self, first: e.Load, positions: list[Expr], lanes: int) -> Expr:
         count, buffer = len(positions), first.buffer
-        bases = [each.base if isinstance(each, e.Ramp) else each for each in positions]
+        bases = [builder.first_of(each) for each in positions]
         step = index.sub(bases[1], bases[0])
         are_even = all(index.sub(x, bases[0]) is index.mul(step, at) for at, x in enumerate(bases))
         if not isinstance(first.index, e.Ramp):
