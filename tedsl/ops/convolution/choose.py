@@ -89,14 +89,13 @@ def _check_algorithm(conv: Convolution, algorithm: Any, tile: Any) -> None:
         raise refusal("conv2d", f"{algorithm!r} takes no tile", 'add algorithm="spatial_pack"')
     if algorithm == "spatial_pack" and conv.groups != 1:
         raise refusal("conv2d", "spatial_pack has no groups", 'use algorithm="direct"')
-    sides = [each.m for each in possible_tiles(conv) if algorithm == "winograd"]
-    is_side = tile is None or (isinstance(tile, int) and tile in sides)
-    if algorithm == "winograd" and not (sides and is_side):
+    fits = lambda tiles: tile is None or (isinstance(tile, int) and tile == tiles.m)
+    if algorithm == "winograd" and not any(map(fits, possible_tiles(conv))):
         raise refusal(
             "conv2d",
-            "winograd needs overlapping windows with no dilation or groups, and a tile of 4 (for "
-            "kernels up to 5 strides long) or 2 (up to 7). Bytes need a 3x3 kernel with no "
-            "stride, and a constant height and width",
+            "winograd needs floats or bytes, overlapping windows with no dilation or groups, and a "
+            "tile of 4 (for kernels up to 5 strides long) or 2 (up to 7). Bytes need a 3x3 kernel "
+            "with no stride, and a constant height and width",
             'use algorithm="direct"',
         )
 

@@ -12,7 +12,7 @@ Magnitudes are compared as integers: a float's bits are in the order of its size
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from tedsl.te import Tensor
 
 # A tile's largest value may be 2**7 times a window's: the error is then about 5e-4 of the latter.
 # A transform of more points than the second number rounds twice as much, and so halves that range.
-_RANGE_BITS, _ACCURATE_POINTS = 7, 6
+_RANGE_BITS, _SHORT_TRANSFORM = 7, 6
 # A channel counts in a window as at most this many times its weakest link to any filter.
 _SLACK = 16
 # With links this uneven, ordinary data uses up the range above.
@@ -115,22 +115,18 @@ def _window_magnitudes(conv: Convolution, data: Tensor, scale: Tensor) -> Tensor
     )
 
 
-def _largest(values: Iterable[Any]) -> Any:
-    return functools.reduce(te.max, values)
-
-
 def _unsafe_tiles(window: Tensor, tiles: Tiles, dtype: np.dtype) -> Tensor:
     """All ones for a tile that needs a direct sum, else zero."""
     (batch, kinds, *_), (rise, run) = window.shape, (each.outputs for each in tiles.sides)
     huge = int(np.array(_HUGE, dtype).view(str(window.dtype)))
-    bits = _RANGE_BITS - sum(each.points > _ACCURATE_POINTS for each in tiles.sides)
+    bits = _RANGE_BITS - sum(each.points > _SHORT_TRANSFORM for each in tiles.sides)
     reach = bits << np.finfo(dtype).nmant
 
     def element(n: Any, th: Any, tw: Any) -> Any:
         def of_kind(kind: int, counts: tuple[int, int]) -> list[Any]:
             return [window(n, kind, th * rise + y, tw * run + x) for y, x in np.ndindex(counts)]
 
-        loud = _largest(of_kind(0, tiles.windows))
+        loud = functools.reduce(te.max, of_kind(0, tiles.windows))
         pairs = zip(of_kind(0, (rise, run)), of_kind(kinds - 1, (rise, run)), strict=True)
         quiet = functools.reduce(te.min, (tir.Select(x == 0, loud, least) for x, least in pairs))
         return -te.any(loud >= huge, loud - quiet > reach).astype(window.dtype)

@@ -99,10 +99,8 @@ def results(
 
 def _transformed(weight: Tensor, vertical: Matrix, horizontal: Matrix, dtype: str) -> Tensor:
     # Floats are transformed in float64, so that each is rounded only once.
-    exact, (filters, depth, height, width) = (
-        "float64" if weight.dtype.is_float else "int32",
-        weight.shape,
-    )
+    exact = "float64" if weight.dtype.is_float else "int32"
+    filters, depth, height, width = weight.shape
     tables = {
         x: te.constant(np.array(x, exact), "weight_transform") for x in (vertical, horizontal)
     }
