@@ -54,9 +54,9 @@ def test_a_repeated_build_is_whole_and_comes_from_a_private_file(builds, folder,
     assert len(builds) == 1
     np.testing.assert_array_equal(second(X), 2 * X * X + 1)
     assert (str(second.memory), second.get_source()) == (str(first.memory), first.get_source())
+    assert [stat.S_IMODE(x.stat().st_mode) for x in (folder, *folder.iterdir())] == [0o700, 0o600]
     second.export_library(tmp_path / "k.so")
     np.testing.assert_array_equal(tedsl.load_module(tmp_path / "k.so")(X), 2 * X * X + 1)
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert {stat.S_IMODE(each.stat().st_mode) for each in folder.iterdir()} == {0o600}
 
 
