@@ -250,3 +250,15 @@ def test_only_what_is_symmetric_is_mirrored(term, is_symmetric):
     given = integers(6, 7), integers(6, 7)
     wanted = term(*given, (slice(None), None), (None, slice(None))).sum(-1)
     assert_array_equal(built(s, [a, b, y])(*given), wanted)
+
+
+def test_a_read_that_is_outside_in_one_variant_refuses_only_calls_of_that_size():
+    x = te.placeholder((4, te.var("n")), name="x")
+    double = x * 2
+    y = te.compute(x.shape, lambda i, j: double[i, j] - double[i, 1])
+    s = te.create_schedule(y.op)
+    s.specialize([double, y], x.shape[1] == 1)
+    f, given = tedsl.build(s, [x, y]), np.arange(12, dtype="float32").reshape(4, 3)
+    np.testing.assert_array_equal(f(given), 2 * (given - given[:, 1:2]))
+    with pytest.raises(tedsl.CallError, match="outside the shape"):
+        f(given[:, :1].copy())

@@ -255,6 +255,12 @@ def _has_a_test(points: Set) -> bool:
     return False
 
 
+def _is_settled(points: Set) -> bool:
+    """Whether a size has one value in them, as in a variant, which is declared for no other."""
+    ends = (poly.extremes(points, each) for each in poly.mentioned(points) if affine.is_size(each))
+    return any(least == most for least, most in ends)
+
+
 def _prove(
     access: Access, needed: Set, op: ComputeOp, preconditions: list[Precondition]
 ) -> set[int]:
@@ -284,7 +290,7 @@ def _prove(
     # A stage that is needed only at some sizes may well be right at the others.
     declared = declared_set(op) & poly.where(access.guard.conditions)
     is_doomed = lambda points: poly.keep(points, ()).is_subset(poly.keep(points - safe, ()))
-    if is_doomed(instances) and (op.is_opaque or is_doomed(declared)):
+    if is_doomed(instances) and (op.is_opaque or is_doomed(declared)) and not _is_settled(outside):
         point = poly.witness(outside)
         values = {each: point.get(each, index.ZERO) for each in in_order(read.free)} | point
         shown = ", ".join(f"{name.name}={value}" for name, value in values.items())
