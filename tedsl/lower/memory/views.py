@@ -194,7 +194,16 @@ def _window_on(
         return None
     source, output = storage[read.tensor.op], read.tensor.value_index
     address = own.offset([axis.index for axis in part.op.axis])
-    offset = _fixed_gap(index.sub(source.offset(read.indices, output), address), part.needed)
-    if offset is None:
+    place, base = source.offset(read.indices, output), source.home(output).base
+    if (offset := _fixed_gap(index.sub(place, address), part.needed)) is not None:
+        return Window(base, offset, own.buffers[0].strides)
+    if not is_reshape(part.op) or not _is_declared(own, part):
         return None
-    return Window(source.home(output).base, offset, own.buffers[0].strides)
+    # A reshape also keeps any gaps between its source's rows, unless it joins those rows.
+    strides = []
+    for axis in part.op.axis:
+        stride, place = index.linear_in(place, axis.index) or (axis.index, place)
+        strides.append(stride)
+    is_regular = all(map(affine.is_size, (place, *strides)))
+    is_dense = all(each is index.ONE for each in strides[-1:])
+    return Window(base, place, tuple(strides)) if is_regular and is_dense else None

@@ -103,3 +103,14 @@ def test_dead_stages_and_unused_results_take_no_memory(array):
     assert "exp" not in str(program)
     assert [each.name for each in program.memory.buffers] == [used.name]
     np.testing.assert_array_equal(tedsl.build(program)(array), (array + 1) * 2)
+
+
+def test_a_reshape_keeps_the_gaps_between_its_sources_rows(rng):
+    x = te.placeholder((6, 8), name="x")
+    strided = tir.decl_buffer(x.shape, strides=[te.var("pitch"), 1])
+    split = te.compute((2, 3, 8), lambda a, b, j: x[3 * a + b, j], name="split")
+    out = te.compute(split.shape, lambda a, b, j: split[1 - a, b, j] + 1.0, name="out")
+    f = build_default(x, out, binds={x: strided})
+    given = rng.random((6, 11), "float32")[:, :8]
+    np.testing.assert_array_equal(f(given), given.reshape(2, 3, 8)[::-1] + 1)
+    assert f.memory.stage_names == ("out",)
