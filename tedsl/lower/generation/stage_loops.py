@@ -33,8 +33,14 @@ from tedsl.schedule.analysis.storage import Storage, loader
 from tedsl.schedule.sets import affine, ast_build, sessions
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
-from tedsl.support.limits import EDGE_DEPTH, MAX_LANES
+from tedsl.support.limits import EDGE_DEPTH, MAX_LANES, TILE_ELEMENTS
 from tedsl.target import Target
+
+
+def _is_one_tile(model: StageModel) -> bool:
+    """Whether all the elements that it computes at its site could be in registers together."""
+    extents = (index.interval(each.extent)[1] for each in model.loops if not each.is_reduce)
+    return math.prod(extents) <= 4 * TILE_ELEMENTS
 
 
 class Generator:
@@ -70,9 +76,8 @@ class Generator:
             self._guests.add(generator)
             # Tested outside the allocation, so that a full tile has an accumulator of its own,
             # with constant indices, which can then live in registers.
-            self.tests += [
-                replace(test, depth=depth) for test in generator.tests if test.depth == 0
-            ]
+            if any(map(_is_one_tile, inner.members)):
+                self.tests += [replace(x, depth=depth) for x in generator.tests if x.depth == 0]
         self.fork = model.reduce_depth if self.code.before else None
         # A fused vector loop must end where its parts do, or each lane would need a test.
         moving = {lanes.variable} if (lanes := vector_loop(model)) else set()
@@ -90,7 +95,7 @@ class Generator:
         return any(each.extent is not index.ONE for each in plain)
 
     def run(self, scope: Scope) -> Stmt:
-        return self.inside(self.code.main, 0, scope)
+        return s.block([self.code.clearing, self.inside(self.code.main, 0, scope)])
 
     def inside(self, statement: Statement, depth: int, scope: Scope) -> Stmt:
         """All that runs inside the first `depth` steps."""

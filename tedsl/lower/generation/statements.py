@@ -11,8 +11,8 @@ from tedsl.compute.ties import has_ties, in_order, position_among
 from tedsl.errors import IntrinsicError
 from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
-from tedsl.ir.buffer import compact
-from tedsl.ir.expr import Expr, IfThenElse, Load
+from tedsl.ir.buffer import Buffer, compact
+from tedsl.ir.expr import Const, Expr, IfThenElse, Load
 from tedsl.ir.fusion import addends
 from tedsl.ir.rewrite import loop, relocate
 from tedsl.ir.stmt import Stmt
@@ -26,6 +26,7 @@ from tedsl.schedule.calls import blaming
 from tedsl.schedule.matching.intrinsics import Match, match_intrinsic
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.polyhedra import Set
+from tedsl.support.limits import TILE_ELEMENTS
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,8 @@ class StageCode:
     whole: Shortcut | None = None
     # What is left for a scan to do, inside the loop in which its update runs.
     first_steps: Statement | None = None
+    # What gives the whole buffer its initial value, in place of `before`.
+    clearing: Stmt = s.NOTHING
 
 
 def _assign(targets: Sequence[Load], values: Sequence[Expr]) -> Stmt:
@@ -113,9 +116,29 @@ def stage_code(
     init, lane = [load(value) for value in model.init], _lane_loop(model)
     if lane is not None and match is None:
         return _in_lanes(model, lane, reduction.combiner, targets, init, update)
-    before = _for_each_element(model, _assign(targets, init))
     main = Statement(steps, model.domain, update(targets))
+    if match is None and _is_cleared_whole(model, own):
+        return StageCode(main, clearing=s.block(map(_filled, own.buffers, init)))
+    before = _for_each_element(model, _assign(targets, init))
     return _tensorized(model, match, before, main) if match else StageCode(main, before)
+
+
+def _is_cleared_whole(model: StageModel, own: Storage) -> bool:
+    """Whether it is a small tile of sums that may be skipped, so that clearing it is most of it."""
+    is_private = model.site and not (model.stage.rolling or model.group or model.stored_in)
+    is_small = index.interval(own.buffers[0].elements)[1] <= TILE_ELEMENTS
+    is_skipped = model.where is not index.TRUE and model.where.free.isdisjoint(
+        x for step in model.steps if step.is_reduce for x in step.variables
+    )
+    is_plain = not model.op.carry and all(isinstance(each, Const) for each in model.init)
+    return bool(is_private) and is_small and is_skipped and is_plain and own.window is None
+
+
+def _filled(buffer: Buffer, value: Expr, place: tuple[Expr, ...] = ()) -> Stmt:
+    if not (rest := buffer.shape[len(place) :]):
+        return s.Store(buffer, buffer.at(place), value)
+    kind: s.LoopKind = "range" if rest[1:] else "vectorized"
+    return loop("i", index.ZERO, rest[0], kind, lambda at: _filled(buffer, value, (*place, at)))
 
 
 def _extern_code(model: StageModel, op: ExternOp, storage: Mapping[Operation, Storage]) -> Stmt:

@@ -48,6 +48,16 @@ def tile_tests(model: StageModel) -> list[TileTest]:
             )
         )
     ]
+    tests = _tests_of(model, loops)
+    if len(tests) > 1 and model.op.reduction is None and not tensorized:
+        # A map with two edges would have four versions. A test on each copy costs less than that.
+        lanes = [each for each in loops if model.stage.kind(each.axis) != "unrolled"]
+        if len(loops) - len(lanes) > 1 and len(tests) - len(few := _tests_of(model, lanes)) > 1:
+            return few
+    return tests
+
+
+def _tests_of(model: StageModel, loops: Sequence[Loop]) -> list[TileTest]:
     if not loops:
         return []
     moving: set[Var] = {loop.variable for loop in loops}

@@ -54,9 +54,10 @@ def register_loops(model: StageModel) -> list[Loop]:
 def shorter_side(side: int, grain: int, has_lanes: bool) -> int:
     """That of the smaller tile which does for a short remainder, or 0 if there is none."""
     count = -(-side // grain)
-    # A dead row is less work than a dead vector, so three rows have no version with two.
-    is_least = count == 1 or (count == 3 and not has_lanes)
-    return grain * (count // 2 if is_least else -(-count // 2))
+    if has_lanes or count <= 3:
+        return grain * (-(-count // 2) if has_lanes and count > 1 else count // 3)
+    # Rows go in pairs: a second one only fills the pipes while the first waits for its sums.
+    return grain * 2 * -(-count // 4)
 
 
 class PartialTile:

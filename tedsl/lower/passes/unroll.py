@@ -7,11 +7,12 @@ from dataclasses import replace
 from tedsl.errors import LimitError
 from tedsl.ir import builder, index
 from tedsl.ir import stmt as s
-from tedsl.ir.expr import Call, postorder
+from tedsl.ir.expr import Call, Choice, postorder
 from tedsl.ir.rewrite import (
     bodies,
     map_children,
     map_statements,
+    nodes,
     own_expressions,
     statements,
     substitute_in,
@@ -53,7 +54,7 @@ def _within_reason(nest: Stmt) -> Stmt:
     def rolled(loop: Stmt) -> Stmt:
         if not isinstance(loop, s.For) or loop.kind != "unrolled":
             return loop
-        if not any(map(_decides, statements(loop))):
+        if not any(map(_decides, statements(loop))) or _chooses_formulas(loop):
             return loop
         dropped(
             loop.origin,
@@ -67,6 +68,13 @@ def _within_reason(nest: Stmt) -> Stmt:
         if _unrolled_size(nest, _operations) > TESTED_UNROLLED_NODES
         else nest
     )
+
+
+def _chooses_formulas(loop: s.For) -> bool:
+    """Whether each copy keeps one of several formulas, all of which a loop would compute."""
+    tests = (x.condition for x in nodes(loop) if isinstance(x, Choice))
+    is_switch = any(x.free == {loop.var} and getattr(x, "op", "") == "eq" for x in tests)
+    return is_switch and _unrolled_size(loop, _operations) <= TESTED_UNROLLED_NODES
 
 
 def _decides(statement: Stmt) -> bool:
@@ -90,9 +98,9 @@ def _unrolled_size(statement: Stmt, size: Callable[[Stmt], int], copies: int = 1
 
 def _operations(statement: Stmt) -> int:
     """A function such as `exp` becomes dozens of them in the back end."""
-    nodes = postorder(*own_expressions(statement))
+    parts = postorder(*own_expressions(statement))
     return sum(
-        MATH_FUNCTION_NODES if isinstance(x, Call) and x.dtype.is_float else 1 for x in nodes
+        MATH_FUNCTION_NODES if isinstance(x, Call) and x.dtype.is_float else 1 for x in parts
     )
 
 
@@ -114,9 +122,14 @@ def _unrolled(statement: Stmt) -> Stmt:
     # Bounds that vary become a test on each copy, so that the copies' indices are still constant.
     first = index.lift(int(var.bounds[0])) if count == var.bounds[1] - var.bounds[0] + 1 else start
     copies = []
-    for trip in range(count):
-        value = index.add(first, trip)
-        runs = builder.all_of([index.compare("ge", value, start), index.compare("lt", value, stop)])
-        if runs is not index.FALSE:
-            copies.append(s.branch(runs, _unrolled(substitute_in(statement.body, {var: value}))))
-    return s.block(copies)
+    for value in (index.add(first, trip) for trip in range(count)):
+        begun, ended = index.compare("ge", value, start), index.compare("ge", value, stop)
+        if begun is not index.FALSE and ended is not index.TRUE:
+            copy = _unrolled(substitute_in(statement.body, {var: value}))
+            copies.append((builder.negate(ended), s.branch(begun, copy)))
+    # Each copy is inside the test of the one before, so it can use the values computed there.
+    rest: list[Stmt] = []
+    for runs, copy in reversed(copies):
+        rest.append(copy)
+        rest = rest if runs is index.TRUE else [s.branch(runs, s.block(reversed(rest)))]
+    return s.block(reversed(rest))

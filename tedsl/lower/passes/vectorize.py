@@ -11,7 +11,19 @@ from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import Buffer
 from tedsl.ir.dtypes import INDEX
-from tedsl.ir.expr import Binary, Checked, Compare, Const, Expr, External, Interval, Load, Poly, Var
+from tedsl.ir.expr import (
+    Binary,
+    Checked,
+    Choice,
+    Compare,
+    Const,
+    Expr,
+    External,
+    Interval,
+    Load,
+    Poly,
+    Var,
+)
 from tedsl.ir.rewrite import (
     buffers_read,
     buffers_written,
@@ -28,6 +40,9 @@ from tedsl.lower.remarks import dropped, honoured, note_stride, remark, report_s
 from tedsl.support.limits import MAX_LANES, WRITTEN_OUT_VECTORS
 from tedsl.target import Target
 
+# Whether a loop is to be widened now, given the variables that unrolling will decide.
+Readiness = Callable[[s.For, frozenset[Var]], bool]
+
 
 def vectorize_regular(program: Program) -> Program:
     """Before unrolling, takes the loops whose copies would all be widened in the same way."""
@@ -35,25 +50,34 @@ def vectorize_regular(program: Program) -> Program:
 
 
 def vectorize(program: Program) -> Program:
-    return _vectorized(program, lambda _: True)
+    return _vectorized(program, lambda *_: True)
 
 
-def _vectorized(program: Program, is_ready: Callable[[s.For], bool]) -> Program:
+def _vectorized(program: Program, is_ready: Readiness) -> Program:
     return program.map_nests(lambda nest: _in_nest(nest, program.target, is_ready))
 
 
-def _in_nest(nest: Nest, target: Target, is_ready: Callable[[s.For], bool]) -> Stmt:
-    in_place = nest.in_place
+def _in_nest(nest: Nest, target: Target, is_ready: Readiness) -> Stmt:
+    in_place, allowance = nest.in_place, Allowance()
 
-    def visit(statement: Stmt, private: frozenset[Buffer], allowance: Allowance) -> Stmt:
+    def visit(statement: Stmt, private: frozenset[Buffer], copied: frozenset[Var]) -> Stmt:
         if isinstance(statement, s.Allocate):
             private |= {statement.buffer}
         elif isinstance(statement, s.For) and statement.kind == "parallel":
             private = frozenset()
         elif isinstance(statement, s.Store):
             return statement
-        statement = map_children(statement, lambda inner: visit(inner, private, allowance))
-        if isinstance(statement, s.For) and statement.kind == "vectorized" and is_ready(statement):
+        elif (isinstance(statement, s.For) and statement.kind == "unrolled") or (
+            isinstance(statement, s.Let) and not copied.isdisjoint(statement.value.free)
+        ):
+            copied |= {statement.var}
+        is_partial = _repeats_a_partial_vector(statement)
+        statement = map_children(statement, lambda inner: visit(inner, private, copied))
+        if not isinstance(statement, s.For):
+            return statement
+        if is_partial:
+            return _under_one_mask(statement)
+        if statement.kind == "vectorized" and is_ready(statement, copied):
             try:
                 return _VectorLoop(statement, target, private, allowance, in_place).code()
             except NotVectorizableError as error:
@@ -61,13 +85,40 @@ def _in_nest(nest: Nest, target: Target, is_ready: Callable[[s.For], bool]) -> S
                 return replace(statement, kind="range")
         return statement
 
-    return visit(nest.code, frozenset(), Allowance())
+    return visit(nest.code, frozenset(), frozenset())
 
 
-def _is_regular(whole: s.For) -> bool:
+def _repeats_a_partial_vector(copies: Stmt) -> bool:
+    if not isinstance(copies, s.For) or copies.kind != "unrolled":
+        return False
+    inner = copies.body
+    if isinstance(inner, s.For) and inner.kind == "vectorized":
+        return inner.trips is None and inner.most_trips <= MAX_LANES
+    return _repeats_a_partial_vector(inner)
+
+
+def _under_one_mask(copies: s.For) -> Stmt:
+    """Counts a partial vector's lanes once for all the copies, which can then share values.
+
+    If it cannot be masked, each copy would be a loop, and they are not worth their code.
+    """
+    match copies.body:
+        case s.If(test, s.Let(left, count, body), otherwise) if otherwise is NOTHING:
+            if not any(copies.var in each.free or each.reads_memory for each in (test, count)):
+                return s.If(test, s.Let(left, count, replace(copies, body=body)), NOTHING)
+    is_looped = any(isinstance(x, s.For) and x.kind == "range" for x in statements(copies))
+    tests = (x.condition for x in nodes(copies.body) if isinstance(x, Choice))
+    if not is_looped or any(copies.var in each.free for each in tests):
+        return copies
+    dropped(copies.origin, "a partial vector in it runs as a loop", TAIL[1])
+    return replace(copies, kind="range")
+
+
+def _is_regular(whole: s.For, copied: frozenset[Var]) -> bool:
     """Whether a loop has no tests or divisions of its variable, which unrolling might decide."""
     stores = (s.Store, s.Block, s.Together)
-    if whole.trips is None or not all(isinstance(x, stores) for x in statements(whole.body)):
+    is_alike = whole.trips is not None or copied.isdisjoint(whole.start.free | whole.stop.free)
+    if not is_alike or not all(isinstance(x, stores) for x in statements(whole.body)):
         return False
     for node in nodes(whole.body):
         if whole.var in node.free and any(each.dtype == INDEX for each in node.operands):

@@ -22,7 +22,13 @@ from tedsl.schedule.analysis.storage import (
     laid_out_box,
     temporary_storage,
 )
-from tedsl.schedule.analysis.widening import boxed, is_slanted, squared, wants_boxes
+from tedsl.schedule.analysis.widening import (
+    boxed,
+    is_slanted,
+    squared,
+    wants_boxes,
+    with_every_formula,
+)
 from tedsl.schedule.calls import blaming, latest
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets import sessions
@@ -169,6 +175,8 @@ def _model(
     if stage.op.is_opaque or (site is None and (member or stage.op.carry)):
         # Dependences were checked on loops that count from the declared start.
         ranges = [Range(axis.start, axis.extent) for axis in stage.spatial_roots]
+    if site is not None and loop_layout is None:
+        needed = with_every_formula(stage, needed, ranges)
     moving = None
     if stage.rolling is not None:
         site, moving = _rolling_loop(stage, site)

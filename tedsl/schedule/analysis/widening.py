@@ -7,16 +7,17 @@ and for them such holes cost far less to compute than to leave out.
 
 import functools
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
-from tedsl.compute.tensor import Operation
+from tedsl.compute.tensor import ComputeOp, Operation
 from tedsl.ir import index
 from tedsl.ir.builder import conjuncts
-from tedsl.ir.expr import Binary, Compare, Expr, Read, Var, postorder
+from tedsl.ir.expr import Binary, Checked, Compare, Expr, External, IfThenElse, Read, Var, postorder
 from tedsl.schedule.analysis.accesses import Access, Guard
 from tedsl.schedule.sets import affine, sessions
 from tedsl.schedule.sets import polyhedra as poly
 from tedsl.schedule.sets.affine import is_affine, is_size, within
+from tedsl.schedule.sets.boxes import Range
 from tedsl.schedule.sets.polyhedra import Set
 from tedsl.schedule.state import StageState, State
 from tedsl.support.limits import STENCIL_REACH
@@ -126,3 +127,22 @@ def _interior(box: Set, axis: Var) -> Set:
     """The box without its ends along one axis, unless that would leave nothing."""
     inner = box & poly.shifted(box, axis, 1) & poly.shifted(box, axis, -1)
     return box if inner.is_empty() else inner
+
+
+def with_every_formula(stage: StageState, points: Set, ranges: Sequence[Range]) -> Set:
+    """The demand for all of each unrolled axis that only chooses among formulas of the same reads.
+
+    A tile at an edge then needs no version of its own. `ranges` is the box that the loops cover.
+    """
+    op = stage.op
+    is_own = not (stage.rolling or stage.sharing or stage.home)
+    if not isinstance(op, ComputeOp) or op.reduction or op.carry or not is_own:
+        return points
+    pairs = zip(op.axis, ranges, strict=True)
+    whole = [x for x, side in pairs if stage.kind(x) == "unrolled" and side.extent is x.extent]
+    nodes = postorder(*op.body) if whole else ()
+    fallible = (x for x in nodes if isinstance(x, Read | IfThenElse | Checked | External))
+    used = {x for each in fallible for x in each.free}
+    for axis in (x for x in whole if x.index not in used and not x.extent.free):
+        points = poly.eliminate(points, [axis.index]) & poly.where(within(axis.index, 0, axis.stop))
+    return points
