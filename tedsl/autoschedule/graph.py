@@ -211,7 +211,18 @@ class Graph:
 
     def instances(self, node: Node) -> int:
         """How many times the stage's expression is evaluated."""
-        return node.elements * math.prod(node.sizes(k.extent) for k in node.op.reduce_axis)
+        count = node.elements * math.prod(node.sizes(k.extent) for k in node.op.reduce_axis)
+        for extent in node.op.extents:
+            match extent:
+                case e.Binary("floordiv", whole, block) if _is_summed_in(node.op, block):
+                    # The last block of a free number of terms is short, and may be the only one.
+                    terms = node.sizes(index.sub(index.add(whole, 1), block))
+                    count = count * terms // (node.sizes(extent) * node.sizes(block))
+        return max(count, 1)
+
+
+def _is_summed_in(op: Operation, block: Expr) -> bool:
+    return any(each.extent is block for each in op.reduce_axis)
 
 
 def _is_matrix(op: Operation) -> bool:

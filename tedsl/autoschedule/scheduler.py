@@ -45,7 +45,7 @@ def autoschedule(s: Schedule, target: Target) -> None:
     hoist_terms(s, fixed, target)
     regroup_terms(s, fixed, target)
     variants = add_variants(s, fixed, target)
-    share_terms(s, fixed)
+    share_terms(s, fixed, variants)
     apart: set[Operation] = set()
     start = len(history(s)[1])
     for _ in range(_ATTEMPTS):

@@ -216,8 +216,13 @@ def _sums_rows(op: Operation) -> bool:
     return all(own.isdisjoint(x.indices[-1].free) for x in reads if x.free - own)
 
 
-def share_terms(s: Schedule, fixed: Collection[Operation]) -> None:
-    """Turns each long reduction with few results into many partial ones, for threads to share."""
+def share_terms(
+    s: Schedule, fixed: Collection[Operation], variants: dict[Operation, Sizes]
+) -> None:
+    """Turns each long reduction with few results into many partial ones, for threads to share.
+
+    Those expect the same sizes as their reduction, if it is among the `variants`.
+    """
     stages = [
         each for each in s.stages if type(each.op) is ComputeOp and each.origin_op not in fixed
     ]
@@ -248,3 +253,5 @@ def share_terms(s: Schedule, fixed: Collection[Operation]) -> None:
             continue
         with because(s, "there are few results, so threads share the terms"):
             s.rfactor(stage.origin_op.outputs[0], stage.split(axis, factor)[0])
+        if stage.origin_op in variants:
+            variants[stage.op.input_tensors[0].op] = variants[stage.origin_op]

@@ -124,6 +124,8 @@ class TileTime:
         width = 1
         if tile.column is not None:
             most = _MOST_VECTORS if tile.column.is_fixed else _MOST_VECTORS_IF_SYMBOLIC
+            if not tile.column.is_fixed and _is_brief_variant(tile):
+                most = 1
             width = min(ceil_div(tile.column.size, grain), most)
         for columns in range(grain, (width + 1) * grain, grain):
             vectors = ceil_div(columns, self._lanes)
@@ -132,6 +134,12 @@ class TileTime:
                 if not fits and (rows, columns) != (least, grain):
                     break
                 yield rows, columns
+
+
+def _is_brief_variant(tile: Tile) -> bool:
+    """Whether it is one of several copies, with sums so short that more vectors are only code."""
+    kernel = tile.kernel
+    return kernel.node.sizes.is_variant and all(each.terms <= SHORT_SUM for each in kernel.parts)
 
 
 def _is_flattened(tile: Tile) -> bool:

@@ -1,9 +1,10 @@
-"""Gives a product with free sizes a variant for thin operands, chosen by a test at each call.
+"""Gives a program with free sizes variants for thin operands, chosen by a test at each call.
 
 In `sum(a[i, k] * b[k, j])`, packing `b` pays only if there are many `i` to use it, and lanes along
 `j` only if there are several. A constant operand is packed at build, so it needs no variant.
 
-A variant is of a *region*: the product, and the stages around it that it would be fused with.
+A variant is of a *region*: the product, and the stages around it that it would be fused with. A
+small program with no product is one region, and has variants for short rows.
 """
 
 import math
@@ -33,6 +34,8 @@ _SHORT = 48
 _ALL_VARIANTS = 9
 # A stage before a product is copied with it if it has at most this many operations.
 _CHEAP = 2
+# Fewer short rows than this take about as long as the call does.
+_MANY_ROWS = 256
 
 
 class Variant(NamedTuple):
@@ -62,11 +65,17 @@ def add_variants(s: Schedule, fixed: set[Operation], target: Target) -> dict[Ope
     if not s.variables:
         return expected
     graph = Graph(s, fixed, {})
-    for region in _regions(graph):
-        room = VARIANT_STAGES // len(region)
+    stages = sum(bool(each.reads) and not each.is_constant for each in graph.nodes.values())
+    for nodes in _regions(graph):
+        region = (products := _around_products(graph, nodes)) or nodes
+        if not (room := VARIANT_STAGES // len(region)) or not (products or len(nodes) >= stages):
+            continue
         lanes = max(SMALL_STRIDE, target.lanes(region[-1].tensors[0].dtype.bits))
-        variants = _variants(region, room, lanes, graph.price_of_code > 0)[:room]
-        add([each.tensors[0] for each in region], variants, region[-1].sizes)
+        if products:
+            variants = _variants(region, room, lanes, graph.price_of_code > 0)
+        else:
+            variants = _few_columns(graph, region, lanes)
+        add([each.tensors[0] for each in region], variants[:room], region[-1].sizes)
     return expected
 
 
@@ -141,6 +150,30 @@ def _variants(region: list[Node], room: int, lanes: int, is_network: bool) -> li
     return found if is_network else found + last
 
 
+def _few_columns(graph: Graph, region: list[Node], lanes: int) -> list[Variant]:
+    """For a whole program with no product, whose rows have a free length."""
+    shapes = [x.op.extents for each in region for x in (*graph.inputs(each), each)]
+    is_tall = lambda shape: index.interval(index.mul(*shape[:-1]))[1] >= _MANY_ROWS
+    width = next((x[-1] for x in shapes if x and isinstance(x[-1], Var) and is_tall(x)), None)
+    is_square = any(width in each.free for x in shapes for each in x[:-1])
+    if width is None or is_square or all(map(_has_long_rows, region)):
+        return []
+    why = "short rows get lanes down them"
+    found = [_exactly(width, each, why) for each in range(1, SMALL_STRIDE + 1)]
+    if any(axis.extent.free for each in region for axis in each.op.reduce_axis):
+        why = "a row is one vector, so a tile of sums takes several"
+        found.append(Variant(index.compare("le", width, lanes), {width: lanes}, why))
+    return found
+
+
+def _has_long_rows(node: Node) -> bool:
+    """Whether it is a map that treats its last two axes alike, so that lowering joins them."""
+    axes = [each.index for each in node.op.axis[-2:]]
+    ids = [*map(id, axes)]
+    is_alike = lambda read: read.free.isdisjoint(axes) or [*map(id, read.indices[-2:])] == ids
+    return node.is_map and not node.is_guarded and all(map(is_alike, node.reads))
+
+
 def _regions(graph: Graph) -> list[list[Node]]:
     """Each has its producers first, and only its last stage is read from outside."""
     nodes = list(graph.nodes.values())
@@ -158,8 +191,7 @@ def _regions(graph: Graph) -> list[list[Node]]:
     members: dict[Node, list[Node]] = {}
     for node in (each for each in nodes if each in roots):
         members.setdefault(roots[node], []).append(node)
-    regions = (_around_products(graph, each) for each in members.values())
-    return [each for each in regions if 0 < len(each) <= VARIANT_STAGES]
+    return list(members.values())
 
 
 def _around_products(graph: Graph, nodes: Collection[Node]) -> list[Node]:

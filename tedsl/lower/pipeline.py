@@ -23,6 +23,7 @@ from tedsl.lower.passes.first_trips import simplify_first_trips
 from tedsl.lower.passes.flatten import flatten
 from tedsl.lower.passes.folds import join_folds
 from tedsl.lower.passes.inline import check_sizes, inline
+from tedsl.lower.passes.long_rows import join_rows
 from tedsl.lower.passes.look_ahead import prefetch_gathered_rows
 from tedsl.lower.passes.peel import peel_padding
 from tedsl.lower.passes.runs import cut_periods
@@ -75,6 +76,7 @@ NEST_PASSES: tuple[Pass, ...] = (
     peel_padding,
     flatten,
     settle_sizes,
+    join_rows,
     vectorize_regular,
     unroll,
     vectorize,

@@ -116,7 +116,7 @@ UNROLLED_UPDATES = 128
 NEST_MEMBERS, NEST_SUMS = 12, 2
 # The phases into which a sum is split, by the remainders that its terms test.
 PHASES = 16
-# Stages that are copied, in all, for the variants of one product with free sizes.
+# Stages that are copied, in all, for the variants of one region with free sizes.
 VARIANT_STAGES = 36
 # A loop whose index chooses a formula is unrolled: the most trips of one, and the copies in all.
 SWITCH_TRIPS, SWITCH_COPIES = 8, 64
