@@ -104,7 +104,7 @@ def _by_algorithm(conv: Convolution, algorithm: str, tile: Any) -> Tensor:
     if algorithm == "winograd":
         sides = [each.m for each in possible_tiles(conv)]
         tiles = Tiles(conv, tile or conv.knobs.choice("winograd.outputs", sides))
-        return with_gradient(winograd.in_floats(tiles), conv, conv2d)
+        return with_gradient(winograd.in_floats(tiles, tile is None), conv, conv2d)
     if algorithm == "spatial_pack":
         return spatial_pack(conv, tile)
     return direct(conv, conv.attrs)

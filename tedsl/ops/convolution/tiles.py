@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from tedsl.ir import index
 from tedsl.ops.convolution.cook_toom import MOST_PRODUCTS
 from tedsl.ops.convolution.problem import Convolution
 from tedsl.ops.declaring.checks import reads_inputs
 from tedsl.ops.declaring.operands import BYTES, ceil_div, typical
+from tedsl.ops.declaring.sizes import as_index
 
 # Multiply-adds that a core makes in the time that it takes to stream one weight, per lane.
 _STREAMING_COST = 1.0
@@ -21,6 +23,8 @@ _WORTH_IT = 0.95
 _FULL_ROWS = 4
 # For weights that are not constant: the least tiles of 4x4, and the work that repays the build.
 _MANY_TILES, _WORTH_BUILDING = 48, 1 << 25
+# With at most so many tiles of 4x4, those of 2x2 are faster: their weights are under half the size.
+_FEW_TILES = 4
 
 
 class Side(NamedTuple):
@@ -85,6 +89,18 @@ class Tiles:
         conv = self.conv
         weights = self.points * self.depth * conv.shape[1] * conv.data.dtype.bytes
         return isinstance(self.across, int) or weights > conv.target.cache_bytes(2)
+
+    @property
+    def are_few(self) -> Any:
+        """A test that a free image has too few large tiles to repay fetching their weights.
+
+        It is None if the image is fixed, or the weights stay in cache or change with each call.
+        """
+        is_streamed = self.is_flat and not reads_inputs(self.conv.weight)
+        if self.m == 2 or isinstance(self.across, int) or not is_streamed:
+            return None
+        count = index.mul(as_index(self.down), as_index(self.across))
+        return index.compare("le", count, _FEW_TILES) if _is_usual(self.conv) else None
 
     @property
     def windows(self) -> tuple[int, int]:

@@ -18,12 +18,20 @@ from tedsl.ops.declaring.operands import padded
 from tedsl.te import Tensor
 
 
-def in_floats(tiles: Tiles) -> Tensor:
-    conv, dtype = tiles.conv, tiles.conv.data.dtype
-    data = conv.padded(tiles.data_size)
-    matrices = [transforms(each.outputs, each.taps, each.stride) for each in tiles.sides]
-    fast = results(tiles, *_in_phases(tiles, data), matrices, dtype, dtype)
+def in_floats(tiles: Tiles, may_shrink: bool) -> Tensor:
+    """If it `may_shrink` them, an image that turns out to be small has smaller tiles."""
+    conv, data = tiles.conv, tiles.conv.padded(tiles.data_size)
+    fast = large = _in_floats(tiles, data)
+    if may_shrink and (is_small := tiles.are_few) is not None:
+        # Each small tile lies inside a large one, whose guard serves both.
+        small = te.compute(conv.shape, _in_floats(Tiles(conv, 2), data), "small_image")
+        fast = lambda *at: te.if_then_else(is_small, small(*at), large(*at))
     return conv.result(guarded(tiles, data, fast))
+
+
+def _in_floats(tiles: Tiles, data: Tensor) -> Callable[..., Any]:
+    matrices = [transforms(each.outputs, each.taps, each.stride) for each in tiles.sides]
+    return results(tiles, *_in_phases(tiles, data), matrices, data.dtype, data.dtype)
 
 
 def _in_phases(tiles: Tiles, data: Tensor) -> tuple[Tensor, Tensor]:

@@ -102,16 +102,21 @@ def with_history(stage: StageState, needed: Set) -> Set:
 
 def find_demand(state: State, wanted: Collection[Operation]) -> Demand:
     """The demand that follows from needing all of the `wanted` stages."""
-    demand = Demand(state)
+    relaxed = Demand(state)
     try:
-        _propagate(demand, wanted, may_relax=True)
+        _propagate(relaxed, wanted, may_relax=True)
     except BoundsError:
-        if demand.is_exact:
+        if relaxed.is_exact:
             raise
-    else:
-        # Computing more than is needed must not be what makes a call fail.
-        if demand.is_exact or (demand.state is state and not demand.preconditions):
-            return demand
+        return _exact_demand(state, wanted)
+    if relaxed.is_exact or (relaxed.state is state and not relaxed.preconditions):
+        return relaxed
+    # Computing more than is needed must not be what makes a call fail.
+    exact = _exact_demand(state, wanted)
+    return relaxed if _fails_only_with(relaxed, exact, state) else exact
+
+
+def _exact_demand(state: State, wanted: Collection[Operation]) -> Demand:
     demand = Demand(state)
     try:
         _propagate(demand, wanted, may_relax=False)
@@ -122,6 +127,18 @@ def find_demand(state: State, wanted: Collection[Operation]) -> Demand:
         demand = Demand(state)
         _propagate(demand, wanted, may_relax=False, is_patient=True)
     return demand
+
+
+def _fails_only_with(relaxed: Demand, exact: Demand, state: State) -> bool:
+    """Whether it adds no precondition to the other's, and no element to those that are checked."""
+    if not {x.condition for x in relaxed.preconditions} <= {
+        x.condition for x in exact.preconditions
+    }:
+        return False
+    checked = (key for key in relaxed.sets if relaxed.state[key] is not state[key])
+    with sessions.optional():
+        return all(x in exact.sets and relaxed.sets[x].is_subset(exact.sets[x]) for x in checked)
+    return False
 
 
 def _propagate(
