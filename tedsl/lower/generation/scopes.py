@@ -50,7 +50,7 @@ class Scope:
 
     def given(self, fact: Set) -> Scope:
         # Facts tend to repeat a division, and isl slows down with each copy. Knowing less is safe.
-        if poly.existentials(self.known) + poly.existentials(fact) > 2:
+        if poly.are_too_intricate(self.known, fact):
             fact = fact.remove_divs()
         return replace(self, known=poly.tractable((self.known & fact).coalesce(), 2))
 

@@ -173,7 +173,7 @@ def scannable(points: Set, given: Set, variables: Sequence[Var]) -> Set:
     def point(values: Mapping[Var, Expr]) -> Stmt:
         return s.Evaluate(builder.all_of(affine.relation("eq", *each) for each in values.items()))
 
-    if polyhedra.existentials(points) <= 2:
+    if not polyhedra.are_too_intricate(points):
         try:
             nest = loops(points, given, [(x, "range") for x in variables], lambda x: x, point)
             visited = _visited(nest)

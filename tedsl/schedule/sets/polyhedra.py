@@ -117,6 +117,17 @@ def existentials(points: Set) -> int:
     return max((piece.dim(isl.dim_type.div) for piece in points.get_basic_sets()), default=0)
 
 
+def are_too_intricate(*sets: Set) -> bool:
+    """Whether they have more divisions between them than isl is quick with.
+
+    Each may have one more for each side of a free image, since strides and tiles divide those.
+    """
+    if (extra := sum(map(existentials, sets)) - 2) <= 0:
+        return False
+    sizes = {x for each in sets for x in parameters(each) if is_size(x)}
+    return extra > len(sets) * min(len(sizes), 2)
+
+
 def hull(points: Set) -> Set:
     """A superset that is one convex piece."""
     if points.n_basic_set() <= 1:
