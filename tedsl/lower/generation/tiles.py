@@ -65,8 +65,8 @@ def _tests_of(model: StageModel, loops: Sequence[Loop]) -> list[TileTest]:
     for step in model.steps:
         if isinstance(step, Definition) and step.needs & {*moving, *derived}:
             derived += step.variables
-    domain = poly.hull(poly.eliminate(model.domain, derived).remove_divs())
-    started = poly.eliminate(domain, moving).remove_divs()
+    domain = poly.hull(poly.without_strides(poly.eliminate(model.domain, derived)))
+    started = poly.without_strides(poly.eliminate(domain, moving))
     missing = partial_tiles(domain.gist(started), loops)
     if missing.is_empty():
         return []
@@ -78,11 +78,9 @@ def _tests_of(model: StageModel, loops: Sequence[Loop]) -> list[TileTest]:
     }
     innermost = max(depths[each] for each in moving)
     tests = []
-    for piece in poly.hull(full.remove_divs()).gist(started).get_basic_sets():
+    for piece in poly.hull(poly.without_strides(full)).gist(started).get_basic_sets():
         for constraint in piece.get_constraints():
-            holds = Set.from_basic_set(
-                isl.BasicSet.universe(piece.get_space()).add_constraint(constraint)
-            )
+            holds = Set.from_basic_set(isl.BasicSet.from_constraint(constraint))
             depth = max((depths.get(each, 0) for each in poly.mentioned(holds)), default=0)
             if depth < innermost:
                 tests.append(TileTest(holds, depth))

@@ -54,8 +54,8 @@ def register_loops(model: StageModel) -> list[Loop]:
 def shorter_side(side: int, grain: int, has_lanes: bool) -> int:
     """That of the smaller tile which does for a short remainder, or 0 if there is none."""
     count = -(-side // grain)
-    if has_lanes or count <= 3:
-        return grain * (-(-count // 2) if has_lanes and count > 1 else count // 3)
+    if has_lanes or count <= 2:
+        return grain * (-(-count // 2) if has_lanes and count > 1 else 0)
     # Rows go in pairs: a second one only fills the pipes while the first waits for its sums.
     return grain * 2 * -(-count // 4)
 

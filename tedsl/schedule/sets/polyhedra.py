@@ -128,6 +128,16 @@ def are_too_intricate(*sets: Set) -> bool:
     return extra > len(sets) * min(len(sizes), 2)
 
 
+def without_strides(points: Set) -> Set:
+    """A superset whose only divisions are of sizes, such as the width of a pooled image."""
+    if not existentials(points):
+        return points
+    points = points.remove_unknown_divs()
+    for at, each in enumerate(parameters(points)):
+        points = points if is_size(each) else points.remove_divs_involving_dims(PARAM, at, 1)
+    return points if existentials(points) <= 2 else points.remove_divs()
+
+
 def hull(points: Set) -> Set:
     """A superset that is one convex piece."""
     if points.n_basic_set() <= 1:
