@@ -23,6 +23,8 @@ _LONG_ROW, _ALIGNED_ROW = 8, 4
 # Shares of the second cache. An operand above the first is evicted between its uses. A panel below
 # the second can be fetched ahead without evicting the one in use.
 _OPERAND_SHARE, _PANEL_SHARE = 2 / 3, 1 / 3
+# So few panels of a batch are prefetched together.
+_FEW_PANELS = 3
 # Rows this many cache lines apart map to only a few sets of the first cache.
 _FAR_LINES = 16
 
@@ -148,9 +150,12 @@ class ConsumerScheduler:
             if tile.row in access.loops or not node.is_laid_out or node in attached:
                 continue
             batches = access.loops - {tile.column}
-            sites = [levels[PANEL]] if plan.panel else []
-            sites += [at for x, at in self._points.items() if x in batches and plan.sizes[x] > 1]
-            is_small = main.terms * tile.columns * node.element_bytes <= cache * _PANEL_SHARE
+            fitting = cache * _PANEL_SHARE / (main.terms * tile.columns * node.element_bytes)
+            sites, is_small = [levels[PANEL]] if plan.panel else [], fitting >= 1
+            # After a band's few panels of a batch come another band's, and not the next of those.
+            panels = math.prod(plan.band.get(each, plan.sizes[each]) for each in batches)
+            if not sites or panels > min(fitting, _FEW_PANELS):
+                sites += [y for x, y in self._points.items() if x in batches and plan.sizes[x] > 1]
             pays = node.elements * node.element_bytes > cache * _OPERAND_SHARE
             if (
                 sites

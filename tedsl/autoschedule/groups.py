@@ -197,8 +197,7 @@ class Groups:
                 main = self._tiles[node].kernel.main
                 if main is not None and main.terms > _LONG_SUM:
                     continue
-                # What is computed again for each tile of a free loop may be so any number of times.
-                time *= 1 if all(each.is_fixed for each in cuts) else GROWTH
+                time *= GROWTH if _stands_still(node, box, cuts) else 1
             if time == math.inf:
                 continue
             total, more = time - self._apart(node), self._demands(node, demand, level)
@@ -249,6 +248,13 @@ class Groups:
         weights = [(1, costs.ONE_THREAD), *((x * cores, y) for x, y in costs.MORE_CORES.items())]
         late = (min(ceil_div(tasks, n), whole) * n / whole * weight for n, weight in weights)
         return sum(late) + costs.FEW_TASKS / tasks
+
+
+def _stands_still(node: Node, box: Box, cuts: Collection[Loop]) -> bool:
+    """Whether each tile of a free loop computes the same box again, and not just a border."""
+    sides = zip(node.op.extents, node.shape, box, strict=True)
+    moving = sum(bool(extent.free) and side < whole for extent, whole, side in sides)
+    return moving < sum(not each.is_fixed for each in cuts)
 
 
 def _is_read_crosswise(node: Node, kernel: Kernel, loops: Collection[Loop]) -> bool:
