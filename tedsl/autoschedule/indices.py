@@ -122,6 +122,12 @@ class Sizes:
         other._known, other._typical = {**self._known, **known}, typical
         return other
 
+    def without_batch(self, size: Var) -> "Sizes":
+        """For where a size that looks like a batch is known to be long."""
+        other = copy.copy(self)
+        other._batches = self._batches - {size}
+        return other
+
     def of_matrix(self) -> "Sizes":
         """For a stage of two dimensions. Its batch is its rows, and may well fill a tile."""
         other = copy.copy(self)

@@ -20,7 +20,7 @@ from tedsl.ir import index
 from tedsl.ir.expr import Expr, Var
 from tedsl.schedule.handles import because
 from tedsl.schedule.sets.affine import is_size
-from tedsl.support.limits import VARIANT_STAGES
+from tedsl.support.limits import TYPICAL_EXTENT, VARIANT_STAGES
 from tedsl.target import Target
 from tedsl.te import Schedule
 
@@ -44,6 +44,8 @@ class Variant(NamedTuple):
     reason: str
     # The variants of this one.
     inner: Sequence["Variant"] = ()
+    # What is not small wherever this variant is not taken.
+    rules_out: Expr | None = None
 
 
 def add_variants(s: Schedule, fixed: set[Operation], target: Target) -> dict[Operation, Sizes]:
@@ -75,7 +77,11 @@ def add_variants(s: Schedule, fixed: set[Operation], target: Target) -> dict[Ope
             variants = _variants(region, room, lanes, graph.price_of_code > 0)
         else:
             variants = _few_columns(graph, region, lanes)
-        add([each.tensors[0] for each in region], variants[:room], region[-1].sizes)
+        tensors, sizes = [each.tensors[0] for each in region], region[-1].sizes
+        add(tensors, variants[:room], sizes)
+        for size in (each.rules_out for each in variants[:room]):
+            if isinstance(size, Var) and sizes(size) < TYPICAL_EXTENT:
+                expected |= {each.op: sizes.without_batch(size) for each in tensors}
     return expected
 
 
@@ -146,7 +152,7 @@ def _variants(region: list[Node], room: int, lanes: int, is_network: bool) -> li
         first, *others = sorted(count.free, key=lambda each: -each.serial)
         known = dict.fromkeys(others, 1) | {first: math.ceil(_USUALLY / _least(count))}
         is_thin = index.compare("le", count, _THIN)
-        found.append(Variant(is_thin, known, "a few rows would not repay packing"))
+        found.append(Variant(is_thin, known, "a few rows would not repay packing", (), count))
     return found if is_network else found + last
 
 
