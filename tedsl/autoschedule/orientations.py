@@ -179,7 +179,10 @@ def _pays_to_pack(tile: Tile, lane: Loop, part: Part, access: ReadGroup) -> bool
 def _pays_to_turn(kernel: Kernel, main: Part, access: ReadGroup, lane: Loop) -> bool:
     """Whether dot products should have a copy of a few columns, in which those are rows."""
     reuse = kernel.graph.instances(main.node) / access.elements
-    is_narrow = 1 < access.step(lane) < _NARROW and len(main.reduce) == 1 and not main.is_ragged
+    # A variant reads only a few columns of a tensor that is wide for the others.
+    is_few = kernel.node.sizes.is_variant and access.elements < _NARROW * lane.size
+    is_narrow = is_few or (access.step(lane) < _NARROW and len(main.reduce) == 1)
+    is_narrow &= access.step(lane) > 1 and not main.is_ragged
     is_float = main.node.tensors[0].dtype.is_float
     is_worth = is_narrow and is_float and reuse >= _REUSE_WORTH_PACKING
     return is_worth and can_pack(kernel.graph, main.node, access, lane)

@@ -78,10 +78,11 @@ def add_variants(s: Schedule, fixed: set[Operation], target: Target) -> dict[Ope
         else:
             variants = _few_columns(graph, region, lanes)
         tensors, sizes = [each.tensors[0] for each in region], region[-1].sizes
-        add(tensors, variants[:room], sizes)
         for size in (each.rules_out for each in variants[:room]):
             if isinstance(size, Var) and sizes(size) < TYPICAL_EXTENT:
-                expected |= {each.op: sizes.without_batch(size) for each in tensors}
+                sizes = sizes.without_batch(size)
+                expected |= {each.op: sizes for each in tensors}
+        add(tensors, variants[:room], sizes)
     return expected
 
 

@@ -112,3 +112,19 @@ def test_each_number_of_rows_in_a_partial_tile_sums_without_tests(rng):
     for rows in range(9):
         given = rng.integers(0, 9, (rows, 40), "int32")
         assert f(given).tolist() == given.sum(1).tolist()
+
+
+def test_a_prefetch_is_paced_by_the_trips_of_a_free_loop(rng):
+    a, b = te.placeholder((te.var("m"), 256), "int32"), te.placeholder((4, 256, 16), "int32")
+    k = te.reduce_axis((0, 256), "k")
+    y = te.compute((4, a.shape[0], 16), lambda p, i, j: te.sum(a[i, k] * b[p, k, j], k))
+    s = te.create_schedule(y.op)
+    panel, row, lane = y.op.axis
+    s[y].reorder(panel, row, k, lane)
+    s[y].vectorize(lane)
+    s[y].prefetch(b, panel, 1)
+    assert any("prefetch" in each and "i*pace" in each for each in listing(s, [a, b, y]))
+    f, right = tedsl.build(s, [a, b, y]), rng.integers(0, 9, (4, 256, 16), "int32")
+    for rows in (0, 1, 5):
+        left = rng.integers(0, 9, (rows, 256), "int32")
+        assert f(left, right).tolist() == (left @ right).tolist()
