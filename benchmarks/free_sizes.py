@@ -63,7 +63,7 @@ def ratios(name: str, dimensions: tuple[int, ...], sizes: list[int]) -> Iterator
         tedsl.set_num_threads(1)
         for ours, theirs in zip(*(x.run(given).values() for x in (free, fixed)), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-3 * np.ptp(theirs))
-        loose, tight = in_turns(*(lambda x=x, y=given: x.run(y) for x in (free, fixed)), rounds=3)
+        loose, tight = in_turns(*(lambda x=x, y=given: x.run(y) for x in (free, fixed)))
         yield loose / tight
     yield seconds / np.median(builds)
 

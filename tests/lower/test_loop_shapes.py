@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 import tedsl
@@ -128,3 +129,32 @@ def test_a_prefetch_is_paced_by_the_trips_of_a_free_loop(rng):
     for rows in (0, 1, 5):
         left = rng.integers(0, 9, (rows, 256), "int32")
         assert f(left, right).tolist() == (left @ right).tolist()
+
+
+def cross(element):
+    """A stencil that needs none of its operand's corners, which is vectorised and so gets them."""
+    inner = te.compute((10, 18), element, name="inner")
+    arms = [(0, 1), (1, 0), (1, 2), (2, 1)]
+    y = te.compute((8, 16), lambda i, j: sum(inner[i + a, j + b] for a, b in arms), name="y")
+    return inner, y
+
+
+def test_a_check_in_one_stage_leaves_anothers_corners_filled_in():
+    x, at = te.placeholder((10, 18), name="x"), te.placeholder((4,), "int32")
+    inner, y = cross(lambda i, j: x[i, j] * 2)
+    picked = te.compute((4,), lambda i: at[at[i]])
+    s = te.create_schedule([y.op, picked.op])
+    s[inner].vectorize(inner.op.axis[1])
+    assert "for i in range(10):" in (lines := listing(s, [x, at, y, picked]))
+    assert lines[lines.index("for i in range(10):") + 1].startswith("inner[ramp(i*18, 1, 8)]")
+
+
+def test_corners_that_nothing_reads_are_not_checked(rng):
+    table, at = te.placeholder((5,), "int32"), te.placeholder((10, 18), "int32")
+    inner, y = cross(lambda i, j: table[at[i, j]])
+    s = te.create_schedule(y.op)
+    s[inner].vectorize(inner.op.axis[1])
+    places = rng.integers(0, 5, (10, 18), "int32")
+    wanted = places[:-2, 1:-1] + places[1:-1, :-2] + places[1:-1, 2:] + places[2:, 1:-1]
+    places[::9, ::17] = 99
+    assert (tedsl.build(s, [table, at, y])(np.arange(5, dtype="int32"), places) == wanted).all()

@@ -68,12 +68,3 @@ def test_rows_whose_length_is_a_quotient_have_no_masks_inside():
     lines = str(layer((H, W), weights(64, 3, 7, 7), X86, stride=2, padding=3)).splitlines()
     copies = [x for x in lines if x.strip().startswith("data_pad[") and "] = x[" in x]
     assert any("where" not in each for each in copies)
-
-
-def test_an_index_that_is_checked_elsewhere_does_not_slow_a_convolution():
-    x, at = te.placeholder((1, 16, H, W)), te.placeholder((4,), "int32")
-    with tedsl.Target(X86):
-        y = ops.conv2d(x, te.constant(weights(64, 16, 3, 3)), padding=1, algorithm="winograd")
-        picked = te.compute((4,), lambda i: at[at[i]])
-        alone, both = (tedsl.lower(ops.schedule(z), [x, at, *z]) for z in ([y], [y, picked]))
-    assert seconds(both, 60) < 1.02 * seconds(alone, 60)
