@@ -5,6 +5,7 @@ import pytest
 
 import tedsl
 from tedsl import ops, te
+from tedsl.ops.convolution import choose
 from tedsl.profiling.explaining import study_of
 from tests.ops.reference import convolve
 from tests.support import fenced
@@ -28,13 +29,15 @@ def seconds(program, side):
     return study_of(program, {H.lowered: side, W.lowered: side}).seconds
 
 
-def test_each_size_of_tile_is_right_and_keeps_an_outlier_in_its_window(rng):
-    weight = weights(256, 128, 3, 3)
+@pytest.mark.parametrize("tile", [4, 2])
+def test_each_size_of_tile_is_right_and_keeps_an_outlier_in_its_window(tile, rng, monkeypatch):
+    monkeypatch.setattr(choose, "possible_tiles", lambda conv: [choose.Tiles(conv, tile)])
+    weight = weights(256, 160, 3, 3)
     program = layer((H, W), weight, "llvm", padding=1, algorithm="winograd")
     assert "small_image" in {each.name for each in program.state}
     f = tedsl.build(program)
-    for sides in [(1, 1), (5, 8), (8, 8), (3, 16), (9, 8), (3, 17)]:
-        given = rng.standard_normal((1, 128, *sides), "float32")
+    for sides in [(1, 1), (4, 3), (5, 8), (8, 8), (3, 16), (9, 8), (3, 17)]:
+        given = rng.standard_normal((1, 160, *sides), "float32")
         given[0, 7, 0, 0] = 1e9
         wanted = convolve(given, weight, padding=(1, 1, 1, 1))
         np.testing.assert_allclose(f(fenced(given)), wanted, rtol=2e-3, atol=5e-3)

@@ -1,5 +1,6 @@
-"""Direct convolution: the sum as it is defined."""
+"""Direct convolution: the sum as it is defined, over an image or over its pixels in one row."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tedsl import te
@@ -18,13 +19,18 @@ _WORTH_COPYING = 64
 def direct(conv: Convolution, attrs: dict[str, Any]) -> Tensor:
     if _has_short_rows(conv):
         return _as_a_matrix_product(conv, attrs)
-    data, axes = conv.padded(), conv.reduce_axes()
+    return conv.result(te.compute(conv.shape, window_sum(conv, conv.padded()), "sums", attrs=attrs))
+
+
+def window_sum(conv: Convolution, data: Tensor) -> Callable[..., Any]:
+    """The result at `n, c, h, w`, from padded data."""
+    axes = conv.reduce_axes()
 
     def total(n: Any, c: Any, h: Any, w: Any) -> Any:
         value, weight = data(n, *conv.window(c, h, w, *axes)), conv.weight(c, *axes)
         return te.sum(widened(value) * widened(weight), axis=axes)
 
-    return conv.result(te.compute(conv.shape, total, "sums", attrs=attrs))
+    return total
 
 
 def _has_short_rows(conv: Convolution) -> bool:

@@ -23,7 +23,7 @@ _WORTH_IT = 0.95
 _FULL_ROWS = 4
 # For weights that are not constant: the least tiles of 4x4, and the work that repays the build.
 _MANY_TILES, _WORTH_BUILDING = 48, 1 << 25
-# With at most so many tiles of 4x4, those of 2x2 are faster: their weights are under half the size.
+# With at most so many tiles, smaller ones or a direct sum are faster: they have half the weights.
 _FEW_TILES = 4
 
 
@@ -92,12 +92,12 @@ class Tiles:
 
     @property
     def are_few(self) -> Any:
-        """A test that a free image has too few large tiles to repay fetching their weights.
+        """A test that a free image has too few tiles to repay fetching their weights.
 
         It is None if the image is fixed, or the weights stay in cache or change with each call.
         """
         is_streamed = self.is_flat and not reads_inputs(self.conv.weight)
-        if self.m == 2 or isinstance(self.across, int) or not is_streamed:
+        if isinstance(self.across, int) or not is_streamed:
             return None
         count = index.mul(as_index(self.down), as_index(self.across))
         return index.compare("le", count, _FEW_TILES) if _is_usual(self.conv) else None

@@ -12,6 +12,7 @@ import numpy as np
 
 from tedsl import te
 from tedsl.ops.convolution.cook_toom import Matrix, Transforms, apply_row, transforms
+from tedsl.ops.convolution.direct import window_sum
 from tedsl.ops.convolution.outliers import guarded
 from tedsl.ops.convolution.tiles import Tiles
 from tedsl.ops.declaring.operands import padded
@@ -19,12 +20,13 @@ from tedsl.te import Tensor
 
 
 def in_floats(tiles: Tiles, may_shrink: bool) -> Tensor:
-    """If it `may_shrink` them, an image that turns out to be small has smaller tiles."""
+    """If it `may_shrink` them, an image that turns out to be small has smaller tiles, or none."""
     conv, data = tiles.conv, tiles.conv.padded(tiles.data_size)
     fast = large = _in_floats(tiles, data)
     if may_shrink and (is_small := tiles.are_few) is not None:
         # Each small tile lies inside a large one, whose guard serves both.
-        small = te.compute(conv.shape, _in_floats(Tiles(conv, 2), data), "small_image")
+        element = _in_floats(Tiles(conv, 2), data) if tiles.m > 2 else window_sum(conv, data)
+        small = te.compute(conv.shape, element, "small_image")
         fast = lambda *at: te.if_then_else(is_small, small(*at), large(*at))
     return conv.result(guarded(tiles, data, fast))
 
