@@ -19,6 +19,7 @@ from tedsl.lower.passes.annotations import report_lost_annotations
 from tedsl.lower.passes.channels import interleave_stores, unroll_channels
 from tedsl.lower.passes.clamps import peel_clamps
 from tedsl.lower.passes.dead_stores import remove_dead_stores
+from tedsl.lower.passes.edge_squares import square_edges
 from tedsl.lower.passes.first_trips import simplify_first_trips
 from tedsl.lower.passes.flatten import flatten
 from tedsl.lower.passes.folds import join_folds
@@ -77,6 +78,7 @@ NEST_PASSES: tuple[Pass, ...] = (
     flatten,
     settle_sizes,
     join_rows,
+    square_edges,
     vectorize_regular,
     unroll,
     vectorize,

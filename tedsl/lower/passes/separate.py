@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tedsl.ir import index
 from tedsl.ir import stmt as s
-from tedsl.ir.expr import Compare
+from tedsl.ir.expr import Compare, Expr
 from tedsl.ir.rewrite import map_children, map_statements, statements
 from tedsl.ir.stmt import NOTHING, Stmt
 from tedsl.lower.passes.ranges import part_of, turning_point
@@ -29,11 +29,21 @@ def _separated(whole: Stmt) -> Stmt:
                 holds_after, point = turn
                 middle = index.minimum(index.maximum(point, start), stop)
                 first, second = (otherwise, then) if holds_after else (then, otherwise)
-                parts = (part_of(whole, start, middle, first), part_of(whole, middle, stop, second))
+                parts = part_of(whole, start, middle, first), _tail(whole, point, middle, second)
                 return s.block(map(_separated, parts))
         case s.Store():
             return whole
     return map_children(whole, _separated)
+
+
+def _tail(whole: s.For, point: Expr, start: Expr, body: Stmt) -> Stmt:
+    """The trips from `start` on, none of which is before `point`."""
+    most = index.tight_interval(index.sub(whole.stop, point), effort=4)[1]
+    if most > 1 or index.constant(start) is not None:
+        return part_of(whole, start, whole.stop, body)
+    # LLVM would give even a loop of one trip a counter for each of its addresses.
+    last = body if body is NOTHING else s.Let(whole.var, start, body)
+    return s.branch(index.compare("lt", start, whole.stop), last)
 
 
 def _by_rows(loop: Stmt) -> Stmt:

@@ -145,8 +145,8 @@ def loops(
         stop = index.add(value(bound.get_op_arg(1)), bound.get_op_type() == _Op.le)
         step = node.for_get_inc().get_val().to_python()
         if step == 1:
-            if annotation == "vectorized" and variable.bounds[1] < math.inf:
-                # isl leaves out a bound that its context implies, but masks need to know it.
+            if annotation in ("vectorized", "unrolled") and variable.bounds[1] < math.inf:
+                # isl leaves out a bound that its context implies, but masks and copies need it.
                 stop = index.minimum(stop, int(variable.bounds[1]) + 1)
             return loop(variable.name, start, stop, annotation, inside)
         trips = index.ceildiv(index.sub(stop, start), step)
