@@ -1,6 +1,7 @@
 """Makes the calls that give a kernel's consumer its bands, panels, threads and register tile."""
 
 import math
+from collections.abc import Collection
 
 from tedsl.autoschedule import nests
 from tedsl.autoschedule.cuts import BAND, PANEL, Plan, outer_loops
@@ -40,7 +41,8 @@ class ConsumerScheduler:
         self._outer: dict[Loop, IterVar] = {}
         self._points: dict[Loop, IterVar] = {}
 
-    def schedule(self) -> Sites:
+    def schedule(self, attached: Collection[Node]) -> Sites:
+        """What is `attached` anywhere is in cache whenever it is read."""
         s, stage, node = self._s, self._stage, self._kernel.node
         with because(s, "split where an index or a layout divides, so that all are linear"):
             rest = nests.split_axes(stage, stage.op.axis, self._kernel.loops)
@@ -58,7 +60,7 @@ class ConsumerScheduler:
         if last is None and self._kernel.producers:
             with because(s, "one tile is all that there is"):
                 last = stage.fuse()
-        self._prefetch(levels)
+        self._prefetch(levels, attached)
         self._stagger()
         return Sites(stage, levels, last)
 
@@ -139,12 +141,12 @@ class ConsumerScheduler:
             loops[: len(shared)] = shared = [fused]
         return {level: each[-1] for level, each in ((BAND, shared), (PANEL, loops)) if each}
 
-    def _prefetch(self, levels: dict[int, IterVar]) -> None:
+    def _prefetch(self, levels: dict[int, IterVar], attached: Collection[Node]) -> None:
         """Fetches the next panel of an operand that is too large to stay in cache."""
         tile, main, plan = self._tile, self._kernel.main, self._plan
         if main is None or tile.row is None or plan.sizes[tile.row] <= 1:
             return
-        cache, attached = tile.target.cache_bytes(2), {node for node, _, _ in plan.members}
+        cache = tile.target.cache_bytes(2)
         for access in main.accesses:
             node = access.node
             if tile.row in access.loops or not node.is_laid_out or node in attached:

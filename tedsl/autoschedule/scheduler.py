@@ -70,8 +70,9 @@ def _schedule_stages(graph: Graph, target: Target, decisions: Decisions) -> dict
     plans = Groups(graph, tiles, target, decisions).plans
     siblings = alike_outputs(graph, plans, target)
     bands = RowBands(graph, plans, siblings, target).groups
+    attached = {node for plan in plans.values() for node, _, _ in plan.members}
     for plan in plans.values():
-        sites = ConsumerScheduler(s, plan, decisions).schedule()
+        sites = ConsumerScheduler(s, plan, decisions).schedule(attached)
         for part in plan.tile.kernel.producers:
             ProducerScheduler(s, plan.tile, part, decisions).schedule(sites)
         for member, level, box in plan.members:
