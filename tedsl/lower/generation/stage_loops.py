@@ -23,7 +23,7 @@ from tedsl.ir.stmt import NOTHING, Stmt
 from tedsl.lower.generation.prefetch import prefetches
 from tedsl.lower.generation.scopes import BandCount, Guests, Nested, Scope, allocating
 from tedsl.lower.generation.statements import Shortcut, Statement, stage_code, vector_loop
-from tedsl.lower.generation.tiles import tile_tests
+from tedsl.lower.generation.tiles import TileTest, tile_tests
 from tedsl.lower.generation.whole_tiles import PartialTile, register_loops
 from tedsl.lower.remarks import dropped, origin_of, remark, stage_origin
 from tedsl.schedule.analysis.loop_map import Definition, Loop
@@ -41,6 +41,21 @@ def _is_one_tile(model: StageModel) -> bool:
     """Whether all the elements that it computes at its site could be in registers together."""
     extents = (index.interval(each.extent)[1] for each in model.loops if not each.is_reduce)
     return math.prod(extents) <= 4 * TILE_ELEMENTS
+
+
+def _outer_tests(guest: StageModel, tests: Sequence[TileTest]) -> list[TileTest]:
+    """Those made outside its allocation, so that a full tile has an accumulator of its own, with
+    constant indices, which can then live in registers."""
+    site = guest.site
+    assert site is not None
+    if not any(map(_is_one_tile, guest.members)):
+        return []
+    found = [each for each in tests if each.depth == 0]
+    beside = (x for x in site.model.attached if x.site and x.site.depth == site.depth)
+    if all(any(map(_is_one_tile, each.members)) for each in beside):
+        return found
+    # A cache tile's edge is all that a small size runs, so it must not come second for code.
+    return [each for each in found if not any(map(affine.is_size, poly.mentioned(each.holds)))]
 
 
 class Generator:
@@ -74,10 +89,7 @@ class Generator:
                 self.shared_guests.add(generator)
                 continue
             self._guests.add(generator)
-            # Tested outside the allocation, so that a full tile has an accumulator of its own,
-            # with constant indices, which can then live in registers.
-            if any(map(_is_one_tile, inner.members)):
-                self.tests += [replace(x, depth=depth) for x in generator.tests if x.depth == 0]
+            self.tests += [replace(x, depth=depth) for x in _outer_tests(inner, generator.tests)]
         self.fork = model.reduce_depth if self.code.before else None
         # A fused vector loop must end where its parts do, or each lane would need a test.
         moving = {lanes.variable} if (lanes := vector_loop(model)) else set()
