@@ -47,6 +47,7 @@ from tedsl.schedule.handles import Schedule, current_state
 from tedsl.schedule.sets import sessions
 from tedsl.schedule.state import State
 from tedsl.support.floats import default_float_mode
+from tedsl.support.garbage import fewer_collections
 from tedsl.support.limits import bounded_nesting
 from tedsl.target.target import Target, as_target
 
@@ -185,6 +186,7 @@ def lower(
             f"a kernel's name is a string, not {name!r}", "check the order of the arguments"
         )
     interface = make_interface(state, args, donate, binds)
-    program = lower_state(state, interface, name, as_target(target))
+    with fewer_collections():
+        program = lower_state(state, interface, name, as_target(target))
     warn_of(program.remarks)
     return program

@@ -5,6 +5,8 @@ are counted by the cost module, at two sizes, so that a cost which grows faster 
 """
 
 import argparse
+import copy
+import functools
 import random
 import sys
 import time
@@ -57,12 +59,22 @@ class Pair:
         return found
 
 
+@functools.lru_cache(maxsize=64)
+def _lowered(layers, kind, fixed, free, target):
+    """The values of free sizes make no difference, so both sizes of a pair may share a program."""
+    spelling = kind(dict(fixed), free)
+    outputs = pipelines.declare(layers, spelling)
+    arguments = [*spelling.inputs, *spelling.variables.values(), *outputs]
+    return spelling, outputs, tedsl.lower(ops.schedule(outputs, target), arguments, target=target)
+
+
 class Program:
     def __init__(self, layers, spelling, target):
-        self.spelling, self.outputs = spelling, pipelines.declare(layers, spelling)
-        self._variables = spelling.variables
-        arguments = [*spelling.inputs, *self._variables.values(), *self.outputs]
-        self.lowered = tedsl.lower(ops.schedule(self.outputs, target), arguments, target=target)
+        free = "".join(spelling.variables)
+        fixed = tuple((x, None if x in free else n) for x, n in spelling.sizes.items())
+        made = _lowered(tuple(layers), type(spelling), fixed, free, target)
+        self.spelling, self.outputs, self.lowered = copy.copy(made[0]), *made[1:]
+        self.spelling.sizes, self._variables = spelling.sizes, self.spelling.variables
 
     def counted(self):
         sizes = {x.lowered: self.spelling.sizes[name] for name, x in self._variables.items()}
