@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -28,6 +29,11 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--refresh-golden", action="store_true", help="rewrite the expected listings")
+
+
+def pytest_collection_finish():
+    """The tests and their modules last to the end, so no search for garbage need visit them."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

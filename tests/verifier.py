@@ -64,14 +64,17 @@ def _check_node(node):
             _require(value.dtype.lanes == 1, "a vector is made of vectors")
 
 
-def verify(body, removed=()):
-    """Raises MalformedError unless types agree, and every name is used within its scope."""
+def verify(body, removed=(), buffers_of=None):
+    """Raises MalformedError unless types agree, and every name is used within its scope.
+
+    `buffers_of` has the nodes that are checked already, and gains the others.
+    """
     local = {each.buffer for each in statements(body) if isinstance(each, s.Allocate)}
-    buffers_of = {}
+    buffers_of = {} if buffers_of is None else buffers_of
 
     def buffers(root):
         """The local buffers that an expression uses. Checks each node when it is first met."""
-        pending = [root]
+        pending = [] if root in buffers_of else [root]
         while pending:
             node = pending[-1]
             if new := [each for each in node.operands if each not in buffers_of]:
@@ -79,9 +82,9 @@ def verify(body, removed=()):
                 continue
             _require(type(node) not in removed, f"a {type(node).__name__} is left")
             _check_node(node)
-            own = local & {getattr(node, "buffer", None)}
+            own = {getattr(node, "buffer", None)}
             buffers_of[pending.pop()] = own.union(*(buffers_of[each] for each in node.operands))
-        return buffers_of[root]
+        return buffers_of[root] & local
 
     def visit(statement, scope):
         for expression in own_expressions(statement):
@@ -113,17 +116,18 @@ def verify(body, removed=()):
 
 def verifying(observe=lambda name, subject: None):
     """An observer for one lowering, which verifies each step's result and then passes it on."""
-    removed, seen = [], set()
+    removed, seen, checked = [], set(), {}
 
     def after(name, subject):
         if name in _REMOVES:
             removed.append(_REMOVES[name])
             seen.clear()
+            checked.clear()
         for nest in (*subject.setup, *subject.nests) if isinstance(subject, Program) else ():
             if nest.body is not None and nest.body not in seen:
                 seen.add(nest.body)
                 try:
-                    verify(nest.body, removed)
+                    verify(nest.body, removed, checked)
                 except MalformedError as error:
                     raise MalformedError(f"after {name}, in `{nest.name}`: {error}") from None
         observe(name, subject)

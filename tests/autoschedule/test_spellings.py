@@ -77,7 +77,9 @@ def test_a_complex_product_with_its_parts_in_an_axis_is_tiled():
         ("norm product centred", "Plain", (260, 128, 96), "m"),
         ("dense dense", "Plain", (1, 256, 256), "m"),
         ("gated", "Plain", (65, 100, 1), "m"),
-        ("causal_convolution norm", "Plain", (100, 96, 96), "mkn"),
+        pytest.param(
+            "causal_convolution norm", "Plain", (100, 96, 96), "mkn", marks=pytest.mark.slow
+        ),
         pytest.param("product", "Plain", (20000, 3, 1), "mkn", marks=pytest.mark.slow),
     ],
 )

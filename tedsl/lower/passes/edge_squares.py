@@ -39,7 +39,7 @@ def _squared(columns: Stmt, target: Target) -> Stmt:
     has_masks = target.can("masked_memory" if load.dtype.bits >= 32 else "masked_bytes")
     if not has_masks or not all(SMALL_STRIDE < x <= target.lanes(load.dtype.bits) for x in sides):
         return columns
-    height, width = map(int, sides)
+    height, width = (x.trips or 1 << int(x.most_trips - 1).bit_length() for x in (lanes, columns))
     honoured(columns.origin)
     honoured(lanes.origin)
     size = index.mul(*(index.sub(each.stop, each.start) for each in (columns, lanes)))

@@ -38,8 +38,8 @@ def _separated(whole: Stmt) -> Stmt:
 
 def _tail(whole: s.For, point: Expr, start: Expr, body: Stmt) -> Stmt:
     """The trips from `start` on, none of which is before `point`."""
-    most = index.tight_interval(index.sub(whole.stop, point), effort=4)[1]
-    if most > 1 or index.constant(start) is not None:
+    is_single = index.tight_interval(index.sub(whole.stop, point), effort=4)[1] <= 1
+    if not is_single or index.tight_interval(index.sub(whole.stop, start))[1] <= 1:
         return part_of(whole, start, whole.stop, body)
     # LLVM would give even a loop of one trip a counter for each of its addresses.
     last = body if body is NOTHING else s.Let(whole.var, start, body)
