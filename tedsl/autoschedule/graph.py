@@ -228,8 +228,11 @@ def _is_summed_in(op: Operation, block: Expr) -> bool:
 def _is_matrix(op: Operation) -> bool:
     """Rows of a free length are a batch of signals, unless they share an operand's columns."""
     sides = [at for at, each in enumerate(op.extents) if each is not index.ONE]
+    reads = reads_of(op) if op.reduce_axis else []
+    if len(sides) == 1:
+        # It has one column, if the rows share an operand.
+        return any(op.axis[sides[0]].index not in each.free for each in reads)
     if len(sides) != 2 or not op.extents[sides[1]].free:
         return len(sides) == 2
-    reads = reads_of(op) if op.reduce_axis else []
     row, column = (op.axis[at].index for at in sides) if reads else (None, None)
     return any(column in each.free and row not in each.free for each in reads)

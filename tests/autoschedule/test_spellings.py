@@ -77,6 +77,7 @@ def test_a_complex_product_with_its_parts_in_an_axis_is_tiled():
         ("norm product centred", "Plain", (260, 128, 96), "m"),
         ("dense dense", "Plain", (1, 256, 256), "m"),
         ("gated", "Plain", (65, 100, 1), "m"),
+        ("blur causal_convolution", "Plain", (48, 1, 128), "n"),
         pytest.param(
             "causal_convolution norm", "Plain", (100, 96, 96), "mkn", marks=pytest.mark.slow
         ),
