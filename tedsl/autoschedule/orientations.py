@@ -34,6 +34,8 @@ _LONG_CHANNELS = 8
 _NARROW = 12
 # A kernel is minor if it has fewer terms than this many instructions cost in slots.
 _MINOR = 20_000
+# A free sum may be so many times shorter than its guess, and its results no quicker to transpose.
+_SHORTER_SUM = 8
 # The instructions in a stage that packs or transposes.
 _A_COPY = 200
 
@@ -269,4 +271,7 @@ def _moving_cost(tile: Tile) -> float:
         return moved + node.elements / 2 / tile.lanes
     if not tile.kernel.producers and (node.is_laid_out or not node.operations):
         return math.inf
-    return moved + node.elements * (TRANSPOSE + COPY) / max(min(node.shape[-1], side), side / 2)
+    main = tile.kernel.main
+    weight = _SHORTER_SUM if main and not all(each.is_fixed for each in main.reduce) else 1
+    turning = node.elements * (TRANSPOSE + COPY) / max(min(node.shape[-1], side), side / 2)
+    return moved + weight * turning

@@ -124,9 +124,10 @@ def _short_sums(terms: Var) -> list[Variant]:
 
 def _short_rows(width: Var, terms: Var, lanes: int) -> Variant:
     why = "short sums into a few columns get lanes along those"
-    fewest = Variant(index.compare("le", width, SMALL_STRIDE), {width: SMALL_STRIDE}, why)
+    few, tiny = range(2, SMALL_STRIDE + 1), "rows of a known length get lanes down them"
+    widths = [_exactly(width, x, tiny, [_exactly(terms, y, tiny) for y in few]) for x in few]
     is_short, known = index.compare("le", terms, _SHORT), {terms: SMALL_STRIDE, width: lanes}
-    return Variant(is_short, known, why, [fewest] * (lanes > SMALL_STRIDE))
+    return Variant(is_short, known, why, widths)
 
 
 def _variants(region: list[Node], room: int, lanes: int, is_network: bool) -> list[Variant]:

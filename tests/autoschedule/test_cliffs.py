@@ -58,12 +58,15 @@ def test_the_finder_sees_a_cliff(monkeypatch):
     assert cliffs.slowdown(pair, X86) > cliffs.CLIFF
 
 
-@pytest.mark.parametrize("target", ["llvm", AARCH64], ids=["host", "aarch64"])
+@pytest.mark.parametrize(
+    "target", ["llvm", pytest.param(AARCH64, marks=pytest.mark.slow)], ids=["host", "aarch64"]
+)
 def test_one_build_of_a_product_is_right_at_every_edge_and_reads_nothing_outside(target):
     plain = spellings.Plain(dict.fromkeys("mkn", 0), "mkn")
     (y,) = pipelines.declare([pipelines.product], plain)
     f = runnable(tedsl.lower(ops.schedule(y, target), [*plain.inputs, y], target=target))
     shapes = [(m, 5, n) for m in (0, 1, 2, 7, 17, 20, 23) for n in (1, 2, 5, 9, 16, 27)]
+    shapes += [(37, k, n) for k in range(5) for n in (2, 3, 4)]
     for at, (m, k, n) in enumerate(
         [*shapes, (40, 3, 1), (40, 0, 1), (19, 0, 5), (3, 300, 33), (9, 60, 7)]
     ):
@@ -296,6 +299,7 @@ def test_a_few_rows_read_a_large_free_matrix_in_long_runs(rows, least):
     assert_allclose(runnable(program)(x, w), x @ w, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_free_cumsum_along_its_first_axis_takes_linear_time():
     length, shape = te.var("length"), (te.var("rows"), te.var("columns"))
     x = te.placeholder((length, *shape))

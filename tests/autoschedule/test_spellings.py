@@ -77,11 +77,13 @@ def test_a_complex_product_with_its_parts_in_an_axis_is_tiled():
         ("norm product centred", "Plain", (260, 128, 96), "m"),
         ("dense dense", "Plain", (1, 256, 256), "m"),
         ("gated", "Plain", (65, 100, 1), "m"),
-        ("blur causal_convolution", "Plain", (48, 1, 128), "n"),
+        ("blur causal_convolution", "Plain", (48, 1, 256), "n"),
+        ("causal_convolution", "Plain", (4, 260, 800), "m"),
         pytest.param(
             "causal_convolution norm", "Plain", (100, 96, 96), "mkn", marks=pytest.mark.slow
         ),
         pytest.param("product", "Plain", (20000, 3, 1), "mkn", marks=pytest.mark.slow),
+        pytest.param("product", "Plain", (20000, 3, 3), "mkn", marks=pytest.mark.slow),
     ],
 )
 def test_a_pair_that_the_finder_listed_is_level(layers, spelling, sizes, free):
