@@ -75,6 +75,7 @@ def test_solving_a_triangular_system(rng, is_upper, columns):
     assert_allclose(run(solve, a, b), np.linalg.solve(a, b), atol=1e-14)
 
 
+@pytest.mark.slow
 def test_the_cheapest_order_of_a_chain_of_products(rng):
     def declare(w):
         def cell(c, i, j):
@@ -104,6 +105,7 @@ def test_a_triangular_product_reads_nothing_outside_its_triangle(rng, is_upper):
 
 
 @pytest.mark.parametrize("is_free", [False, True])
+@pytest.mark.slow
 def test_a_gram_matrix_is_computed_for_one_triangle(rng, is_free):
     gram = lambda x: te.compute(
         (x.shape[1],) * 2, lambda i, j: over(0, x.shape[0], lambda k: x[k, i] * x[k, j])

@@ -273,6 +273,7 @@ def test_a_convolution_with_every_size_free_costs_little_more_than_a_fixed_one()
     assert free < cliffs.CLIFF * fixed
 
 
+@pytest.mark.slow
 def test_a_sum_over_several_free_axes_is_accurate_at_any_proportions():
     x = te.placeholder([te.var(each) for each in "bchw"])
     f = tedsl.build(ops.schedule(y := x.sum((0, 2, 3))), [x, y])
@@ -289,6 +290,7 @@ def test_a_long_chain_before_a_free_product_does_not_cost_it_its_variants():
 
 
 @pytest.mark.parametrize(("rows", "least"), [(1, 512), (8, 1024)])
+@pytest.mark.slow
 def test_a_few_rows_read_a_large_free_matrix_in_long_runs(rows, least):
     k, n = te.var("k"), te.var("n")
     a, b = te.placeholder((rows, k)), te.placeholder((k, n))

@@ -71,13 +71,14 @@ def test_a_complex_product_with_its_parts_in_an_axis_is_tiled():
 @pytest.mark.parametrize(
     ("layers", "spelling", "sizes", "free"),
     [
-        ("dense blur dense", "MergedStages", (150, 64, 150), ""),
+        pytest.param(
+            "dense blur dense", "MergedStages", (150, 64, 150), "", marks=pytest.mark.slow
+        ),
         ("dense", "Checkerboard", (150, 200, 150), ""),
         ("distances", "ReshapedOperands", (65, 150, 48), ""),
-        ("norm product centred", "Plain", (260, 128, 96), "m"),
+        pytest.param("norm product centred", "Plain", (260, 128, 96), "m", marks=pytest.mark.slow),
         ("dense dense", "Plain", (1, 256, 256), "m"),
         ("gated", "Plain", (65, 100, 1), "m"),
-        ("blur causal_convolution", "Plain", (48, 1, 256), "n"),
         ("causal_convolution", "Plain", (4, 260, 800), "m"),
         pytest.param(
             "causal_convolution norm", "Plain", (100, 96, 96), "mkn", marks=pytest.mark.slow
@@ -205,3 +206,10 @@ def test_joined_axes_take_a_donor_and_strides():
     wanted = given / given.sum(0)
     tedsl.build(ops.schedule(y), [x, y], donate={y: x})(given, given)
     np.testing.assert_allclose(given, wanted, rtol=1e-6)
+
+
+def test_a_free_number_of_sums_that_share_an_operand_is_no_cliff():
+    layers = [pipelines.blur, pipelines.causal_convolution]
+    pair = cliffs.Pair(layers, spellings.Plain, {"m": 48, "k": 1, "n": 128}, "n")
+    assert cliffs.slowdown(pair, X86) < cliffs.CLIFF
+    cliffs.check_results(pair)

@@ -176,6 +176,7 @@ def test_a_stage_inside_winograd_has_a_gradient_too():
     assert_allclose(found[0, 0], np.outer([1, 2, 2, 1], [1, 2, 2, 1]), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_terms_that_are_the_same_throughout_a_tile_are_left_unsplit():
     x, w = te.placeholder((8, 64, 26, 26)), te.placeholder((64, 64, 3, 3))
     y = ops.conv2d(x, w, padding=(3, 3, 1, 1), algorithm="winograd", tile=4)

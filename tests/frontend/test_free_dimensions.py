@@ -49,6 +49,7 @@ def test_a_decoder_layer_serves_every_batch_and_length(rng, tmp_path):
             call(np.zeros((1, 21), I))
 
 
+@pytest.mark.slow
 def test_the_scores_of_all_heads_are_not_stored_before_a_projection(rng):
     g = Graph()
     x = g.input("x", ["batch", "length", 768])
@@ -61,6 +62,7 @@ def test_the_scores_of_all_heads_are_not_stored_before_a_projection(rng):
     assert arena < 4096 * 4096 * 4
 
 
+@pytest.mark.slow
 def test_an_encoder_and_decoder_serve_every_image_size_that_halves(rng):
     g = Graph()
     x = g.input("x", [1, 2, "height", "width"])

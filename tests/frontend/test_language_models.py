@@ -78,14 +78,15 @@ def tables(half):
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param({}, marks=pytest.mark.slow),
-        pytest.param({"do_rotary": 1}, marks=pytest.mark.slow),
+        {},
+        {"do_rotary": 1},
         {"do_rotary": 1, "rotary_interleaved": 1, "scale": 0.4, "is_packed": True},
-        pytest.param({"local_window_size": 3, "softcap": 2.0}, marks=[RECENT, pytest.mark.slow]),
-        pytest.param({"smooth_softmax": 1}, marks=pytest.mark.slow),
+        pytest.param({"local_window_size": 3, "softcap": 2.0}, marks=RECENT),
+        {"smooth_softmax": 1},
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_group_query_attention(settings):
     g, settings = Graph(), dict(settings)
     widths = {"q": 128} if settings.pop("is_packed", False) else {"q": 64, "k": 32, "v": 32}
@@ -122,6 +123,7 @@ def test_multi_head_attention(mask, has_past):
     check(g, g.MultiHeadAttention(*"qkv", normal(g, 72), *rest, **settings, **OWN), inputs)
 
 
+@pytest.mark.slow
 def test_attention_with_its_embedding():
     g = Graph()
     ids, kinds, mask = (g.input(name, [2, "n"], "int32") for name in ("ids", "kinds", "mask"))

@@ -92,6 +92,7 @@ def test_a_failed_check_names_its_own_block(rng, scheduled):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_a_deep_session_keeps_each_blocks_cache_in_place(rng, scheduled, tmp_path):
     g, kept = Graph(), []
 

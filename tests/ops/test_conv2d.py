@@ -121,6 +121,7 @@ def test_winograd_pads_data_whose_last_row_no_window_reaches():
 
 
 @pytest.mark.parametrize(("taps", "tile"), [(3, 2), (7, 4)])
+@pytest.mark.slow
 def test_strided_winograd_serves_every_image_size(taps, tile):
     x, weight = (
         te.placeholder((1, 3, te.var("h"), te.var("w"))),

@@ -43,6 +43,7 @@ def test_each_size_of_tile_is_right_and_keeps_an_outlier_in_its_window(tile, rng
         np.testing.assert_allclose(f(fenced(given)), wanted, rtol=2e-3, atol=5e-3)
 
 
+@pytest.mark.slow
 def test_a_small_image_does_not_fetch_the_weights_of_large_tiles():
     weight = weights(256, 256, 3, 3)
     free, large = (

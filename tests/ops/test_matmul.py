@@ -29,6 +29,7 @@ def test_matmul_matches_numpy(left, right, rng):
     )
 
 
+@pytest.mark.slow
 def test_matmul_on_symbolic_shapes(rng):
     m, k, n = map(te.var, "mkn")
     x, y = te.placeholder((m, k)), te.placeholder((k, n))

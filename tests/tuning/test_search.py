@@ -131,6 +131,7 @@ def test_an_operator_finds_the_knobs_that_were_tuned_for_it(tmp_path, rng):
         assert listing() == default
 
 
+@pytest.mark.slow
 def test_a_plain_declaration_has_knobs_of_its_own(tmp_path, rng):
     def template(cfg):
         a, b, k = te.placeholder((48, 40)), te.placeholder((56, 40)), te.reduce_axis((0, 40))
