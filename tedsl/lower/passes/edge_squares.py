@@ -10,9 +10,10 @@ from dataclasses import replace
 from tedsl.ir import index
 from tedsl.ir import stmt as s
 from tedsl.ir.buffer import compact
-from tedsl.ir.expr import Checked, Expr, IfThenElse, Load, Var
+from tedsl.ir.expr import Checked, Expr, IfThenElse, Load
 from tedsl.ir.rewrite import folder, loop, map_statements, nodes, rebuild, substitute_in
 from tedsl.ir.stmt import Stmt
+from tedsl.lower.passes.ranges import slope_of
 from tedsl.lower.passes.zipping import SMALL_STRIDE
 from tedsl.lower.program import Program
 from tedsl.lower.remarks import honoured
@@ -60,15 +61,11 @@ def _turned_load(columns: s.For, lanes: s.For) -> Load | None:
     if any(isinstance(each, IfThenElse | Checked) for each in nodes(store)):
         return None
     loads = [each for each in nodes(store) if isinstance(each, Load)]
-    turned = [each for each in loads if i in each.free and not _is_along(each.index, i)]
+    turned = [each for each in loads if i in each.free and slope_of(each.index, i) != 1]
     if len(turned) != 1 or any(each.buffer is store.buffer for each in loads):
         return None
-    is_square = _is_along(store.index, i) and _is_along(turned[0].index, j)
+    is_square = slope_of(store.index, i) == slope_of(turned[0].index, j) == 1
     return turned[0] if is_square and not turned[0].index.reads_memory else None
-
-
-def _is_along(position: Expr, var: Var) -> bool:
-    return (linear := index.linear_in(position, var)) is not None and linear[0] is index.ONE
 
 
 def _through_squares(columns: s.For, lanes: s.For, load: Load, height: int, width: int) -> Stmt:
